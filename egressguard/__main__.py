@@ -1,0 +1,3 @@
+from egressguard.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The decision log, the metrics and the admin address."""

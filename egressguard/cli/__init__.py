@@ -1,0 +1,1 @@
+"""One small file a command: arguments, wiring, printing."""

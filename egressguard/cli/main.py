@@ -1,0 +1,47 @@
+"""The `egressguard` command."""
+
+from importlib import import_module
+
+import click
+
+from egressguard import __version__
+
+# Each is the `command` of the module of that name, imported only when it is run.
+COMMANDS = {
+    "serve": "Run the guard.",
+    "run": "Run a command in a jail whose only way out is the guard.",
+    "init": "Write a first policy, or convert another tool's list.",
+    "check": "Validate a policy, and explain what it decides for URLs.",
+    "allow": "Add a host to the policy, for good or for a while.",
+    "log": "Review the decision log.",
+    "learn": "Print the entries that the log suggests.",
+    "env": "Print the variables that a sandbox needs.",
+    "relay": "Pass a loopback port, or ssh, to the guard.",
+    "verify": "From inside a sandbox: check the ways out.",
+    "why": "From inside a sandbox: list recent refusals.",
+}
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"egressguard.cli.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="egressguard")
+def egressguard() -> None:
+    """An egress allowlist proxy for AI agents' sandboxes."""
+
+
+def main() -> None:
+    egressguard(prog_name="egressguard")

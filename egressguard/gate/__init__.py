@@ -1,0 +1,1 @@
+"""The only place that says yes, and the only place that dials."""

@@ -1,0 +1,1 @@
+"""The addon and its layers. Nothing else imports mitmproxy."""

@@ -1,0 +1,208 @@
+"""The decision: first the name, port and request, then each address."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from egressguard.policy.addresses import (
+    AddressClass,
+    Machine,
+    classify,
+    embedded,
+    judged_as,
+    needs_exact_entry,
+)
+from egressguard.policy.hosts import Address, Host
+from egressguard.policy.model import Mode, Scope
+from egressguard.policy.overlaps import Group
+from egressguard.policy.paths import path_allowed
+from egressguard.policy.reasons import Decision, Reason
+from egressguard.policy.rules import DenyRule, Rule
+
+# Headers with which frameworks let a request claim another method or path than its first line.
+METHOD_OVERRIDES = frozenset({"x-http-method-override", "x-http-method", "x-method-override"})
+PATH_OVERRIDES = frozenset({"x-original-url", "x-original-uri", "x-rewrite-url", "x-forwarded-uri"})
+# These echo the request, and would hand the injected secret to the sandbox.
+_ECHOING_METHODS = frozenset({"TRACE", "TRACK"})
+_REPORTABLE = frozenset(
+    {Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED, Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED}
+)
+
+
+@dataclass(slots=True)
+class Request:
+    """What a client asks for. A tunnel has no path."""
+
+    host: Host
+    port: int
+    method: str = "CONNECT"
+    # As sent, without the query.
+    path: str | None = None
+    # It came in TLS that the guard ended, and will leave in TLS that the guard verified.
+    secure: bool = False
+    upgrade: bool = False
+    has_body: bool = False
+    # Lower case, with hyphens for underscores.
+    header_names: frozenset[str] = frozenset()
+
+
+@dataclass(slots=True)
+class Verdict:
+    decision: Decision = Decision.DENY
+    reason: Reason | None = Reason.INTERNAL_ERROR
+    # The entry that decided, for the log.
+    rule: Rule | DenyRule | None = None
+    # The rules that could carry the request; after `judge_addresses`, the one that does. Empty for a
+    # destination that only report mode lets through.
+    carriers: Sequence[Rule] = ()
+    # The addresses that passed or, in a refusal, those that did not.
+    addresses: Sequence[Address] = ()
+    address_class: AddressClass | None = None
+
+    @property
+    def passes(self) -> bool:
+        return self.decision is Decision.ALLOW or self.decision is Decision.WOULD_DENY
+
+
+def judge_name(scope: Scope, request: Request, now: float, *, enforce: bool = False) -> Verdict:
+    """All that can be judged without a look-up. A verdict that passes still needs `judge_addresses`."""
+    host = request.host
+    if denial := _denial(scope, host, request.port):
+        return Verdict(Decision.DENY, Reason.HOST_NOT_ALLOWED, denial)
+
+    listed = _listed(scope.allow_index.covering(host), host)
+    live = [rule for rule in listed if rule.expires is None or now < rule.expires]
+    on_port = [rule for rule in live if request.port in rule.ports]
+    if not on_port:
+        reason = Reason.PORT_NOT_ALLOWED if live else Reason.HOST_NOT_ALLOWED
+    elif request.path is None:
+        return Verdict(Decision.ALLOW, None, on_port[0], on_port)
+    else:
+        objections = [_objection(rule, request) for rule in on_port]
+        if willing := [rule for rule, objection in zip(on_port, objections, strict=True) if not objection]:
+            return Verdict(Decision.ALLOW, None, willing[0], willing)
+        # The entry that came nearest explains the refusal best.
+        reason = next(
+            reason
+            for reason in (Reason.PROTOCOL_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED, Reason.METHOD_NOT_ALLOWED)
+            if reason in objections
+        )
+
+    nearest = next(iter(on_port or live or listed), None)
+    reporting = scope.mode is Mode.REPORT and not enforce
+    if reporting and reason in _REPORTABLE and not any(rule.credential for rule in listed):
+        return Verdict(Decision.WOULD_DENY, reason, nearest, on_port)
+    return Verdict(Decision.DENY, reason, nearest)
+
+
+def _listed(groups: list[Group], host: Host) -> list[Rule]:
+    """The rules that speak for a host, the most specific first. A restriction never falls through."""
+    rules: list[Rule] = []
+    for group in groups:
+        rules += group.rules
+        if group.closed:
+            break
+    if not isinstance(host, str) and needs_exact_entry(host):
+        return [
+            rule for rule in rules if not isinstance(rule.pattern, str) and rule.pattern.num_addresses == 1
+        ]
+    return rules
+
+
+def _denial(scope: Scope, host: Host, port: int) -> DenyRule | None:
+    if not scope.deny:
+        return None
+    covering = scope.deny_index.covering(host)
+    if not isinstance(host, str) and (inner := embedded(host)) is not None:
+        covering += scope.deny_index.covering(inner)
+    return next((rule for rules in covering for rule in rules if not rule.ports or port in rule.ports), None)
+
+
+def _objection(rule: Rule, request: Request) -> Reason | None:
+    if not rule.decrypts:
+        return None
+    if rule.credential and not request.secure:
+        return Reason.PROTOCOL_NOT_ALLOWED
+    if rule.credential and request.method.upper() in _ECHOING_METHODS:
+        return Reason.METHOD_NOT_ALLOWED
+    if rule.methods is not None and (
+        request.method not in rule.methods or request.header_names & METHOD_OVERRIDES
+    ):
+        return Reason.METHOD_NOT_ALLOWED
+    # A server that ignores the body of a GET would read it as the next request.
+    if rule.filters_requests and request.has_body and request.method.upper() in ("GET", "HEAD"):
+        return Reason.METHOD_NOT_ALLOWED
+    if rule.paths is not None and (
+        not path_allowed(rule.paths, request.path or "") or request.header_names & PATH_OVERRIDES
+    ):
+        return Reason.PATH_NOT_ALLOWED
+    if request.upgrade and not rule.websocket:
+        return Reason.PROTOCOL_NOT_ALLOWED
+    return None
+
+
+def address_class(scope: Scope, address: Address, machine: Machine) -> AddressClass:
+    kind = classify(address)
+    if kind is AddressClass.PUBLIC:
+        return AddressClass.PRIVATE if judged_as(address) in machine.addresses else kind
+    inner = judged_as(address)
+    if inner in machine.addresses or needs_exact_entry(address):
+        return kind
+    return AddressClass.PUBLIC if any(inner in network for network in scope.treat_as_public) else kind
+
+
+def judge_addresses(
+    scope: Scope, request: Request, verdict: Verdict, addresses: Sequence[Address], machine: Machine
+) -> Verdict:
+    """Keep the addresses that one of the verdict's rules lets us dial, or refuse."""
+    if not verdict.passes:
+        return verdict
+    denial = None
+    candidates = []
+    for address in addresses:
+        if denied := _denial(scope, address, request.port):
+            denial = denied
+        elif not machine.listens_on(address, request.port):
+            candidates.append((address, address_class(scope, address, machine)))
+
+    carriers: Sequence[Rule | None] = verdict.carriers or (None,)
+    for rule in carriers:
+        if passed := [(address, kind) for address, kind in candidates if _unlocks(rule, address, kind)]:
+            return Verdict(
+                verdict.decision,
+                verdict.reason,
+                rule or verdict.rule,
+                (rule,) if rule else (),
+                [address for address, _ in passed],
+                passed[0][1],
+            )
+
+    unlisted_address = not isinstance(request.host, str) and not verdict.carriers
+    reason = verdict.reason if unlisted_address else Reason.ADDRESS_NOT_ALLOWED
+    kinds = [address_class(scope, address, machine) for address in addresses]
+    worst = max(kinds, key=list(AddressClass).index, default=None)
+    return Verdict(Decision.DENY, reason, denial or verdict.rule, (), addresses, worst)
+
+
+def _unlocks(rule: Rule | None, address: Address, kind: AddressClass) -> bool:
+    networks = rule.addresses if rule else None
+    if rule and not isinstance(rule.pattern, str):
+        networks = (rule.pattern,)
+    if networks is None:
+        return kind is AddressClass.PUBLIC
+    exact = needs_exact_entry(address)
+    inner = judged_as(address)
+    return any(
+        (address in network or inner in network) and (not exact or network.num_addresses == 1)
+        for network in networks
+    )
+
+
+def judge_literal(scope: Scope, request: Request, verdict: Verdict, machine: Machine) -> Verdict:
+    """Finish the verdict on a target that is an address. Refused or not, it is logged with its class."""
+    address = request.host
+    assert not isinstance(address, str)
+    if verdict.passes:
+        return judge_addresses(scope, request, verdict, (address,), machine)
+    verdict.addresses = (address,)
+    verdict.address_class = address_class(scope, address, machine)
+    return verdict

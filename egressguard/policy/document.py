@@ -1,0 +1,160 @@
+"""A policy file's bytes as a tree of text, with line numbers.
+
+YAML's own typing is not used: it would turn `0443` into 291, `no` into false and `22:22` into 1342, and
+keep only the last of two equal keys.
+"""
+
+import codecs
+import re
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import yaml
+
+from egressguard.policy.problems import Place, PolicyError, Problem
+from egressguard.policy.text import printable, quoted
+
+LARGEST_FILE = 8 * 1024 * 1024
+MOST_ENTRIES = 200_000
+DEEPEST = 16
+_MOST_NODES = 16 * MOST_ENTRIES
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_NULLS = frozenset({"", "~", "null", "Null", "NULL"})
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_LINE_END = re.compile(r"\r\n?")
+# YAML ends a line at these and most editors do not, so an entry could hide in what looks like a comment.
+_UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
+
+
+@dataclass(slots=True)
+class Node:
+    line: int
+    # Text, a list, a mapping's pairs in order, or None for no value.
+    value: "str | list[Node] | Pairs | None"
+    # With aliases expanded.
+    size: int = 1
+    depth: int = 0
+
+
+class Pairs(tuple[tuple[Node, Node], ...]):
+    __slots__ = ()
+
+
+def decode(data: bytes, file: str) -> str:
+    if len(data) > LARGEST_FILE:
+        raise PolicyError([Problem(Place(file), "the file is larger than 8 MiB", "Use wildcards or ranges")])
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and data[:2].count(0) == 1:
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    try:
+        return _LINE_END.sub("\n", data.decode(encoding))
+    except UnicodeDecodeError as error:
+        place = Place(file, data[: error.start].count(b"\n") + 1)
+        raise PolicyError([Problem(place, "the text is not UTF-8", "Save the file as UTF-8")]) from None
+
+
+def parse(data: bytes, file: str) -> Node:
+    text = decode(data, file)
+    if unseen := _UNSEEN.search(text):
+        place = Place(file, text.count("\n", 0, unseen.start()) + 1)
+        raise PolicyError([Problem(place, f"the control character {quoted(unseen[0])} is here", "Remove it")])
+    builder = _Builder(file)
+    try:
+        for event in yaml.parse(text, Loader=_LOADER):
+            builder.take(event)
+    except yaml.YAMLError as error:
+        raise PolicyError(_syntax_problems(error, text, file)) from None
+    documents = [node for node in builder.documents if node.value is not None]
+    if not documents:
+        mend = "To refuse everything on purpose, write `allow: []`"
+        raise PolicyError([Problem(Place(file, 1), "the policy is empty", mend)])
+    if len(documents) > 1:
+        builder.fail(
+            documents[1].line, "a second YAML document starts here", "Remove the `---` and merge them"
+        )
+    return documents[0]
+
+
+class _Builder:
+    """Builds from events, because libyaml's own composer recurses without a limit."""
+
+    def __init__(self, file: str) -> None:
+        self.documents: list[Node] = []
+        self._file = file
+        self._anchors: dict[str, Node] = {}
+        self._open: list[tuple[Any, list[Node]]] = []
+
+    def fail(self, line: int, message: str, mend: str) -> NoReturn:
+        raise PolicyError([Problem(Place(self._file, line), message, mend)])
+
+    def take(self, event: Any) -> None:
+        line = event.start_mark.line + 1
+        if getattr(event, "tag", None) not in (None, "tag:yaml.org,2002:str"):
+            self.fail(line, f"the YAML tag {quoted(event.tag)} has no meaning here", "Remove it")
+        if isinstance(event, yaml.ScalarEvent):
+            self._add(
+                Node(line, None if not event.style and event.value in _NULLS else event.value), event.anchor
+            )
+        elif isinstance(event, yaml.CollectionStartEvent):
+            self._open.append((event, []))
+            self._check_depth(0, line)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            start, children = self._open.pop()
+            node = Node(start.start_mark.line + 1, children, 1 + sum(child.size for child in children))
+            node.depth = 1 + max((child.depth for child in children), default=0)
+            if isinstance(event, yaml.MappingEndEvent):
+                node.value = Pairs(zip(children[::2], children[1::2], strict=True))
+            if node.size > _MOST_NODES:
+                self.fail(node.line, "with its aliases expanded the policy is too large", "Use fewer aliases")
+            self._add(node, start.anchor)
+        elif isinstance(event, yaml.AliasEvent):
+            anchor = event.anchor or ""
+            if anchor not in self._anchors:
+                mend = "Define it earlier with &name, or if it is a host, quote it"
+                self.fail(line, f"the alias {quoted('*' + anchor)} is not defined", mend)
+            self._check_depth(self._anchors[anchor].depth, line)
+            self._add(self._anchors[anchor], None)
+
+    def _check_depth(self, more: int, line: int) -> None:
+        if len(self._open) + more > DEEPEST:
+            self.fail(line, f"the policy is nested more than {DEEPEST} deep", "Flatten it")
+
+    def _add(self, node: Node, anchor: str | None) -> None:
+        if anchor:
+            self._anchors[anchor] = node
+        (self._open[-1][1] if self._open else self.documents).append(node)
+
+
+_SYNTAX_HINTS = (
+    (re.compile(r"(?:^\s*-|[\[,:])\s*\*(?:[.*]|\s*$)"), "a value starts with *", 'Quote it: "*.example.org"'),
+    (
+        re.compile(r"(?:^\s*-|[\[,:])\s*\[[0-9A-Fa-f:.]+\]:[0-9]"),
+        "a value starts with a bracket",
+        'Quote it: "[2001:db8::1]:443"',
+    ),
+    (re.compile(r"^ *\t"), "the line is indented with a tab", "Indent with spaces"),
+    (re.compile(r"^ *\xa0"), "the line is indented with a no-break space", "Indent with ordinary spaces"),
+    (re.compile(r"[\u2018\u2019\u201c\u201d]"), "the line has typographic quotes", "Use straight quotes"),
+)
+
+
+def _syntax_problems(error: yaml.YAMLError, text: str, file: str) -> list[Problem]:
+    """The parser stops at its first error, so lines with the same slip are reported along with it."""
+    mark = getattr(error, "problem_mark", None)
+    lines = [line.partition(" #")[0] for line in text.split("\n")]
+    failed = min(mark.line, len(lines) - 1) if mark else 0
+    for slip, message, mend in _SYNTAX_HINTS:
+        if slip.search(lines[failed]):
+            return [
+                Problem(Place(file, number), message, mend)
+                for number, line in enumerate(lines[failed:], failed + 1)
+                if slip.search(line) and not line.lstrip().startswith("#")
+            ]
+    cause = printable(str(getattr(error, "problem", None) or error))
+    mend = "Check the indentation, quotes and brackets here and on the lines before"
+    return [Problem(Place(file, failed + 1), f"this is not valid YAML ({cause})", mend)]

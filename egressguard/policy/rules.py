@@ -1,0 +1,91 @@
+"""The entries of a policy, once read."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from egressguard.policy.addresses import Network
+from egressguard.policy.paths import PathPattern
+from egressguard.policy.patterns import Pattern, show
+from egressguard.policy.problems import Place
+
+WEB_PORTS = frozenset({80, 443})
+
+
+class Origin(IntEnum):
+    """Where an entry came from. A later origin may not loosen an earlier one unless it says `override`."""
+
+    PRESET = 0
+    FILE = 1
+    CLIENT = 2
+    FLAG = 3
+
+
+@dataclass(frozen=True, slots=True)
+class UploadLimit:
+    size: int
+    seconds: int
+
+
+@dataclass(frozen=True, slots=True)
+class Credential:
+    """Where a secret is kept and how it is sent. Never the secret itself."""
+
+    header: str
+    format: str
+    from_env: str | None = None
+    from_file: str | None = None
+    # With a user name, the secret is sent as the password of HTTP Basic.
+    username: str | None = None
+    strip: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """An `allow` entry. Two rules are equal if they grant the same."""
+
+    pattern: Pattern
+    place: Place = field(compare=False)
+    origin: Origin = field(default=Origin.FILE, compare=False)
+    ports: frozenset[int] = WEB_PORTS
+    raw_tcp: bool = False
+    addresses: tuple[Network, ...] | None = None
+    expires: float | None = None
+    methods: frozenset[str] | None = None
+    paths: tuple[PathPattern, ...] | None = None
+    websocket: bool = False
+    inspect: bool = False
+    credential: Credential | None = None
+    upload_limit: UploadLimit | None = None
+    override: bool = False
+    note: str | None = field(default=None, compare=False)
+
+    @property
+    def label(self) -> str:
+        """The entry's name in the log and the metrics."""
+        return show(self.pattern)
+
+    @property
+    def filters_requests(self) -> bool:
+        return self.methods is not None or self.paths is not None or self.credential is not None
+
+    @property
+    def restricted(self) -> bool:
+        return self.filters_requests or self.upload_limit is not None
+
+    @property
+    def decrypts(self) -> bool:
+        return self.inspect or self.filters_requests
+
+
+@dataclass(frozen=True, slots=True)
+class DenyRule:
+    """A `deny` entry. A name covers its subdomains too; no ports means every port."""
+
+    pattern: Pattern
+    place: Place = field(compare=False)
+    ports: frozenset[int] | None = None
+    note: str | None = field(default=None, compare=False)
+
+    @property
+    def label(self) -> str:
+        return f"deny {show(self.pattern)}"

@@ -1,0 +1,1 @@
+"""The wire: the listener, readers for what clients send, and the plain tunnel."""

@@ -1,0 +1,1 @@
+"""The jail, and what runs inside a sandbox."""
