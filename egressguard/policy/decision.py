@@ -23,7 +23,7 @@ METHOD_OVERRIDES = frozenset({"x-http-method-override", "x-http-method", "x-meth
 PATH_OVERRIDES = frozenset({"x-original-url", "x-original-uri", "x-rewrite-url", "x-forwarded-uri"})
 # These echo the request, and would hand the injected secret to the sandbox.
 _ECHOING_METHODS = frozenset({"TRACE", "TRACK"})
-_REPORTABLE = frozenset(
+REPORTABLE = frozenset(
     {Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED, Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED}
 )
 
@@ -89,7 +89,7 @@ def judge_name(scope: Scope, request: Request, now: float, *, enforce: bool = Fa
 
     nearest = next(iter(on_port or live or listed), None)
     reporting = scope.mode is Mode.REPORT and not enforce
-    if reporting and reason in _REPORTABLE and not any(rule.credential for rule in listed):
+    if reporting and reason in REPORTABLE and not any(rule.credential for rule in listed):
         return Verdict(Decision.WOULD_DENY, reason, nearest, on_port)
     return Verdict(Decision.DENY, reason, nearest)
 
@@ -206,3 +206,13 @@ def judge_literal(scope: Scope, request: Request, verdict: Verdict, machine: Mac
     verdict.addresses = (address,)
     verdict.address_class = address_class(scope, address, machine)
     return verdict
+
+
+def judge_unresolved(verdict: Verdict) -> Verdict:
+    """Finish the verdict on a name that a parent proxy will resolve. `addresses` cannot be checked then."""
+    if not verdict.passes or not verdict.carriers:
+        return verdict
+    for rule in verdict.carriers:
+        if rule.addresses is None:
+            return Verdict(verdict.decision, verdict.reason, rule, (rule,))
+    return Verdict(Decision.DENY, Reason.ADDRESS_NOT_ALLOWED, verdict.rule)

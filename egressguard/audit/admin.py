@@ -1,0 +1,104 @@
+"""The admin address: a small read-only HTTP server. No route changes anything."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from urllib.parse import parse_qsl
+
+import h11
+
+logger = logging.getLogger(__name__)
+
+_MOST_CONNECTIONS = 64
+_LONGEST_HEAD = 16 * 1024
+_SECONDS_TO_ASK = 5
+_SECONDS_TO_READ = 30
+
+
+@dataclass(frozen=True, slots=True)
+class AdminRequest:
+    path: str
+    query: Mapping[str, str]
+    # Names in lower case.
+    headers: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class AdminResponse:
+    body: bytes
+    status: int = 200
+    content_type: str = "text/plain; charset=utf-8"
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+
+type Route = Callable[[AdminRequest], Awaitable[AdminResponse]]
+
+
+class AdminServer:
+    def __init__(self) -> None:
+        self.routes: dict[str, Route] = {}
+        self._waiting: dict[asyncio.StreamWriter, None] = {}
+
+    async def serve(self, listener: socket.socket) -> None:
+        """Until cancelled."""
+        server = await asyncio.start_server(self._converse, sock=listener)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            server.close()
+            for writer in self._waiting:
+                writer.transport.abort()
+
+    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # The oldest gives way, so that idle connections cannot lock the scraper out.
+        if len(self._waiting) >= _MOST_CONNECTIONS:
+            oldest = next(iter(self._waiting))
+            del self._waiting[oldest]
+            oldest.transport.abort()
+        self._waiting[writer] = None
+        try:
+            with suppress(OSError, h11.ProtocolError):
+                await self._answer(reader, writer)
+        finally:
+            self._waiting.pop(writer, None)
+            writer.transport.abort()
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        connection = h11.Connection(h11.SERVER, _LONGEST_HEAD)
+        async with asyncio.timeout(_SECONDS_TO_ASK):
+            while (request := connection.next_event()) is h11.NEED_DATA:
+                connection.receive_data(await reader.read(_LONGEST_HEAD))
+        if not isinstance(request, h11.Request):
+            return
+        response = await self._route(request)
+        headers = {
+            "Content-Type": response.content_type,
+            "Content-Length": str(len(response.body)),
+            "Cache-Control": "no-store",
+            "X-Content-Type-Options": "nosniff",
+            "Connection": "close",
+            **response.headers,
+        }
+        phrase = HTTPStatus(response.status).phrase
+        head = h11.Response(status_code=response.status, reason=phrase, headers=list(headers.items()))
+        writer.write((connection.send(head) or b"") + (b"" if request.method == b"HEAD" else response.body))
+        writer.close()
+        async with asyncio.timeout(_SECONDS_TO_READ):
+            await writer.wait_closed()
+
+    async def _route(self, request: h11.Request) -> AdminResponse:
+        path, _, query = request.target.decode("latin-1").partition("?")
+        if request.method not in (b"GET", b"HEAD"):
+            return AdminResponse(b"This address is read-only.\n", 405, headers={"Allow": "GET, HEAD"})
+        if path not in self.routes:
+            return AdminResponse(b"Not found. Try /metrics or /healthz.\n", 404)
+        headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
+        try:
+            return await self.routes[path](AdminRequest(path, dict(parse_qsl(query)), headers))
+        except Exception:
+            logger.exception("the admin route %s failed", path)
+            return AdminResponse(b"Internal error.\n", 500)

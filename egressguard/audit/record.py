@@ -1,0 +1,89 @@
+"""The records of the decision log. Their fields are public: add, never rename."""
+
+import time
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from egressguard.policy.decision import Request, Verdict
+from egressguard.policy.hosts import Address
+
+type Record = dict[str, Any]
+
+FORMAT_VERSION = 1
+_LONGEST_ASKED = 256
+_LONGEST_PATH = 512
+
+
+@lru_cache(maxsize=2)
+def _second(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+
+
+def timestamp() -> str:
+    second, millisecond = divmod(time.time_ns() // 1_000_000, 1000)
+    return f"{_second(second)}.{millisecond:03d}Z"
+
+
+@lru_cache(maxsize=4096)
+def address_text(address: Address) -> str:
+    return str(address)
+
+
+def _capped(text: str | None, size: int) -> str | None:
+    if text is None or text.isascii():
+        return text and text[:size]
+    return text.encode(errors="backslashreplace")[:size].decode(errors="ignore")
+
+
+def event_record(event: str, **fields: object) -> Record:
+    return {"v": FORMAT_VERSION, "time": timestamp(), "event": event, **fields}
+
+
+def decision_record(
+    verdict: Verdict,
+    request: Request | None,
+    *,
+    record_id: str | None,
+    policy: str,
+    client: str | None,
+    peer: str | None = None,
+    method: str | None = None,
+    asked: str | None = None,
+    detail: str | None = None,
+) -> Record:
+    """`request` is None where the client's bytes could not be read as one."""
+    addresses: Sequence[str] | None = [address_text(address) for address in verdict.addresses] or None
+    return {
+        "v": FORMAT_VERSION,
+        "time": timestamp(),
+        "event": "decision",
+        "id": record_id,
+        "decision": verdict.decision,
+        "reason": verdict.reason,
+        "client": client,
+        "peer": peer,
+        "method": request.method if request else method,
+        "asked": _capped(asked, _LONGEST_ASKED),
+        "host": str(request.host) if request else None,
+        "port": request.port if request else None,
+        "path": _capped(request.path, _LONGEST_PATH) if request else None,
+        "addresses": addresses,
+        "address_class": verdict.address_class,
+        "rule": verdict.rule.label if verdict.rule else None,
+        "policy": policy,
+        "detail": detail,
+    }
+
+
+def close_record(record_id: str, address: Address | None, up: int, down: int, seconds: float) -> Record:
+    return {
+        "v": FORMAT_VERSION,
+        "time": timestamp(),
+        "event": "close",
+        "id": record_id,
+        "address": None if address is None else address_text(address),
+        "bytes_up": up,
+        "bytes_down": down,
+        "duration_ms": round(seconds * 1000),
+    }

@@ -1,0 +1,282 @@
+"""The gate: identify, judge the name, resolve, judge the addresses, record, dial. Any error is a no."""
+
+import asyncio
+import errno
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from egressguard.gate.dialler import Attempt, DirectRoute, Outcome, Race
+from egressguard.gate.meters import Meters
+from egressguard.gate.parent import ParentRoute
+from egressguard.gate.passage import Caller, Carrier, Content, Objection, Passage, Refusal
+from egressguard.gate.poller import Poller, Socket
+from egressguard.gate.recorder import Recorder
+from egressguard.gate.resolver import LookupFailed, Resolver
+from egressguard.gate.seats import Seats
+from egressguard.gate.settings import Settings
+from egressguard.policy.addresses import Machine
+from egressguard.policy.decision import Verdict, judge_addresses, judge_literal, judge_name, judge_unresolved
+from egressguard.policy.hosts import Address, Host
+from egressguard.policy.identity import identify
+from egressguard.policy.model import Policy
+from egressguard.policy.reasons import Decision, Reason
+from egressguard.policy.rules import Rule
+
+logger = logging.getLogger(__name__)
+
+_OUT_OF_FILES = (errno.EMFILE, errno.ENFILE)
+
+
+class Gate:
+    def __init__(self, settings: Settings, policy: Policy, recorder: Recorder, poller: Poller) -> None:
+        self.settings = settings
+        self.limits = settings.limits
+        self.policy = policy
+        self.recorder = recorder
+        self.poller = poller
+        self.machine = Machine()
+        self.seats = Seats(self.limits)
+        self.resolver = Resolver(settings.dns, self.limits.dns_timeout, recorder.metrics.dns_seconds.observe)
+        # Every passage that has had a yes and is not yet closed.
+        self.open: dict[Passage, None] = {}
+        self._meters = Meters()
+        direct = DirectRoute(poller)
+        self._direct: Attempt[Address] = direct.attempt
+        self._parent: Attempt[Host] | None = None
+        if parent := settings.upstream_proxy:
+            self._parent = ParentRoute(parent, direct, self.resolver, self.limits.connect_timeout).attempt
+
+    def seat(self, caller: Caller) -> None:
+        """Count a new connection. Raises Objection."""
+        client = identify(self.policy, caller.source, None)
+        self.seats.take(caller, None if isinstance(client, Reason) else client)
+
+    def admit(self, passage: Passage, carrier: Carrier, connection: Passage | None = None) -> None:
+        """Answer through `carrier`. `connection` is an earlier passage whose socket could be used again."""
+        passage.carrier = carrier
+        try:
+            self._admit(passage, connection)
+        except Exception as error:
+            self._tell(passage, error)
+
+    def _admit(self, passage: Passage, connection: Passage | None) -> None:
+        verdict = self._judge_name(passage)
+        request = passage.request
+        assert request
+        if passage.objection:
+            raise passage.objection
+        if connection:
+            again = self._judge_addresses(passage, verdict, _addresses_of(connection))
+            if again.passes or passage.tunnel:
+                self._grant(passage, again)
+                passage.address, passage.connected = connection.address, True
+                self._open(passage, None)
+                return
+        if not isinstance(request.host, str) or self.settings.upstream_resolves:
+            self._dial(passage, self._judge_addresses(passage, verdict, ()))
+        elif addresses := self.resolver.known(request.host):
+            self._dial(passage, self._judge_addresses(passage, verdict, addresses))
+        else:
+            lookup = self.resolver.look_up(request.host, verdict.rule.label if verdict.rule else "")
+            lookup.add_done_callback(partial(self._resolved, passage))
+
+    def _resolved(self, passage: Passage, lookup: asyncio.Future[Sequence[Address]]) -> None:
+        if lookup.cancelled():
+            self._tell(passage, LookupFailed("the look-up was cancelled"))
+            return
+        try:
+            addresses = lookup.result()
+            if passage.carrier:
+                # The policy may have changed while we waited.
+                self._dial(passage, self._judge_addresses(passage, self._judge_name(passage), addresses))
+        except Exception as error:
+            self._tell(passage, error)
+
+    def identify(self, passage: Passage) -> str:
+        """Raises Objection."""
+        client = identify(self.policy, passage.caller.source, passage.token)
+        if isinstance(client, Reason):
+            raise Objection(client)
+        passage.client = client
+        return client
+
+    def _judge_name(self, passage: Passage) -> Verdict:
+        """Raises Objection, so that a refused name is never looked up."""
+        request = passage.request
+        assert request
+        try:
+            client = self.identify(passage)
+        except Objection:
+            if not isinstance(request.host, str):
+                passage.verdict = judge_literal(self.policy.top, request, Verdict(), self.machine)
+            raise
+        scope = self.policy.scope(client)
+        verdict = judge_name(scope, request, time.time())
+        if not isinstance(request.host, str):
+            verdict = judge_literal(scope, request, verdict, self.machine)
+        return _required(passage, verdict)
+
+    def _judge_addresses(self, passage: Passage, verdict: Verdict, addresses: Sequence[Address]) -> Verdict:
+        request = passage.request
+        assert request and passage.client
+        if not isinstance(request.host, str):
+            return verdict
+        if self.settings.upstream_resolves:
+            return judge_unresolved(verdict)
+        return judge_addresses(self.policy.scope(passage.client), request, verdict, addresses, self.machine)
+
+    def _grant(self, passage: Passage, verdict: Verdict) -> None:
+        _required(passage, verdict)
+        self.seats.take(passage.caller, passage.client)
+        self._attach_meter(passage)
+        if passage.meter and passage.meter.left() < max(1, passage.declared_size):
+            raise Objection(Reason.UPLOAD_LIMIT_EXCEEDED)
+        self.note(passage, verdict)
+        passage.started = time.monotonic()
+        self.open[passage] = None
+
+    def _attach_meter(self, passage: Passage) -> None:
+        # In report mode an unlisted port has no carrying rule, but the host's limit still holds.
+        rule = passage.verdict.rule if passage.verdict else None
+        passage.meter = self._meters.of(passage.client or "", rule) if isinstance(rule, Rule) else None
+
+    def note(self, passage: Passage, verdict: Verdict) -> None:
+        """Record something that is let through. Raises Objection if it cannot be written."""
+        if not self.recorder.decision(passage, verdict, self.policy.sha256):
+            passage.refusal = _refusal(passage, Objection(Reason.LOG_UNAVAILABLE))
+            raise Objection(Reason.LOG_UNAVAILABLE)
+
+    def _dial(self, passage: Passage, verdict: Verdict) -> None:
+        self._grant(passage, verdict)
+        request = passage.request
+        assert request
+        port, timeout, done = request.port, self.limits.connect_timeout, partial(self._dialled, passage)
+        race: Race[Host] | Race[Address]
+        if self._parent:
+            targets = (request.host,) if self.settings.upstream_resolves else verdict.addresses
+            race = Race(self._parent, targets, port, timeout, done)
+        else:
+            race = Race(self._direct, verdict.addresses, port, timeout, done)
+        passage.cancel = race.cancel
+        race.start_next()
+
+    def _dialled(self, passage: Passage, target: Host | None, outcome: Outcome) -> None:
+        passage.cancel = None
+        try:
+            if isinstance(outcome, Exception):
+                raise _dial_objection(outcome)
+            passage.address, passage.connected = None if isinstance(target, str) else target, True
+            self.recorder.metrics.connect_seconds.observe(time.monotonic() - passage.started)
+            self._open(passage, outcome)
+        except Exception as error:
+            self._tell(passage, error)
+
+    def _open(self, passage: Passage, origin: Socket | None) -> None:
+        assert passage.carrier
+        passage.carrier.opened(passage, origin)
+
+    def recheck(self, passage: Passage) -> None:
+        """Judge an open passage by the policy now in force, and end it if that forbids it."""
+        if passage not in self.open:
+            return
+        assert passage.verdict
+        addresses = _addresses_of(passage) if passage.connected else passage.verdict.addresses
+        try:
+            verdict = _required(passage, self._judge_addresses(passage, self._judge_name(passage), addresses))
+            # A dial that is under way could still reach an address that no longer passes.
+            if len(verdict.addresses) < len(addresses):
+                raise Objection(Reason.ADDRESS_NOT_ALLOWED)
+            rule = passage.rule
+            unread = passage.content in (Content.TLS, Content.RAW)
+            if rule and ((unread and rule.decrypts) or (passage.content is Content.RAW and not rule.raw_tcp)):
+                raise Objection(Reason.PROTOCOL_NOT_ALLOWED)
+            self._attach_meter(passage)
+        except Objection as objection:
+            self._tell(passage, Objection(objection.reason, "the policy changed, or the entry expired"))
+        except Exception as error:
+            self._tell(passage, error)
+
+    def _tell(self, passage: Passage, error: Exception) -> None:
+        if carrier := passage.carrier:
+            carrier.refused(passage, self.refuse(passage, error))
+
+    def refuse(self, passage: Passage, error: Exception) -> Refusal:
+        """Record a no, once. Never raises: whatever else is broken, the client is still refused."""
+        if passage.refusal:
+            return passage.refusal
+        if isinstance(error, Objection):
+            objection = error
+        elif isinstance(error, LookupFailed):
+            objection = Objection(Reason.DNS_FAILURE, str(error), 504 if error.timed_out else 502)
+        else:
+            logger.error("internal error: the request was refused", exc_info=error)
+            objection = Objection(Reason.INTERNAL_ERROR)
+        try:
+            if passage.cancel:
+                passage.cancel()
+            passage.client = passage.client or passage.caller.client
+            reason = objection.reason
+            verdict = replace(passage.verdict or Verdict(), decision=reason.decision, reason=reason)
+            if not self.recorder.decision(passage, verdict, self.policy.sha256, objection.detail):
+                objection = Objection(Reason.LOG_UNAVAILABLE)
+        except Exception:
+            logger.exception("a refusal could not be recorded")
+            objection = Objection(Reason.INTERNAL_ERROR)
+        passage.refusal = _refusal(passage, objection)
+        return passage.refusal
+
+    def close(self, passage: Passage) -> None:
+        """The carrier is done with a passage, whatever became of it."""
+        if passage.cancel:
+            passage.cancel()
+        passage.carrier = passage.cancel = None
+        if passage in self.open:
+            del self.open[passage]
+            # A request in a tunnel has its bytes counted with the tunnel's.
+            if passage.connected and not passage.tunnel:
+                try:
+                    self.recorder.close(passage, time.monotonic() - passage.started)
+                except Exception:
+                    logger.exception("a connection's end could not be recorded")
+
+    def note_raw_bytes(self, passage: Passage) -> None:
+        """Report mode let an unlisted destination through, and its entry would need `protocol: tcp`."""
+        assert passage.verdict
+        reason = Reason.PROTOCOL_NOT_ALLOWED
+        self.note(passage, replace(passage.verdict, decision=Decision.WOULD_DENY, reason=reason))
+
+
+def _required(passage: Passage, verdict: Verdict) -> Verdict:
+    passage.verdict = verdict
+    if not verdict.passes:
+        raise Objection(verdict.reason or Reason.INTERNAL_ERROR)
+    return verdict
+
+
+def _addresses_of(connected: Passage) -> Sequence[Address]:
+    return () if connected.address is None else (connected.address,)
+
+
+def _refusal(passage: Passage, objection: Objection) -> Refusal:
+    return Refusal(
+        passage.id,
+        objection.reason,
+        objection.status,
+        objection.detail,
+        passage.request,
+        passage.method,
+        passage.wants_json,
+    )
+
+
+def _dial_objection(error: Exception) -> Exception:
+    if isinstance(error, TimeoutError):
+        return Objection(Reason.CONNECT_FAILURE, "no answer within connect_timeout", 504)
+    if not isinstance(error, OSError):
+        return error
+    if error.errno in _OUT_OF_FILES:
+        return Objection(Reason.TOO_MANY_CONNECTIONS, "the guard is out of file descriptors")
+    return Objection(Reason.CONNECT_FAILURE, error.strerror)
