@@ -1,0 +1,94 @@
+"""The check on a tunnel's first bytes, before any of them go upstream. Both carriers use it."""
+
+from egressguard.gate.gate import Gate
+from egressguard.gate.passage import Content, Objection, Passage, Refusal
+from egressguard.policy.hosts import Host, read_host
+from egressguard.policy.reasons import Reason
+from egressguard.policy.text import quoted
+from egressguard.proxy.client_hello import HANDSHAKE, HelloReader
+from egressguard.proxy.head import invalid, starts_like_request, too_large
+from egressguard.proxy.refusals import http_refusal
+
+# A fatal access_denied alert.
+_TLS_ALERT = b"\x15\x03\x03\x00\x02\x02\x31"
+
+
+def allows_raw_bytes(passage: Passage) -> bool:
+    """If so, the origin may speak first, and the client need not speak at all."""
+    rule = passage.rule
+    return rule.raw_tcp if rule else passage.reported
+
+
+class Opening:
+    __slots__ = ("_gate", "_hello", "_passage", "_skipped", "data")
+
+    def __init__(self, gate: Gate, passage: Passage) -> None:
+        self._gate = gate
+        self._passage = passage
+        self._hello = HelloReader(gate.limits.head_size)
+        self._skipped = 0
+        # The client's bytes so far, to be passed on once they have been judged.
+        self.data = bytearray()
+
+    def feed(self, data: bytes) -> Content:
+        """What the tunnel holds, or UNKNOWN if more is needed. No data means the end. Raises Objection."""
+        passage = self._passage
+        raw_allowed = allows_raw_bytes(passage)
+        ended = not data
+        if not self.data and not raw_allowed:
+            # Some clients send a spare line end after CONNECT.
+            trimmed = data.lstrip(b"\r\n")
+            self._skipped += len(data) - len(trimmed)
+            if self._skipped > self._gate.limits.head_size:
+                raise too_large()
+            data = trimmed
+        self.data += data
+        content = self._recognise(raw_allowed, ended) if self.data else Content.UNKNOWN
+        if content is Content.RAW:
+            if not raw_allowed:
+                raise Objection(Reason.PROTOCOL_NOT_ALLOWED, "the tunnel holds neither TLS nor HTTP/1")
+            if not passage.rule:
+                self._gate.note_raw_bytes(passage)
+        passage.content = content
+        return content
+
+    def _recognise(self, raw_allowed: bool, ended: bool) -> Content:
+        data, rule = self.data, self._passage.rule
+        if data[0] == HANDSHAKE and (len(data) == 1 or data[1] == 3):
+            names = self._hello.read(data)
+            if names is not None:
+                self._check_names(names, raw_allowed)
+                if rule and rule.decrypts:
+                    return Content.DECRYPTED
+                return Content.TLS if names or not raw_allowed else Content.RAW
+            if ended and len(data) > 1:
+                raise invalid("the TLS ClientHello is incomplete")
+        elif (rule and rule.raw_tcp) or not starts_like_request(data) or data.startswith(b"PRI "):
+            return Content.RAW
+        elif b" " in data:
+            return Content.HTTP
+        return Content.RAW if ended else Content.UNKNOWN
+
+    def _check_names(self, names: list[bytes], raw_allowed: bool) -> None:
+        """Hosts that share an address are told apart by SNI, so a foreign one would reach another site."""
+        assert self._passage.request
+        host = self._passage.request.host
+        if not names:
+            if isinstance(host, str) and not raw_allowed:
+                raise Objection(Reason.SNI_MISMATCH, "the ClientHello names no server")
+        elif len(names) > 1:
+            raise Objection(Reason.SNI_MISMATCH, "the ClientHello names several servers")
+        elif not _is_name_of(names[0], host):
+            raise Objection(Reason.SNI_MISMATCH, f"the ClientHello names {quoted(ascii(names[0])[2:-1])}")
+
+    def answer(self, refusal: Refusal) -> bytes:
+        """The refusal in the protocol that the client is most likely to understand."""
+        return _TLS_ALERT if self.data and self.data[0] == HANDSHAKE else http_refusal(refusal)
+
+
+def _is_name_of(name: bytes, host: Host) -> bool:
+    try:
+        text = name.decode("ascii")
+        return text == host or read_host(text) == host
+    except ValueError:
+        return False

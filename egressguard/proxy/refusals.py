@@ -1,0 +1,113 @@
+"""What a refused client is told. It learns no resolved address and no rule."""
+
+import json
+
+from egressguard.gate.passage import Refusal
+from egressguard.policy.hosts import authority
+from egressguard.policy.reasons import Decision, Reason
+
+ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
+
+_POLICY = "This is the sandbox's egress policy, not a network fault: retrying will not help."
+_FAULT = "This is a failure to reach the host, not a refusal by the egress policy. A retry may help."
+_CLOSED = "The guard refuses what it cannot judge and record. Try again later."
+_ASK = f"{_POLICY} If you need it, ask your operator to"
+
+# The summary for the status line, the Proxy-Status error (RFC 9209), and advice for an agent.
+_TEXTS = {
+    Reason.HOST_NOT_ALLOWED: ("{} is not in the egress policy", "http_request_denied", f"{_ASK} allow {{}}."),
+    Reason.PORT_NOT_ALLOWED: (
+        "{} is a port that the egress policy does not list",
+        "http_request_denied",
+        f"{_ASK} allow {{}}.",
+    ),
+    Reason.ADDRESS_NOT_ALLOWED: (
+        "{} leads to no address that the egress policy permits",
+        "http_request_denied",
+        f"{_ASK} list the addresses of {{}}.",
+    ),
+    Reason.HOST_MISMATCH: (
+        "the request to {} names another host",
+        "http_request_denied",
+        f"{_POLICY} The Host header must name the host that is connected to.",
+    ),
+    Reason.SNI_MISMATCH: ("the TLS server name is not {}", "http_request_denied", _POLICY),
+    Reason.METHOD_NOT_ALLOWED: (
+        "the egress policy does not allow this {method} request to {}",
+        "http_request_denied",
+        f"{_ASK} allow {{method}} on {{}}. A GET with a body, or a method-override header, is refused too.",
+    ),
+    Reason.PATH_NOT_ALLOWED: (
+        "the egress policy does not allow this path on {}",
+        "http_request_denied",
+        f"{_ASK} allow this path on {{}}.",
+    ),
+    Reason.PROTOCOL_NOT_ALLOWED: (
+        "the egress policy does not allow this protocol to {}",
+        "http_request_denied",
+        f"{_POLICY} Use https, or ask your operator for `protocol: tcp` or `websocket: true` on {{}}.",
+    ),
+    Reason.UPLOAD_LIMIT_EXCEEDED: (
+        "this would pass the egress policy's upload limit for {}",
+        "http_request_denied",
+        "This is the sandbox's egress policy: retrying now will not help. The budget comes back over time. "
+        "If you need more, ask your operator to raise `upload_limit` for {}.",
+    ),
+    Reason.CLIENT_NOT_ALLOWED: (
+        "the egress policy does not know this caller",
+        "http_request_denied",
+        f"{_POLICY} Ask your operator for this sandbox's proxy settings.",
+    ),
+    Reason.AUTHENTICATION_REQUIRED: (
+        "the egress policy needs a token as the proxy password",
+        "http_request_denied",
+        "Put the token that your operator gave this sandbox in the proxy URL: http://name:TOKEN@host:port.",
+    ),
+    Reason.INVALID_REQUEST: (
+        "the request cannot be read",
+        "http_request_error",
+        "Send a valid HTTP/1 request.",
+    ),
+    Reason.TOO_MANY_CONNECTIONS: (
+        "the guard has too many connections",
+        "connection_limit_reached",
+        "Close some connections and try again.",
+    ),
+    Reason.LOG_UNAVAILABLE: ("the guard cannot write its log", "proxy_internal_error", _CLOSED),
+    Reason.INTERNAL_ERROR: ("the guard failed", "proxy_internal_error", _CLOSED),
+    Reason.DNS_FAILURE: ("{} could not be looked up", "dns_error", _FAULT),
+    Reason.CONNECT_FAILURE: ("{} could not be reached", "destination_unavailable", _FAULT),
+    Reason.UPSTREAM_TLS_FAILURE: ("TLS to {} could not be verified", "tls_certificate_error", _FAULT),
+    Reason.CLIENT_TLS_FAILURE: ("TLS with the client failed", "tls_protocol_error", _FAULT),
+}
+
+
+def http_refusal(refusal: Refusal) -> bytes:
+    """Most clients print only the status line of a refused CONNECT, so the reason and host stand there."""
+    request, reason = refusal.request, refusal.reason
+    # Only text that the host and method readers have passed goes in, so nothing here can split a header.
+    target = authority(request.host, request.port) if request else "the host"
+    template, error, advice = _TEXTS[reason]
+    summary = template.format(target, method=refusal.method)
+    advice = advice.format(target, method=refusal.method)
+    if refusal.detail:
+        summary += f" ({refusal.detail.encode('unicode_escape').decode()})"
+
+    if refusal.wants_json:
+        host, port = (str(request.host), request.port) if request else (None, None)
+        fields = {"reason": reason, "host": host, "port": port, "message": summary, "advice": advice}
+        kind, body = "application/json", json.dumps(fields | {"id": refusal.id}) + "\n"
+    else:
+        kind, body = "text/plain; charset=utf-8", f"{reason}: {summary}\n{advice}\nRecord: {refusal.id}\n"
+    denial = f"X-Deny-Reason: {reason}\r\n" if reason.decision is Decision.DENY else ""
+    challenge = 'Proxy-Authenticate: Basic realm="egressguard"\r\n' if refusal.status == 407 else ""
+    return (
+        f"HTTP/1.1 {refusal.status} {reason}: {summary}\r\n"
+        f"{denial}{challenge}"
+        f"X-Egressguard-Id: {refusal.id}\r\n"
+        f"Proxy-Status: egressguard; error={error}\r\n"
+        f"Content-Type: {kind}\r\n"
+        f"Content-Length: {len(body)}\r\n"
+        "Connection: close\r\n\r\n"
+        f"{'' if refusal.method == 'HEAD' else body}"
+    ).encode("ascii")
