@@ -1,0 +1,49 @@
+"""What several commands share: readers as flag types, and the two ways of failing."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from egressguard.policy.problems import BadValue, PolicyError
+
+FAILED_CHECK = 1
+BAD_INPUT = 2
+
+
+class Read(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """A flag whose text one of our readers turns into a value."""
+
+    def __init__(self, name: str, read: Callable[[str], object]) -> None:
+        self.name = name
+        self._read = read
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._read(value) if isinstance(value, str) else value
+        except BadValue as error:
+            self.fail(str(error), param, ctx)
+
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return rv.replace(",", " ").split()
+
+
+def path_type(name: str = "FILE") -> Read:
+    return Read(name, lambda text: Path(text).expanduser().absolute())
+
+
+policy_option = click.option(
+    "--policy",
+    "policy_path",
+    type=path_type(),
+    envvar="EGRESSGUARD_POLICY",
+    help="The policy file.  [default: egressguard/policy.yaml in your config folder]",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def fail(message: str | PolicyError, status: int = BAD_INPUT) -> NoReturn:
+    click.echo(str(message) if isinstance(message, PolicyError) else f"egressguard: {message}", err=True)
+    sys.exit(status)

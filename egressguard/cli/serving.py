@@ -1,0 +1,104 @@
+"""`egressguard serve`: wiring the guard to its listeners, and running it until a signal."""
+
+import asyncio
+import gc
+import logging
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+
+import uvloop
+
+from egressguard import __version__
+from egressguard.cli.terminal import Terminal
+from egressguard.gate import trust
+from egressguard.gate.guard import Guard, describe
+from egressguard.gate.notices import notices
+from egressguard.gate.settings import Endpoint, Settings
+from egressguard.mitm.engine import Engine
+from egressguard.policy.hosts import authority
+from egressguard.proxy.listener import Listener, ListenSpec
+from egressguard.proxy.splice import Mover
+from egressguard.proxy.tunnel import Plumbing
+
+logger = logging.getLogger(__name__)
+
+
+def serve(settings: Settings, specs: Sequence[ListenSpec], socket_mode: int, quiet: bool) -> None:
+    """Raises PolicyError or StartError before anything is served."""
+    terminal = Terminal()
+    logging.basicConfig(format="%(message)s", handlers=[terminal])
+    logging.getLogger("egressguard").setLevel(logging.WARNING if quiet else logging.INFO)
+    with ExitStack() as cleanup:
+        cleanup.callback(terminal.finish)
+        engine = Engine(settings)
+        listeners = []
+        for spec in specs:
+            listeners.append(Listener(spec, socket_mode))
+            cleanup.callback(listeners[-1].close)
+        uvloop.run(_run(engine, listeners, terminal if sys.stderr.isatty() and not quiet else None))
+
+
+async def _run(engine: Engine, listeners: Sequence[Listener], live: Terminal | None) -> None:
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    guard = engine.assemble()
+    if live:
+        guard.gate.recorder.watchers.append(live.show_refusal)
+    guard.start(listener.endpoint for listener in listeners if listener.endpoint)
+    plumbing = Plumbing(guard.gate, Mover(), engine.carry_connection, engine.carry_tunnel)
+    for listener in listeners:
+        listener.start(plumbing)
+    # What has been imported stays for good, so collections need not walk it.
+    gc.freeze()
+    logger.info("%s", "\n".join(_banner(guard, listeners)))
+    for notice in notices(guard, [listener.name for listener in listeners]):
+        logger.warning("%s", notice)
+
+    await signals.get()
+    for listener in listeners:
+        listener.close()
+    await _drain(guard, signals)
+    guard.stop()
+
+
+async def _drain(guard: Guard, signals: asyncio.Queue[None]) -> None:
+    guard.draining = True
+    loop, seconds = asyncio.get_running_loop(), guard.settings.limits.drain_timeout
+    deadline = loop.time() + seconds
+    if guard.gate.open:
+        logger.info("waiting up to %g s for %d open; signal again to stop now", seconds, len(guard.gate.open))
+    while guard.gate.seats.taken and signals.empty() and loop.time() < deadline:
+        await asyncio.sleep(0.02)
+
+
+def _url(endpoint: Endpoint) -> str:
+    address, port = endpoint
+    return f"http://{'127.0.0.1' if address.is_unspecified else authority(address)}:{port}"
+
+
+def _banner(guard: Guard, listeners: Sequence[Listener]) -> Iterator[str]:
+    settings, policy = guard.settings, guard.gate.policy
+    yield f"egressguard {__version__}"
+    for listener in listeners:
+        yield f"  listening  {listener.place}" + (
+            f" as {listener.name}" if listener.name != listener.place else ""
+        )
+    source = "none yet" if guard.policy_file.absent else guard.policy_file.path
+    yield f"  policy     {source} ({describe(policy)})"
+    yield f"  log        {settings.log or 'standard output'}"
+    if guard.admin_endpoint:
+        yield f"  metrics    {_url(guard.admin_endpoint)}/metrics"
+    if settings.upstream_proxy:
+        yield f"  upstream   {settings.upstream_proxy}"
+    if policy.decrypts:
+        yield f"  CA bundle  {trust.public_folder(settings.state) / trust.BUNDLE_FILE}"
+    endpoint = next((listener.endpoint for listener in listeners if listener.endpoint), None)
+    if endpoint:
+        names = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy")
+        yield "In the sandbox (`egressguard env` prints the full set):"
+        yield "  export " + " ".join(f"{name}={_url(endpoint)}" for name in names)
+    else:
+        yield "In the sandbox, run `egressguard relay` and export what `egressguard env` prints."

@@ -1,0 +1,66 @@
+"""What `serve` prints while it runs. A terminal that stops reading must not stop the guard."""
+
+import logging
+import os
+import queue
+import sys
+import threading
+import time
+from contextlib import suppress
+
+import click
+
+from egressguard.audit.record import Record
+from egressguard.policy.text import printable
+
+_MOST_QUEUED = 256
+_MOST_REFUSALS_A_SECOND = 20
+_COLOURS = {"deny": "red", "would_deny": "yellow", "error": "magenta"}
+
+
+class Terminal(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: queue.Queue[str | None] = queue.Queue(_MOST_QUEUED)
+        self._second = 0
+        self._shown = 0
+        self._writer = threading.Thread(target=self._write, daemon=True)
+        self._writer.start()
+
+    def say(self, line: str) -> None:
+        with suppress(queue.Full):
+            self._lines.put_nowait(line)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+        self.say(level + "\n".join(map(printable, self.format(record).split("\n"))))
+
+    def show_refusal(self, record: Record) -> None:
+        second = int(time.monotonic())
+        self._second, self._shown = second, self._shown + 1 if second == self._second else 1
+        if self._shown > _MOST_REFUSALS_A_SECOND:
+            if self._shown == _MOST_REFUSALS_A_SECOND + 1:
+                self.say("... more in this second: see `egressguard log`")
+            return
+        target = (
+            f"{record['host']}:{record['port']}{record['path'] or ''}" if record["host"] else record["asked"]
+        )
+        facts = [record["reason"], record["method"], target, record["detail"] and f"({record['detail']})"]
+        if record["address_class"] not in (None, "public"):
+            facts.append(f"[{record['address_class']} address]")
+        if record["client"] not in (None, "default"):
+            facts.append(f"from {record['client']}")
+        decision = str(record["decision"])
+        if "NO_COLOR" not in os.environ:
+            decision = click.style(decision, fg=_COLOURS[decision])
+        self.say(f"{time.strftime('%H:%M:%S')} {decision} {printable(' '.join(filter(None, facts)))}")
+
+    def _write(self) -> None:
+        while (line := self._lines.get()) is not None:
+            with suppress(OSError):
+                os.write(sys.stderr.fileno(), f"{line}\n".encode(errors="backslashreplace"))
+
+    def finish(self) -> None:
+        with suppress(queue.Full):
+            self._lines.put(None, timeout=1)
+        self._writer.join(1)
