@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install run test lint format clean
+.PHONY: install run test test-docker test-vm lint format bench soak fuzz clean
 
 install: $(READY)
 
@@ -14,7 +14,25 @@ run: $(READY)
 	$(BIN)/egressguard serve --policy policies/starter.yaml
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not docker' $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+
+test-docker: $(READY)
+	tests/docker/prepare
+	$(BIN)/pytest -m docker tests/docker $(ARGS)
+
+test-vm: $(READY)
+	tests/vm/run $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt matplotlib
+	$(BIN)/python -m bench $(ARGS)
+
+soak: $(READY)
+	$(BIN)/python -m bench.soak $(ARGS)
+
+fuzz: $(READY)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt atheris
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
