@@ -1,12 +1,28 @@
 """The public half of the state folder: what a sandbox needs to trust the guard's CA beside the system's."""
 
+import fcntl
 import os
 import ssl
 import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+# Where a sandbox sees the public folder.
+SANDBOX_FOLDER = "/run/egressguard/trust"
 
 CA_FILE = "ca.pem"
 BUNDLE_FILE = "bundle.pem"
+JAVA_FILE = "truststore.p12"
+
+# wget and apt take roots only from a file of settings, which names the bundle by its absolute path.
+# So each comes twice: for SANDBOX_FOLDER, and with this prefix for the folder where it lies.
+_LOCAL = "local."
+_SETTINGS = {
+    "WGETRC": ("wgetrc", "ca_certificate = {}\n"),
+    "APT_CONFIG": ("apt.conf", 'Acquire::https::CaInfo "{}";\n'),
+}
 _USUAL_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
@@ -21,8 +37,10 @@ def public_folder(state: Path) -> Path:
 
 def system_roots() -> Path | None:
     """The system's bundle of roots, as OpenSSL would find it."""
-    candidates = (ssl.get_default_verify_paths().cafile, *_USUAL_BUNDLES)
-    return next((Path(name) for name in candidates if name and os.path.isfile(name)), None)
+    candidates = map(Path, filter(None, (ssl.get_default_verify_paths().cafile, *_USUAL_BUNDLES)))
+    # After `egressguard env`, SSL_CERT_FILE names our own bundle. Building on that would keep
+    # a replaced CA or a dropped --upstream-ca trusted for ever.
+    return next((path for path in candidates if os.path.isfile(path) and not _is_published(path)), None)
 
 
 def publish(state: Path, ca: bytes | None, extra_roots: Path | None) -> None:
@@ -30,21 +48,94 @@ def publish(state: Path, ca: bytes | None, extra_roots: Path | None) -> None:
     folder = public_folder(state)
     folder.mkdir(parents=True, exist_ok=True)
     folder.chmod(0o755)
-    roots = [path.read_bytes() for path in (system_roots(), extra_roots) if path]
-    _replace(folder / BUNDLE_FILE, _certificates_only(b"\n".join([*roots, ca or b""])))
-    if ca:
-        _replace(folder / CA_FILE, ca)
+    roots = [path.read_bytes() for path in (system_roots() or _fallback_roots(), extra_roots) if path]
+    certificates = _certificates(b"\n".join([*roots, ca or b""]))
+    bundle = b"".join(certificates)
+    with _locked(state):
+        # The store is the slow part. It is written first, so a current bundle vouches for it.
+        if not (_holds(folder / BUNDLE_FILE, bundle) and (folder / JAVA_FILE).is_file()):
+            _replace(folder / JAVA_FILE, _java_store(certificates))
+        for prefix, seen_at in (("", SANDBOX_FOLDER), (_LOCAL, os.path.realpath(folder))):
+            for name, template in _SETTINGS.values():
+                if content := _setting(template, seen_at):
+                    _replace(folder / (prefix + name), content)
+        _replace(folder / BUNDLE_FILE, bundle)
+        if ca:
+            _replace(folder / CA_FILE, ca)
 
 
-def _certificates_only(pem: bytes) -> bytes:
+def settings_files(folder: str) -> dict[str, str]:
+    """wget's and apt's variables for a public folder seen at this path. Empty if no file there fits it."""
+    if folder == SANDBOX_FOLDER:
+        return {variable: f"{folder}/{name}" for variable, (name, _) in _SETTINGS.items()}
+    return {
+        variable: str(path)
+        for variable, (name, template) in _SETTINGS.items()
+        if _holds(path := Path(folder, _LOCAL + name), _setting(template, os.path.realpath(folder)))
+    }
+
+
+def _is_published(bundle: Path) -> bool:
+    return bundle.name == BUNDLE_FILE and os.path.isfile(bundle.with_name(JAVA_FILE))
+
+
+def _fallback_roots() -> Path:
+    """For a machine without roots: an empty bundle would take the sandbox's own away."""
+    import certifi
+
+    return Path(certifi.where())
+
+
+def _certificates(pem: bytes) -> list[bytes]:
     """A file of roots might hold a private key too, and this one goes into the sandbox."""
     begin, end = b"-----BEGIN CERTIFICATE-----", b"-----END CERTIFICATE-----"
     blocks = (begin + part.partition(end)[0] + end + b"\n" for part in pem.split(begin)[1:] if end in part)
-    return b"".join(dict.fromkeys(blocks))
+    return list(dict.fromkeys(blocks))
+
+
+def _java_store(certificates: list[bytes]) -> bytes:
+    """PKCS #12 without a password, which Java reads with no further option."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives.serialization import NoEncryption, pkcs12
+
+    entries = []
+    # Some public roots have the serial number 0, which draws a warning that no user can act on.
+    with warnings.catch_warnings(action="ignore"):
+        for number, pem in enumerate(certificates):
+            with suppress(ValueError, x509.InvalidVersion):
+                entries.append(pkcs12.PKCS12Certificate(x509.load_pem_x509_certificate(pem), b"%d" % number))
+    return pkcs12.serialize_java_truststore(entries, NoEncryption()) if entries else b""
+
+
+def _setting(template: str, folder: str) -> bytes | None:
+    """Neither format can escape a quote or a line break."""
+    if '"' in folder or not folder.isprintable():
+        return None
+    return os.fsencode(template.format(f"{folder}/{BUNDLE_FILE}"))
+
+
+@contextmanager
+def _locked(state: Path) -> Iterator[None]:
+    """Guards may share a state folder. The lock is not on the public one, where a sandbox could hold it."""
+    descriptor = os.open(state, os.O_RDONLY)
+    try:
+        # Some network file systems cannot lock a folder.
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _holds(path: Path, content: bytes | None) -> bool:
+    try:
+        return path.read_bytes() == content
+    except OSError:
+        return False
 
 
 def _replace(path: Path, content: bytes) -> None:
-    if path.is_file() and path.read_bytes() == content:
+    if _holds(path, content):
         return
     with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as file:
         file.write(content)

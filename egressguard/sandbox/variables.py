@@ -1,0 +1,56 @@
+"""The one table of variables that point a sandbox's programs at the guard."""
+
+import posixpath
+import shlex
+from urllib.parse import urlsplit
+
+from egressguard.gate.trust import BUNDLE_FILE, JAVA_FILE, settings_files
+
+DEFAULT_PROXY = "http://127.0.0.1:3128"
+SSH_RELAY = "egressguard relay --stdio"
+
+# Servers that the sandbox starts for itself. Through the guard, these would mean the guard's machine.
+_OWN_LOOPBACK = "localhost,127.0.0.1,::1"
+_BUNDLE_VARIABLES = (
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "REQUESTS_CA_BUNDLE",
+    "PIP_CERT",
+    "GIT_SSL_CAINFO",
+    "NODE_EXTRA_CA_CERTS",
+    "CARGO_HTTP_CAINFO",
+)
+
+
+def client_variables(proxy: str, trust: str | None = None, ssh_relay: str | None = None) -> dict[str, str]:
+    """`trust` is the guard's public folder as the sandbox sees it.
+
+    `ssh_relay` is the shell command for ssh's ProxyCommand, without HOST:PORT.
+    """
+    variables = {}
+    # Some clients read only the lower case, and some prefer the upper.
+    for name, value in (("HTTPS_PROXY", proxy), ("HTTP_PROXY", proxy), ("NO_PROXY", _OWN_LOOPBACK)):
+        variables[name] = variables[name.lower()] = value
+    variables["NODE_USE_ENV_PROXY"] = "1"
+    # Otherwise git sends its token only after a 407, and a guard with a `default` client sends none.
+    variables["GIT_HTTP_PROXY_AUTHMETHOD"] = "basic"
+    if ssh_relay:
+        option = f"ProxyCommand={ssh_relay.replace('%', '%%')} %h:%p"
+        variables["GIT_SSH_COMMAND"] = shlex.join(["ssh", "-o", option])
+    variables["JAVA_TOOL_OPTIONS"] = _java_options(proxy, trust)
+    if trust:
+        variables |= dict.fromkeys(_BUNDLE_VARIABLES, posixpath.join(trust, BUNDLE_FILE))
+        variables |= settings_files(posixpath.normpath(trust))
+    return variables
+
+
+def _java_options(proxy: str, trust: str | None) -> str:
+    """Every JVM prints these as it starts, so the proxy's password stays out."""
+    url = urlsplit(proxy)
+    options = []
+    for scheme in ("http", "https"):
+        options += [f"-D{scheme}.proxyHost={url.hostname}", f"-D{scheme}.proxyPort={url.port or 80}"]
+    if trust:
+        options.append(f"-Djavax.net.ssl.trustStore={posixpath.join(trust, JAVA_FILE)}")
+    # The JVM reads quotes as a shell does.
+    return shlex.join(options)
