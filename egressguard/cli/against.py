@@ -1,0 +1,90 @@
+"""`egressguard check --against LOG`: what a policy would change about past traffic."""
+
+import json
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from egressguard.cli.options import fail
+from egressguard.cli.reading import open_log, read_all, warn_of_damage
+from egressguard.policy.model import Policy
+from egressguard.review.concern import concern
+from egressguard.review.display import columns, counted, listed, moment, safe, shortened, target
+from egressguard.review.grouping import OVERFLOW_NOTE
+from egressguard.review.replay import Replay
+from egressguard.review.table import Row
+
+_TITLES = {
+    "newly_refused": "Newly refused",
+    "newly_allowed": "Newly allowed",
+    "unknown": "Not known: the policy filters requests to these hosts, and the log has only their tunnels",
+}
+
+
+def report_against(policy: Policy, log: Path, as_json: bool) -> bool:
+    """Prints the differences. Returns whether something would be newly refused."""
+    reader, replay = open_log(log), Replay(policy, time.time())
+    read_all(reader, replay.add)
+    warn_of_damage(reader)
+    if not replay.replayed and (reader.bad_lines or reader.damaged):
+        fail(f"{safe(log)} holds no decision that can be replayed. Is it a decision log?")
+    changes = {
+        "newly_refused": _changes(replay.refused),
+        "newly_allowed": _changes(replay.allowed_inside) + _changes(replay.allowed),
+        "unknown": _changes(replay.unknown),
+    }
+    if replay.unknown_clients:
+        names = listed(sorted(replay.unknown_clients), 10)
+        click.echo(f"warning: the log has clients that the policy does not declare: {names}.", err=True)
+    if replay.refused.overflowed or replay.allowed.overflowed:
+        click.echo(f"warning: {OVERFLOW_NOTE}", err=True)
+    if as_json:
+        click.echo(json.dumps({"replayed": replay.replayed, "bad_lines": reader.bad_lines, **changes}))
+    else:
+        _print(changes, replay.replayed)
+    return bool(changes["newly_refused"])
+
+
+def _changes(rows: Iterable[Row]) -> list[dict[str, Any]]:
+    return [
+        dict(zip(("host", "port", "client", "before", "after", "reason"), row.key, strict=True))
+        | {
+            "address_class": concern(row.record) or row.record["address_class"],
+            "method": row.record["method"],
+            "path": row.record["path"],
+            "count": row.count,
+            "first_seen": row.first,
+            "last_seen": row.last,
+        }
+        for row in sorted(rows, key=lambda row: -row.count)
+    ]
+
+
+def _print(changes: dict[str, list[dict[str, Any]]], replayed: int) -> None:
+    for kind, found in changes.items():
+        if found:
+            click.secho(_TITLES[kind], bold=True)
+            head = ("COUNT", "HOST", "CLIENT", "CHANGE", "REASON", "LAST SEEN (UTC)", "")
+            click.echo("\n".join(columns([head, *map(_line, found)])) + "\n")
+    refused, allowed, _ = (sum(change["count"] for change in found) for found in changes.values())
+    click.echo(
+        f"Replayed {counted(replayed, 'decision')}: {refused:,} newly refused, {allowed:,} newly allowed."
+    )
+
+
+def _line(change: dict[str, Any]) -> tuple[str, ...]:
+    remarks = [f"such as {change['method']} {change['path']}"] if change["path"] else []
+    if change["address_class"] not in (None, "public"):
+        remarks.insert(0, f"[{change['address_class']} address]")
+    return (
+        f"{change['count']:,}",
+        shortened(target(change["host"], change["port"]), 60),
+        listed([change["client"]]),
+        f"{change['before']} -> {change['after'] or '?'}",
+        listed([change["reason"]]),
+        moment(change["last_seen"]),
+        shortened(safe(" ".join(remarks)), 80),
+    )

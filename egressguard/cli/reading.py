@@ -1,0 +1,85 @@
+"""What the commands that read the decision log share: the flags, the progress bar and the warnings."""
+
+import sys
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+
+import click
+
+from egressguard.audit.parsing import stamp
+from egressguard.audit.reader import STANDARD_INPUT, LogError, LogReader
+from egressguard.audit.record import Record
+from egressguard.cli.options import Read, fail
+from egressguard.gate.places import default_log
+from egressguard.policy.problems import BadValue
+from egressguard.policy.text import printable, quoted
+from egressguard.policy.units import read_duration
+from egressguard.review.grouping import reading_notes
+
+_SECONDS_BEFORE_THE_BAR = 0.3
+
+
+def _read_since(text: str) -> datetime:
+    try:
+        return datetime.fromtimestamp(max(0, time.time() - read_duration(text)), UTC)
+    except BadValue:
+        pass
+    try:
+        moment = datetime.fromisoformat(text.strip().upper())
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).astimezone(UTC)
+    except (ValueError, OverflowError):
+        mend = "Write it like 10m, 1h, 7d, 2027-01-31 or 2027-01-31T12:00:00Z"
+        raise BadValue(f"{quoted(text)} is neither a duration nor a time", mend) from None
+
+
+log_option = click.option(
+    "--log",
+    "log_path",
+    type=Read("FILE", lambda text: Path(text).expanduser()),
+    envvar="EGRESSGUARD_LOG",
+    help="The decision log, or - for standard input.  [default: in your state folder]",
+)
+since_option = click.option(
+    "--since", type=Read("WHEN", _read_since), help="Only the last 10m, 1h or 7d, or from a time (UTC) on."
+)
+
+
+def since_stamp(since: datetime | None) -> str:
+    return stamp(since) if since else ""
+
+
+def open_log(path: Path | None, since: datetime | None = None) -> LogReader:
+    if path == STANDARD_INPUT and sys.stdin.isatty():
+        fail("the log is to come from standard input, which is a terminal. Pipe it in, or name a file.")
+    try:
+        return LogReader(path or default_log(), since.timestamp() if since else None)
+    except LogError as error:
+        fail(printable(str(error)))
+
+
+def read_all(reader: LogReader, take: Callable[[list[Record]], None]) -> None:
+    """On a terminal, a log that takes a while gets a progress bar."""
+    batches = reader.read()
+    shown_from = time.monotonic() + _SECONDS_BEFORE_THE_BAR if sys.stderr.isatty() else None
+    for batch in batches:
+        take(batch)
+        if shown_from and time.monotonic() > shown_from:
+            break
+    else:
+        return
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
+    parts = (*Progress.get_default_columns(), DownloadColumn())
+    with Progress(*parts, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task("Reading the log", total=reader.total, completed=reader.done)
+        for batch in batches:
+            take(batch)
+            bar.update(task, completed=reader.done)
+
+
+def warn_of_damage(reader: LogReader) -> None:
+    for note in reading_notes(reader):
+        click.echo(f"warning: {note}", err=True)

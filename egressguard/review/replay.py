@@ -1,0 +1,142 @@
+"""Judging logged traffic again, by the code that decides live. Nothing is looked up or sent."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import lru_cache
+
+from egressguard.audit.record import Record
+from egressguard.policy.addresses import AddressClass, Machine, classify
+from egressguard.policy.decision import REPORTABLE, Request, Verdict
+from egressguard.policy.dry_run import dry_run
+from egressguard.policy.hosts import read_host
+from egressguard.policy.model import DEFAULT_CLIENT, Policy
+from egressguard.policy.problems import BadValue
+from egressguard.policy.reasons import Decision, Reason
+from egressguard.review.concern import concern
+from egressguard.review.summary import Connections
+from egressguard.review.table import Table
+
+_REPLAYABLE = frozenset({None, Reason.ADDRESS_NOT_ALLOWED, *REPORTABLE})
+_OF_THE_REQUEST = (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED)
+_OPENNESS = {"deny": 0, "would_deny": 1, "allow": 2}
+
+
+def is_raw(record: Record) -> bool:
+    """Whether the record says that a tunnel held something that needs `protocol: tcp`."""
+    return record["reason"] == Reason.PROTOCOL_NOT_ALLOWED and (
+        record["decision"] == "would_deny" or "neither TLS nor HTTP" in (record["detail"] or "")
+    )
+
+
+def known_client(policy: Policy, client: str | None) -> str:
+    return client if client in policy.clients else DEFAULT_CLIENT
+
+
+class Judge:
+    """With `enforce`, report mode is disregarded."""
+
+    def __init__(self, policy: Policy, now: float, *, enforce: bool = False) -> None:
+        self.policy = policy
+        self._now = now
+        self._enforce = enforce
+        self._filters_requests = any(rule.filters_requests for rule in policy.rules)
+        self._judge = lru_cache(maxsize=16384)(self._judge_anew)
+
+    def verdict(self, record: Record, in_tunnel: bool = False) -> Verdict | None:
+        """None if the record is of something that no entry decides, or that the log does not describe."""
+        raw, port, path = is_raw(record), record["port"], record["path"]
+        if not (record["host"] and port and (raw or record["reason"] in _REPLAYABLE)):
+            return None
+        if record["decision"] not in _OPENNESS:
+            return None
+        # The log does not say whether a request came in TLS.
+        secure = path is not None and (port == 443 or (in_tunnel and port != 80))
+        if not self._filters_requests:
+            path = None
+        verdict = self._judge(
+            record["client"],
+            (record["host"], port, record["method"] or "GET", path, secure and path is not None),
+            tuple(record["addresses"] or ()),
+            record["address_class"],
+            raw,
+        )
+        unchanged = record["policy"] == self.policy.sha256
+        if verdict and unchanged and record["reason"] in (*_OF_THE_REQUEST, Reason.ADDRESS_NOT_ALLOWED):
+            # The cause may be one that is not logged: a header, a body, or the guard's own port.
+            decision = Decision.DENY if self._enforce else Decision(record["decision"])
+            if verdict.decision is Decision.ALLOW:
+                return replace(verdict, decision=decision, reason=Reason(record["reason"]))
+        return verdict
+
+    def _judge_anew(
+        self,
+        client: str | None,
+        asked: tuple[str, int, str, str | None, bool],
+        logged_addresses: tuple[str, ...],
+        logged_class: str | None,
+        raw: bool,
+    ) -> Verdict | None:
+        clients = self.policy.clients
+        if clients and client != DEFAULT_CLIENT and client not in clients and DEFAULT_CLIENT not in clients:
+            return Verdict(Decision.DENY, Reason.CLIENT_NOT_ALLOWED)
+        try:
+            request = Request(read_host(asked[0]), *asked[1:])
+            addresses = [each for each in map(read_host, logged_addresses) if not isinstance(each, str)]
+        except BadValue:
+            return None
+        # A public address is logged as private only if it is one of the guard's own.
+        own = addresses[:1] if logged_class == AddressClass.PRIVATE else []
+        machine = Machine(frozenset(each for each in own if classify(each) is AddressClass.PUBLIC))
+        scope = self.policy.scope(known_client(self.policy, client))
+        _, verdict = dry_run(scope, request, self._now, addresses, enforce=self._enforce, machine=machine)
+        if raw and verdict.passes and verdict.carriers and not verdict.carriers[0].raw_tcp:
+            return replace(verdict, decision=Decision.DENY, reason=Reason.PROTOCOL_NOT_ALLOWED)
+        return verdict
+
+
+class Replay:
+    """What a policy would change. Rows are keyed by host, port, client, old and new decision, and reason."""
+
+    def __init__(self, policy: Policy, now: float) -> None:
+        self.refused = Table(10_000)
+        self.allowed = Table(10_000)
+        # Apart, so that a flood cannot hide that the policy opens the way to metadata or a private address.
+        self.allowed_inside = Table(2_000)
+        # Tunnels that were not decrypted, to hosts whose requests the policy would now filter.
+        self.unknown = Table(2_000)
+        self.replayed = 0
+        self.unknown_clients: Counter[str] = Counter()
+        self._judge = Judge(policy, now)
+        # Each open tunnel, with its record if we still wait to see a request in it.
+        self._tunnels: Connections[Record | None] = Connections()
+
+    def add(self, records: Iterable[Record]) -> None:
+        for record in records:
+            if record["event"] == "decision":
+                self._decision(record)
+            elif record["event"] == "close" and (unseen := self._tunnels.pop(record["id"], None)):
+                self.unknown.add(
+                    (unseen["host"], unseen["port"], unseen["client"], unseen["decision"], None, None), unseen
+                )
+        self._tunnels.keep_small()
+
+    def _decision(self, record: Record) -> None:
+        in_tunnel = record["id"] in self._tunnels
+        if in_tunnel:
+            self._tunnels[record["id"]] = None
+        verdict = self._judge.verdict(record, in_tunnel)
+        if verdict is None:
+            return
+        self.replayed += 1
+        policy, before, client = self._judge.policy, record["decision"], record["client"]
+        if record["path"] is None and before != "deny" and not in_tunnel:
+            filtered = verdict.passes and verdict.carriers and verdict.carriers[0].filters_requests
+            self._tunnels[record["id"]] = record if filtered and record["policy"] != policy.sha256 else None
+        if policy.clients and client not in policy.clients and len(self.unknown_clients) < 100:
+            self.unknown_clients[str(client)] += 1
+        change = _OPENNESS[verdict.decision] - _OPENNESS[before]
+        if change:
+            table = self.refused if change < 0 else self.allowed_inside if concern(record) else self.allowed
+            reason = verdict.reason or record["reason"]
+            table.add((record["host"], record["port"], client, before, verdict.decision, reason), record)

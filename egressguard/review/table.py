@@ -1,0 +1,136 @@
+"""Counts by host in bounded memory, however many names an agent makes up."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from typing import Any
+
+from egressguard.audit.record import Record
+
+# The host and the port, and then fields of which a client can cause only a few values.
+type Key = tuple[Any, ...]
+
+OTHER_HOSTS = "*"
+# This many rows under one domain, or for one address, are a flood.
+_CROWD = 100
+
+
+class Row:
+    __slots__ = ("bytes_down", "bytes_up", "count", "first", "folded", "key", "last", "record")
+
+    def __init__(self, key: Key, record: Record, folded: bool = False) -> None:
+        self.key = key
+        # The latest one counted.
+        self.record = record
+        self.first: str = record["time"]
+        self.last = self.first
+        self.count = self.bytes_up = self.bytes_down = 0
+        # Stands for many hosts or ports, for which there was no room.
+        self.folded = folded
+
+    @property
+    def host(self) -> str | None:
+        host: str | None = self.key[0]
+        return host
+
+    @property
+    def port(self) -> int | None:
+        port: int | None = self.key[1]
+        return port
+
+    def absorb(self, other: "Row") -> None:
+        self.count += other.count
+        self.bytes_up += other.bytes_up
+        self.bytes_down += other.bytes_down
+        if other.first < self.first:
+            self.first = other.first
+        if other.last > self.last:
+            self.last, self.record = other.last, other.record
+
+
+def family(host: str | None) -> str | None:
+    """`*.example.org` for a name below example.org. Anything else stands for itself."""
+    if not host or host[-1].isdigit():
+        return host
+    labels = host.rsplit(".", 2)
+    return f"*.{labels[1]}.{labels[2]}" if len(labels) == 3 else host
+
+
+class Table:
+    """Totals stay exact. Once `overflowed`, a row's own count is a lower bound."""
+
+    def __init__(self, size: int, weight: Callable[[Row], int] = attrgetter("count")) -> None:
+        self.overflowed = False
+        self._size = size
+        self._weight = weight
+        self._rows: dict[Key, Row] = {}
+        self._folded: dict[Key, Row] = {}
+        self._floods: set[str | None] = set()
+
+    def __iter__(self) -> Iterator[Row]:
+        yield from self._rows.values()
+        yield from self._folded.values()
+
+    def add(self, key: Key, record: Record) -> Row:
+        row = self._rows.get(key) or self._new_row(key, record)
+        row.count += 1
+        time = record["time"]
+        if time >= row.last:
+            row.last, row.record = time, record
+        elif time < row.first:
+            row.first = time
+        return row
+
+    def _new_row(self, key: Key, record: Record) -> Row:
+        if self._floods and (name := family(key[0])) in self._floods and name != key[0]:
+            return self._fold(name, key, record)
+        if len(self._rows) >= self._size:
+            self._make_room()
+        row = self._rows[key] = Row(key, record)
+        return row
+
+    def _fold(self, name: str | None, key: Key, record: Record) -> Row:
+        folded_key = (name, None, *key[2:])
+        if row := self._folded.get(folded_key):
+            return row
+        if len(self._folded) >= self._size // 10:
+            if name != OTHER_HOSTS:
+                return self._fold(OTHER_HOSTS, key, record)
+            if len(self._folded) >= self._size:
+                # Only a log that no guard wrote has this many reasons or clients.
+                return next(reversed(self._folded.values()))
+        row = self._folded[folded_key] = Row(folded_key, record, folded=True)
+        return row
+
+    def _make_room(self) -> None:
+        """A flood gives way first, so that it cannot push out a host that was refused only once."""
+        self.overflowed = True
+        rows = sorted(self._rows.values(), key=self._weight, reverse=True)
+        families = [family(row.key[0]) for row in rows]
+        floods = {name for name, size in Counter(families).items() if size >= _CROWD}
+        if len(self._floods) < self._size // 10:
+            self._floods |= floods
+        kept: dict[Key, Row] = {}
+        for position, (row, name) in enumerate(zip(rows, families, strict=True)):
+            flooded = name in floods
+            if (position < _CROWD // 10 or not flooded) and len(kept) < self._size // 2:
+                kept[row.key] = row
+            else:
+                self._fold(name if flooded else OTHER_HOSTS, row.key, row.record).absorb(row)
+        self._rows = kept
+
+    def foremost(self, limit: int) -> list[Row]:
+        """The heaviest rows and the latest ones. No one domain takes more than a tenth of the places."""
+        rows = list(self)
+        if len(rows) <= limit:
+            return rows
+        chosen: dict[Row, None] = {}
+        taken: Counter[str | None] = Counter()
+        for order, places in ((self._weight, limit * 3 // 4), (attrgetter("last"), limit)):
+            for row in sorted(rows, key=order, reverse=True):
+                if len(chosen) >= places:
+                    break
+                if row not in chosen and taken[name := family(row.host)] < limit // 10:
+                    taken[name] += 1
+                    chosen[row] = None
+        return list(chosen)
