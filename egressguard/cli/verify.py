@@ -1,0 +1,13 @@
+"""`egressguard verify`. It also runs without click, so it reads its own arguments."""
+
+import sys
+
+import click
+
+from egressguard.sandbox.verify.main import main
+
+
+@click.command(add_help_option=False, context_settings={"ignore_unknown_options": True})
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def command(arguments: tuple[str, ...]) -> None:
+    sys.exit(main(arguments, "egressguard verify"))
