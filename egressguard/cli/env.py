@@ -6,7 +6,7 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, unquote_to_bytes
 
 import click
 
@@ -22,6 +22,8 @@ from egressguard.sandbox.variables import DEFAULT_PROXY, SSH_RELAY, client_varia
 def _read_proxy(text: str) -> str:
     """In the one spelling that all clients take. No message repeats the URL: it may hold a token."""
     mend = f"Write it like {DEFAULT_PROXY} or http://NAME:TOKEN@127.0.0.1:3128"
+    if text.startswith("unix:"):
+        raise BadValue("clients cannot use a Unix socket", "Run `egressguard relay`, and give its address")
     scheme, separator, rest = text.strip().partition("://")
     if separator and scheme.lower() != "http":
         raise BadValue("the proxy's URL does not start with http://", mend)
@@ -32,14 +34,21 @@ def _read_proxy(text: str) -> str:
         raise BadValue("the proxy's URL has no valid host and port", mend) from None
     if port is None:
         raise BadValue("the proxy's URL has no port, and clients assume different ones", mend)
-    user, colon, token = (quote(os.fsencode(part), safe="%") for part in userinfo.partition(":"))
-    return f"http://{user}{colon and ':'}{token}{at}{authority(host, port)}"
+    user, _, token = (quote(unquote_to_bytes(os.fsencode(part)), "") for part in userinfo.partition(":"))
+    if not at:
+        return f"http://{authority(host, port)}"
+    if not (user and token):
+        raise BadValue("some clients send a token only with a name before it", mend)
+    return f"http://{user}:{token}@{authority(host, port)}"
 
 
 def _read_folder(text: str) -> str:
     if not text or not text.isprintable():
         raise BadValue(f"{quoted(text)} cannot be put in a variable", f"Name a folder, like {SANDBOX_FOLDER}")
-    return os.path.abspath(os.path.expanduser(text))
+    folder = os.path.abspath(os.path.expanduser(text))
+    if os.path.isfile(folder):
+        raise BadValue(f"{quoted(text)} is a file", f"Name the folder that holds {BUNDLE_FILE}")
+    return folder
 
 
 def _find_trust() -> str | None:

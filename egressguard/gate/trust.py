@@ -5,6 +5,7 @@ import os
 import ssl
 import tempfile
 import warnings
+from base64 import b64decode
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -90,7 +91,18 @@ def _certificates(pem: bytes) -> list[bytes]:
     """A file of roots might hold a private key too, and this one goes into the sandbox."""
     begin, end = b"-----BEGIN CERTIFICATE-----", b"-----END CERTIFICATE-----"
     blocks = (begin + part.partition(end)[0] + end + b"\n" for part in pem.split(begin)[1:] if end in part)
-    return list(dict.fromkeys(blocks))
+    # One block that is cut or garbled would make OpenSSL reject the whole bundle.
+    return [block for block in dict.fromkeys(blocks) if _is_whole(block[len(begin) : -len(end) - 1])]
+
+
+def _is_whole(encoded: bytes) -> bool:
+    """Whether this is base64 of a DER sequence as long as it claims. Parsing each root would be slow."""
+    try:
+        der = b64decode(b"".join(encoded.split()), validate=True)
+    except ValueError:
+        return False
+    start = 2 + der[1] - 0x80 if len(der) > 1 and der[1] > 0x80 else 0
+    return bool(start) and len(der) == start + int.from_bytes(der[2:start])
 
 
 def _java_store(certificates: list[bytes]) -> bytes:
