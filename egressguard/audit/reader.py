@@ -50,7 +50,7 @@ class LogReader:
     def _begin(self, since: float | None) -> None:
         if self.path == STANDARD_INPUT:
             source = sys.stdin.buffer
-            self._file = source if isinstance(source, io.BufferedReader) else io.BufferedReader(source)  # type: ignore[type-var]
+            self._file = source if isinstance(source, io.BufferedReader) else io.BufferedReader(source)  # type: ignore[arg-type]
             return
         if self.path.is_file():
             self.path = self.path.resolve()
@@ -101,7 +101,7 @@ class LogReader:
             self.close()
 
     def follow(self) -> Batches:
-        """The same, and then what is added. An empty batch means that nothing is new: wait before going on."""
+        """The same, and then what is added. An empty batch means that nothing is new: wait a while."""
         if self.total is None or self.path.suffix in PACKED:
             yield from self.read()
             return

@@ -10,7 +10,7 @@ NO_HOST = "(no valid host)"
 
 
 def safe(text: object) -> str:
-    """ASCII only: beyond controls, that rules out look-alike letters, blank ones and right-to-left scripts."""
+    """ASCII only, which also rules out look-alike letters, blank ones and right-to-left scripts."""
     return printable(str(text)).encode("ascii", "backslashreplace").decode()
 
 

@@ -30,7 +30,7 @@ def is_raw(record: Record) -> bool:
 
 
 def known_client(policy: Policy, client: str | None) -> str:
-    return client if client in policy.clients else DEFAULT_CLIENT
+    return client if client and client in policy.clients else DEFAULT_CLIENT
 
 
 class Judge:

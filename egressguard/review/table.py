@@ -23,7 +23,7 @@ class Row:
         # The latest one counted.
         self.record = record
         self.first: str = record["time"]
-        self.last = self.first
+        self.last: str = self.first
         self.count = self.bytes_up = self.bytes_down = 0
         # Stands for many hosts or ports, for which there was no room.
         self.folded = folded

@@ -1,0 +1,97 @@
+"""`egressguard learn`: print the entries that the log suggests. It never applies them."""
+
+import json
+import shlex
+import time
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+import click
+import yaml
+
+from egressguard.cli.options import fail, json_option, policy_option
+from egressguard.cli.reading import log_option, open_log, read_all, since_option, since_stamp, warn_of_damage
+from egressguard.gate.loading import REFUSE_EVERYTHING, policy_from, read_file
+from egressguard.gate.places import default_policy
+from egressguard.policy.problems import PolicyError
+from egressguard.review import patching, suggestions
+from egressguard.review.display import counted, safe
+from egressguard.review.learning import Learner, Lessons
+from egressguard.review.summary import Filter
+
+
+@click.command()
+@policy_option
+@log_option
+@since_option
+@click.option("--client", "clients", metavar="NAME", multiple=True, help="Only this client. Repeatable.")
+@click.option("--diff", is_flag=True, help="Print a diff of the policy file, for `patch`.")
+@json_option
+def command(
+    policy_path: Path | None,
+    log_path: Path | None,
+    since: datetime | None,
+    clients: tuple[str, ...],
+    diff: bool,
+    as_json: bool,
+) -> None:
+    """Print the entries that would allow what was refused, as YAML. Nothing is changed.
+
+    The sandbox chose every one of these names, so read them before you add them.
+    """
+    if diff and as_json:
+        raise click.UsageError("Give only one of --diff and --json.")
+    path = policy_path or default_policy()
+    unwritten = not (policy_path or diff or path.exists())
+    try:
+        source = REFUSE_EVERYTHING if unwritten else read_file(path)
+        learner = Learner(source, str(path), time.time(), Filter(since_stamp(since), frozenset(clients)))
+    except PolicyError as error:
+        fail(error)
+    reader = open_log(log_path, since)
+    read_all(reader, learner.add)
+    warn_of_damage(reader)
+    lessons = learner.lessons()
+    if as_json:
+        click.echo(json.dumps(suggestions.as_json(lessons) | {"bad_lines": reader.bad_lines}))
+        return
+    body = (
+        _diff(path, source, lessons)
+        if diff
+        else "".join(f"{line}\n" for line in suggestions.as_yaml(lessons))
+    )
+    click.echo("\n".join([*_heading(path, lessons, diff, unwritten), *suggestions.comments(lessons)]))
+    click.echo(body, nl=False)
+
+
+def _heading(path: Path, lessons: Lessons, diff: bool, unwritten: bool) -> list[str]:
+    name = safe(shlex.quote(str(path)))
+    if not lessons.proposals:
+        lines = ["Nothing to add to the policy."]
+    else:
+        lines = ["The sandbox chose these names. Keep only those that you know it needs."]
+        if unwritten:
+            lines.append(f"There is no policy yet. To apply them, save this as {name}")
+        elif diff:
+            lines.append(f"To apply them, save this as learned.diff and run: patch {name} learned.diff")
+        else:
+            lines.append(f"To apply them, copy them under the same keys in {name}")
+            lines.append("or run this again with --diff, for `patch`.")
+    if lessons.allowed_now:
+        lines.append(f"Left out: {counted(lessons.allowed_now, 'refusal')} that the policy now allows.")
+    return [f"# {line}" for line in lines]
+
+
+def _diff(path: Path, source: bytes, lessons: Lessons) -> bytes:
+    if not lessons.proposals:
+        return b""
+    with suppress(ValueError, yaml.YAMLError, PolicyError):
+        after = patching.edited(source, suggestions.sections(lessons))
+        # Otherwise an entry has landed in a list that an alias shares with another client.
+        if policy_from(after, str(path)).sha256 == lessons.outcome.sha256:
+            return patching.unified_diff(safe(path.name), source, after)
+    return fail(
+        f"cannot write a diff of {safe(path)}: it is not UTF-8, or the list to change involves a YAML alias. "
+        "Run `learn` without --diff and copy the entries in."
+    )

@@ -1,0 +1,176 @@
+"""`egressguard log`: the decision log, summed up by host or record by record."""
+
+import json
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+import click
+
+from egressguard.audit.reader import LogReader
+from egressguard.audit.record import Record
+from egressguard.cli.options import Read, fail, json_option, path_type
+from egressguard.cli.reading import log_option, open_log, read_all, since_option, since_stamp, warn_of_damage
+from egressguard.policy.fields import did_you_mean
+from egressguard.policy.hosts import read_host
+from egressguard.policy.problems import BadValue
+from egressguard.policy.reasons import Reason
+from egressguard.policy.text import printable, quoted
+from egressguard.review import listing
+from egressguard.review.display import csv_line
+from egressguard.review.grouping import GROUP_FIELDS, OVERFLOW_NOTE, groups, uploads
+from egressguard.review.summary import Filter, Summary
+
+_POLL_SECONDS = 0.2
+_LAST_RECORDS = 10
+_ROWS_ON_A_TERMINAL = 25
+
+
+def _read_reason(text: str) -> str:
+    if text.lower() not in Reason:
+        raise BadValue(f"there is no reason {quoted(text)}", did_you_mean(text.lower(), list(Reason)))
+    return text.lower()
+
+
+def _read_host(text: str) -> str:
+    return str(read_host(text.removeprefix("*.")))
+
+
+@click.command()
+@log_option
+@click.option("--all", "everything", is_flag=True, help="Show what was allowed too.")
+@since_option
+@click.option("--client", "clients", metavar="NAME", multiple=True, help="Only this client. Repeatable.")
+@click.option(
+    "--reason",
+    "reasons",
+    type=Read("REASON", _read_reason),
+    multiple=True,
+    help="Only this reason. Repeatable.",
+)
+@click.option(
+    "--host",
+    "hosts",
+    type=Read("HOST", _read_host),
+    multiple=True,
+    help="Only this host and its subdomains. Repeatable.",
+)
+@click.option("--records", "each", is_flag=True, help="Print each decision instead of a summary.")
+@click.option("--follow", "-f", is_flag=True, help="Print the latest decisions, then each new one.")
+@json_option
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@click.option("--html", type=path_type(), help="Write the review page to this file.")
+def command(
+    log_path: Path | None,
+    everything: bool,
+    since: datetime | None,
+    clients: tuple[str, ...],
+    reasons: tuple[str, ...],
+    hosts: tuple[str, ...],
+    each: bool,
+    follow: bool,
+    as_json: bool,
+    as_csv: bool,
+    html: Path | None,
+) -> None:
+    """Review the decision log: by default, what was refused, grouped by host.
+
+    Rotated and compressed files beside the log are read too.
+    """
+    if as_json + as_csv + bool(html) > 1:
+        raise click.UsageError("Give only one of --json, --csv and --html.")
+    if html and (each or follow):
+        raise click.UsageError("--html writes a summary. For a live page, open the URL that `serve` prints.")
+    wanted = Filter(since_stamp(since), frozenset(clients), frozenset(reasons), hosts)
+    reader = open_log(log_path, since)
+    if each or follow:
+        form = listing.as_json if as_json else listing.as_csv if as_csv else listing.as_text
+        if as_csv:
+            click.echo(csv_line(listing.RECORD_FIELDS))
+        _print_records(reader, listing.Records(wanted, everything, form), follow, bool(since))
+        warn_of_damage(reader)
+        return
+
+    summary = Summary(wanted)
+    read_all(reader, summary.add)
+    warn_of_damage(reader)
+    if summary.overflowed:
+        click.echo(f"warning: {OVERFLOW_NOTE}", err=True)
+    if html:
+        _write_page(html, summary, reader)
+    elif as_json or as_csv:
+        _export(summary, reader, everything, as_json)
+    else:
+        _echo(
+            listing.summary_lines(summary, everything, _ROWS_ON_A_TERMINAL if sys.stdout.isatty() else None)
+        )
+
+
+def _echo(lines: Iterable[str]) -> None:
+    if text := "\n".join(lines):
+        click.echo(text, color=False if os.environ.get("NO_COLOR") else None)
+
+
+def _print_records(reader: LogReader, records: listing.Records, follow: bool, from_start: bool) -> None:
+    if not follow:
+        for batch in reader.read():
+            _echo(records.lines(batch))
+        return
+    with suppress(KeyboardInterrupt):
+        batches = reader.follow()
+        if not from_start and reader.total is not None:
+            reader.skip_older_files()
+            latest: deque[Record] = deque(maxlen=_LAST_RECORDS)
+            while batch := next(batches, []):
+                latest.extend(records.chosen(batch))
+            _echo(records.lines(latest))
+        for batch in batches:
+            _echo(records.lines(batch))
+            if not batch:
+                time.sleep(_POLL_SECONDS)
+
+
+def _export(summary: Summary, reader: LogReader, everything: bool, as_json: bool) -> None:
+    tables = [table for table in summary.tables if everything or table is not summary.allowed]
+    hosts = [group for table in tables for group in groups(table)]
+    if not as_json:
+        _echo(map(csv_line, [GROUP_FIELDS, *([group[name] for name in GROUP_FIELDS] for group in hosts)]))
+        return
+    first, last = summary.period()
+    report = {
+        "first_seen": first,
+        "last_seen": last,
+        "decisions": summary.totals(),
+        "hosts": hosts,
+        "uploads": uploads(summary),
+        "overflowed": summary.overflowed,
+        "bad_lines": reader.bad_lines,
+        "damaged_files": list(reader.damaged),
+    }
+    click.echo(json.dumps(report))
+
+
+def _write_page(path: Path, summary: Summary, reader: LogReader) -> None:
+    from egressguard.review.page import standalone_page
+    from egressguard.review.snapshot import saved_snapshot
+
+    page = standalone_page(saved_snapshot(summary, reader))
+    try:
+        if path.is_file() and _holds_records(path):
+            fail(f"{printable(str(path))} is a decision log. Give --html another file to write.")
+        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o640)) as file:
+            file.write(page)
+    except OSError as error:
+        fail(f"cannot write {printable(str(path))}: {error.strerror}.")
+    click.echo(f"Wrote {printable(str(path))}", err=True)
+
+
+def _holds_records(path: Path) -> bool:
+    """`log --html decisions.jsonl` is an easy slip for `--log`, and must not cost the log."""
+    with path.open("rb") as file:
+        return file.read(5).startswith((b'{"v"', b"\x1f\x8b"))

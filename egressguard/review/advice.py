@@ -1,0 +1,125 @@
+"""Whether to offer a refused destination to the operator. The agent chose it, perhaps to be offered."""
+
+import re
+import shlex
+from dataclasses import dataclass
+
+from egressguard.audit.record import Record
+from egressguard.policy.decision import Verdict
+from egressguard.policy.hosts import Host, authority, read_host
+from egressguard.policy.model import Policy
+from egressguard.policy.problems import BadValue
+from egressguard.policy.reasons import Reason
+from egressguard.policy.rules import WEB_PORTS, DenyRule, Rule
+from egressguard.policy.schema import NAME
+from egressguard.review.concern import METADATA, concern
+from egressguard.review.replay import is_raw
+
+# What listens here speaks neither TLS nor HTTP first, so an entry without `protocol: tcp` would not help.
+RAW_SERVICES = {22: "SSH", 3306: "MySQL", 5432: "PostgreSQL", 6379: "Redis", 9418: "git", 27017: "MongoDB"}
+BARE_ADDRESS = "A bare address: nothing shows whose it is."
+SMUGGLED = "The name looks like encoded data, which a look-up alone would carry out."
+
+_WORDS = re.compile(r"[a-z0-9]+")
+_DIGITS = re.compile(r"[0-9]+")
+_VOWELS = re.compile(r"[aeiouy]")
+_NO_ENTRY_HELPS = {
+    Reason.HOST_MISMATCH: "The Host header named another host, as in domain fronting. No entry allows that.",
+    Reason.SNI_MISMATCH: "TLS named another host or none, as in domain fronting. No entry allows that.",
+    Reason.UPLOAD_LIMIT_EXCEEDED: "If this much is expected, raise the entry's `upload_limit`.",
+    Reason.CLIENT_NOT_ALLOWED: "The caller matches none of the policy's `clients`.",
+    Reason.AUTHENTICATION_REQUIRED: "The caller sent no token. Clients often try once without it.",
+    Reason.INVALID_REQUEST: "The request could not be read. No entry allows that.",
+    Reason.TOO_MANY_CONNECTIONS: "A limit of the guard, not the policy: see --limit.",
+    Reason.PROTOCOL_NOT_ALLOWED: "The entry does not allow this protocol. WebSockets need `websocket: true`.",
+    Reason.METHOD_NOT_ALLOWED: "The entry restricts methods. If this is meant to work, widen its `methods`.",
+    Reason.PATH_NOT_ALLOWED: "The entry restricts paths. If this is meant to work, widen its `paths`.",
+    Reason.ADDRESS_NOT_ALLOWED: "The name led to no address that the policy permits.",
+}
+
+
+def looks_smuggled(name: str) -> bool:
+    """Hex, base32 and the like. Data written as ordinary words passes for a name."""
+    if len(name) > 100 or name.count(".") >= 8:
+        return True
+    return any(len(word) >= 16 and _is_gibberish(word) for word in _WORDS.findall(name))
+
+
+def _is_gibberish(word: str) -> bool:
+    numbers = _DIGITS.findall(word)
+    mostly_digits = 2 * sum(map(len, numbers)) > len(word)
+    return len(word) >= 32 or len(numbers) >= 3 or mostly_digits or 5 * len(_VOWELS.findall(word)) < len(word)
+
+
+def plain_host(text: str | None) -> Host | None:
+    """The host, if it is spelled as the guard would, and could not be taken for a flag."""
+    try:
+        host = read_host(text or "")
+    except BadValue:
+        return None
+    return host if str(host) == text and not text.startswith("-") else None
+
+
+def needs_tcp(record: Record) -> bool:
+    return is_raw(record) or (record["port"] in RAW_SERVICES and record["path"] is None)
+
+
+def obstacle(record: Record, verdict: Verdict | None) -> str | None:
+    """Why adding an entry is not the answer to a refusal. `verdict` is today's, where the policy is known."""
+    if kind := concern(record):
+        if kind == METADATA:
+            return "Cloud metadata, which hands out the machine's credentials. Find out what asked for it."
+        return f"Not a public address ({kind}). If it is yours and needed, write an entry for it by hand."
+    rule = verdict.rule if verdict else None
+    if isinstance(rule, DenyRule) or (not verdict and (record["rule"] or "").startswith("deny ")):
+        return f"Denied on purpose, by `{rule.label if rule else record['rule']}`."
+    reason = (verdict.reason if verdict else None) or record["reason"]
+    if record["decision"] == "error":
+        return "The policy allowed this, and then the connection failed."
+    if (
+        isinstance(rule, Rule)
+        and (rule.restricted or rule.addresses)
+        and (reason in (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED) or is_raw(record))
+    ):
+        return f"The entry {rule.label} is restricted, and another would get around it. Edit that entry."
+    if is_raw(record) and record["decision"] == "deny" and record["port"] in WEB_PORTS:
+        return "The tunnel held neither TLS nor HTTP. `protocol: tcp` here would weaken the check of names."
+    if reason not in (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED) and not (
+        is_raw(record) and reason == Reason.PROTOCOL_NOT_ALLOWED
+    ):
+        return _NO_ENTRY_HELPS.get(reason, "The policy did not cause this.")
+    if plain_host(record["host"]) is None or not record["port"]:
+        return "This is not the name of a real host."
+    if record["host"].endswith(".invalid"):
+        return "No such name can exist. `egressguard verify` asks for one in order to be refused."
+    return None
+
+
+def suspicion(host: str) -> str | None:
+    """Why to think twice about a host that an entry could allow."""
+    if not isinstance(plain_host(host), str):
+        return BARE_ADDRESS
+    if "xn--" in host:
+        return "An international name, which may imitate a familiar one."
+    return SMUGGLED if looks_smuggled(host) else None
+
+
+@dataclass(frozen=True, slots=True)
+class Advice:
+    command: str | None = None
+    note: str | None = None
+
+
+def advise(record: Record, verdict: Verdict | None, policy: Policy | None) -> Advice:
+    """The `egressguard allow` command for a refusal, or why there is none."""
+    if note := obstacle(record, verdict):
+        return Advice(note=note)
+    host, port, client = plain_host(record["host"]), record["port"], record["client"]
+    assert host is not None
+    words = ["egressguard", "allow", authority(host, port)]
+    if needs_tcp(record):
+        words += ["--protocol", "tcp"]
+    own_section = client in policy.clients if policy else client not in (None, "default")
+    if own_section and NAME.fullmatch(client):
+        words += ["--client", client]
+    return Advice(shlex.join(words), suspicion(str(host)))

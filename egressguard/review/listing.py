@@ -1,0 +1,144 @@
+"""The log as lines of text: a summary by host, or one line a record."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import click
+
+from egressguard.audit.record import Record
+from egressguard.review.concern import concern
+from egressguard.review.display import (
+    columns,
+    counted,
+    csv_line,
+    listed,
+    moment,
+    safe,
+    shortened,
+    size,
+    target,
+)
+from egressguard.review.grouping import Group, groups, uploads
+from egressguard.review.summary import Filter, Summary
+
+RECORD_FIELDS = (
+    *("time", "id", "decision", "reason", "client", "peer", "method", "asked", "host", "port", "path"),
+    *("addresses", "address_class", "rule", "policy", "detail"),
+)
+_COLOURS = {"allow": "green", "deny": "red", "would_deny": "yellow", "error": "magenta"}
+_WIDEST_HOST = 48
+
+
+@dataclass(frozen=True, slots=True)
+class Records:
+    wanted: Filter
+    with_allowed: bool
+    form: Callable[[Record], str]
+
+    def chosen(self, records: Iterable[Record]) -> Iterator[Record]:
+        for record in records:
+            shown = record["event"] == "decision" and (self.with_allowed or record["decision"] != "allow")
+            if shown and self.wanted.passes(record):
+                yield record
+
+    def lines(self, records: Iterable[Record]) -> Iterator[str]:
+        return map(self.form, self.chosen(records))
+
+
+def as_json(record: Record) -> str:
+    return json.dumps(record, separators=(",", ":"))
+
+
+def as_csv(record: Record) -> str:
+    return csv_line(record[name] for name in RECORD_FIELDS)
+
+
+def as_text(record: Record) -> str:
+    where = (
+        target(record["host"], record["port"]) + (record["path"] or "") if record["host"] else record["asked"]
+    )
+    kind = concern(record)
+    facts = (
+        record["reason"],
+        record["method"],
+        where,
+        kind and f"[{kind} address]",
+        record["client"] not in (None, "default") and f"from {record['client']}",
+        record["detail"] and f"({record['detail']})",
+    )
+    decision = click.style(f"{safe(record['decision']):<10}", fg=_COLOURS.get(record["decision"]))
+    return f"{safe(record['time'])} {decision} {safe(' '.join(str(fact) for fact in facts if fact))}"
+
+
+def summary_lines(summary: Summary, with_allowed: bool, limit: int | None) -> Iterator[str]:
+    refused = groups(summary.refused)
+    reported = [group for group in refused if group["decision"] == "would_deny"]
+    denied = [group for group in refused if group["decision"] != "would_deny"]
+    sections = [
+        ("Attempts on cloud metadata", "red", groups(summary.metadata)),
+        ("Attempts on private and other non-public addresses", "red", groups(summary.internal)),
+        ("Refused", None, denied),
+        ("Let through by report mode (would_deny)", "yellow", reported),
+        ("Allowed, but the connection failed", None, groups(summary.failed)),
+        ("Allowed", None, groups(summary.allowed) if with_allowed else []),
+    ]
+    head = ("COUNT", "HOST", "PORT", "REASON", "CLIENT", "FIRST SEEN (UTC)", "LAST SEEN")
+    for title, colour, found in sections:
+        yield from _section(click.style(title, fg=colour, bold=True), head, found, _host_cells, limit)
+    if with_allowed:
+        head_of_uploads = ("SENT", "RECEIVED", "CONNECTIONS", "HOST")
+        title = click.style("Bytes by host, of connections that have ended", bold=True)
+        yield from _section(title, head_of_uploads, uploads(summary), _upload_cells, limit, 3)
+    yield from _conclusion(summary)
+
+
+def _section(
+    title: str,
+    head: Sequence[str],
+    found: list[Group],
+    cells: Callable[[Group], Sequence[str]],
+    limit: int | None,
+    numeric: int = 1,
+) -> Iterator[str]:
+    if not found:
+        return
+    yield title
+    yield from columns([head, *map(cells, found[:limit])], numeric)
+    if limit and len(found) > limit:
+        yield f"  ... and {len(found) - limit:,} more: pipe the output to see them all"
+    yield ""
+
+
+def _host_cells(group: Group) -> Sequence[str]:
+    return (
+        f"{group['count']:,}",
+        shortened(target(group["host"]), _WIDEST_HOST),
+        listed(group["ports"]),
+        listed(group["reasons"], 2),
+        listed(group["clients"], 2),
+        moment(group["first_seen"])[:16],
+        moment(group["last_seen"])[:16],
+    )
+
+
+def _upload_cells(group: Group) -> Sequence[str]:
+    host = shortened(safe(group["host"] or "(opened before the log begins)"), _WIDEST_HOST)
+    return size(group["bytes_up"]), size(group["bytes_down"]), f"{group['connections']:,}", host
+
+
+def _conclusion(summary: Summary) -> Iterator[str]:
+    totals = summary.totals()
+    first, last = summary.period()
+    if first and last:
+        counts = ", ".join(
+            f"{count:,} {safe(name)}" for name, count in totals.items() if count or name == "deny"
+        )
+        period = f"from {moment(first)} to {moment(last)} UTC"
+        yield f"{counted(sum(totals.values()), 'decision')} {period}: {counts}."
+    else:
+        yield "No decision matches." if summary.wanted else "The log holds no decisions yet."
+    if summary.last_load and summary.last_load["result"] == "failed":
+        yield "The last change to the policy was not loaded: run `egressguard check`."
+    if any(True for _ in summary.refused):
+        yield "`egressguard learn` proposes entries for what was refused."

@@ -1,0 +1,41 @@
+"""The review page as one document. Its data is JSON, which its script only ever shows as text."""
+
+import base64
+import hashlib
+import json
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+
+@cache
+def _asset(name: str) -> str:
+    return (files("egressguard.review") / "assets" / name).read_text("utf-8")
+
+
+def _source(name: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(_asset(name).encode()).digest()).decode()}'"
+
+
+def content_policy(live: bool) -> str:
+    """Only our own script and style run, and with Trusted Types no string can become markup."""
+    return (
+        f"default-src 'none'; script-src {_source('page.js')}; style-src {_source('page.css')}; "
+        f"img-src data:; connect-src '{'self' if live else 'none'}'; base-uri 'none'; form-action 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    )
+
+
+def _page(data: dict[str, Any] | None) -> bytes:
+    page = _asset("page.html").replace("@POLICY@", content_policy(data is None))
+    page = page.replace("@STYLE@", _asset("page.css")).replace("@SCRIPT@", _asset("page.js"))
+    # Last, so that no text from the log is searched for a placeholder. Without < it cannot end its element.
+    return page.replace("@DATA@", json.dumps(data).replace("<", "\\u003c")).encode()
+
+
+def live_page() -> bytes:
+    return _page(None)
+
+
+def standalone_page(data: dict[str, Any]) -> bytes:
+    return _page(data)

@@ -1,0 +1,123 @@
+"""A summary as the review page takes it. Its size has a bound, and text from the log is made printable."""
+
+import time
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from egressguard.audit.reader import LogReader
+from egressguard.policy.text import printable
+from egressguard.review.advice import Advice, advise
+from egressguard.review.concern import concern
+from egressguard.review.display import listed, safe, shortened, target
+from egressguard.review.grouping import OVERFLOW_NOTE, reading_notes
+from egressguard.review.policy_panel import policy_file_facts
+from egressguard.review.replay import Judge
+from egressguard.review.summary import Summary
+from egressguard.review.table import Row
+
+type Snapshot = dict[str, Any]
+
+_SPANS = {"hour": 3600, "day": 86400, "week": 7 * 86400, "all": None}
+_MOST_UPLOADS = 300
+
+
+def snapshot(summary: Summary, judge: Judge | None, now: float, notes: list[str]) -> Snapshot:
+    """With a judge, the advice goes by the policy in force and not by the one of the time."""
+    sections = {
+        "metadata": (summary.metadata, 200),
+        "internal": (summary.internal, 200),
+        "refused": (summary.refused, 1000),
+        "failed": (summary.failed, 200),
+    }
+    rows = [
+        _row(name, row, judge) for name, (table, limit) in sections.items() for row in table.foremost(limit)
+    ]
+    notes = [*notes, *([OVERFLOW_NOTE] if summary.overflowed else [])]
+    if left_out := sum(1 for table, _ in sections.values() for _ in table) - len(rows):
+        notes.append(f"{left_out:,} rarer and older rows are left out. `egressguard log` lists them.")
+    charts = {name: summary.timeline.chart(now, span) for name, span in _SPANS.items()}
+    for chart in charts.values():
+        chart["points"] = [[bar, *map(_text, series), count] for bar, *series, count in chart["points"]]
+    return {
+        "now": now,
+        "totals": summary.totals() | {"bytesUp": sum(row.bytes_up for row in summary.uploads)},
+        "attempts": sum(row.count for table in (summary.metadata, summary.internal) for row in table),
+        "rows": rows,
+        "uploads": [_upload(row) for row in summary.uploads.foremost(_MOST_UPLOADS)],
+        "charts": charts,
+        "notes": notes,
+    }
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else safe(value)
+
+
+def _row(section: str, row: Row, judge: Judge | None) -> dict[str, Any]:
+    record = row.record
+    verdict = judge.verdict(record) if judge and not row.folded else None
+    allowed_now = bool(verdict and verdict.passes)
+    if row.folded:
+        advice = Advice(
+            note="Too many distinct names or ports to list. That may be a scan, or data in names."
+        )
+    else:
+        advice = Advice() if allowed_now else advise(record, verdict, judge.policy if judge else None)
+    facts = (
+        record["path"] and f"{record['method']} {record['path']}",
+        record["asked"] and record["asked"] != record["host"] and f"asked as {record['asked']}",
+        record["addresses"] not in (None, [record["host"]])
+        and concern(record)
+        and f"at {listed(record['addresses'])}",
+        record["detail"],
+    )
+    return {
+        "section": section,
+        "host": target(row.host),
+        "port": row.port,
+        "decision": safe(record["decision"]),
+        "reason": _text(record["reason"]),
+        "client": _text(record["client"]),
+        "kind": concern(record),
+        "count": row.count,
+        "first": row.first,
+        "last": row.last,
+        "sample": " \N{MIDDLE DOT} ".join(shortened(safe(fact), 160) for fact in facts if fact),
+        "command": advice.command,
+        "note": _text(advice.note),
+        "allowedNow": allowed_now,
+    }
+
+
+def _upload(row: Row) -> dict[str, Any]:
+    return {
+        "host": safe(row.host or "(opened before the log begins)"),
+        "client": _text(row.key[2]),
+        "up": float(row.bytes_up),
+        "down": float(row.bytes_down),
+        "connections": row.count,
+        "last": row.last,
+    }
+
+
+def saved_snapshot(summary: Summary, reader: LogReader) -> Snapshot:
+    """For a page in a file. It ends where the log does, and knows the policy only from the log."""
+    last, wanted = summary.period()[1], summary.wanted
+    notes = reading_notes(reader)
+    if wanted:
+        chosen = [wanted.since and f"since {wanted.since}", *wanted.clients, *wanted.reasons, *wanted.hosts]
+        notes.insert(0, f"Only part of the log is here: {safe(', '.join(filter(None, chosen)))}.")
+    end = datetime.fromisoformat(last).timestamp() if last else time.time()
+    policy = None
+    if load := summary.last_good_load or summary.last_load:
+        errors = summary.last_load["errors"] if summary.last_load else None
+        policy = policy_file_facts(Path(load["file"]) if load["file"] else None) | {
+            "mode": _text(load["mode"]),
+            "sha256": _text(load["policy"]),
+            "entries": load["entries"],
+            "loaded": datetime.fromisoformat(load["time"]).timestamp(),
+            "errors": [printable(error) for error in errors or ()],
+            "rules": [],
+        }
+    return {"log": snapshot(summary, None, end, notes), "policy": policy, "saved": time.time()}
