@@ -47,8 +47,8 @@ def guard(guards):
 
 
 def decrypted_host(client):
-    # A fetch by git is a POST, and uv asks for a wheel's size with HEAD.
-    return f"{client}.{'inspect' if client in ('git', 'uv') else 'read'}.test"
+    # A fetch by git is a POST.
+    return f"{client}.{'inspect' if client == 'git' else 'read'}.test"
 
 
 def methods_allowed(guard, host):
@@ -85,7 +85,7 @@ def test_a_decrypted_entry_works(guards, clients_of, carrier, client):
     done = getattr(clients_of(guard), client)(host)
     assert done.returncode == 0, done.stderr
     assert "GET" in methods_allowed(guard, host)
-    if client == "pip":
+    if client in ("pip", "uv"):
         assert "GET" in methods_allowed(guard, f"files.{host}")
     if client == "npm":
         assert guard.records(host=host, path="/@lab%2fdemo", decision="allow")
