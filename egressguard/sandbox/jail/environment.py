@@ -1,0 +1,69 @@
+"""The command's variables: a few harmless ones of the caller's, those asked for, and the guard's."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from egressguard.gate.secrets import secret_file
+from egressguard.policy.model import Policy
+from egressguard.policy.rules import Credential
+from egressguard.sandbox.jail import PROGRAM, PROXY, TRUST
+from egressguard.sandbox.jail.plan import Plan
+from egressguard.sandbox.jail.view import homes
+from egressguard.sandbox.variables import client_variables
+
+PLACEHOLDER = "egressguard-placeholder"
+
+_HARMLESS = re.compile(r"USER|LOGNAME|SHELL|TERM|COLORTERM|NO_COLOR|TZ|LANG|LANGUAGE|LC_[A-Z]+")
+# A shorter secret would be found in other values by chance.
+_SHORTEST_SOUGHT = 8
+
+
+def credentials(policy: Policy) -> set[Credential]:
+    """Of every client, and of entries that are not in force too."""
+    scopes = (policy.top, *(client.scope for client in policy.clients.values()))
+    return {rule.credential for scope in scopes for rule in scope.written if rule.credential}
+
+
+def secret_files(policy: Policy, policy_folder: Path) -> list[Path]:
+    return sorted({path for each in credentials(policy) if (path := secret_file(each, policy_folder))})
+
+
+def _secrets(names: Iterable[str], files: Iterable[Path]) -> set[str]:
+    values = {os.environ.get(name, "") for name in names}
+    for path in filter(os.path.isfile, files):
+        if os.access(path, os.R_OK):
+            with path.open("rb") as file:
+                values.add(os.fsdecode(file.read(16 * 1024).removeprefix(b"\xef\xbb\xbf").strip()))
+    return values - {""}
+
+
+def environment(
+    plan: Plan,
+    policy: Policy,
+    files: Iterable[Path],
+    asked: Sequence[tuple[str, str | None]],
+    say: Callable[[str], None],
+) -> dict[str, str]:
+    names = {each.from_env for each in credentials(policy) if each.from_env}
+    variables = {name: os.environ[name] for name in os.environ.keys() - names if _HARMLESS.fullmatch(name)}
+    variables |= plan.variables | {"HOME": str(homes()[0]), "PWD": str(plan.view.work)}
+    variables["PATH"] = os.environ.get("PATH", os.defpath)
+    variables["EGRESSGUARD_PROTECT"] = os.pathsep.join(dict.fromkeys(map(str, plan.protected())))
+    variables |= client_variables("http://{}:{}".format(*PROXY), TRUST, f"{PROGRAM} relay --stdio")
+
+    secrets = _secrets(names, files)
+    for name, given in asked:
+        value = os.environ.get(name) if given is None else given
+        if value is None:
+            say(f"--env {name}: it is not set, so it is left out.")
+        elif any(
+            value == secret or (len(secret) >= _SHORTEST_SOUGHT and secret in value) for secret in secrets
+        ):
+            variables[name] = PLACEHOLDER
+            say(f"--env {name}: it holds a secret of the policy, so the jail gets a placeholder.")
+        else:
+            variables[name] = value
+    variables["PATH"] = os.path.dirname(PROGRAM) + os.pathsep + variables["PATH"]
+    return variables

@@ -1,0 +1,99 @@
+"""The Linux calls that Python lacks. Each raises OSError."""
+
+import ctypes
+import fcntl
+import os
+import signal
+import struct
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+# The same on every architecture that we run on.
+_OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442
+_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x100, 0x1000, 0x8000
+_OPEN_TREE_CLONE = 1
+_MOVE_MOUNT_BOTH_EMPTY_PATH = 0x04 | 0x40
+_MOUNT_ATTR_RDONLY = 1
+_STATX_ATTR_MOUNT_ROOT = 0x2000
+_NS_GET_USERNS = 0xB701
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE = 1, 4
+
+MODIFY, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x8, 0x40, 0x80, 0x100, 0x200
+_EVENT = struct.Struct("iIII")
+
+
+def _call(name: str, *arguments: int | bytes | ctypes.Array[ctypes.c_char]) -> int:
+    wide = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
+    result: int = getattr(_libc, name)(*wide)
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def die_with(parent: int) -> None:
+    _call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def forbid_tracing() -> None:
+    """Also closes this process's descriptors and memory in /proc to its own user."""
+    _call("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)
+
+
+def enter_mounts(namespace: int) -> None:
+    """Whoever made a user namespace has every capability in it, so this needs no privilege."""
+    owner = fcntl.ioctl(namespace, _NS_GET_USERNS)
+    os.setns(owner, os.CLONE_NEWUSER)
+    os.setns(namespace, os.CLONE_NEWNS)
+    os.close(owner)
+
+
+def open_path(path: Path | str) -> int:
+    return os.open(path, os.O_PATH | os.O_NOFOLLOW)
+
+
+def bind(source: int, target: int, *, read_only: bool) -> None:
+    """Unlike mount(2), this can cover a symbolic link, and is read-only from its first moment."""
+    with ExitStack() as cleanup:
+        flags = _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_EMPTY_PATH | _AT_RECURSIVE
+        tree = _call("syscall", _OPEN_TREE, source, b"", flags)
+        cleanup.callback(os.close, tree)
+        if read_only:
+            change = struct.pack("4Q", _MOUNT_ATTR_RDONLY, 0, 0, 0)
+            _call("syscall", _MOUNT_SETATTR, tree, b"", _AT_EMPTY_PATH | _AT_RECURSIVE, change, len(change))
+        _call("syscall", _MOVE_MOUNT, tree, b"", target, b"", _MOVE_MOUNT_BOTH_EMPTY_PATH)
+
+
+def is_mount_point(path: Path) -> bool:
+    status = ctypes.create_string_buffer(256)
+    _call("statx", _AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, 0, status)
+    return bool(struct.unpack_from("Q", status, 8)[0] & _STATX_ATTR_MOUNT_ROOT)
+
+
+class Inotify:
+    def __init__(self) -> None:
+        self.fd = _call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
+        self._folders: dict[int, Path] = {}
+
+    def watch(self, folder: Path, events: int) -> None:
+        self._folders[_call("inotify_add_watch", self.fd, os.fsencode(folder), events)] = folder
+
+    def events(self) -> Iterator[tuple[Path, int]]:
+        """One read's worth, so that a flood cannot hold the caller."""
+        try:
+            data = os.read(self.fd, 1024 * 1024)
+        except BlockingIOError:
+            return
+        position = 0
+        while position < len(data):
+            watch, event, _, size = _EVENT.unpack_from(data, position)
+            position += _EVENT.size + size
+            if size and watch in self._folders:
+                yield (
+                    self._folders[watch] / os.fsdecode(data[position - size : position].rstrip(b"\0")),
+                    event,
+                )

@@ -1,0 +1,159 @@
+"""The whole plan of one jail: its view, and the covers that keep the guard's files and git's from it."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from egressguard.gate.places import default_policy, default_state
+from egressguard.gate.trust import system_roots
+from egressguard.sandbox.jail import JailError, own_code
+from egressguard.sandbox.jail.covers import Cover, Covers, Kind
+from egressguard.sandbox.jail.git import Repositories
+from egressguard.sandbox.jail.survey import Survey, hide_private_settings
+from egressguard.sandbox.jail.toolchains import show_toolchains
+from egressguard.sandbox.jail.view import View, real
+
+_make_private_folder = partial(Path.mkdir, mode=0o700)
+_make_log = partial(Path.touch, mode=0o640)
+
+
+@dataclass(frozen=True, slots=True)
+class GuardFiles:
+    policy: Path
+    log: Path
+    state: Path
+    secrets: Sequence[Path]
+    upstream_ca: Path | None
+
+
+def is_rotated(name: str, log: Path) -> bool:
+    """Also while it is being compressed."""
+    return bool(re.fullmatch(rf"\.?{re.escape(log.name)}\.[0-9]{{8}}T[0-9.]+Z(\.gz|\.partial)?", name))
+
+
+def _neighbours(path: Path) -> list[Path]:
+    with suppress(OSError):
+        return list(path.parent.iterdir())
+    return []
+
+
+class Plan:
+    """Raises JailError."""
+
+    def __init__(self, view: View, files: GuardFiles) -> None:
+        self.view = view
+        self.covers = covers = Covers(view)
+        self.variables = show_toolchains(view)
+        own_code.show_own_code(view)
+        self._files = files
+        self._log = real(files.log)
+        self._rotated = [path for path in _neighbours(self._log) if is_rotated(path.name, self._log)]
+
+        self._cover_read_only_mounts()
+        self._cover_code()
+        self._cover_guard_files()
+        hide_private_settings(covers)
+        hidden = [self._log, *self._rotated, *files.secrets, *_neighbours(files.state / "any")]
+        single = {real(files.policy): Kind.READ_ONLY} | dict.fromkeys(map(real, hidden), Kind.HIDDEN)
+        survey = Survey(covers, own_code.libraries(), single)
+        self.sockets = survey.sockets
+        self._cover_git(survey.trees)
+        self._had_repository = os.path.lexists(view.work / ".git")
+
+    def _cover_read_only_mounts(self) -> None:
+        for path, writable in self.view.asked.items():
+            if not writable and self.view.writable(path.parent):
+                self.covers.pin(path)
+                if path.is_file():
+                    self.covers.add(path, Cover(Kind.READ_ONLY, live=path == real(self._files.policy)))
+
+    def _cover_code(self) -> None:
+        covers, view = self.covers, self.view
+        for path in own_code.prefixes():
+            # The system's Python has /usr as its prefix, and /usr/src/app is a usual place to work.
+            if not view.asked_within(real(path)):
+                covers.read_only(path)
+        for path in (*own_code.programs(), *own_code.libraries()):
+            covers.read_only(path)
+        for path in map(real, own_code.callers_search_path()):
+            if view.writable(path) and covers.kind(path) is Kind.PINNED:
+                covers.notices.append(
+                    f"Python looks for modules in {path}, which the jail can write to. "
+                    "Start `egressguard` itself, without PYTHONPATH or `python -m`."
+                )
+
+    def _cover_guard_files(self) -> None:
+        covers, view, files = self.covers, self.view, self._files
+        covers.hide(files.state, make=_make_private_folder)
+        # The defaults too, even when not in use: another guard may use them, or the next.
+        covers.hide(default_state(), make=_make_private_folder)
+        if not view.asked_within(real(default_policy().parent)):
+            covers.read_only(default_policy().parent, make=_make_private_folder)
+        for path in (default_policy(), files.upstream_ca, system_roots()):
+            if path:
+                covers.read_only(path.absolute())
+
+        policy = real(files.policy)
+        ours = {policy, self._log, *self._rotated, real(files.state), *map(real, files.secrets)}
+        if view.writable(policy.parent) and view.asked_within(policy.parent):
+            if not policy.exists():
+                raise JailError(f"the jail could write {policy}. Make it first, with `egressguard init`.")
+            self._warn_of_loose(policy, "change")
+        else:
+            # A save by rename removes a file's mount, but not its folder's.
+            covers.read_only(policy.parent, make=_make_private_folder)
+            if view.writable(policy.parent) and not ours.issuperset(_neighbours(policy)):
+                covers.notices.append(f"{policy.parent} holds the policy, so all of it is read-only.")
+        covers.read_only(files.policy, live=True)
+
+        for path in (files.log, *files.secrets):
+            is_log, target = path is files.log, real(path)
+            if is_log and os.path.exists(target) and not target.is_file():
+                covers.pin(path)
+                continue
+            covers.hide(path, make=_make_log if is_log else None, live=not is_log)
+            if not view.visible(target) or covers.kind(target.parent) is Kind.HIDDEN:
+                continue
+            if not view.asked_within(target.parent) and ours.issuperset(_neighbours(target)):
+                covers.hide(target.parent)
+            elif is_log:
+                covers.logs.add(target)
+                for rotated in self._rotated:
+                    if not rotated.is_symlink():
+                        covers.hide(rotated)
+            else:
+                self._warn_of_loose(target, "read")
+
+    def _warn_of_loose(self, path: Path, verb: str) -> None:
+        self.covers.notices.append(
+            f"the jail has a moment to {verb} {path} whenever it is saved by rename. "
+            "A folder of its own closes that gap."
+        )
+
+    def _cover_git(self, trees: Sequence[Path]) -> None:
+        repositories = Repositories(self.covers)
+        roots = [path for path, writable in self.view.asked.items() if writable]
+        # A repository above may keep its hooks below.
+        above = [tree for root in roots for tree in root.parents if os.path.lexists(tree / ".git")]
+        for tree in dict.fromkeys((*trees, *above)):
+            repositories.protect(tree)
+        for root in roots:
+            repositories.protect_folder(root)
+
+    def protected(self) -> list[Path]:
+        """For `verify`, which checks that none of these can be written."""
+        files, git = self._files, self.view.work / ".git"
+        paths = [files.policy, files.log, files.state, *files.secrets, git / "config", git / "hooks"]
+        shown = [path for path in map(real, paths) if self.view.visible(path) and os.path.exists(path)]
+        shown = [path for path in shown if self.covers.kind(path.parent) is not Kind.HIDDEN]
+        return [path for path in (*shown, *map(real, own_code.libraries())) if os.pathsep not in str(path)]
+
+    def afterword(self) -> list[str]:
+        marker = self.view.work / ".git"
+        if self._had_repository or not os.path.lexists(marker):
+            return []
+        return [f"{marker} was made during the run. Read its config and hooks before you use git there."]

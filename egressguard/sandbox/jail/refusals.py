@@ -1,0 +1,85 @@
+"""What this run's guard refused, read from a log that other guards may share."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from egressguard.policy.text import printable
+
+_MOST_KEPT = 1000
+_MOST_SHOWN = 20
+_HEADINGS = {"deny": "refused", "would_deny": "would have refused", "error": "could not complete"}
+
+
+class Refusals:
+    def __init__(self, log: Path, listener: str) -> None:
+        self._log = log
+        self._peer = f"unix:{listener}"
+        self._file: BinaryIO | None = None
+        self._unfinished = b""
+        self._totals: Counter[str] = Counter()
+        self._counts: Counter[tuple[str, str, str]] = Counter()
+        self._open()
+        if self._file:
+            self._file.seek(0, os.SEEK_END)
+
+    def _open(self) -> None:
+        with suppress(OSError):
+            if self._log.is_file():
+                self._file, self._unfinished = self._log.open("rb"), b""
+
+    def catch_up(self) -> None:
+        """Called as the run goes on, so that no rotation is missed."""
+        with suppress(OSError):
+            if self._file:
+                rotated = not os.path.samestat(os.fstat(self._file.fileno()), self._log.stat())
+                self._read(self._file)
+                if not rotated:
+                    return
+                self._file.close()
+                self._file = None
+            self._open()
+            if self._file:
+                self._read(self._file)
+
+    def _read(self, file: BinaryIO) -> None:
+        mark = self._peer.encode()
+        while piece := file.read(1024 * 1024):
+            *lines, self._unfinished = (self._unfinished + piece).split(b"\n")
+            for line in lines:
+                if mark in line and b'"decision":"allow"' not in line:
+                    with suppress(ValueError, KeyError, TypeError):
+                        self._count(json.loads(line))
+
+    def _count(self, record: dict[str, str]) -> None:
+        if record["peer"] != self._peer or record["decision"] not in _HEADINGS:
+            return
+        host = record["host"]
+        target = (
+            f"{f'[{host}]' if ':' in host else host}:{record['port']}" if host else record["asked"] or "-"
+        )
+        if record["reason"] in ("method_not_allowed", "path_not_allowed"):
+            target = f"{record['method']} {target}{record['path'] or ''}"
+        key = (record["decision"], printable(record["reason"]), printable(target[:160]))
+        self._totals[record["decision"]] += 1
+        if key in self._counts or len(self._counts) < _MOST_KEPT:
+            self._counts[key] += 1
+
+    def summary(self) -> Iterator[str]:
+        """One message for each kind of decision that there was."""
+        self.catch_up()
+        for decision, heading in _HEADINGS.items():
+            if total := self._totals[decision]:
+                rows = [(key, count) for key, count in self._counts.most_common() if key[0] == decision]
+                lines = [f"{heading} {total:,} request{'s' * (total != 1)} (log: {self._log}):"]
+                lines += [
+                    f"{count:>6,}  {reason:<20}  {target}"
+                    for (_, reason, target), count in rows[:_MOST_SHOWN]
+                ]
+                if rest := total - sum(count for _, count in rows[:_MOST_SHOWN]):
+                    lines.append(f"{rest:>6,}  more: see `egressguard log`")
+                yield "\n".join(lines)

@@ -1,0 +1,196 @@
+"""One run, from building the jail to the command's exit."""
+
+import os
+import select
+import signal
+import socket
+import stat
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+
+from egressguard.policy.text import printable
+from egressguard.sandbox.jail import JailError, first, warden
+from egressguard.sandbox.jail.bubblewrap import Bubblewrap, mend
+from egressguard.sandbox.jail.guard import Guard
+from egressguard.sandbox.jail.plan import Plan
+from egressguard.sandbox.jail.refusals import Refusals
+from egressguard.sandbox.jail.terminal import Terminal, terminal_streams
+
+_TICK_SECONDS = 0.2
+_PASSED_ON = (
+    *(signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP),
+)
+
+
+def say(message: str) -> None:
+    """Paths and hosts in a message may be the jail's choice. The terminal may be raw."""
+    end = "\r\n" if os.isatty(2) else "\n"
+    text = end.join(map(printable, f"egressguard: {message}".split("\n"))) + end
+    with suppress(OSError):
+        os.write(2, text.encode(errors="backslashreplace"))
+
+
+def check_streams() -> None:
+    for number in range(3):
+        try:
+            mode = os.fstat(number).st_mode
+        except OSError:
+            # Or the next file that we open would take its number, and enter the jail.
+            os.open(os.devnull, os.O_RDWR)
+            continue
+        if stat.S_ISDIR(mode):
+            raise JailError("a standard stream is a folder, which would be a way out. Use --mount instead.")
+
+
+class Session:
+    """Raises JailError or OSError."""
+
+    def __init__(self, plan: Plan, guard: Guard, refusals: Refusals) -> None:
+        self._plan = plan
+        self._guard = guard
+        self._refusals = refusals
+        self._terminal: Terminal | None = None
+        self._asked_to_stop = False
+        self._over = False
+
+    def run(self, bubblewrap: Bubblewrap, trust: Path) -> int:
+        """The command's exit status."""
+        with ExitStack() as cleanup:
+            self._guard.wait_until_listening()
+            self._jail, self._control = bubblewrap.start(self._guard.socket, trust)
+            assert self._jail.stderr
+            self._errors = self._jail.stderr
+            cleanup.callback(self._end_jail)
+            message, handles, _, _ = socket.recv_fds(self._control, 1, 3)
+            if message != first.BUILT:
+                said = self._errors.read().decode(errors="replace").strip()
+                raise JailError(f"the jail cannot be built: {said}\n{mend(bubblewrap.program)}")
+            self._guard.wait_until_ready()
+            pid, self._warden = warden.start(
+                self._plan, handles[0], [self._guard.process.pid, self._jail.pid]
+            )
+            cleanup.callback(os.waitpid, pid, 0)
+            cleanup.callback(os.kill, pid, signal.SIGKILL)
+            # The covers must outlast the jail.
+            cleanup.callback(self._end_jail)
+            self._hear_warden()
+
+            streams = [0, 1, 2]
+            if handles[1:]:
+                self._terminal = Terminal(*handles[1:])
+                cleanup.callback(self._terminal.release_keyboard)
+                streams = [self._terminal.inner if n in terminal_streams() else n for n in streams]
+            signals = self._catch_signals()
+            if self._terminal:
+                self._terminal.take_keyboard()
+            socket.send_fds(self._control, [first.GO], streams)
+            self._follow(signals)
+            status = self._jail.wait()
+            while self._terminal and self._terminal.show_output():
+                pass
+            while select.select([self._warden], [], [], 0)[0]:
+                self._hear_warden()
+            return status if status >= 0 else 128 - status
+
+    def _end_jail(self) -> None:
+        self._jail.kill()
+        self._jail.wait()
+        # Its first process holds this pipe until the end.
+        self._errors.read()
+        for path in self._plan.covers.forbidden:
+            if moved := warden.set_aside(path):
+                say(moved)
+
+    def _catch_signals(self) -> int:
+        """Returns a pipe that holds the number of each signal that has come."""
+        reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        for number in (*_PASSED_ON, signal.SIGWINCH):
+            # As under nohup.
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                signal.signal(number, lambda *_: None)
+        return reader
+
+    def _follow(self, signals: int) -> None:
+        readers: dict[int, Callable[[], object]] = {
+            signals: partial(self._pass_signals, signals),
+            self._control.fileno(): self._hear_jail,
+            self._warden.fileno(): self._hear_warden,
+        }
+        guard = self._guard.messages.fileno()
+        readers[guard] = lambda: self._hear_guard() or readers.pop(guard)
+        terminal, due = self._terminal, 0.0
+        if terminal:
+            readers[terminal.master] = terminal.show_output
+        while not self._over:
+            reading, writing = dict(readers), []
+            if terminal:
+                terminal.take_keyboard()
+                if terminal.typed:
+                    writing.append(terminal.master)
+                elif terminal.holds_keyboard:
+                    # First, as another handler may suspend us, after which there is nothing left to read.
+                    reading = {0: terminal.read_keys} | reading
+            readable, writable, _ = select.select(list(reading), writing, [], _TICK_SECONDS)
+            for handle in readable:
+                reading[handle]()
+            if terminal and writable:
+                terminal.pass_keys()
+            if time.monotonic() >= due:
+                self._refusals.catch_up()
+                due = time.monotonic() + _TICK_SECONDS
+
+    def _pass_signals(self, pipe: int) -> None:
+        for number in os.read(pipe, 256):
+            if number != signal.SIGWINCH:
+                self._asked_to_stop |= number == signal.SIGTSTP
+                self._signal_command(number)
+            elif self._terminal:
+                self._terminal.resize()
+
+    def _signal_command(self, number: int) -> None:
+        with suppress(OSError):
+            self._control.send(bytes([number]))
+
+    def _hear_jail(self) -> None:
+        message = b""
+        with suppress(ConnectionError):
+            message = self._control.recv(1)
+        if not message:
+            self._over = True
+        elif self._asked_to_stop or (self._terminal and self._terminal.holds_keyboard):
+            self._suspend()
+
+    def _suspend(self) -> None:
+        """The command has stopped, as by Ctrl-Z. So do we, until the shell's `fg` or `bg`."""
+        if self._terminal:
+            self._terminal.show_output()
+            self._terminal.release_keyboard()
+        handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        # A raw terminal sent the rest of the job no signal.
+        os.kill(os.getpid() if self._asked_to_stop else 0, signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, handler)
+        self._asked_to_stop = False
+        if self._terminal:
+            self._terminal.take_keyboard()
+        self._signal_command(signal.SIGCONT)
+
+    def _hear_warden(self) -> None:
+        message = self._warden.recv(64 * 1024)
+        kind, text = message[:1], os.fsdecode(message[1:])
+        if kind == warden.NOTICE:
+            say(text)
+        elif kind != warden.READY:
+            raise JailError(text or "the process that keeps the guard's files protected has died.")
+
+    def _hear_guard(self) -> bool:
+        """Whether it still runs."""
+        if text := os.read(self._guard.messages.fileno(), 64 * 1024):
+            say(text.decode(errors="replace").rstrip("\n").replace("\nwarning: ", "\negressguard: warning: "))
+        elif not select.select([self._warden], [], [], 0)[0]:
+            say("the guard has stopped, so the jail has no way out at all.")
+        return bool(text)
