@@ -9,6 +9,7 @@ from tests.lab import network, servers, wire
 from tests.lab.git_server import AUTHOR, GitServer
 from tests.lab.guard import ROOT
 from tests.lab.lab import HELLO
+from tests.lab.origin import BLOCK
 
 EXAMPLES = ROOT / "policies"
 SECRETS = {"GIT_TOKEN": "git-token", "MODEL_API_KEY": "model-key"}
@@ -60,7 +61,11 @@ def test_git_one_organisation(serving, lab, tmp_path):
     server = GitServer(lab, tmp_path / "server", ("x-access-token", "git-token"), "git.example.com")
     clients = Clients(lab, tmp_path, variables_for(guard))
     assert clients.run("git", "clone", server.create("acme/widget")).returncode == 0
+    # Past 1 MiB, git sends a probe and then a chunked body.
+    (tmp_path / "widget/large").write_bytes(BLOCK + BLOCK[::-1])
+    clients.run("git", "-C", "widget", "add", "large")
     assert commit_and_push(clients).returncode == 0
+    assert lab.origin.requests[-1].headers["Transfer-Encoding"] == "chunked"
     head = clients.run("git", "-C", "widget", "rev-parse", "HEAD").stdout.strip()
     assert server.refs("acme/widget") == {"refs/heads/main": head}
 
