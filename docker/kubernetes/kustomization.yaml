@@ -1,0 +1,25 @@
+# kubectl apply -k docker/kubernetes
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: egressguard
+
+resources:
+  - namespace.yaml
+  - network.yaml
+  - guard.yaml
+
+# For a policy that decrypts. See docs/kubernetes.md.
+# components: [decryption]
+
+configMapGenerator:
+  - name: policy
+    files: [policy.yaml]
+    options:
+      # The guards reload a changed policy. A new name would restart them and cut every tunnel.
+      disableNameSuffixHash: true
+
+images:
+  # Where you pushed the image built from docker/Dockerfile.
+  - name: egressguard
+    newName: registry.example.com/egressguard
+    newTag: latest
