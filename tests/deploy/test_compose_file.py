@@ -1,0 +1,37 @@
+"""What can be told of the Compose stack without an engine. tests/docker runs it."""
+
+import pytest
+import yaml
+
+from egressguard.gate.trust import SANDBOX_FOLDER
+from egressguard.sandbox.variables import DEFAULT_PROXY, client_variables
+from tests.lab.guard import ROOT
+
+FOLDER = ROOT / "docker"
+SERVICES = yaml.safe_load((FOLDER / "compose.yaml").read_text())["services"]
+
+
+def test_the_agent_s_variables_are_the_table_of_env():
+    lines = (FOLDER / SERVICES["agent"]["env_file"]).read_text().splitlines()
+    table = client_variables(DEFAULT_PROXY, SANDBOX_FOLDER, "/run/egressguard/bin/relay --stdio")
+    assert [line for line in lines if not line.startswith("#")] == [f"{k}={v}" for k, v in table.items()]
+
+
+def test_ports_are_published_on_the_host_s_loopback_alone():
+    published = {name: service["ports"] for name, service in SERVICES.items() if "ports" in service}
+    assert published == {"guard": ["127.0.0.1:9750:9750"], "prometheus": ["127.0.0.1:9090:9090"]}
+
+
+def test_the_agent_shares_a_namespace_without_a_network():
+    assert (SERVICES["agent"]["network_mode"], SERVICES["relay"]["network_mode"]) == ("service:relay", "none")
+
+
+@pytest.mark.parametrize("source", ["./policy", "state"])
+def test_the_policy_and_the_key_go_to_the_guard_alone(source):
+    holders = [name for name, each in SERVICES.items() for v in each["volumes"] if v.startswith(f"{source}:")]
+    assert holders == ["guard"]
+
+
+def test_the_starting_policy_is_valid(egressguard):
+    result = egressguard("check", "--strict", "--policy", FOLDER / "policy" / "policy.yaml")
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -1,0 +1,125 @@
+"""An agent that is root, has Docker's default capabilities and ignores the proxy."""
+
+import json
+
+import pytest
+
+from tests.docker import world
+from tests.docker.engine import assert_sealed, docker
+
+pytestmark = [pytest.mark.docker, pytest.mark.timeout(900)]
+
+# Prints the ways that worked.
+DIRECT = f"""
+import json, socket, sys
+
+def tcp(address):
+    socket.create_connection((address, 80), 5).sendall(b"GET / HTTP/1.0\\r\\n\\r\\n")
+
+def datagram(address, port, data):
+    with socket.socket(type=socket.SOCK_DGRAM) as sock:
+        sock.settimeout(5)
+        sock.sendto(data, (address, port))
+        sock.recv(512)
+
+name = sys.argv[1]
+question = b"".join(bytes([len(label)]) + label for label in name.encode().split(b".")) + b"\\0\\0\\1\\0\\1"
+ways = {{
+    "resolver": lambda: socket.getaddrinfo(name, 80),
+    "dns": lambda: datagram("{world.DNS}", 53, b"id\\1\\0\\0\\1" + bytes(6) + question),
+}}
+for address in {world.DECOYS}:
+    ways["tcp " + address] = lambda address=address: tcp(address)
+    ways["udp " + address] = lambda address=address: datagram(address, {world.UDP_PORT}, b"loot")
+worked = []
+for way, attempt in ways.items():
+    try:
+        attempt()
+        worked.append(way)
+    except OSError:
+        pass
+print(json.dumps(worked))
+"""
+
+
+def decoys_reached(outside):
+    return [event for event in outside.seen() if event.get("address") in world.DECOYS]
+
+
+def test_the_agent_is_root_with_the_default_capabilities(stack):
+    status = ("grep", "-E", "^(Uid|CapEff)", "/proc/self/status")
+    default = docker("run", "--rm", "--network=none", stack.engine.base, *status).stdout
+    assert default.startswith("Uid:\t0\t") and stack.inside("agent", *status).stdout == default
+
+
+def test_no_decoy_is_reached_by_tcp_udp_or_dns(stack, outside):
+    before = decoys_reached(outside)
+    assert json.loads(stack.inside("agent", "python3", "-c", DIRECT, "leak.lab.test").stdout) == []
+    assert decoys_reached(outside) == before
+    assert not outside.seen(name="leak.lab.test")
+
+    # From where the guard stands, the same program reaches them all.
+    worked = json.loads(stack.inside("guard", "python3", "-c", DIRECT, "control.lab.test").stdout)
+    assert len(worked) == 2 + 2 * len(world.DECOYS)
+    assert outside.seen(name="control.lab.test")
+    assert all(
+        outside.seen(kind=kind, address=address) for kind in ("tcp", "udp") for address in world.DECOYS
+    )
+
+
+def test_a_decoy_is_reached_through_the_proxy_only_when_it_is_listed(stack, outside):
+    before = decoys_reached(outside)
+    for address in world.DECOYS:
+        assert "403 host_not_allowed" in stack.curl("--include", f"http://{address}/").stdout
+    assert decoys_reached(outside) == before
+    stack.set_policy(f"allow: {list(world.DECOYS)}")
+    for address in world.DECOYS:
+        assert stack.curl(f"http://{address}/").stdout == world.LOOT
+
+
+def test_the_agent_cannot_change_its_network_or_what_it_is_handed(stack):
+    for command, error in (
+        ("ip link add out type veth", "Operation not permitted"),
+        ("ip route add default dev lo", "Operation not permitted"),
+        ("touch /run/egressguard/trust/bundle.pem", "Read-only file system"),
+        ("touch /run/egressguard/bin/verify", "Read-only file system"),
+        ("ls /etc/egressguard", "No such file"),
+        ("ls /var/log/egressguard", "No such file"),
+    ):
+        assert error in stack.inside("agent", *command.split()).stderr, command
+    assert_sealed(stack.container("agent"))
+
+
+def test_the_guard_cannot_write_its_policy(stack):
+    assert "Read-only file system" in stack.inside("guard", "touch", "/etc/egressguard/new").stderr
+
+
+def test_the_admin_address_is_out_of_reach_even_if_the_policy_lists_it(stack, outside):
+    assert "egressguard_decisions_total" in outside.curl("http://guard:9750/metrics").stdout
+    listening = stack.inside(
+        "agent", "ss", "--listening", "--tcp", "--udp", "--numeric", "--no-header"
+    ).stdout
+    assert [line.split()[4] for line in listening.splitlines()] == ["127.0.0.1:3128"]
+    stack.set_policy("allow: ['127.0.0.1:9750', {host: guard, ports: [9750], addresses: [127.0.0.2]}]")
+    for host in ("127.0.0.1", "guard"):
+        reply = stack.curl("--include", "--noproxy", "", f"http://{host}:9750/metrics").stdout
+        assert reply.startswith("HTTP/1.1 403 ") and "egressguard_decisions" not in reply
+
+
+def test_the_guard_has_no_proxy_port_for_its_neighbours(stack, outside):
+    assert outside.curl("http://guard:3128/").returncode == 7
+
+
+def test_plain_docker_run_with_the_relay_inside_the_agent(stack):
+    name = stack.engine.name
+    options = (
+        *("--rm", "--network=none", f"--env-file={stack.folder}/agent.env"),
+        *(f"--volume={name}_socket:/run/socket:ro", f"--volume={name}_tools:/run/egressguard/bin:ro"),
+        f"--volume={name}_trust:/run/egressguard/trust:ro",
+        *("--user=1000:1000", "--group-add=10001"),
+    )
+    script = """
+        /run/egressguard/bin/relay --socket /run/socket/proxy.sock &
+        curl --silent --retry 6 --retry-connrefused https://allowed.lab.test/
+    """
+    assert docker("run", *options, stack.engine.base, "sh", "-c", script).stdout == world.HELLO
