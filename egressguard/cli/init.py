@@ -1,0 +1,101 @@
+"""`egressguard init`: write a first policy, from the user's tools or from another tool's list."""
+
+import json
+import os
+import shlex
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from egressguard.cli.options import Read, fail, json_option, path_type, policy_option
+from egressguard.gate.loading import policy_from, presets
+from egressguard.gate.places import default_policy
+from egressguard.policy.fields import did_you_mean
+from egressguard.policy.problems import BadValue, PolicyError
+from egressguard.policy.text import printable, quoted
+from egressguard.review.editing import saving
+from egressguard.review.importers.detect import convert
+from egressguard.review.init.draft import Draft
+from egressguard.review.init.starter import starter
+from egressguard.review.lint.findings import lint
+from egressguard.review.registries.tools import ask_tools
+from egressguard.review.registries.workspace import Workspace
+
+
+def _read_presets(text: str) -> list[str]:
+    names = [name.strip().lower() for name in text.split(",")]
+    for name in names:
+        if name not in presets():
+            raise BadValue(f"there is no preset {quoted(name)}", did_you_mean(name, sorted(presets())))
+    return names
+
+
+@click.command()
+@policy_option
+@click.option(
+    "--preset",
+    "chosen",
+    type=Read("NAME", _read_presets),
+    multiple=True,
+    help="Start with this preset. Repeatable. `egressguard check --presets` lists them.",
+)
+@click.option(
+    "--from",
+    "source",
+    type=path_type(),
+    help="Convert a Smokescreen ACL, sandbox-runtime settings, a Squid configuration or a list of hosts.",
+)
+@json_option
+def command(
+    policy_path: Path | None, chosen: tuple[list[str], ...], source: Path | None, as_json: bool
+) -> None:
+    """Write a first policy. An existing file is never overwritten, and nothing is sent.
+
+    Without --from, it allows the registries that your package tools are set to use.
+    """
+    path = policy_path or default_policy()
+    if os.path.lexists(path):
+        _refuse_to_overwrite(path)
+    try:
+        workspace = Workspace(Path.cwd(), Path.home(), os.environ)
+        draft = convert(source) if source else starter(ask_tools(workspace))
+        draft.presets = list(dict.fromkeys(name for names in chosen for name in names))
+        data = draft.text().encode()
+        policy = policy_from(data, str(path))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        saving.create(path, data)
+    except PolicyError as error:
+        fail(f"nothing was written.\n{error}")
+    except OSError as error:
+        if os.path.lexists(path):
+            _refuse_to_overwrite(path)
+        fail(f"{printable(str(path))} cannot be written ({error.strerror}).")
+
+    for problem in lint(policy, data, str(path), time.time()):
+        draft.remark("warning", problem.place, str(problem).removeprefix(f"{problem.place}: "))
+    if workspace.holds(path):
+        draft.remark("warning", path, "an agent that works in this folder could edit it. Keep it elsewhere.")
+    if as_json:
+        remarks = [asdict(remark) for remark in dict.fromkeys(draft.remarks)]
+        click.echo(json.dumps({"file": str(path), "entries": len(policy.rules), "remarks": remarks}))
+    else:
+        _report(draft, path, len(policy.rules), list_entries=source is None)
+
+
+def _refuse_to_overwrite(path: Path) -> NoReturn:
+    fail(f"{printable(str(path))} exists, and is left as it is. Name a new file with --policy.")
+
+
+def _report(draft: Draft, path: Path, entries: int, *, list_entries: bool) -> None:
+    click.echo(f"Wrote {printable(str(path))}. Entries: {entries:,}.")
+    for entry in sorted(draft.top.allow, key=lambda entry: entry.held) if list_entries else ():
+        click.echo(f"  {entry}")
+    for remark in dict.fromkeys(draft.remarks):
+        click.echo(str(remark))
+    flag = "" if path == default_policy() else f" --policy {printable(shlex.quote(str(path)))}"
+    if not draft.presets and list_entries:
+        click.echo("No agent's own hosts are allowed yet: pick from `egressguard check --presets`.")
+    click.echo(f"Read it, then try it: egressguard run{flag} -- COMMAND")

@@ -1,0 +1,1 @@
+"""Finding package registries by asking the user's own tools, without the network."""
