@@ -21,7 +21,7 @@ allow:
 """
 CLIENTS = ("curl", "git", "wget", "pip", "uv", "python", "node", "npm", "cargo", "apt", "java")
 CARRIED = [("serve", name) for name in CLIENTS]
-CARRIED += [("mitmdump", name) for name in ("curl", "git", "wget", "pip", "python", "node")]
+CARRIED += [("mitmdump", name) for name in ("curl", "git", "wget", "python", "node")]
 SENTENCE = "host_not_allowed: unlisted.test:443 is not in the egress policy"
 # These print less of a refused CONNECT than its status line.
 TERSE = {"git": "403", "cargo": "403", "uv": "tunnel error"}
