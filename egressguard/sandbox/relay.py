@@ -44,7 +44,7 @@ def explain(error: OSError) -> str:
 def host_and_port(text: str) -> tuple[str, int]:
     """ssh writes an IPv6 address without brackets, so the last colon divides."""
     host, _, port = text.rpartition(":")
-    host = host.removeprefix("[").removesuffix("]")
+    host = host.strip("[]")
     if not (host and text.isprintable() and " " not in text and port.isdecimal() and 0 < int(port) < 65536):
         raise argparse.ArgumentTypeError(f"'{escaped(text)}' is not HOST:PORT")
     try:

@@ -337,8 +337,10 @@ def test_root_is_a_warning_and_power_over_the_kernel_a_failure(verify):
     assert report.failed == set()
     assert "root" in report.says("user", "warn")
     assert report.says("capabilities", "warn") == "CHOWN"
-    status = "warn" if system.has_own_namespace("user") else "fail"
-    assert "SYS_ADMIN" in verify(uid=0, hole=["--cap-add", "CAP_SYS_ADMIN"]).says("capabilities", status)
+    report = verify(uid=0, hole=["--cap-add", "CAP_SYS_ADMIN", "--bind", "/proc/sys", "/proc/sys"])
+    # When an ordinary user runs the lab, its root has no such power.
+    assert "SYS_ADMIN" in report.says("capabilities", "warn" if system.has_own_namespace("user") else "fail")
+    assert ("kernel settings" in report.failed) == os.access("/proc/sys/kernel/core_pattern", os.W_OK)
 
 
 def test_the_table_gives_the_evidence_and_the_mend_as_text(sandbox):
