@@ -1,0 +1,94 @@
+"""What must hold at the end of a soak."""
+
+import gzip
+import json
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from egressguard.audit.archive import rotated_files
+
+# The first spells fill the allocator's pools.
+_SETTLING_SPELLS = 3
+_ALLOWED_GROWTH = 3_000_000
+_DECISION_LABELS = ("decision", "reason", "client", "address_class")
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    found: str
+
+
+@dataclass(frozen=True)
+class Rest:
+    """The guard between two spells of traffic."""
+
+    resident_bytes: int
+    descriptors: int
+
+
+def flatness(rests: Sequence[Rest]) -> Iterator[Check]:
+    early, late = rests[_SETTLING_SPELLS:][:3], rests[-3:]
+    before, after = (statistics.median(rest.resident_bytes for rest in part) for part in (early, late))
+    found = f"{before / 1e6:.1f} MB, then {after / 1e6:.1f} MB"
+    yield Check("memory is flat", after - before <= _ALLOWED_GROWTH, found)
+    # A leak raises the floor. A file that is open for a moment does not.
+    before, after = (min(rest.descriptors for rest in part) for part in (rests[:3], late))
+    yield Check("descriptors are flat", after <= before, f"{before}, then {after}")
+
+
+def log_records(log: Path) -> Iterator[dict]:
+    rotated = rotated_files(log)
+    for path in (*rotated, log):
+        if path.with_name(f"{path.name}.gz") not in rotated:
+            with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as lines:
+                yield from map(json.loads, lines)
+
+
+def _counters(metrics: str) -> Counter[tuple[str, ...]]:
+    counted: Counter[tuple[str, ...]] = Counter()
+    for family in text_string_to_metric_families(metrics):
+        for name, labels, value, *_ in family.samples:
+            if name == "egressguard_decisions_total":
+                counted[tuple(labels[label] for label in _DECISION_LABELS)] += int(value)
+            elif name == "egressguard_rule_matches_total":
+                counted["rule", labels["rule"]] += int(value)
+            elif name == "egressguard_bytes_total":
+                counted["bytes", labels["direction"]] += int(value)
+    return counted
+
+
+def bookkeeping(records: Iterable[dict], metrics: str, refusal_ids: Iterable[str]) -> Iterator[Check]:
+    logged: Counter[tuple[str, ...]] = Counter()
+    events: Counter[str] = Counter()
+    unlogged = set(refusal_ids)
+    seen = len(unlogged)
+    for record in records:
+        events[record.get("result") or record["event"]] += 1
+        if record["event"] == "decision":
+            logged[tuple(record[label] or "none" for label in _DECISION_LABELS)] += 1
+            if record["rule"]:
+                logged["rule", record["rule"]] += 1
+            events["internal_error"] += record["reason"] == "internal_error"
+            unlogged.discard(record["id"])
+        elif record["event"] == "close":
+            logged["bytes", "up"] += record["bytes_up"]
+            logged["bytes", "down"] += record["bytes_down"]
+    counted = _counters(metrics)
+    unequal = [
+        f"{' '.join(key)}: {counted[key]} counted, {logged[key]} logged"
+        for key in counted | logged
+        if counted[key] != logged[key]
+    ]
+    agreed = f"{events['decision']:,} decisions, with their rules and bytes"
+    yield Check("the counters equal the log", bool(logged) and not unequal, "; ".join(unequal) or agreed)
+    yield Check("every refusal has its record", not unlogged, f"{seen - len(unlogged):,} of {seen:,}")
+    yield Check("no internal error", not events["internal_error"], str(events["internal_error"]))
+    loads = f"{events['loaded'] - 1} good, {events['failed']} bad"
+    yield Check("policies were reloaded", events["loaded"] > 1 and events["failed"] > 0, loads)
