@@ -1,0 +1,1 @@
+"""Fuzzing the readers of untrusted bytes. `make fuzz` runs it; the tests replay seeds and findings."""

@@ -1,0 +1,87 @@
+"""Properties of the SOCKS5 and ClientHello readers, with OpenSSL as the second opinion."""
+
+import ssl
+from contextlib import suppress
+from types import SimpleNamespace
+
+from egressguard.gate.limits import Limits
+from egressguard.gate.passage import Content, Objection
+from egressguard.policy.decision import Request
+from egressguard.policy.hosts import read_host
+from egressguard.proxy.client_hello import HelloReader
+from egressguard.proxy.opening import Opening
+from egressguard.proxy.socks import SUCCEEDED, SocksHandshake
+from tests.fuzz.cutting import WAITING, one_verdict
+from tests.fuzz.http_targets import assert_clean_refusal, new_passage, refusal_of
+
+LIMIT = 2048
+_names_seen = []
+_server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+_server.sni_callback = lambda _connection, name, _context: _names_seen.append(name)
+
+
+def socks(data):
+    def read(pieces):
+        passage, said = new_passage(), b""
+        handshake = SocksHandshake(passage)
+        try:
+            for piece in pieces:
+                said += handshake.feed(piece)
+                if handshake.done:
+                    return said, passage.request, passage.token, handshake.rest + b"".join(pieces)
+        except Objection as objection:
+            said += handshake.answer(refusal_of(passage, objection))
+            assert not said.endswith(SUCCEEDED)
+            return said, objection.reason
+        return said, WAITING
+
+    # The listener has looked at the version by then.
+    said, outcome, *more = one_verdict(read, b"\x05" + data)
+    if isinstance(outcome, Request):
+        assert said in (b"\x05\x00", b"\x05\x02\x01\x00")
+        handshake = data.removesuffix(more[1])
+        assert 0 < outcome.port == int.from_bytes(handshake[-2:])
+        assert read_host(str(outcome.host)) == outcome.host
+
+
+def _name_that_openssl_reads(data):
+    _names_seen.clear()
+    incoming = ssl.MemoryBIO()
+    incoming.write(data)
+    with suppress(ssl.SSLError):
+        _server.wrap_bio(incoming, ssl.MemoryBIO(), server_side=True).do_handshake()
+    return _names_seen[0] if _names_seen else None
+
+
+def client_hello(data):
+    def read(pieces):
+        reader, stream = HelloReader(LIMIT), b""
+        for piece in pieces:
+            stream += piece
+            if (names := reader.read(stream)) is not None:
+                return names
+        return WAITING
+
+    names = one_verdict(read, data)
+    # Python's binding cannot hand over a name that is not ASCII.
+    if isinstance(names, list) and b"".join(names).isascii() and (seen := _name_that_openssl_reads(data)):
+        assert names == [seen.encode()], f"we read {names}, and OpenSSL reads {seen}"
+
+
+def opening(data):
+    """The first bytes of a tunnel to a.test, followed by the end of the stream."""
+    gate = SimpleNamespace(limits=Limits(head_size=LIMIT))
+
+    def read(pieces):
+        check = Opening(gate, new_passage(request=Request(read_host("a.test"), 443)))
+        for piece in (*filter(None, pieces), b""):
+            if (content := check.feed(piece)) is not Content.UNKNOWN:
+                return content
+        return WAITING
+
+    verdict = one_verdict(read, data)
+    assert verdict is not Content.RAW
+    if isinstance(verdict, Objection):
+        assert_clean_refusal(new_passage(), verdict)
+    elif verdict is Content.TLS and (seen := _name_that_openssl_reads(data.lstrip(b"\r\n"))):
+        assert seen.lower().removesuffix(".") == "a.test"

@@ -1,0 +1,62 @@
+"""What fuzzing has found, and the seeds that it starts from. These need no atheris."""
+
+import pytest
+
+from egressguard.gate.passage import Objection
+from egressguard.proxy import forwarding
+from egressguard.proxy.bodies import body_reader
+from egressguard.proxy.head import CHUNKED, read_response_head
+from tests.fuzz import http_targets
+from tests.fuzz.catalogue import TARGETS
+from tests.fuzz.cutting import one_verdict
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_properties_hold_for_each_seed_and_its_beginnings(name):
+    for seed in TARGETS[name].seeds:
+        for length in {len(seed), len(seed) - 1, len(seed) // 2, 1, 0}:
+            TARGETS[name].check(seed[:length])
+
+
+def test_a_verdict_that_depends_on_the_cut_is_noticed():
+    with pytest.raises(AssertionError, match="depends on the cut"):
+        one_verdict(next, b"first piece")
+
+
+def test_a_smuggled_request_is_noticed(monkeypatch):
+    honest = forwarding.request_head
+    monkeypatch.setattr(forwarding, "request_head", lambda *given: honest(*given).replace(b"h: 2", b"h: 0"))
+    with pytest.raises(AssertionError):
+        http_targets.request(b"PUT / HTTP/1.1\r\nHost: a.test\r\nContent-Length: 2\r\n\r\n")
+
+
+@pytest.mark.parametrize("status", [b"103", b"200", b"204", b"304"])
+@pytest.mark.parametrize(
+    "framing",
+    [b"Content-Length:", b"Content-Length: 1\r\nContent-Length: 9", b"Transfer-Encoding: gzip"],
+)
+def test_a_response_without_a_body_passes_on_no_ambiguous_framing(status, framing):
+    """It may be refused, or passed on without those headers."""
+    http_targets.response(b"HTTP/1.1 %b X\r\n%b\r\n\r\n" % (status, framing))
+
+
+def test_the_answer_to_head_keeps_its_length():
+    response = read_response_head(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n")
+    assert forwarding.response_size(response, "HEAD") == 0
+    assert b"Content-Length: 9\r\n" in forwarding.response_head(response, closing=False)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        pytest.param(b"1;" + b"x" * 300 + b"\r\na\r\n0\r\n\r\n", id="long chunk line"),
+        pytest.param(b"0\r\nX:" + b" " * 300 + b"a\r\n\r\n", id="long trailer that shrinks"),
+        pytest.param(b"0\r\nX: a\x01b\r\n\r\n", id="control character in a trailer"),
+    ],
+)
+@pytest.mark.parametrize("piece", [1, 1000])
+def test_a_bad_chunked_body_is_refused_however_it_is_cut(body, piece):
+    reader = body_reader(CHUNKED, 256)
+    with pytest.raises(Objection):
+        for start in range(0, len(body), piece):
+            reader.feed(body[start : start + piece])
