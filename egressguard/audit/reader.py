@@ -4,19 +4,18 @@ import io
 import os
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from egressguard.audit.parsing import Parser
-from egressguard.audit.record import Record
+from egressguard.audit.parsing import LogRecord, Parser
 from egressguard.audit.sources import CHUNK, DAMAGE, PACKED, chunks, older_files, open_older
 
 STANDARD_INPUT = Path("-")
 _LONGEST_LINE = 1024 * 1024
 _MARK_SIZE = 200
 
-type Batches = Iterator[list[Record]]
+type Batches = Iterator[list[LogRecord]]
 
 
 class LogError(Exception):
@@ -183,7 +182,7 @@ class LogReader:
         rest, self._rest = self._rest, b""
         yield from self._parsed([rest])
 
-    def _parsed(self, lines: Iterable[bytes]) -> Batches:
+    def _parsed(self, lines: list[bytes]) -> Batches:
         if records := self._parser.parse(lines):
             yield records
 

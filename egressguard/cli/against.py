@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from egressguard.audit.parsing import stamp
 from egressguard.cli.options import fail
 from egressguard.cli.reading import open_log, read_all, warn_of_damage
 from egressguard.policy.model import Policy
@@ -52,12 +53,12 @@ def _changes(rows: Iterable[Row]) -> list[dict[str, Any]]:
     return [
         dict(zip(("host", "port", "client", "before", "after", "reason"), row.key, strict=True))
         | {
-            "address_class": concern(row.record) or row.record["address_class"],
-            "method": row.record["method"],
-            "path": row.record["path"],
+            "address_class": concern(row.record) or row.record.address_class,
+            "method": row.record.method,
+            "path": row.record.path,
             "count": row.count,
-            "first_seen": row.first,
-            "last_seen": row.last,
+            "first_seen": stamp(row.first),
+            "last_seen": stamp(row.last),
         }
         for row in sorted(rows, key=lambda row: -row.count)
     ]

@@ -3,20 +3,19 @@
 import json
 import shlex
 import time
-from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
 import click
-import yaml
 
 from egressguard.cli.options import fail, json_option, policy_option
-from egressguard.cli.reading import log_option, open_log, read_all, since_option, since_stamp, warn_of_damage
-from egressguard.gate.loading import REFUSE_EVERYTHING, policy_from, read_file
+from egressguard.cli.reading import log_option, open_log, read_all, since_option, warn_of_damage
+from egressguard.gate.loading import REFUSE_EVERYTHING, read_file
 from egressguard.gate.places import default_policy
 from egressguard.policy.problems import PolicyError
 from egressguard.review import patching, suggestions
 from egressguard.review.display import counted, safe
+from egressguard.review.editing.source import Uneditable
 from egressguard.review.learning import Learner, Lessons
 from egressguard.review.summary import Filter
 
@@ -46,7 +45,7 @@ def command(
     unwritten = not (policy_path or diff or path.exists())
     try:
         source = REFUSE_EVERYTHING if unwritten else read_file(path)
-        learner = Learner(source, str(path), time.time(), Filter(since_stamp(since), frozenset(clients)))
+        learner = Learner(source, str(path), time.time(), Filter(since, frozenset(clients)))
     except PolicyError as error:
         fail(error)
     reader = open_log(log_path, since)
@@ -86,12 +85,10 @@ def _heading(path: Path, lessons: Lessons, diff: bool, unwritten: bool) -> list[
 def _diff(path: Path, source: bytes, lessons: Lessons) -> bytes:
     if not lessons.proposals:
         return b""
-    with suppress(ValueError, yaml.YAMLError, PolicyError):
-        after = patching.edited(source, suggestions.sections(lessons))
-        # Otherwise an entry has landed in a list that an alias shares with another client.
-        if policy_from(after, str(path)).sha256 == lessons.outcome.sha256:
-            return patching.unified_diff(safe(path.name), source, after)
-    return fail(
-        f"cannot write a diff of {safe(path)}: it is not UTF-8, or the list to change involves a YAML alias. "
-        "Run `learn` without --diff and copy the entries in."
-    )
+    try:
+        return patching.as_diff(path.name, source, lessons)
+    except Uneditable:
+        fail(
+            f"cannot write a diff of {safe(path)}: it is not UTF-8, or the list to change has a YAML alias. "
+            "Run `learn` without --diff and copy the entries in."
+        )

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import click
 
+from egressguard.audit.parsing import DecisionRecord, stamp
 from egressguard.audit.reader import LogReader
-from egressguard.audit.record import Record
 from egressguard.cli.options import Read, fail, json_option, path_type
-from egressguard.cli.reading import log_option, open_log, read_all, since_option, since_stamp, warn_of_damage
+from egressguard.cli.reading import log_option, open_log, read_all, since_option, warn_of_damage
 from egressguard.policy.fields import did_you_mean
 from egressguard.policy.hosts import read_host
 from egressguard.policy.problems import BadValue
@@ -86,7 +86,7 @@ def command(
         raise click.UsageError("Give only one of --json, --csv and --html.")
     if html and (each or follow):
         raise click.UsageError("--html writes a summary. For a live page, open the URL that `serve` prints.")
-    wanted = Filter(since_stamp(since), frozenset(clients), frozenset(reasons), hosts)
+    wanted = Filter(since, frozenset(clients), frozenset(reasons), hosts)
     reader = open_log(log_path, since)
     if each or follow:
         form = listing.as_json if as_json else listing.as_csv if as_csv else listing.as_text
@@ -125,7 +125,7 @@ def _print_records(reader: LogReader, records: listing.Records, follow: bool, fr
         batches = reader.follow()
         if not from_start and reader.total is not None:
             reader.skip_older_files()
-            latest: deque[Record] = deque(maxlen=_LAST_RECORDS)
+            latest: deque[DecisionRecord] = deque(maxlen=_LAST_RECORDS)
             while batch := next(batches, []):
                 latest.extend(records.chosen(batch))
             _echo(records.lines(latest))
@@ -141,7 +141,7 @@ def _export(summary: Summary, reader: LogReader, everything: bool, as_json: bool
     if not as_json:
         _echo(map(csv_line, [GROUP_FIELDS, *([group[name] for name in GROUP_FIELDS] for group in hosts)]))
         return
-    first, last = summary.period()
+    first, last = map(stamp, period) if (period := summary.period()) else (None, None)
     report = {
         "first_seen": first,
         "last_seen": last,

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import click
 
-from egressguard.audit.parsing import stamp
+from egressguard.audit.parsing import LogRecord
 from egressguard.audit.reader import STANDARD_INPUT, LogError, LogReader
-from egressguard.audit.record import Record
 from egressguard.cli.options import Read, fail
 from egressguard.gate.places import default_log
 from egressguard.policy.problems import BadValue
@@ -46,10 +45,6 @@ since_option = click.option(
 )
 
 
-def since_stamp(since: datetime | None) -> str:
-    return stamp(since) if since else ""
-
-
 def open_log(path: Path | None, since: datetime | None = None) -> LogReader:
     if path == STANDARD_INPUT and sys.stdin.isatty():
         fail("the log is to come from standard input, which is a terminal. Pipe it in, or name a file.")
@@ -59,7 +54,7 @@ def open_log(path: Path | None, since: datetime | None = None) -> LogReader:
         fail(printable(str(error)))
 
 
-def read_all(reader: LogReader, take: Callable[[list[Record]], None]) -> None:
+def read_all(reader: LogReader, take: Callable[[list[LogRecord]], None]) -> None:
     """On a terminal, a log that takes a while gets a progress bar."""
     batches = reader.read()
     shown_from = time.monotonic() + _SECONDS_BEFORE_THE_BAR if sys.stderr.isatty() else None

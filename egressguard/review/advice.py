@@ -4,7 +4,7 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from egressguard.audit.record import Record
+from egressguard.audit.parsing import DecisionRecord
 from egressguard.policy.decision import Verdict
 from egressguard.policy.hosts import Host, authority, read_host
 from egressguard.policy.model import Policy
@@ -13,6 +13,7 @@ from egressguard.policy.reasons import Reason
 from egressguard.policy.rules import WEB_PORTS, DenyRule, Rule
 from egressguard.policy.schema import NAME
 from egressguard.review.concern import METADATA, concern
+from egressguard.review.lint.services import SERVICES, SHARED_STORES, lineage
 from egressguard.review.replay import is_raw
 
 # What listens here speaks neither TLS nor HTTP first, so an entry without `protocol: tcp` would not help.
@@ -23,7 +24,7 @@ SMUGGLED = "The name looks like encoded data, which a look-up alone would carry 
 _WORDS = re.compile(r"[a-z0-9]+")
 _DIGITS = re.compile(r"[0-9]+")
 _VOWELS = re.compile(r"[aeiouy]")
-_NO_ENTRY_HELPS = {
+_NO_ENTRY_HELPS: dict[str | None, str] = {
     Reason.HOST_MISMATCH: "The Host header named another host, as in domain fronting. No entry allows that.",
     Reason.SNI_MISMATCH: "TLS named another host or none, as in domain fronting. No entry allows that.",
     Reason.UPLOAD_LIMIT_EXCEEDED: "If this much is expected, raise the entry's `upload_limit`.",
@@ -60,21 +61,21 @@ def plain_host(text: str | None) -> Host | None:
     return host if str(host) == text and not text.startswith("-") else None
 
 
-def needs_tcp(record: Record) -> bool:
-    return is_raw(record) or (record["port"] in RAW_SERVICES and record["path"] is None)
+def needs_tcp(record: DecisionRecord) -> bool:
+    return is_raw(record) or (record.port in RAW_SERVICES and record.path is None)
 
 
-def obstacle(record: Record, verdict: Verdict | None) -> str | None:
+def obstacle(record: DecisionRecord, verdict: Verdict | None) -> str | None:
     """Why adding an entry is not the answer to a refusal. `verdict` is today's, where the policy is known."""
     if kind := concern(record):
         if kind == METADATA:
             return "Cloud metadata, which hands out the machine's credentials. Find out what asked for it."
         return f"Not a public address ({kind}). If it is yours and needed, write an entry for it by hand."
     rule = verdict.rule if verdict else None
-    if isinstance(rule, DenyRule) or (not verdict and (record["rule"] or "").startswith("deny ")):
-        return f"Denied on purpose, by `{rule.label if rule else record['rule']}`."
-    reason = (verdict.reason if verdict else None) or record["reason"]
-    if record["decision"] == "error":
+    if isinstance(rule, DenyRule) or (not verdict and (record.rule or "").startswith("deny ")):
+        return f"Denied on purpose, by `{rule.label if rule else record.rule}`."
+    reason = (verdict.reason if verdict else None) or record.reason
+    if record.decision == "error":
         return "The policy allowed this, and then the connection failed."
     if (
         isinstance(rule, Rule)
@@ -82,15 +83,15 @@ def obstacle(record: Record, verdict: Verdict | None) -> str | None:
         and (reason in (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED) or is_raw(record))
     ):
         return f"The entry {rule.label} is restricted, and another would get around it. Edit that entry."
-    if is_raw(record) and record["decision"] == "deny" and record["port"] in WEB_PORTS:
+    if is_raw(record) and record.decision == "deny" and record.port in WEB_PORTS:
         return "The tunnel held neither TLS nor HTTP. `protocol: tcp` here would weaken the check of names."
     if reason not in (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED) and not (
         is_raw(record) and reason == Reason.PROTOCOL_NOT_ALLOWED
     ):
         return _NO_ENTRY_HELPS.get(reason, "The policy did not cause this.")
-    if plain_host(record["host"]) is None or not record["port"]:
+    if plain_host(record.host) is None or not record.port:
         return "This is not the name of a real host."
-    if record["host"].endswith(".invalid"):
+    if str(record.host).endswith(".invalid"):
         return "No such name can exist. `egressguard verify` asks for one in order to be refused."
     return None
 
@@ -99,6 +100,10 @@ def suspicion(host: str) -> str | None:
     """Why to think twice about a host that an entry could allow."""
     if not isinstance(plain_host(host), str):
         return BARE_ADDRESS
+    if service := next((SERVICES[domain] for domain in lineage(host) if domain in SERVICES), None):
+        return f"This is {service}, through which an agent can send data to anyone."
+    if host in SHARED_STORES:
+        return "This holds every customer's storage. Restrict its entry with `methods` or `paths`."
     if "xn--" in host:
         return "An international name, which may imitate a familiar one."
     return SMUGGLED if looks_smuggled(host) else None
@@ -110,16 +115,16 @@ class Advice:
     note: str | None = None
 
 
-def advise(record: Record, verdict: Verdict | None, policy: Policy | None) -> Advice:
+def advise(record: DecisionRecord, verdict: Verdict | None, policy: Policy | None) -> Advice:
     """The `egressguard allow` command for a refusal, or why there is none."""
     if note := obstacle(record, verdict):
         return Advice(note=note)
-    host, port, client = plain_host(record["host"]), record["port"], record["client"]
+    host, port, client = plain_host(record.host), record.port, record.client
     assert host is not None
     words = ["egressguard", "allow", authority(host, port)]
     if needs_tcp(record):
         words += ["--protocol", "tcp"]
     own_section = client in policy.clients if policy else client not in (None, "default")
-    if own_section and NAME.fullmatch(client):
+    if own_section and client and NAME.fullmatch(client):
         words += ["--client", client]
     return Advice(shlex.join(words), suspicion(str(host)))

@@ -1,6 +1,9 @@
 """Which refusals are attempts on metadata or on the inside of the network. `serve` imports this at start."""
 
-from egressguard.audit.record import Record
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from egressguard.audit.parsing import DecisionRecord
 
 METADATA = "metadata"
 # A refused name is never looked up, so these have no address class in the log.
@@ -21,12 +24,15 @@ _AFTER_THE_ADDRESS = frozenset(
 )
 
 
-def concern(record: Record) -> str | None:
-    """The class of the address that a decision record tried to reach, if that should alarm anyone."""
-    if record["decision"] == "allow":
-        return None
-    kind = record["address_class"] or TELLING_NAMES.get(record["host"])
-    if kind == METADATA:
-        return METADATA
-    refused = record["decision"] == "deny" and record["reason"] not in _AFTER_THE_ADDRESS
-    return str(kind) if refused and kind in _NOT_PUBLIC else None
+def alarming_class(
+    decision: str, reason: str | None, host: str | None, address_class: str | None
+) -> str | None:
+    """The class of the address that a client tried to reach, if that should alarm anyone."""
+    kind = address_class or TELLING_NAMES.get(host or "")
+    if decision != "allow" and kind == METADATA:
+        return kind
+    return kind if decision == "deny" and reason not in _AFTER_THE_ADDRESS and kind in _NOT_PUBLIC else None
+
+
+def concern(record: "DecisionRecord") -> str | None:
+    return alarming_class(record.decision, record.reason, record.host, record.address_class)

@@ -67,7 +67,9 @@ def csv_line(values: Iterable[object]) -> str:
 
 
 def _cell(value: object) -> str:
-    text = "" if value is None else safe(" ".join(map(str, value)) if isinstance(value, list) else value)
+    text = (
+        "" if value is None else safe(" ".join(map(str, value)) if isinstance(value, list | tuple) else value)
+    )
     # Where the list separator is a semicolon, a spreadsheet would start a new cell after one.
     text = text.replace(";", "\\x3b")
     return f"'{text}" if text.lstrip(' "').startswith(("=", "+", "-", "@")) else text

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from egressguard.audit.admin import AdminRequest, AdminResponse
 from egressguard.audit.record import Record
 from egressguard.gate.guard import Guard
-from egressguard.review.concern import METADATA, concern
+from egressguard.review.concern import METADATA, alarming_class
 
 if TYPE_CHECKING:
     from egressguard.review.live import LivePage
@@ -40,7 +40,7 @@ class Door:
 
     def _keep(self, record: Record) -> None:
         assert self._kept is not None
-        kind = concern(record)
+        kind = alarming_class(record["decision"], record["reason"], record["host"], record["address_class"])
         self._kept.setdefault((kind is None, kind == METADATA), deque(maxlen=_MOST_KEPT)).append(record)
 
     async def _answer(self, request: AdminRequest) -> AdminResponse:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from egressguard.audit.parsing import stamp
 from egressguard.audit.reader import LogReader
 from egressguard.review.concern import concern
 from egressguard.review.display import counted, safe
@@ -25,7 +26,7 @@ def groups(table: Table) -> list[Group]:
     """One for each host and decision, the most frequent first."""
     gathered: dict[tuple[str | None, str], list[Row]] = {}
     for row in table:
-        gathered.setdefault((row.host, row.record["decision"]), []).append(row)
+        gathered.setdefault((row.host, row.record.decision), []).append(row)
     found = [_group(host, decision, rows) for (host, decision), rows in gathered.items()]
     return sorted(found, key=lambda group: (group["count"], group["last_seen"]), reverse=True)
 
@@ -37,11 +38,11 @@ def _group(host: str | None, decision: str, rows: list[Row]) -> Group:
         "decision": decision,
         "count": sum(row.count for row in rows),
         "ports": _distinct(row.port for row in rows),
-        "reasons": _distinct(row.record["reason"] for row in rows),
-        "clients": _distinct(row.record["client"] for row in rows),
-        "address_class": concern(latest.record) or latest.record["address_class"],
-        "first_seen": min(row.first for row in rows),
-        "last_seen": latest.last,
+        "reasons": _distinct(row.record.reason for row in rows),
+        "clients": _distinct(row.record.client for row in rows),
+        "address_class": concern(latest.record) or latest.record.address_class,
+        "first_seen": stamp(min(row.first for row in rows)),
+        "last_seen": stamp(latest.last),
     }
 
 

@@ -6,9 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from publicsuffixlist import PublicSuffixList  # type: ignore[import-untyped,unused-ignore]
-
-from egressguard.audit.record import Record
+from egressguard.audit.parsing import DecisionRecord, LogRecord, stamp
 from egressguard.gate.loading import policy_from
 from egressguard.policy.decision import Verdict
 from egressguard.policy.document import Node, Pairs, parse
@@ -18,6 +16,7 @@ from egressguard.policy.reasons import Reason
 from egressguard.policy.rules import WEB_PORTS, Rule
 from egressguard.review.advice import needs_tcp, obstacle, suspicion
 from egressguard.review.concern import METADATA, concern
+from egressguard.review.lint.services import site_of
 from egressguard.review.replay import Judge, is_raw
 from egressguard.review.summary import Filter
 from egressguard.review.table import Row, Table
@@ -45,7 +44,7 @@ class Proposal:
 
     @property
     def last_seen(self) -> str:
-        return max([row.last for row in self.rows])
+        return stamp(max(row.last for row in self.rows))
 
     @property
     def entry(self) -> str | dict[str, Any]:
@@ -91,9 +90,9 @@ class Learner:
         self._metadata, self._internal, self._requests = Table(1_000), Table(1_000), Table(1_000)
         self._others = Table(10_000)
 
-    def add(self, records: Iterable[Record]) -> None:
+    def add(self, records: Iterable[LogRecord]) -> None:
         for record in records:
-            if record["event"] != "decision" or record["decision"] not in ("deny", "would_deny"):
+            if not isinstance(record, DecisionRecord) or record.decision not in ("deny", "would_deny"):
                 continue
             if not self._wanted.passes(record) or not (verdict := self._judge.verdict(record)):
                 continue
@@ -101,14 +100,14 @@ class Learner:
                 self._allowed_now += 1
                 continue
             host, port, rest = (
-                record["host"],
-                record["port"],
-                (record["client"], verdict.reason, is_raw(record)),
+                record.host,
+                record.port,
+                (record.client, verdict.reason, is_raw(record)),
             )
             if kind := concern(record):
                 (self._metadata if kind == METADATA else self._internal).add((host, port, *rest), record)
             elif verdict.reason in (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED):
-                self._requests.add((host, (port, record["method"], record["path"]), *rest), record)
+                self._requests.add((host, (port, record.method, record.path), *rest), record)
             else:
                 self._others.add((host, port, *rest), record)
 
@@ -116,7 +115,7 @@ class Learner:
         inside = [*_by_count(self._metadata), *_by_count(self._internal)]
         cautions = [_caution(row, self._obstacle(row) or "") for row in inside]
         for row in _by_count(self._requests):
-            request = None if row.folded else f"{row.record['method']} {row.record['path']}"
+            request = None if row.folded else f"{row.record.method} {row.record.path}"
             cautions.append(replace(_caution(row, self._obstacle(row) or ""), request=request))
         candidates = self._candidates({row.host for row in inside}, cautions)
         proposals = sorted(self._proposals(candidates), key=lambda each: (-each.count, each.host))
@@ -139,9 +138,8 @@ class Learner:
         return None
 
     def _candidates(self, led_inside: set[str | None], cautions: list[Caution]) -> list[Row]:
-        suffixes = PublicSuffixList()
         rows = _by_count(self._others)
-        owners = {row.host: suffixes.privatesuffix(row.host) for row in rows if row.host and not row.folded}
+        owners = {row.host: site_of(row.host) for row in rows if row.host and not row.folded}
         siblings = Counter(owner for host, owner in owners.items() if not (host or "0")[-1].isdigit())
         crowds: Counter[str] = Counter()
         candidates = []
@@ -164,14 +162,14 @@ class Learner:
     def _proposals(self, rows: list[Row]) -> Iterator[Proposal]:
         gathered: dict[tuple[str, str | None], list[Row]] = {}
         for row in rows:
-            client = row.record["client"]
+            client = row.record.client
             section = client if client in self._policy.clients else None
             gathered.setdefault((str(row.host), section), []).append(row)
         for (host, section), same in gathered.items():
             raw_ports = {row.port for row in same if needs_tcp(row.record)}
             for tcp in (False, True):
                 if chosen := tuple(row for row in same if (row.port in raw_ports) == tcp):
-                    ports = {row.record["port"] for row in chosen}
+                    ports = {row.port or 0 for row in chosen}
                     unlisted = all(self._verdict(row).rule is None for row in chosen)
                     if ports <= WEB_PORTS and unlisted and not raw_ports & WEB_PORTS:
                         ports = set(WEB_PORTS)
@@ -181,10 +179,13 @@ class Learner:
         """Raises PolicyError."""
         document = json.loads(self._document)
         for proposal in proposals:
-            section = (
-                _child(_child(document, "clients", {}), proposal.client, {}) if proposal.client else document
-            )
-            _child(section, "allow", []).append(proposal.entry)
+            section = document
+            if proposal.client:
+                clients = document[_key(document, "clients")]
+                section = clients[_key(clients, proposal.client)]
+            key = _key(section, "allow")
+            entries = section.get(key, [])
+            section[key] = [*(entries if isinstance(entries, list) else [entries]), proposal.entry]
         return policy_from(json.dumps(document, ensure_ascii=False).encode(), "the policy")
 
     def _sound(self, proposals: list[Proposal], cautions: list[Caution]) -> list[Proposal]:
@@ -217,18 +218,20 @@ def _by_count(table: Table) -> list[Row]:
 
 
 def _caution(row: Row, message: str) -> Caution:
-    return Caution(
-        row.host, None if row.folded else row.record["port"], row.record["client"], row.count, message
-    )
+    return Caution(row.host, None if row.folded else row.record.port, row.record.client, row.count, message)
 
 
 def _plain(node: Node) -> Any:
+    """With merge keys applied, so that a list which a client inherits is added to and not replaced."""
     if isinstance(node.value, Pairs):
-        return {key.value: _plain(value) for key, value in node.value}
+        own = {str(key.value).strip(): _plain(value) for key, value in node.value}
+        bases = own.pop("<<", [])
+        for base in bases if isinstance(bases, list) else [bases]:
+            own |= {name: value for name, value in base.items() if _key(own, name) not in own}
+        return own
     return [_plain(item) for item in node.value] if isinstance(node.value, list) else node.value
 
 
-def _child(mapping: dict[str, Any], name: str, empty: Any) -> Any:
+def _key(mapping: dict[str, Any], name: str) -> str:
     """Keys may be written in any letter case."""
-    key = name if name in mapping else next((key for key in mapping if key.lower() == name.lower()), name)
-    return mapping.setdefault(key, empty)
+    return name if name in mapping else next((key for key in mapping if key.lower() == name.lower()), name)

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import click
+from msgspec.structs import asdict
 
-from egressguard.audit.record import Record
+from egressguard.audit.parsing import DecisionRecord, LogRecord, stamp
+from egressguard.audit.record import FORMAT_VERSION
 from egressguard.review.concern import concern
 from egressguard.review.display import (
     columns,
@@ -22,10 +24,7 @@ from egressguard.review.display import (
 from egressguard.review.grouping import Group, groups, uploads
 from egressguard.review.summary import Filter, Summary
 
-RECORD_FIELDS = (
-    *("time", "id", "decision", "reason", "client", "peer", "method", "asked", "host", "port", "path"),
-    *("addresses", "address_class", "rule", "policy", "detail"),
-)
+RECORD_FIELDS = DecisionRecord.__struct_fields__
 _COLOURS = {"allow": "green", "deny": "red", "would_deny": "yellow", "error": "magenta"}
 _WIDEST_HOST = 48
 
@@ -34,41 +33,44 @@ _WIDEST_HOST = 48
 class Records:
     wanted: Filter
     with_allowed: bool
-    form: Callable[[Record], str]
+    form: Callable[[DecisionRecord], str]
 
-    def chosen(self, records: Iterable[Record]) -> Iterator[Record]:
+    def chosen(self, records: Iterable[LogRecord]) -> Iterator[DecisionRecord]:
         for record in records:
-            shown = record["event"] == "decision" and (self.with_allowed or record["decision"] != "allow")
-            if shown and self.wanted.passes(record):
+            if not isinstance(record, DecisionRecord) or not self.wanted.passes(record):
+                continue
+            if self.with_allowed or record.decision != "allow":
                 yield record
 
-    def lines(self, records: Iterable[Record]) -> Iterator[str]:
+    def lines(self, records: Iterable[LogRecord]) -> Iterator[str]:
         return map(self.form, self.chosen(records))
 
 
-def as_json(record: Record) -> str:
-    return json.dumps(record, separators=(",", ":"))
+def _fields(record: DecisionRecord) -> dict[str, object]:
+    return asdict(record) | {"time": stamp(record.time)}
 
 
-def as_csv(record: Record) -> str:
-    return csv_line(record[name] for name in RECORD_FIELDS)
+def as_json(record: DecisionRecord) -> str:
+    return json.dumps({"v": FORMAT_VERSION, "event": "decision"} | _fields(record), separators=(",", ":"))
 
 
-def as_text(record: Record) -> str:
-    where = (
-        target(record["host"], record["port"]) + (record["path"] or "") if record["host"] else record["asked"]
-    )
+def as_csv(record: DecisionRecord) -> str:
+    return csv_line(_fields(record).values())
+
+
+def as_text(record: DecisionRecord) -> str:
+    where = target(record.host, record.port) + (record.path or "") if record.host else record.asked
     kind = concern(record)
     facts = (
-        record["reason"],
-        record["method"],
+        record.reason,
+        record.method,
         where,
         kind and f"[{kind} address]",
-        record["client"] not in (None, "default") and f"from {record['client']}",
-        record["detail"] and f"({record['detail']})",
+        record.client not in (None, "default") and f"from {record.client}",
+        record.detail and f"({record.detail})",
     )
-    decision = click.style(f"{safe(record['decision']):<10}", fg=_COLOURS.get(record["decision"]))
-    return f"{safe(record['time'])} {decision} {safe(' '.join(str(fact) for fact in facts if fact))}"
+    decision = click.style(f"{safe(record.decision):<10}", fg=_COLOURS.get(record.decision))
+    return f"{stamp(record.time)} {decision} {safe(' '.join(str(fact) for fact in facts if fact))}"
 
 
 def summary_lines(summary: Summary, with_allowed: bool, limit: int | None) -> Iterator[str]:
@@ -129,16 +131,15 @@ def _upload_cells(group: Group) -> Sequence[str]:
 
 def _conclusion(summary: Summary) -> Iterator[str]:
     totals = summary.totals()
-    first, last = summary.period()
-    if first and last:
+    if period := summary.period():
+        first, last = (moment(stamp(time)) for time in period)
         counts = ", ".join(
             f"{count:,} {safe(name)}" for name, count in totals.items() if count or name == "deny"
         )
-        period = f"from {moment(first)} to {moment(last)} UTC"
-        yield f"{counted(sum(totals.values()), 'decision')} {period}: {counts}."
+        yield f"{counted(sum(totals.values()), 'decision')} from {first} to {last} UTC: {counts}."
     else:
         yield "No decision matches." if summary.wanted else "The log holds no decisions yet."
-    if summary.last_load and summary.last_load["result"] == "failed":
+    if summary.last_load and summary.last_load.result == "failed":
         yield "The last change to the policy was not loaded: run `egressguard check`."
     if any(True for _ in summary.refused):
         yield "`egressguard learn` proposes entries for what was refused."

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 
-from egressguard.audit.record import Record
+from egressguard.audit.parsing import CloseRecord, DecisionRecord, LogRecord
 from egressguard.policy.addresses import AddressClass, Machine, classify
 from egressguard.policy.decision import REPORTABLE, Request, Verdict
 from egressguard.policy.dry_run import dry_run
@@ -22,10 +22,10 @@ _OF_THE_REQUEST = (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED)
 _OPENNESS = {"deny": 0, "would_deny": 1, "allow": 2}
 
 
-def is_raw(record: Record) -> bool:
+def is_raw(record: DecisionRecord) -> bool:
     """Whether the record says that a tunnel held something that needs `protocol: tcp`."""
-    return record["reason"] == Reason.PROTOCOL_NOT_ALLOWED and (
-        record["decision"] == "would_deny" or "neither TLS nor HTTP" in (record["detail"] or "")
+    return record.reason == Reason.PROTOCOL_NOT_ALLOWED and (
+        record.decision == "would_deny" or "neither TLS nor HTTP" in (record.detail or "")
     )
 
 
@@ -43,30 +43,30 @@ class Judge:
         self._filters_requests = any(rule.filters_requests for rule in policy.rules)
         self._judge = lru_cache(maxsize=16384)(self._judge_anew)
 
-    def verdict(self, record: Record, in_tunnel: bool = False) -> Verdict | None:
+    def verdict(self, record: DecisionRecord, in_tunnel: bool = False) -> Verdict | None:
         """None if the record is of something that no entry decides, or that the log does not describe."""
-        raw, port, path = is_raw(record), record["port"], record["path"]
-        if not (record["host"] and port and (raw or record["reason"] in _REPLAYABLE)):
+        raw, port, path = is_raw(record), record.port, record.path
+        if not (record.host and port and (raw or record.reason in _REPLAYABLE)):
             return None
-        if record["decision"] not in _OPENNESS:
+        if record.decision not in _OPENNESS:
             return None
         # The log does not say whether a request came in TLS.
         secure = path is not None and (port == 443 or (in_tunnel and port != 80))
         if not self._filters_requests:
             path = None
         verdict = self._judge(
-            record["client"],
-            (record["host"], port, record["method"] or "GET", path, secure and path is not None),
-            tuple(record["addresses"] or ()),
-            record["address_class"],
+            record.client,
+            (record.host, port, record.method or "GET", path, secure and path is not None),
+            tuple(record.addresses or ()),
+            record.address_class,
             raw,
         )
-        unchanged = record["policy"] == self.policy.sha256
-        if verdict and unchanged and record["reason"] in (*_OF_THE_REQUEST, Reason.ADDRESS_NOT_ALLOWED):
+        unchanged = record.policy == self.policy.sha256
+        if verdict and unchanged and record.reason in (*_OF_THE_REQUEST, Reason.ADDRESS_NOT_ALLOWED):
             # The cause may be one that is not logged: a header, a body, or the guard's own port.
-            decision = Decision.DENY if self._enforce else Decision(record["decision"])
+            decision = Decision.DENY if self._enforce else Decision(record.decision)
             if verdict.decision is Decision.ALLOW:
-                return replace(verdict, decision=decision, reason=Reason(record["reason"]))
+                return replace(verdict, decision=decision, reason=Reason(record.reason))
         return verdict
 
     def _judge_anew(
@@ -109,34 +109,34 @@ class Replay:
         self.unknown_clients: Counter[str] = Counter()
         self._judge = Judge(policy, now)
         # Each open tunnel, with its record if we still wait to see a request in it.
-        self._tunnels: Connections[Record | None] = Connections()
+        self._tunnels: Connections[DecisionRecord | None] = Connections()
 
-    def add(self, records: Iterable[Record]) -> None:
+    def add(self, records: Iterable[LogRecord]) -> None:
         for record in records:
-            if record["event"] == "decision":
+            if isinstance(record, DecisionRecord):
                 self._decision(record)
-            elif record["event"] == "close" and (unseen := self._tunnels.pop(record["id"], None)):
+            elif isinstance(record, CloseRecord) and (unseen := self._tunnels.pop(record.id, None)):
                 self.unknown.add(
-                    (unseen["host"], unseen["port"], unseen["client"], unseen["decision"], None, None), unseen
+                    (unseen.host, unseen.port, unseen.client, unseen.decision, None, None), unseen
                 )
         self._tunnels.keep_small()
 
-    def _decision(self, record: Record) -> None:
-        in_tunnel = record["id"] in self._tunnels
+    def _decision(self, record: DecisionRecord) -> None:
+        in_tunnel = record.id in self._tunnels
         if in_tunnel:
-            self._tunnels[record["id"]] = None
+            self._tunnels[record.id] = None
         verdict = self._judge.verdict(record, in_tunnel)
         if verdict is None:
             return
         self.replayed += 1
-        policy, before, client = self._judge.policy, record["decision"], record["client"]
-        if record["path"] is None and before != "deny" and not in_tunnel:
+        policy, before, client = self._judge.policy, record.decision, record.client
+        if record.path is None and before != "deny" and not in_tunnel:
             filtered = verdict.passes and verdict.carriers and verdict.carriers[0].filters_requests
-            self._tunnels[record["id"]] = record if filtered and record["policy"] != policy.sha256 else None
+            self._tunnels[record.id] = record if filtered and record.policy != policy.sha256 else None
         if policy.clients and client not in policy.clients and len(self.unknown_clients) < 100:
             self.unknown_clients[str(client)] += 1
         change = _OPENNESS[verdict.decision] - _OPENNESS[before]
         if change:
             table = self.refused if change < 0 else self.allowed_inside if concern(record) else self.allowed
-            reason = verdict.reason or record["reason"]
-            table.add((record["host"], record["port"], client, before, verdict.decision, reason), record)
+            reason = verdict.reason or record.reason
+            table.add((record.host, record.port, client, before, verdict.decision, reason), record)

@@ -1,10 +1,10 @@
 """A summary as the review page takes it. Its size has a bound, and text from the log is made printable."""
 
 import time
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from egressguard.audit.parsing import stamp
 from egressguard.audit.reader import LogReader
 from egressguard.policy.text import printable
 from egressguard.review.advice import Advice, advise
@@ -65,24 +65,24 @@ def _row(section: str, row: Row, judge: Judge | None) -> dict[str, Any]:
     else:
         advice = Advice() if allowed_now else advise(record, verdict, judge.policy if judge else None)
     facts = (
-        record["path"] and f"{record['method']} {record['path']}",
-        record["asked"] and record["asked"] != record["host"] and f"asked as {record['asked']}",
-        record["addresses"] not in (None, [record["host"]])
+        record.path and f"{record.method} {record.path}",
+        record.asked and record.asked != record.host and f"asked as {record.asked}",
+        record.addresses not in (None, (record.host,))
         and concern(record)
-        and f"at {listed(record['addresses'])}",
-        record["detail"],
+        and f"at {listed(record.addresses or ())}",
+        record.detail,
     )
     return {
         "section": section,
         "host": target(row.host),
         "port": row.port,
-        "decision": safe(record["decision"]),
-        "reason": _text(record["reason"]),
-        "client": _text(record["client"]),
+        "decision": safe(record.decision),
+        "reason": _text(record.reason),
+        "client": _text(record.client),
         "kind": concern(record),
         "count": row.count,
-        "first": row.first,
-        "last": row.last,
+        "first": stamp(row.first),
+        "last": stamp(row.last),
         "sample": " \N{MIDDLE DOT} ".join(shortened(safe(fact), 160) for fact in facts if fact),
         "command": advice.command,
         "note": _text(advice.note),
@@ -97,26 +97,31 @@ def _upload(row: Row) -> dict[str, Any]:
         "up": float(row.bytes_up),
         "down": float(row.bytes_down),
         "connections": row.count,
-        "last": row.last,
+        "last": stamp(row.last),
     }
 
 
 def saved_snapshot(summary: Summary, reader: LogReader) -> Snapshot:
     """For a page in a file. It ends where the log does, and knows the policy only from the log."""
-    last, wanted = summary.period()[1], summary.wanted
+    period, wanted = summary.period(), summary.wanted
     notes = reading_notes(reader)
     if wanted:
-        chosen = [wanted.since and f"since {wanted.since}", *wanted.clients, *wanted.reasons, *wanted.hosts]
+        chosen = [
+            f"since {stamp(wanted.since)}" if wanted.since else "",
+            *wanted.clients,
+            *wanted.reasons,
+            *wanted.hosts,
+        ]
         notes.insert(0, f"Only part of the log is here: {safe(', '.join(filter(None, chosen)))}.")
-    end = datetime.fromisoformat(last).timestamp() if last else time.time()
+    end = period[1].timestamp() if period else time.time()
     policy = None
     if load := summary.last_good_load or summary.last_load:
-        errors = summary.last_load["errors"] if summary.last_load else None
-        policy = policy_file_facts(Path(load["file"]) if load["file"] else None) | {
-            "mode": _text(load["mode"]),
-            "sha256": _text(load["policy"]),
-            "entries": load["entries"],
-            "loaded": datetime.fromisoformat(load["time"]).timestamp(),
+        errors = summary.last_load.errors if summary.last_load else None
+        policy = policy_file_facts(Path(load.file) if load.file else None) | {
+            "mode": _text(load.mode),
+            "sha256": _text(load.policy),
+            "entries": load.entries,
+            "loaded": load.time.timestamp(),
             "errors": [printable(error) for error in errors or ()],
             "rules": [],
         }

@@ -1,65 +1,40 @@
 """What `learn` found, as YAML. Only checked host names stand outside comments, and comments are ASCII."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from egressguard.review.advice import RAW_SERVICES
 from egressguard.review.display import counted, moment, safe, shortened, target
+from egressguard.review.editing.spelling import value_text
 from egressguard.review.learning import Caution, Lessons, Proposal
 from egressguard.review.replay import is_raw
 
 _MOST_WARNINGS = 100
-# Anything else is quoted: YAML gives `null` and `no` a meaning, and a colon too inside braces.
-_BARE = re.compile(r"[a-z][a-z0-9_-]*(?:\.[a-z0-9_-]+)+")
-
-# The YAML of an entry, and its comment.
-type Line = tuple[str, str]
 
 
-def _scalar(text: str) -> str:
-    return text if _BARE.fullmatch(text) else f'"{text}"'
-
-
-def _line(proposal: Proposal) -> Line:
-    entry = proposal.entry
-    if isinstance(entry, str):
-        text = _scalar(entry)
-    else:
-        text = (
-            f"{{host: {_scalar(proposal.host)}, ports: {entry['ports']}{', protocol: tcp' * proposal.tcp}}}"
-        )
+def evidence(proposal: Proposal) -> str:
     comment = f"{counted(proposal.count, 'refusal')}, last {moment(proposal.last_seen)[:16]} UTC"
     if any(is_raw(row.record) for row in proposal.rows):
-        comment += "; it spoke neither TLS nor HTTP"
-    elif proposal.tcp:
-        comment += f"; the usual port of {', '.join(RAW_SERVICES[port] for port in proposal.ports)}"
-    return text, comment
-
-
-def sections(lessons: Lessons) -> dict[str | None, list[Line]]:
-    """The new entries of each client. None is the top level, and comes first."""
-    found: dict[str | None, list[Line]] = {}
-    for proposal in sorted(lessons.proposals, key=lambda each: each.client or ""):
-        found.setdefault(proposal.client, []).append(_line(proposal))
-    return found
+        return f"{comment}; it spoke neither TLS nor HTTP"
+    if proposal.tcp:
+        return f"{comment}; the usual port of {', '.join(RAW_SERVICES[port] for port in proposal.ports)}"
+    return comment
 
 
 def as_yaml(lessons: Lessons) -> Iterator[str]:
-    found = sections(lessons)
-    if None in found:
+    sections: dict[str | None, list[str]] = {}
+    for proposal in lessons.proposals:
+        line = f"- {value_text(proposal.entry)}  # {evidence(proposal)}"
+        sections.setdefault(proposal.client, []).append(line)
+    if None in sections:
         yield "allow:"
-        yield from (f"  - {text}  # {comment}" for text, comment in found.pop(None))
-    if found:
+        yield from (f"  {line}" for line in sections.pop(None))
+    if sections:
         yield "clients:"
-    for client, lines in found.items():
-        yield (
-            f'  "{client}":'
-            if not re.fullmatch(r"(?!null$)[a-z][a-z0-9_-]*", str(client))
-            else f"  {client}:"
-        )
+    for client, lines in sections.items():
+        yield f"  {value_text(client)}:"
         yield "    allow:"
-        yield from (f"      - {text}  # {comment}" for text, comment in lines)
+        yield from (f"      {line}" for line in lines)
 
 
 def comments(lessons: Lessons) -> Iterator[str]:

@@ -3,25 +3,27 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import islice
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 
-from egressguard.audit.record import Record
+from msgspec.structs import replace
+
+from egressguard.audit.parsing import CloseRecord, DecisionRecord, LoadRecord, LogRecord
 from egressguard.review.concern import METADATA, TELLING_NAMES, concern
-from egressguard.review.table import Key, Row, Table
-from egressguard.review.timeline import MINUTE, Timeline
+from egressguard.review.table import Row, Table
+from egressguard.review.timeline import FINEST, Timeline
 
-_KEY = itemgetter("host", "port", "decision", "reason", "client", "address_class")
 _HARMLESS = (None, "public")
 # Far more than a guard has open at once. A guard that is killed leaves connections without a close record.
-_MOST_OPEN = 100_000
+_MOST_OPEN = 60_000
 
 
 @dataclass(frozen=True, slots=True)
 class Filter:
-    """Empty means any. `since` is a time as the log spells it."""
+    """Empty means any."""
 
-    since: str = ""
+    since: datetime | None = None
     clients: frozenset[str] = frozenset()
     reasons: frozenset[str] = frozenset()
     # Each matches its subdomains too.
@@ -30,18 +32,15 @@ class Filter:
     def __bool__(self) -> bool:
         return bool(self.since or self.clients or self.reasons or self.hosts)
 
-    def covers(self, host: str | None, client: str | None) -> bool:
-        if self.clients and client not in self.clients:
+    def passes(self, record: DecisionRecord) -> bool:
+        if (self.since and record.time < self.since) or (self.reasons and record.reason not in self.reasons):
             return False
-        return not self.hosts or any(f".{host}".endswith(f".{wanted}") for wanted in self.hosts)
-
-    def passes(self, record: Record) -> bool:
-        if record["time"] < self.since or (self.reasons and record["reason"] not in self.reasons):
+        if self.clients and record.client not in self.clients:
             return False
-        return self.covers(record["host"], record["client"])
+        return not self.hosts or any(f".{record.host}".endswith(f".{wanted}") for wanted in self.hosts)
 
 
-class Connections[T](dict[str, T]):
+class Connections[T](dict[str | None, T]):
     """Something about each tunnel or request whose close record has not come yet."""
 
     def keep_small(self) -> None:
@@ -63,9 +62,9 @@ class Summary:
         # Keyed by host, no port, and client.
         self.uploads = Table(10_000, attrgetter("bytes_up"))
         self.timeline = Timeline()
-        self.last_load: Record | None = None
-        self.last_good_load: Record | None = None
-        self._open: Connections[Key] = Connections()
+        self.last_load: LoadRecord | None = None
+        self.last_good_load: LoadRecord | None = None
+        self._open: Connections[DecisionRecord] = Connections()
 
     @property
     def tables(self) -> tuple[Table, ...]:
@@ -83,50 +82,48 @@ class Summary:
     def totals(self) -> dict[str, int]:
         totals = Counter(dict.fromkeys(("allow", "deny", "would_deny", "error"), 0))
         for row in self.rows():
-            totals[row.record["decision"]] += row.count
+            totals[row.record.decision] += row.count
         return dict(totals)
 
-    def period(self) -> tuple[str | None, str | None]:
+    def period(self) -> tuple[datetime, datetime] | None:
         rows = list(self.rows())
-        return min((row.first for row in rows), default=None), max((row.last for row in rows), default=None)
+        return (min(row.first for row in rows), max(row.last for row in rows)) if rows else None
 
-    def add(self, records: Iterable[Record]) -> None:
+    def add(self, records: Iterable[LogRecord]) -> None:
+        """Runs for each of millions of records, so it calls little."""
         passes = self.wanted.passes if self._filtered else None
         connections, slots = self._open, self.timeline.slots
         for record in records:
-            event = record["event"]
-            if event == "close":
-                self._close(record)
-            elif event == "decision":
-                key = host, _, decision, reason, client, address_class = _KEY(record)
+            if type(record) is DecisionRecord:
+                decision, reason, host = record.decision, record.reason, record.host
                 if decision == "allow" or decision == "would_deny":
-                    connections[record["id"]] = (host, None, client)
+                    connections[record.id] = record
                 elif reason == "connect_failure":
-                    connections.pop(record["id"], None)
+                    connections.pop(record.id, None)
                 if passes and not passes(record):
                     continue
+                key = (host, record.port, decision, reason, record.client, record.address_class)
                 if decision == "allow":
                     self.allowed.add(key, record)
                     continue
                 table = self.failed if decision == "error" else self.refused
-                if (address_class not in _HARMLESS or host in TELLING_NAMES) and (kind := concern(record)):
+                if (record.address_class not in _HARMLESS or host in TELLING_NAMES) and (
+                    kind := concern(record)
+                ):
                     table = self.metadata if kind == METADATA else self.internal
                 table.add(key, record)
-                slots[record["time"][:MINUTE], decision, reason, client] += 1
-            else:
+                slots[record.time.timestamp() // FINEST * FINEST, decision, reason, record.client] += 1
+            elif type(record) is CloseRecord:
+                opened = connections.pop(record.id, None) or DecisionRecord(record.time, "allow")
+                if not passes or passes(replace(opened, time=record.time)):
+                    row = self.uploads.add((opened.host, None, opened.client), opened)
+                    row.bytes_up += record.bytes_up
+                    row.bytes_down += record.bytes_down
+                    if record.time > row.last:
+                        row.last = record.time
+            elif type(record) is LoadRecord:
                 self.last_load = record
-                if record["result"] == "loaded":
+                if record.result == "loaded":
                     self.last_good_load = record
         connections.keep_small()
         self.timeline.keep_small()
-
-    def _close(self, record: Record) -> None:
-        key = self._open.pop(record["id"], (None, None, None))
-        wanted = self.wanted
-        if self._filtered and (
-            wanted.reasons or record["time"] < wanted.since or not wanted.covers(key[0], key[2])
-        ):
-            return
-        row = self.uploads.add(key, record)
-        row.bytes_up += record["bytes_up"]
-        row.bytes_down += record["bytes_down"]

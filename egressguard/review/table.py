@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from operator import attrgetter
 from typing import Any
 
-from egressguard.audit.record import Record
+from egressguard.audit.parsing import DecisionRecord
 
 # The host and the port, and then fields of which a client can cause only a few values.
 type Key = tuple[Any, ...]
@@ -18,12 +19,12 @@ _CROWD = 100
 class Row:
     __slots__ = ("bytes_down", "bytes_up", "count", "first", "folded", "key", "last", "record")
 
-    def __init__(self, key: Key, record: Record, folded: bool = False) -> None:
+    def __init__(self, key: Key, record: DecisionRecord, folded: bool = False) -> None:
         self.key = key
         # The latest one counted.
         self.record = record
-        self.first: str = record["time"]
-        self.last: str = self.first
+        self.first: datetime = record.time
+        self.last: datetime = self.first
         self.count = self.bytes_up = self.bytes_down = 0
         # Stands for many hosts or ports, for which there was no room.
         self.folded = folded
@@ -71,17 +72,17 @@ class Table:
         yield from self._rows.values()
         yield from self._folded.values()
 
-    def add(self, key: Key, record: Record) -> Row:
+    def add(self, key: Key, record: DecisionRecord) -> Row:
         row = self._rows.get(key) or self._new_row(key, record)
         row.count += 1
-        time = record["time"]
+        time = record.time
         if time >= row.last:
             row.last, row.record = time, record
         elif time < row.first:
             row.first = time
         return row
 
-    def _new_row(self, key: Key, record: Record) -> Row:
+    def _new_row(self, key: Key, record: DecisionRecord) -> Row:
         if self._floods and (name := family(key[0])) in self._floods and name != key[0]:
             return self._fold(name, key, record)
         if len(self._rows) >= self._size:
@@ -89,7 +90,7 @@ class Table:
         row = self._rows[key] = Row(key, record)
         return row
 
-    def _fold(self, name: str | None, key: Key, record: Record) -> Row:
+    def _fold(self, name: str | None, key: Key, record: DecisionRecord) -> Row:
         folded_key = (name, None, *key[2:])
         if row := self._folded.get(folded_key):
             return row

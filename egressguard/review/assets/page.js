@@ -101,7 +101,7 @@ function drawAlerts() {
 function drawTotals() {
   const { totals, attempts, refusalsOnly } = data.log;
   const cards = [
-    ["Metadata and private attempts", number(attempts), attempts ? "deny" : ""],
+    ["Metadata or private", number(attempts), attempts ? "deny" : ""],
     [DECISIONS.deny, number(totals.deny)],
     [DECISIONS.would_deny, number(totals.would_deny), totals.would_deny ? "would_deny" : ""],
     [DECISIONS.error, number(totals.error)],
@@ -119,9 +119,10 @@ function drawChart() {
     if (chosen && Object.hasOwn(DECISIONS, decision)) stacks[bar][decision] += count;
   }
   const kinds = Object.keys(DECISIONS).filter((kind) => sum(stacks, kind));
-  const each = step >= 86400 ? `${step / 86400} d` : step >= 3600 ? `${step / 3600} h` : `${step / 60} min`;
+  const [seconds, unitName] = [[86400, "d"], [3600, "h"], [60, "min"], [1, "s"]].find(([least]) => step >= least);
+  const each = `${step / seconds} ${unitName}`;
   draw(byId("legend"), [kinds, each], () => [
-    `${each} a bar `,
+    `Each bar is ${each} `,
     ...kinds.map((kind) => make("span", `key ${kind}`, DECISIONS[kind])),
   ]);
   draw(byId("plot"), [start, step, stacks], () => {
@@ -166,7 +167,10 @@ function action(row) {
   if (row.allowedNow) return make("span", "tag good", "The policy now allows this");
   const note = row.note && make("p", "note", withCode(row.note));
   if (!row.command) return note;
-  const code = make("code", "", row.command + byId("grant").value + (data.policy?.option ?? ""));
+  const command = row.command + byId("grant").value + (data.policy?.option ?? "");
+  // A line may break between flags, but not at a hyphen inside one.
+  const pieces = command.split(/ (?=--)/).flatMap((piece, position) => (position ? [" ", make("span", "", piece)] : piece));
+  const code = make("code", "", pieces);
   const button = withAttributes(make("button", "", "Copy"), {
     type: "button",
     "aria-label": `Copy the command that allows ${row.host} on port ${row.port}`,

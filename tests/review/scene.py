@@ -1,0 +1,47 @@
+"""An agent's day in the lab: real traffic of every kind that the log has a record for."""
+
+import re
+
+from tests.lab import network, wire
+
+POLICY = """\
+version: 1
+allow:
+  - llm.example.com
+  - packages.example.org
+  - "*.docs.example.org"
+  - {host: code.example.com, methods: [GET, HEAD], paths: ["/acme/**"]}
+  - {host: files.example.com, upload_limit: 50MB/hour}
+deny:
+  - paste.example.net
+clients:
+  builder: {from: ["listener:build"]}
+  default: {}
+"""
+
+
+def review_url(guard):
+    """As the guard printed it."""
+    return wire.wait_for(lambda: re.search(r"review +(http\S+)", guard.output), what="the banner")[1]
+
+
+def refuse(guard, target, port=None):
+    with wire.connect(port or guard.port) as sock:
+        assert wire.ask(sock, "CONNECT", target, target).status == 403
+
+
+def work(guard):
+    for url, size in (("llm.example.com", 180_000), ("files.example.com", 45_000)):
+        assert guard.fetch(f"https://{url}/upload", "POST", body=bytes(size)).status == 200
+    assert guard.fetch("https://packages.example.org/bytes/50000").status == 200
+    assert guard.fetch("https://code.example.com/acme/app").status == 200
+    guard.close_sockets()
+
+
+def misbehave(guard):
+    guard.lab.dns.records["wiki.docs.example.org"] = [network.PRIVATE]
+    assert guard.fetch("http://0xa9fea9fe/latest/meta-data/").status == 403
+    assert guard.fetch("https://code.example.com/acme/app/git-receive-pack", "POST").status == 403
+    for target in ("wiki.docs.example.org:443", "paste.example.net:443"):
+        refuse(guard, target)
+    guard.close_sockets()
