@@ -83,7 +83,8 @@ def _listening(name: str, command: Sequence[object], port: int, folder: Path, **
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=file,
-            start_new_session=True,
+            # Not a session: Linux may share the cores out by session, which would favour this proxy.
+            process_group=0,
         )
     try:
         try:
