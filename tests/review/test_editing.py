@@ -203,6 +203,11 @@ def test_an_anchor_never_spreads_a_grant_to_another_client():
         planned(text, client="a")
 
 
+def test_a_layout_that_the_edit_would_break_is_left_to_a_person():
+    with pytest.raises(Impossible, match="by hand"):
+        planned("allow: [\n  a.test  # why\n\t]\n")
+
+
 def test_a_merged_list_is_never_masked():
     text = "clients:\n  a: &base {from: 10.0.0.1, allow: [x.test]}\n  b: {<<: *base, from: 10.0.0.2}\n"
     with pytest.raises(Impossible, match="by hand"):

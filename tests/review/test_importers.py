@@ -158,6 +158,12 @@ def test_sandbox_runtime_inside_claude_codes_settings(converted):
     ]
 
 
+def test_json_with_comments_and_escaped_emoji(converted):
+    network = {"deniedDomains": ["a.test"], "deniedDomainReasons": {"a.test": "no \U0001f6ab"}}
+    result = converted(f"```json\n// ours\n{json.dumps({'network': network})}\n```\n")
+    assert result.policy.top.deny[0].note == "no \U0001f6ab" and result.reports("narrower", 3, "a.test")
+
+
 def test_sandbox_runtime_that_denies_everything(converted):
     assert converted('{"network": {"allowedDomains": ["a.test"], "deniedDomains": ["*"]}}').policy.rules == ()
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from egressguard.gate.loading import policy_from
+from egressguard.policy.document import parse
 from egressguard.policy.entries import read_time
 from egressguard.policy.hosts import read_port
 from egressguard.policy.model import DEFAULT_CLIENT, Policy, Scope
@@ -157,7 +158,8 @@ def _edit(data: bytes, file: str, before: Policy, grant: Grant, earlier: Rule | 
                 override=grant.override,
             )
             source.append(section, "allow", shortest(grant.fields))
-        after = policy_from(changed := source.changed(), file)
+        _check_syntax(changed := source.changed(), file)
+        after = policy_from(changed, file)
         _verify(before, after, grant, wanted, earlier)
     except Uneditable:
         raise Impossible(
@@ -168,6 +170,14 @@ def _edit(data: bytes, file: str, before: Policy, grant: Grant, earlier: Rule | 
     if rule is None:
         raise Impossible(f"a restricted entry for {show(grant.pattern)} would replace it. Edit that entry.")
     return Outcome("renewed" if earlier else "added", rule, changed, after)
+
+
+def _check_syntax(data: bytes, file: str) -> None:
+    """Broken YAML would be our doing, not an objection of the policy's."""
+    try:
+        parse(data, file)
+    except PolicyError:
+        raise Uneditable from None
 
 
 def _section(root: Span, client: str | None) -> Span:

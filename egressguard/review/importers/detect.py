@@ -1,5 +1,6 @@
 """Telling the formats apart by their content."""
 
+import json
 import re
 from pathlib import Path
 
@@ -11,10 +12,17 @@ from egressguard.review.importers.common import refuse
 from egressguard.review.init.draft import Draft
 
 _SQUID = re.compile(r"^[ \t]*(?:acl|http_access|http_port|include)[ \t]+\S", re.M | re.I)
+_NOT_YAML = re.compile(r"^[ \t]*(?://|```).*", re.M)
+_SURROGATE_PAIR = re.compile(r"(?<!\\)\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}")
 _STRUCTURED = re.compile(
     r"^[ \t]*(?:\{|[\"']?(?:version|services|default|global_\w+|network|sandbox|allow)[\"']? *:(?:\s|$))",
     re.M | re.I,
 )
+
+
+def _as_yaml(text: str) -> str:
+    """Without what JSON files and pasted text hold, and YAML does not take. Line numbers stay."""
+    return _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), _NOT_YAML.sub("", text))
 
 
 def convert(path: Path) -> Draft:
@@ -29,7 +37,7 @@ def convert(path: Path) -> Draft:
         return squid.convert(text, path)
     if not _STRUCTURED.search(text):
         return plain.convert(text, file)
-    root = parse(data, file)
+    root = parse(_as_yaml(text).encode(), file)
     keys = {str(key.value).lower() for key, _ in root.value} if isinstance(root.value, Pairs) else set()
     if keys & {"services", "default", "global_allow_list", "global_deny_list"}:
         return smokescreen.convert(root, file)

@@ -12,6 +12,7 @@ from egressguard.review.editing.spelling import target_fields
 from egressguard.review.importers.common import (
     ANY_PORT,
     CHANGED,
+    DROPPED,
     NARROWER,
     PRIVATE_NAMES,
     WIDER,
@@ -69,6 +70,10 @@ class _Converter(Tree):
                 message = "this WebFetch rule is now an entry, and applies to every program."
                 self.draft.remark(CHANGED, self.place(item), message)
                 yield Node(item.line, rule[1])
+            else:
+                self.draft.remark(
+                    DROPPED, self.file, "`permissions` that name no domain have no counterpart."
+                )
 
     def _deny(self, network: dict[str, Node], more: list[Node]) -> set[int | None]:
         """Returns the ports that are denied on every host. None stands for all."""

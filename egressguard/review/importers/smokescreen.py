@@ -1,6 +1,7 @@
 """A Smokescreen ACL."""
 
 import re
+import unicodedata
 
 from egressguard.policy.document import Node
 from egressguard.policy.hosts import Hostname
@@ -72,7 +73,8 @@ class _Converter(Tree):
         return draft
 
     def _client_name(self, written: str) -> str:
-        name = re.sub(r"[^A-Za-z0-9_.-]+", "-", written).strip("-_.")[:50] or "service"
+        unaccented = unicodedata.normalize("NFKD", written).encode("ascii", "ignore").decode()
+        name = re.sub(r"[^A-Za-z0-9_.-]+", "-", unaccented).strip("-_.")[:50] or "service"
         taken = {DEFAULT_CLIENT, *map(str.lower, self.draft.clients)}
         candidates = (name if number == 1 else f"{name}-{number}" for number in range(1, len(taken) + 3))
         return next(each for each in candidates if each.lower() not in taken and NAME.fullmatch(each))

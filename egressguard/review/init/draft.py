@@ -108,5 +108,5 @@ def _listed(key: str, entries: list[Entry]) -> list[str]:
     if not entries:
         return []
     if all(entry.held for entry in entries):
-        return [f"{key}: []  # remove the [] when you take the # off an entry", *lines]
+        return [f"{key}: []  # once an entry below is in use, this line must have no []", *lines]
     return [f"{key}:", *lines]

@@ -51,15 +51,13 @@ class Survey:
 
     def program(self, *names: str) -> str | None:
         """The first of these that is installed outside the project."""
-        for name in names:
-            path = shutil.which(name, path=self.environment["PATH"])
-            if path and not self.workspace.holds(path):
-                return path
-        if any(shutil.which(name, path=self.workspace.whole_path) for name in names):
-            self.gaps.append(
-                f"it is inside this project, where an agent can write, so it was not run. {LEARN}"
-            )
-        return None
+        usual = next(
+            filter(None, (shutil.which(name, path=self.workspace.whole_path) for name in names)), None
+        )
+        if usual and (self.workspace.holds(usual) or not os.path.isabs(usual)):
+            self.gaps.append(f"{usual} is in this project, where an agent can write, so it was not run.")
+        found = (shutil.which(name, path=self.environment["PATH"]) for name in names)
+        return next((path for path in found if path and not self.workspace.holds(path)), None)
 
     def ask(self, *command: str) -> str:
         """Run from the root folder: tools look for settings in the working directory and those above it."""
