@@ -65,7 +65,8 @@ def command(
 
 
 def _heading(path: Path, lessons: Lessons, diff: bool, unwritten: bool) -> list[str]:
-    name = safe(shlex.quote(str(path)))
+    # `patch` refuses a symbolic link.
+    name = safe(shlex.quote(str(path.resolve())))
     if not lessons.proposals:
         lines = ["Nothing to add to the policy."]
     else:
