@@ -21,7 +21,12 @@ def _stat(pid: int | str) -> list[str]:
 
 
 def cpu_seconds(pid: int) -> float:
-    return sum(map(int, _stat(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
+    ticks = 0
+    for member in family(pid):
+        with suppress(OSError):
+            # Its own time, and that of the children that it has reaped.
+            ticks += sum(map(int, _stat(member)[11:15]))
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def _status_bytes(pid: int, field: str) -> int:

@@ -1,6 +1,5 @@
 """The timed rows. Within each round every proxy takes its turn, so that drift falls on all alike."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -102,11 +101,11 @@ def _turns(routes: dict[str, Route], round_number: int) -> list[tuple[str, Route
 
 
 def _measure(stage: Stage, contest: Contest, route: Route, seconds: float, series: Series) -> None:
-    busy, began = processes.cpu_seconds(route.pid) if route.pid else 0, time.monotonic()
+    busy = processes.cpu_seconds(route.pid) if route.pid else 0
     outcome = contest.load(stage, route, seconds)
     series.add(contest.figure(outcome), outcome.failed)
     if route.pid:
-        series.cores.append(round((processes.cpu_seconds(route.pid) - busy) / (time.monotonic() - began), 2))
+        series.cores.append(round((processes.cpu_seconds(route.pid) - busy) / outcome.seconds, 2))
 
 
 def _hold(
