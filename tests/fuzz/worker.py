@@ -4,7 +4,10 @@ import sys
 
 import atheris
 
-with atheris.instrument_imports(include=["egressguard", "h11", "idna"]):
+# Elsewhere h11 is only the second opinion, and tracing it would slow the search.
+TRACED = ["egressguard", "idna", *(["h11"] if sys.argv[1] == "chunked" else [])]
+
+with atheris.instrument_imports(include=TRACED):
     from tests.fuzz.catalogue import TARGETS
 
 if __name__ == "__main__":
