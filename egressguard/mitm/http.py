@@ -80,6 +80,10 @@ class HttpLayer(Layer):
                     continue
                 if self._client_ended and self._head:
                     raise invalid("the client closed before it was complete")
+                if self._client_ended and self.context.client.tls_established and not self._served:
+                    # GnuTLS clients, such as git and wget, check our certificate only after the handshake.
+                    detail = "the client closed without a request; it may not trust the guard's CA"
+                    raise Objection(Reason.CLIENT_TLS_FAILURE, detail)
                 if self._client_ended:
                     yield from self._last_words()
                 break

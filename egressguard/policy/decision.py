@@ -1,7 +1,7 @@
 """The decision: first the name, port and request, then each address."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from egressguard.policy.addresses import (
     AddressClass,
@@ -43,6 +43,12 @@ class Request:
     has_body: bool = False
     # Lower case, with hyphens for underscores.
     header_names: frozenset[str] = frozenset()
+    opens_git_push: bool = False
+
+
+def opens_git_push(method: str, target: str) -> bool:
+    """Whether this is the request with which git begins a push. `target` has its query."""
+    return method == "GET" and target.endswith("/info/refs?service=git-receive-pack")
 
 
 @dataclass(slots=True)
@@ -65,6 +71,13 @@ class Verdict:
 
 def judge_name(scope: Scope, request: Request, now: float, *, enforce: bool = False) -> Verdict:
     """All that can be judged without a look-up. A verdict that passes still needs `judge_addresses`."""
+    # git shows the reason for a refusal only at a push's first request, so the POST to come is judged now.
+    if request.opens_git_push and request.path:
+        path = request.path.removesuffix("info/refs") + "git-receive-pack"
+        push = replace(request, method="POST", path=path, opens_git_push=False)
+        if not (foreseen := judge_name(scope, push, now, enforce=enforce)).passes:
+            return foreseen
+
     host = request.host
     if denial := _denial(scope, host, request.port):
         return Verdict(Decision.DENY, Reason.HOST_NOT_ALLOWED, denial)

@@ -7,7 +7,14 @@ from dataclasses import dataclass, replace
 from urllib.parse import quote
 
 from egressguard.policy.addresses import Machine
-from egressguard.policy.decision import Request, Verdict, judge_addresses, judge_literal, judge_name
+from egressguard.policy.decision import (
+    Request,
+    Verdict,
+    judge_addresses,
+    judge_literal,
+    judge_name,
+    opens_git_push,
+)
 from egressguard.policy.hosts import Address, read_authority, split_authority
 from egressguard.policy.model import Scope
 from egressguard.policy.patterns import SCHEME_PORTS
@@ -44,6 +51,7 @@ def read_question(text: str) -> Question:
     if not bare and method != "CONNECT":
         request.method = method
         request.path = quote(match["path"] or "/", safe="/%!$&'()*+,;=:@[]\\^|", errors="replace")
+        request.opens_git_push = opens_git_push(method, text.strip())
         request.secure = scheme in ("https", "wss")
         request.upgrade = scheme in ("ws", "wss")
     return Question(split_authority(match["authority"])[0], request)

@@ -5,6 +5,7 @@ import json
 from egressguard.gate.passage import Refusal
 from egressguard.policy.hosts import authority
 from egressguard.policy.reasons import Decision, Reason
+from egressguard.policy.text import printable
 
 ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 
@@ -88,10 +89,12 @@ def http_refusal(refusal: Refusal) -> bytes:
     # Only text that the host and method readers have passed goes in, so nothing here can split a header.
     target = authority(request.host, request.port) if request else "the host"
     template, error, advice = _TEXTS[reason]
+    if request and request.opens_git_push and reason in (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED):
+        template, advice = "the egress policy does not allow this git push to {}", f"{_ASK} allow it."
     summary = template.format(target, method=refusal.method)
     advice = advice.format(target, method=refusal.method)
     if refusal.detail:
-        summary += f" ({refusal.detail.encode('unicode_escape').decode()})"
+        summary += f" ({printable(refusal.detail).encode('ascii', 'backslashreplace').decode()})"
 
     if refusal.wants_json:
         host, port = (str(request.host), request.port) if request else (None, None)

@@ -6,7 +6,7 @@ from base64 import b64decode
 from dataclasses import dataclass
 
 from egressguard.gate.passage import Content, Objection, Passage
-from egressguard.policy.decision import Request
+from egressguard.policy.decision import Request, opens_git_push
 from egressguard.policy.hosts import Host, authority, read_authority, split_authority
 from egressguard.policy.patterns import SCHEME_PORTS
 from egressguard.policy.problems import BadValue
@@ -94,6 +94,7 @@ def read_http(passage: Passage, head: RequestHead) -> Forward:
     passage.request = request
     request.method = head.method
     request.path = _text(target.partition(b"?")[0].partition(b"#")[0])
+    request.opens_git_push = opens_git_push(head.method, _text(target))
     if _NOT_IN_A_TARGET.search(target) or head.method.upper() == "CONNECT":
         raise invalid("its target is malformed")
 
