@@ -22,8 +22,16 @@ def rotated_files(log: Path) -> list[Path]:
     return sorted(
         path
         for path in log.parent.iterdir()
-        if path.name.startswith(log.name) and _ROTATED.fullmatch(path.name, len(log.name))
+        if path.name.startswith(log.name)
+        and _ROTATED.fullmatch(path.name, len(log.name))
+        and path.is_file()
+        and not path.is_symlink()
     )
+
+
+def _open_no_link(name: str, flags: int) -> int:
+    """In a folder that a sandbox can write, a planted link would have us copy a secret for it."""
+    return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
 def compress(log: Path) -> bool:
@@ -32,7 +40,7 @@ def compress(log: Path) -> bool:
     for path in rotated_files(log):
         if path.suffix == ".gz":
             continue
-        with suppress(FileNotFoundError), path.open("rb") as plain:
+        with suppress(FileNotFoundError), open(path, "rb", opener=_open_no_link) as plain:
             try:
                 # Each writer holds a shared lock for as long as it has the file open.
                 fcntl.flock(plain, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -41,8 +49,9 @@ def compress(log: Path) -> bool:
                 continue
             mode = path.stat().st_mode & 0o777
             partial = path.with_name(f".{path.name}.partial")
+            partial.unlink(missing_ok=True)
             try:
-                with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as packed:
+                with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as packed:
                     with gzip.GzipFile("", "wb", 3, packed) as writer:
                         shutil.copyfileobj(plain, writer, 256 * 1024)
                     packed.flush()

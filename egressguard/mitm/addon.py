@@ -13,6 +13,8 @@ from typing import Any, NoReturn
 from mitmproxy import ctx, exceptions
 from mitmproxy.addonmanager import Loader
 from mitmproxy.connection import Client
+from mitmproxy.proxy import commands, events
+from mitmproxy.proxy.layer import CommandGenerator, Layer, NextLayer
 from mitmproxy.proxy.server_hooks import ServerConnectionHookData
 
 from egressguard.gate.guard import describe
@@ -53,6 +55,11 @@ def _exit(message: str, status: int) -> NoReturn:
     """mitmdump's own shutdown would open its listener first."""
     print(f"egressguard: {message}", file=sys.stderr, flush=True)
     os._exit(status)
+
+
+class _HangUp(Layer):
+    def _handle_event(self, event: events.Event) -> CommandGenerator[None]:
+        yield commands.CloseConnection(self.context.client)
 
 
 class GuardAddon:
@@ -115,10 +122,13 @@ class GuardAddon:
         self.running()
         assert self._engine and self._doorman
         self._engine.guard.listening_on(self._listeners())
-        sock, data = self._take_socket(client)
         caller = caller_at(LISTENER_NAME, client.peername)
-        if self._doorman.let_in(sock, caller):
-            self._engine.carry_connection(sock, caller, data)
+        sock, data = self._take_socket(client)
+        try:
+            if self._doorman.let_in(sock, caller):
+                self._engine.carry_connection(sock, caller, data)
+        except Exception as error:
+            self._doorman.turn_away(sock, caller, error)
 
     def _take_socket(self, client: Client) -> tuple[socket.socket, bytes]:
         """A duplicate of the client's socket, and what mitmproxy has read of it. It then closes its own."""
@@ -130,6 +140,10 @@ class GuardAddon:
         # It would tell of killing a connection that is alive and well.
         handler.log = lambda *_, **__: None
         return sock, bytes(stream.reader._buffer)
+
+    def next_layer(self, undecided: NextLayer) -> None:
+        """Reached only by a connection that `client_connected` never saw."""
+        undecided.layer = _HangUp(undecided.context)
 
     def server_connect(self, data: ServerConnectionHookData) -> None:
         data.server.error = "only egressguard's gate dials"
