@@ -29,6 +29,8 @@ _BYTE_ORDER_MARKS = (
 _LINE_END = re.compile(r"\r\n?")
 # YAML ends a line at these and most editors do not, so an entry could hide in what looks like a comment.
 _UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
+# How JSON escapes an emoji. libyaml refuses it.
+_SURROGATE_PAIR = re.compile(r"\\u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2})")
 
 
 @dataclass(slots=True)
@@ -58,12 +60,17 @@ def decode(data: bytes, file: str) -> str:
         raise PolicyError([Problem(place, "the text is not UTF-8", "Save the file as UTF-8")]) from None
 
 
+def _as_one_escape(pair: re.Match[str]) -> str:
+    return f"\\U{0x10000 + (int(pair[1], 16) - 0xD800 << 10) + int(pair[2], 16) - 0xDC00:08X}"
+
+
 def parse(data: bytes, file: str) -> Node:
     text = decode(data, file)
     if unseen := _UNSEEN.search(text):
         place = Place(file, text.count("\n", 0, unseen.start()) + 1)
         raise PolicyError([Problem(place, f"the control character {quoted(unseen[0])} is here", "Remove it")])
     builder = _Builder(file)
+    text = _SURROGATE_PAIR.sub(_as_one_escape, text)
     try:
         for event in yaml.parse(text, Loader=_LOADER):
             builder.take(event)

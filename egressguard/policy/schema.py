@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from egressguard.policy.addresses import Network, needs_exact_entry
+from egressguard.policy.addresses import Network, classify, needs_exact_entry
 from egressguard.policy.document import MOST_ENTRIES, Node, parse
 from egressguard.policy.dry_run import BEFORE_ANY_EXPIRY, dry_run, read_question
 from egressguard.policy.entries import read_allow, read_deny
@@ -57,6 +57,7 @@ class _PolicyReader(Reader):
         super().__init__(file, [])
         self._presets = presets
         self._flags = flags
+        self._read_presets: dict[str, list[Rule]] = {}
         self._entries = 0
         self._tests_run = 0
         self._failed_tests: list[Problem] = []
@@ -130,10 +131,12 @@ class _PolicyReader(Reader):
         return text.lower()
 
     def _preset_rules(self, name: str) -> list[Rule]:
-        reader = Reader(f"preset {name}", self.problems)
-        fields = reader.mapping(parse(self._presets[name], reader.file), "a preset", _PRESET_KEYS)
-        nodes = reader.items(fields.get("allow"))
-        return [rule for node in nodes if (rule := read_allow(reader, node, Origin.PRESET))]
+        if name not in self._read_presets:
+            reader = Reader(f"preset {name}", self.problems)
+            fields = reader.mapping(parse(self._presets[name], reader.file), "a preset", _PRESET_KEYS)
+            rules = (read_allow(reader, node, Origin.PRESET) for node in reader.items(fields.get("allow")))
+            self._read_presets[name] = [rule for rule in rules if rule]
+        return self._read_presets[name]
 
     def _flag_rules(self) -> list[Rule]:
         reader = Reader("--allow", self.problems)
@@ -210,7 +213,8 @@ def _read_version(text: str) -> int:
 
 def _read_public_range(text: str) -> Network:
     network = read_network(text)
-    if needs_exact_entry(network.network_address) and needs_exact_entry(network.broadcast_address):
+    first, last = network.network_address, network.broadcast_address
+    if needs_exact_entry(first) and needs_exact_entry(last) and classify(first) is classify(last):
         raise BadValue(
             f"{quoted(text)} is loopback, link-local or metadata, which is never treated as public",
             "List the exact address under `addresses` of the entry that needs it",

@@ -1,6 +1,5 @@
 """Telling the formats apart by their content."""
 
-import json
 import re
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from egressguard.review.init.draft import Draft
 
 _SQUID = re.compile(r"^[ \t]*(?:acl|http_access|http_port|include)[ \t]+\S", re.M | re.I)
 _NOT_YAML = re.compile(r"^[ \t]*(?://|```).*", re.M)
-_SURROGATE_PAIR = re.compile(r"(?<!\\)\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}")
 _STRUCTURED = re.compile(
     r"^[ \t]*(?:\{|[\"']?(?:version|services|default|global_\w+|network|sandbox|allow)[\"']? *:(?:\s|$))",
     re.M | re.I,
@@ -22,7 +20,7 @@ _STRUCTURED = re.compile(
 
 def _as_yaml(text: str) -> str:
     """Without what JSON files and pasted text hold, and YAML does not take. Line numbers stay."""
-    return _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), _NOT_YAML.sub("", text))
+    return _NOT_YAML.sub("", text)
 
 
 def convert(path: Path) -> Draft:
