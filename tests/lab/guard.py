@@ -37,7 +37,7 @@ class Guard:
         self.port = network.free_port()
         self.admin_port = network.free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.policy_file = Path(flags.pop("policy_file", folder / "policy" / "policy.yaml"))
+        self.policy_file = flags.pop("policy_file", folder / "policy" / "policy.yaml")
         self.script = flags.pop("script", ROOT / "addons" / "guard.py")
         self.flags = {
             "policy": self.policy_file,
@@ -50,7 +50,7 @@ class Guard:
         self.bundle = Path(self.flags["state"]) / "public" / "bundle.pem"
         self._output = folder / "output.txt"
         self._command = [*wrapper, *self._arguments(), *extra]
-        self._environment = clean_environment(folder, **(env or {}))
+        self._environment = clean_environment(folder, PYTHONUNBUFFERED=1, **(env or {}))
         self._sockets = []
         self.process = None
         if policy is not None:

@@ -1,0 +1,85 @@
+import asyncio
+import gzip
+import json
+import multiprocessing
+
+from egressguard.audit import archive
+from egressguard.audit.record import event_record
+from egressguard.audit.writer import DecisionLog, encode
+
+
+def all_records(path):
+    files = [*archive.rotated_files(path), path]
+    contents = (gzip.decompress(f.read_bytes()) if f.suffix == ".gz" else f.read_bytes() for f in files)
+    return [json.loads(line) for content in contents for line in content.splitlines()]
+
+
+def test_a_line_is_printable_ascii_whatever_a_client_sent():
+    text = "\x1b[2J\x7f\x9b\u202e\n\udcff é"
+    for sample in (text, *text):
+        line = encode({"asked": sample})
+        assert line.decode("ascii").removesuffix("\n").isprintable()
+        assert json.loads(line) == {"asked": sample}
+
+
+def test_a_torn_last_line_does_not_swallow_the_next_record(tmp_path):
+    path = tmp_path / "log"
+    path.write_bytes(b'{"v":1,"ti')
+    assert DecisionLog(path, 10**6, None).write({"n": 1})
+    assert path.read_bytes() == b'{"v":1,"ti\n{"n":1}\n'
+
+
+def test_records_follow_the_path_when_the_file_is_moved_or_deleted(tmp_path):
+    path = tmp_path / "log"
+    log = DecisionLog(path, 10**6, None)
+    for number, change in enumerate([lambda: path.rename(tmp_path / "log.1"), path.unlink]):
+        change()
+        log.write({"n": number})
+        assert all_records(path) == [{"n": number}]
+
+
+def test_past_the_budget_the_oldest_file_goes_and_a_record_says_which(tmp_path):
+    path = tmp_path / "log"
+    log = DecisionLog(path, 1000, 1500)
+    for number in range(400):
+        log.write({"n": number, "noise": hash(str(number))})
+    oldest = archive.rotated_files(path)[0].name
+    asyncio.run(log.tidy())
+    records = all_records(path)
+    numbers = [record["n"] for record in records if "n" in record]
+    assert numbers == list(range(numbers[0], 400)) and numbers[0] > 0
+    assert next(record for record in records if record.get("event") == "log")["file"] == f"{oldest}.gz"
+
+
+def write_and_tidy(path, writer):
+    log = DecisionLog(path, 20_000, None)
+    for number in range(3000):
+        assert log.write(event_record("test", writer=writer, n=number))
+        if number % 200 == 0:
+            asyncio.run(log.tidy())
+
+
+def test_several_guards_share_a_file_through_rotation_and_lose_nothing(tmp_path):
+    path = tmp_path / "log"
+    context = multiprocessing.get_context("spawn")
+    writers = [context.Process(target=write_and_tidy, args=(path, writer)) for writer in range(3)]
+    for process in writers:
+        process.start()
+    for process in writers:
+        process.join()
+    assert [process.exitcode for process in writers] == [0, 0, 0]
+    assert sorted((r["writer"], r["n"]) for r in all_records(path)) == [
+        (w, n) for w in range(3) for n in range(3000)
+    ]
+    assert any(file.suffix == ".gz" for file in archive.rotated_files(path))
+
+
+def test_links_planted_beside_the_log_are_not_followed(tmp_path):
+    path, secret = tmp_path / "log", tmp_path / "secret"
+    secret.write_text("key")
+    (tmp_path / "log.20200101T000000.000000Z").symlink_to(secret)
+    (tmp_path / "log.20210101T000000.000000Z").write_text("{}\n")
+    (tmp_path / ".log.20210101T000000.000000Z.partial").symlink_to(secret)
+    assert archive.compress(path)
+    assert secret.read_text() == "key"
+    assert [gzip.decompress(file.read_bytes()) for file in tmp_path.glob("*.gz")] == [b"{}\n"]

@@ -1,0 +1,149 @@
+"""An exception in any step of the decision, any layer or any hook ends in a refusal."""
+
+import shutil
+import socket
+from contextlib import contextmanager
+from http.client import HTTPException
+
+import pytest
+
+from tests.lab import saboteur, wire
+from tests.lab.guard import CARRIERS
+from tests.lab.lab import HELLO
+
+POLICY = """
+allow:
+  - "*.example.com"
+  - {host: "*.read.test", methods: [GET], paths: ["/**"], upload_limit: 1GB/day}
+  - {host: key.test, credential: {from_env: KEY}}
+deny: [unrelated.test]
+"""
+# Before any dial, for tunnels and plain requests alike.
+DECISION_STEPS = [
+    "gate.gate:identify",
+    "gate.seats:Seats.take",
+    "proxy.head:HeadBuffer.feed",
+    "proxy.head:_read_fields",
+    "proxy.requests:read_authority",
+    "gate.gate:judge_name",
+    "policy.decision:_denial",
+    "policy.index:HostIndex.covering",
+    "gate.resolver:Resolver.known",
+    "gate.resolver:Resolver.look_up",
+    "gate.resolver:Resolver._ask",
+    "gate.resolver:Resolver._conclude",
+    "gate.gate:judge_addresses",
+    "policy.decision:classify",
+    "policy.decision:_unlocks",
+    "gate.meters:Meters.of",
+    "gate.recorder:decision_record",
+    "audit.writer:encode",
+    "audit.writer:DecisionLog.write",
+    "audit.metrics:Metrics.count_decision",
+    "gate.dialler:Race.start_next",
+    "gate.dialler:address_text",
+]
+# After the dial, each with a URL that meets it.
+CARRIER_STEPS = [
+    ("proxy.opening:Opening.__init__", "https://a.example.com/"),
+    ("proxy.opening:Opening.feed", "https://a.example.com/"),
+    ("proxy.client_hello:HelloReader.read", "https://a.example.com/"),
+    ("proxy.opening:Opening._check_names", "https://a.example.com/"),
+    ("mitm.http:HttpLayer.__init__", "http://a.example.com/"),
+    ("mitm.http:HttpLayer._handle_event", "http://a.example.com/"),
+    ("mitm.http:HttpLayer._handle_event", "https://a.read.test/"),
+    ("mitm.session:Session.__init__", "http://a.example.com/"),
+    ("mitm.session:Session.__init__", "https://a.read.test/"),
+    ("mitm.session:Session._send", "http://a.example.com/"),
+    ("proxy.requests:_names", "http://a.example.com/"),
+    ("proxy.forwarding:request_head", "http://a.example.com/"),
+    ("mitm.decryption:Decryption.to_client", "https://a.read.test/"),
+    ("mitm.decryption:Decryption.to_origin", "https://a.read.test/"),
+    ("mitm.tls:OriginTls.start_handshake", "https://a.read.test/"),
+    ("policy.decision:path_allowed", "https://a.read.test/"),
+    ("gate.meters:Meter.take", "https://a.read.test/"),
+    ("mitm.http:header_value", "https://key.test/"),
+]
+HOOK_STEPS = [
+    "mitm.addon:GuardAddon.client_connected",
+    "mitm.addon:GuardAddon.next_layer",
+    "mitm.addon:GuardAddon.server_connect",
+    "mitm.addon:GuardAddon.running",
+    "mitm.addon:GuardAddon._take_socket",
+    "mitm.addon:caller_at",
+    "mitm.engine:Engine.carry_connection",
+]
+
+
+@pytest.fixture(scope="module", params=CARRIERS)
+def guard(request, start_module_guard, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saboteur")
+    shutil.copy(saboteur.__file__, folder / "sitecustomize.py")
+    env = {"PYTHONPATH": folder, "SABOTEUR_SOCKET": request.param, "KEY": "k"}
+    return start_module_guard(POLICY, request.param, env=env)
+
+
+@contextmanager
+def broken(guard, step):
+    with socket.socket(socket.AF_UNIX) as control:
+        control.connect(f"\0{guard.carrier}")
+        control.sendall(f"egressguard.{step}\n".encode())
+        assert wire.read_until(control, b"\n") == b"broken\n"
+        try:
+            yield
+        finally:
+            control.sendall(b"\n")
+            wire.read_until(control, b"\n")
+
+
+def attempt(guard, url):
+    """The status, or None where the connection was cut. Hanging is an error."""
+    try:
+        return guard.fetch(url).status
+    except TimeoutError:
+        raise
+    except (OSError, HTTPException):
+        return None
+
+
+def recovers(guard, url):
+    guard.close_sockets()
+    wire.wait_for(lambda: guard.metric("egressguard_open_connections") == 0, what="every seat to be free")
+    return guard.fetch(url).body == HELLO
+
+
+@pytest.mark.parametrize("step", DECISION_STEPS)
+def test_a_fault_in_the_decision_is_a_503_and_nothing_is_dialled(guard, lab, name, step):
+    with broken(guard, step):
+        assert guard.connect(f"{name}:443").outcome == (503, "internal_error")
+        assert guard.fetch(f"http://{name}/").outcome == (503, "internal_error")
+        assert guard.fetch("http://bad.test/").status in (403, 503)
+    assert lab.origin.connections == []
+    assert recovers(guard, f"https://{name}/")
+
+
+@pytest.mark.parametrize(("step", "url"), CARRIER_STEPS)
+def test_a_fault_in_a_carrier_lets_no_request_through(guard, lab, step, url):
+    before = len(guard.records(reason="internal_error"))
+    with broken(guard, step):
+        assert attempt(guard, url) in (503, None)
+    assert lab.origin.requests == []
+    assert len(guard.records(reason="internal_error")) == before + 1
+    assert recovers(guard, url)
+
+
+@pytest.mark.parametrize("guard", ["mitmdump"], indirect=True)
+@pytest.mark.parametrize("step", HOOK_STEPS)
+def test_a_hook_that_raises_does_not_leave_mitmdump_an_open_proxy(guard, lab, step):
+    with broken(guard, step):
+        assert attempt(guard, "http://bad.test/") in (403, 503, None)
+        assert attempt(guard, "https://bad.test/") in (403, 503, None)
+    assert (lab.origin.connections, lab.dns.queries) == ([], [])
+    assert recovers(guard, "https://a.example.com/")
+
+
+def test_a_fault_while_rechecking_closes_the_connection(guard, lab):
+    sock = guard.tls("a.example.com:443")
+    with broken(guard, "gate.gate:judge_name"):
+        guard.set_policy(POLICY + "# edited\n")
+        assert wire.read_to_end(sock) == b""
