@@ -1,61 +1,65 @@
 """Lines of the decision log as typed records. Fields and events that we do not know are passed over."""
 
 import json
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
+# Summaries keep some records, so their size must have a bound. What is longer is clipped.
+_LONGEST_TEXT = 2048
+_LONGEST_LIST = 64
+
+Text = Annotated[str, Meta(max_length=_LONGEST_TEXT)]
+Texts = Annotated[tuple[Text, ...], Meta(max_length=_LONGEST_LIST)]
 Time = Annotated[datetime, Meta(tz=True)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 
 
 class DecisionRecord(Struct, tag_field="event", tag="decision", gc=False):
     time: Time
-    decision: str
-    id: str | None = None
-    reason: str | None = None
-    client: str | None = None
-    peer: str | None = None
-    method: str | None = None
-    asked: str | None = None
-    host: str | None = None
+    decision: Text
+    id: Text | None = None
+    reason: Text | None = None
+    client: Text | None = None
+    peer: Text | None = None
+    method: Text | None = None
+    asked: Text | None = None
+    host: Text | None = None
     port: Annotated[int, Meta(ge=0, le=65535)] | None = None
-    path: str | None = None
-    addresses: tuple[str, ...] | None = None
-    address_class: str | None = None
-    rule: str | None = None
-    policy: str | None = None
-    detail: str | None = None
+    path: Text | None = None
+    addresses: Texts | None = None
+    address_class: Text | None = None
+    rule: Text | None = None
+    policy: Text | None = None
+    detail: Text | None = None
 
 
 class CloseRecord(Struct, tag_field="event", tag="close", gc=False):
     time: Time
-    id: str
+    id: Text
     bytes_up: Count
     bytes_down: Count
 
 
 class LoadRecord(Struct, tag_field="event", tag="policy", gc=False):
     time: Time
-    result: str | None = None
-    policy: str | None = None
-    file: str | None = None
-    mode: str | None = None
+    result: Text | None = None
+    policy: Text | None = None
+    file: Text | None = None
+    mode: Text | None = None
     entries: Count | None = None
-    errors: tuple[str, ...] | None = None
+    errors: Texts | None = None
 
 
 LogRecord = DecisionRecord | CloseRecord | LoadRecord
 
 _EVENTS = ("decision", "close", "policy")
-_decode = msgspec.json.Decoder(LogRecord).decode
+_DECODER = msgspec.json.Decoder(LogRecord)
 # A quote inside a JSON string is escaped, so no text from a client can hold this.
 _RECORD_START = b'{"v":'
-# Summaries keep some records, so their size must have a bound.
-_LONGEST_TEXT = 2048
-_LONGEST_LIST = 64
 _BAD = (ValueError, msgspec.DecodeError, RecursionError)
 
 
@@ -72,13 +76,11 @@ class Parser:
     def __init__(self) -> None:
         self.bad_lines = 0
 
-    def parse(self, lines: list[bytes]) -> list[LogRecord]:
-        if max(map(len, lines), default=0) < _LONGEST_TEXT:
-            try:
-                return list(map(_decode, lines))
-            except _BAD:
-                pass
-        return [record for line in lines if line.strip() for record in self._salvage(line)]
+    def parse(self, lines: bytes) -> list[LogRecord]:
+        try:
+            return _DECODER.decode_lines(lines)
+        except _BAD:
+            return [record for line in lines.split(b"\n") if line.strip() for record in self._salvage(line)]
 
     def _salvage(self, line: bytes) -> list[LogRecord]:
         try:
@@ -98,11 +100,8 @@ class Parser:
 
 
 def _read(line: bytes) -> list[LogRecord]:
-    if len(line) < _LONGEST_TEXT:
-        try:
-            return [_decode(line)]
-        except _BAD:
-            pass
+    with suppress(*_BAD):
+        return [_DECODER.decode(line)]
     # This reader takes a lone surrogate or a stray byte, neither of which may make a record vanish.
     fields = json.loads(line.decode("utf-8-sig", "replace"))
     if not isinstance(fields, dict) or not isinstance(fields.get("event"), str):
@@ -116,5 +115,5 @@ def _clipped(value: Any) -> Any:
     if isinstance(value, list):
         return [_clipped(each) for each in value[:_LONGEST_LIST]]
     return (
-        value[:_LONGEST_TEXT].encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+        value.encode(errors="backslashreplace").decode()[:_LONGEST_TEXT] if isinstance(value, str) else value
     )

@@ -173,16 +173,16 @@ class LogReader:
         self._older = unread
 
     def _take(self, chunk: bytes) -> Batches:
-        *lines, rest = (self._rest + chunk).split(b"\n")
+        lines, _, rest = (self._rest + chunk).rpartition(b"\n")
         # Only the end of an endless line is kept: a whole record may follow the zeros that a crash left.
         self._rest = rest[-_LONGEST_LINE:]
         yield from self._parsed(lines)
 
     def _end_of_file(self) -> Batches:
         rest, self._rest = self._rest, b""
-        yield from self._parsed([rest])
+        yield from self._parsed(rest)
 
-    def _parsed(self, lines: list[bytes]) -> Batches:
+    def _parsed(self, lines: bytes) -> Batches:
         if records := self._parser.parse(lines):
             yield records
 

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from egressguard.audit.parsing import stamp
+from egressguard.audit.parsing import DecisionRecord, stamp
 from egressguard.audit.reader import LogReader
 from egressguard.policy.text import printable
 from egressguard.review.advice import Advice, advise
@@ -12,7 +12,7 @@ from egressguard.review.concern import concern
 from egressguard.review.display import listed, safe, shortened, target
 from egressguard.review.grouping import OVERFLOW_NOTE, reading_notes
 from egressguard.review.policy_panel import policy_file_facts
-from egressguard.review.replay import Judge
+from egressguard.review.replay import Judge, is_raw
 from egressguard.review.summary import Summary
 from egressguard.review.table import Row
 
@@ -30,9 +30,10 @@ def snapshot(summary: Summary, judge: Judge | None, now: float, notes: list[str]
         "refused": (summary.refused, 1000),
         "failed": (summary.failed, 200),
     }
-    rows = [
-        _row(name, row, judge) for name, (table, limit) in sections.items() for row in table.foremost(limit)
-    ]
+    chosen = [(name, row) for name, (table, limit) in sections.items() for row in table.foremost(limit)]
+    # Report mode logs a raw tunnel twice. Both rows need the command that has `--protocol tcp`.
+    raw = {_destination(row): row.record for _, row in chosen if is_raw(row.record)}
+    rows = [_row(name, row, judge, raw.get(_destination(row))) for name, row in chosen]
     notes = [*notes, *([OVERFLOW_NOTE] if summary.overflowed else [])]
     if left_out := sum(1 for table, _ in sections.values() for _ in table) - len(rows):
         notes.append(f"{left_out:,} rarer and older rows are left out. `egressguard log` lists them.")
@@ -54,16 +55,21 @@ def _text(value: object) -> str | None:
     return None if value is None else safe(value)
 
 
-def _row(section: str, row: Row, judge: Judge | None) -> dict[str, Any]:
+def _destination(row: Row) -> tuple[object, ...]:
+    return row.host, row.port, row.record.client, row.record.decision == "would_deny"
+
+
+def _row(section: str, row: Row, judge: Judge | None, raw: DecisionRecord | None) -> dict[str, Any]:
     record = row.record
-    verdict = judge.verdict(record) if judge and not row.folded else None
+    cause = raw if raw and record.decision == "would_deny" else record
+    verdict = judge.verdict(cause) if judge and not row.folded else None
     allowed_now = bool(verdict and verdict.passes)
     if row.folded:
         advice = Advice(
             note="Too many distinct names or ports to list. That may be a scan, or data in names."
         )
     else:
-        advice = Advice() if allowed_now else advise(record, verdict, judge.policy if judge else None)
+        advice = Advice() if allowed_now else advise(cause, verdict, judge.policy if judge else None)
     facts = (
         record.path and f"{record.method} {record.path}",
         record.asked and record.asked != record.host and f"asked as {record.asked}",
@@ -83,7 +89,7 @@ def _row(section: str, row: Row, judge: Judge | None) -> dict[str, Any]:
         "count": row.count,
         "first": stamp(row.first),
         "last": stamp(row.last),
-        "sample": " \N{MIDDLE DOT} ".join(shortened(safe(fact), 160) for fact in facts if fact),
+        "sample": "\n".join(shortened(safe(fact), 160) for fact in facts if fact),
         "command": advice.command,
         "note": _text(advice.note),
         "allowedNow": allowed_now,

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import islice
 from operator import attrgetter
 
@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from egressguard.audit.parsing import CloseRecord, DecisionRecord, LoadRecord, LogRecord
 from egressguard.review.concern import METADATA, TELLING_NAMES, concern
 from egressguard.review.table import Row, Table
-from egressguard.review.timeline import FINEST, Timeline
+from egressguard.review.timeline import Timeline, step_around
 
+_EPOCH = datetime.fromtimestamp(0, UTC)
 _HARMLESS = (None, "public")
 # Far more than a guard has open at once. A guard that is killed leaves connections without a close record.
 _MOST_OPEN = 60_000
@@ -93,6 +94,7 @@ class Summary:
         """Runs for each of millions of records, so it calls little."""
         passes = self.wanted.passes if self._filtered else None
         connections, slots = self._open, self.timeline.slots
+        step, step_from, step_to = step_around(_EPOCH)
         for record in records:
             if type(record) is DecisionRecord:
                 decision, reason, host = record.decision, record.reason, record.host
@@ -112,7 +114,9 @@ class Summary:
                 ):
                     table = self.metadata if kind == METADATA else self.internal
                 table.add(key, record)
-                slots[record.time.timestamp() // FINEST * FINEST, decision, reason, record.client] += 1
+                if not step_from <= record.time < step_to:
+                    step, step_from, step_to = step_around(record.time)
+                slots[step, decision, reason, record.client] += 1
             elif type(record) is CloseRecord:
                 opened = connections.pop(record.id, None) or DecisionRecord(record.time, "allow")
                 if not passes or passes(replace(opened, time=record.time)):

@@ -1,6 +1,6 @@
 """Counts by host in bounded memory, however many names an agent makes up."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from operator import attrgetter
@@ -39,14 +39,13 @@ class Row:
         port: int | None = self.key[1]
         return port
 
-    def absorb(self, other: "Row") -> None:
-        self.count += other.count
-        self.bytes_up += other.bytes_up
-        self.bytes_down += other.bytes_down
-        if other.first < self.first:
-            self.first = other.first
-        if other.last > self.last:
-            self.last, self.record = other.last, other.record
+    def absorb(self, others: "list[Row]") -> None:
+        self.count += sum([row.count for row in others])
+        self.bytes_up += sum([row.bytes_up for row in others])
+        self.bytes_down += sum([row.bytes_down for row in others])
+        self.first = min(self.first, *[row.first for row in others])
+        latest = max(self, *others, key=attrgetter("last"))
+        self.last, self.record = latest.last, latest.record
 
 
 def family(host: str | None) -> str | None:
@@ -111,14 +110,17 @@ class Table:
         floods = {name for name, size in Counter(families).items() if size >= _CROWD}
         if len(self._floods) < self._size // 10:
             self._floods |= floods
-        kept: dict[Key, Row] = {}
-        for position, (row, name) in enumerate(zip(rows, families, strict=True)):
-            flooded = name in floods
-            if (position < _CROWD // 10 or not flooded) and len(kept) < self._size // 2:
-                kept[row.key] = row
+        kept: list[Row] = []
+        leaving: defaultdict[Key, list[Row]] = defaultdict(list)
+        room = self._size // 3
+        for row, name in zip(rows, families, strict=True):
+            if len(kept) < room and (name not in floods or len(kept) < _CROWD // 10):
+                kept.append(row)
             else:
-                self._fold(name if flooded else OTHER_HOSTS, row.key, row.record).absorb(row)
-        self._rows = kept
+                leaving[name if name in floods else OTHER_HOSTS, row.key[2:]].append(row)
+        for (name, _), alike in leaving.items():
+            self._fold(name, alike[0].key, alike[0].record).absorb(alike)
+        self._rows = {row.key: row for row in kept}
 
     def foremost(self, limit: int) -> list[Row]:
         """The heaviest rows and the latest ones. No one domain takes more than a tenth of the places."""

@@ -1,6 +1,7 @@
 """Refusals over time, in steps of ten seconds while they are recent and more coarsely as they age."""
 
 from collections import Counter, defaultdict
+from datetime import MAXYEAR, datetime, timedelta
 from typing import Any
 
 # The start of a step, the decision, the reason and the client.
@@ -13,6 +14,13 @@ _STEPS = [FINEST, 30, *(60 * minutes for minutes in (1, 2, 5, 10, 20, 30, 60, 12
 _MOST_SLOTS = 20_000
 _MOST_BARS = 72
 _SHORTEST_SPAN = 300
+
+
+def step_around(time: datetime) -> tuple[float, datetime, datetime]:
+    """The start of the finest step in seconds, and a stretch of time that lies inside that step."""
+    second = time.timestamp()
+    start = second // FINEST * FINEST
+    return start, time, time + timedelta(seconds=start + FINEST - second) if time.year < MAXYEAR else time
 
 
 class Timeline:

@@ -47,7 +47,7 @@ class Watcher:
     def answer(self, question: dict[str, Any]) -> Snapshot:
         if question["log"] is None:
             self._summary = Summary()
-            self._summary.add(Parser().parse([encode(record) for record in question["records"]]))
+            self._summary.add(Parser().parse(b"".join(map(encode, question["records"]))))
             notes = [_NO_FILE]
         else:
             notes = self._catch_up(Path(question["log"]))

@@ -123,7 +123,7 @@ def test_a_log_as_other_tools_save_it(log, save):
 @given(st.integers(0, 400), st.integers(0, 20), st.binary(max_size=8))
 def test_no_mutation_crashes_the_parser_or_costs_the_next_record(at, removed, added):
     line = SAMPLE.read_bytes().splitlines()[1]
-    records = Parser().parse([line[:at] + added + line[at + removed :], named("next")])
+    records = Parser().parse(line[:at] + added + line[at + removed :] + b"\n" + named("next"))
     assert records[-1].host == "next"
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import signal
+import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -11,7 +12,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.lab import network, wire
-from tests.lab.programs import need
+from tests.lab.programs import need, run
 from tests.review import scene
 from tests.review.logs import HOSTILE, SAMPLE, hostile_records, invoke, refusal, write_log
 
@@ -83,6 +84,17 @@ def test_only_the_page_needs_the_token_and_nothing_starts_without_it(guard):
     with wire.connect(guard.admin_port) as sock:
         target = f"/?{urlsplit(scene.review_url(guard)).query}"
         assert wire.ask(sock, "POST", target, "localhost", body=b"").status == 405
+
+
+def test_serve_loads_no_reader_until_the_page_is_opened():
+    code = "import sys, egressguard.cli.serving; print(*sys.modules)"
+    loaded = run(sys.executable, "-c", code, env=None).stdout.split()
+    ours = {
+        name
+        for name in loaded
+        if name.startswith(("egressguard.review.", "msgspec", "egressguard.audit.reader"))
+    }
+    assert ours == {"egressguard.review.door", "egressguard.review.concern"}
 
 
 def test_live_from_a_refusal_to_the_copied_command_to_a_yes_by_keyboard(guard, lab, visit):
@@ -159,7 +171,8 @@ def test_a_saved_page_filters_and_searches_with_no_network(visit, saved):
     page.get_by_label("Reason").select_option("")
     page.get_by_label("Search").fill("QUEUE 7000")
     page.get_by_label("Commands allow").select_option("")
-    assert "allow queue.example.com:7000 --protocol tcp --policy" in page.locator("#refused").inner_text()
+    (command,) = set(page.locator("#refused .command code").all_text_contents())
+    assert command.startswith("egressguard allow queue.example.com:7000 --protocol tcp --policy ")
 
 
 def test_hostile_text_stays_text_on_a_narrow_dark_screen(visit, saved, tmp_path):
@@ -173,9 +186,10 @@ def test_hostile_text_stays_text_on_a_narrow_dark_screen(visit, saved, tmp_path)
     page.locator("#uploads .more").click()
     text = page.locator("body").inner_text()
     assert all(hostile in text for hostile in HOSTILE[:3])
-    assert text.replace("\N{MIDDLE DOT}", "").isascii()
+    assert text.isascii()
     assert page.evaluate("[window.pwned, document.images.length, document.scripts.length]") == [None, 0, 2]
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert page.locator("#refused td.c-seen").first.bounding_box()["width"] > 100
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(14, 17, 22)"
     commands = set(page.locator(".command code").all_text_contents())
     targets = ["a.test:443", "a.test:443 --client default", "__proto__:443", "'[2a00:11::1]:443'"]
