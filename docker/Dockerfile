@@ -11,8 +11,10 @@ RUN python3 -m venv /opt/egressguard \
 
 FROM ${BASE}
 COPY --from=build /opt/egressguard /opt/egressguard
-# A new named volume takes its owner from the folder that it covers.
-RUN install -d -o 10001 -g 10001 -m 755 /run/egressguard /var/lib/egressguard/public \
+# A new named volume takes its owner and contents from the folder that it covers. bin and trust are
+# mount points for a sandbox that has the socket's volume read-only.
+RUN install -d -o 10001 -g 10001 -m 755 /run/egressguard /run/egressguard/bin /run/egressguard/trust \
+        /var/lib/egressguard/public \
     && install -d -o 10001 -g 10001 -m 750 /var/lib/egressguard /var/log/egressguard
 ENV PATH=/opt/egressguard/bin:$PATH \
     EGRESSGUARD_POLICY=/etc/egressguard/policy.yaml \

@@ -60,9 +60,11 @@ def test_an_edit_of_the_policy_outside_applies(stack):
 
 
 def test_verify_passes(stack):
-    result = stack.inside("agent", "/run/egressguard/bin/verify", "--allowed", ALLOWED)
+    result = stack.inside("agent", "/run/egressguard/bin/verify", "--json", "--allowed", ALLOWED)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "pass" in result.stdout.lower()
+    statuses = {finding["name"]: finding["status"] for finding in json.loads(result.stdout)["findings"]}
+    for name in ("host sockets", "unlisted name", "allowed URL", "forged Host", "IPv4 routes", "DNS"):
+        assert statuses[name] == "pass", name
 
 
 def test_ssh_s_proxy_command_runs_in_the_agent_s_own_image(stack):

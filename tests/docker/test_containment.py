@@ -114,12 +114,12 @@ def test_plain_docker_run_with_the_relay_inside_the_agent(stack):
     name = stack.engine.name
     options = (
         *("--rm", "--network=none", f"--env-file={stack.folder}/agent.env"),
-        *(f"--volume={name}_socket:/run/socket:ro", f"--volume={name}_tools:/run/egressguard/bin:ro"),
+        *(f"--volume={name}_socket:/run/egressguard:ro", f"--volume={name}_tools:/run/egressguard/bin:ro"),
         f"--volume={name}_trust:/run/egressguard/trust:ro",
         *("--user=1000:1000", "--group-add=10001"),
     )
     script = """
-        /run/egressguard/bin/relay --socket /run/socket/proxy.sock &
+        /run/egressguard/bin/relay &
         curl --silent --retry 6 --retry-connrefused https://allowed.lab.test/
     """
     assert docker("run", *options, stack.engine.base, "sh", "-c", script).stdout == world.HELLO
