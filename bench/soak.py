@@ -36,6 +36,10 @@ class Soak:
     def __init__(self, lab: Lab, guard: Guard, seed: int) -> None:
         self._lab = lab
         self._guard = guard
+        self._mix = dict(MIX)
+        # Only `serve` speaks SOCKS5.
+        if guard.carrier != "serve":
+            del self._mix[soak_traffic.socks5]
         # One root for each host, so that TLS fails if the guard decrypts the wrong one.
         roots = {
             "plain.test": lab.pki.client_context(),
@@ -61,7 +65,7 @@ class Soak:
     def _work(self, client: Client, deadline: float) -> Counter[str]:
         done: Counter[str] = Counter()
         while time.monotonic() < deadline and self._guard.process.poll() is None:
-            (kind,) = client.chance.choices(list(MIX), list(MIX.values()))
+            (kind,) = client.chance.choices(list(self._mix), list(self._mix.values()))
             try:
                 with client.sockets:
                     kind(client)
@@ -127,8 +131,8 @@ class Soak:
         faults = "; ".join(f"{count} of {fault}" for fault, count in Counter(self._faults).most_common(8))
         summary = f"{self._done.total():,} exchanges, {verified / 1e6:,.0f} MB"
         yield Check("every answer is right and every hash intact", not faults, faults or summary)
-        kinds = ", ".join(f"{kind.__name__} {self._done[kind.__name__]:,}" for kind in MIX)
-        yield Check("every kind of traffic ran", len(self._done) == len(MIX), kinds)
+        kinds = ", ".join(f"{kind.__name__} {self._done[kind.__name__]:,}" for kind in self._mix)
+        yield Check("every kind of traffic ran", len(self._done) == len(self._mix), kinds)
         yield from flatness(self._rests)
         refusal_ids = (each for client in clients for each in client.refusal_ids)
         yield from bookkeeping(log_records(guard.log_file), metrics, refusal_ids)

@@ -150,6 +150,7 @@ def socks5(client: Client) -> None:
     sock, code = client.socks("socks.echo.test", ECHO_PORT)
     expect(code, 0, "the SOCKS5 reply")
     client.echo(sock)
+    expect(client.socks(client.new_name("refused.test"), 443)[1], 2, "the SOCKS5 reply")
 
 
 def plain_http(client: Client) -> None:
@@ -175,7 +176,6 @@ def refused_host(client: Client) -> None:
     host = client.new_name("refused.test")
     client.refused(wire.ask(client.connect(), "CONNECT", f"{host}:443", host), "host_not_allowed")
     client.refused(wire.ask(client.connect(), "GET", f"http://{host}/", host), "host_not_allowed")
-    expect(client.socks(host, 443)[1], 2, "the SOCKS5 reply")
 
 
 def refused_inside(client: Client) -> None:
