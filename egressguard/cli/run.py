@@ -166,9 +166,6 @@ def command(
     from egressguard.sandbox.jail.terminal import terminal_streams
 
     log, state = log or default_log(), state or default_state()
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        if signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         with ExitStack() as cleanup:
             check_streams()
@@ -179,6 +176,7 @@ def command(
             if view.writable(real(log)):
                 # The jail could take the log's name between two files, or use up the budget with its own.
                 flags += [f"--log-rotate={_NEVER}", "--log-budget=none"]
+            _clean_up_on_signals()
             # First, as it takes longer than all the rest.
             guard = Guard(listener, flags, variables)
             cleanup.callback(guard.stop)
@@ -205,6 +203,13 @@ def command(
         say(str(error))
         status = CANNOT_BUILD
     sys.exit(status)
+
+
+def _clean_up_on_signals() -> None:
+    """Until the command runs. From then on, signals go to it."""
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
 def _working_directory(expose_home: bool) -> Path:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from egressguard.sandbox.jail.covers import Covers
-from egressguard.sandbox.jail.view import homes, real
+from egressguard.sandbox.jail.view import entries, homes, real
 
 _WORTH_PARSING = re.compile(rb"include|hookspath|worktree", re.IGNORECASE)
 _INCLUDE = re.compile(r"include\.path|includeif\..*\.path", re.DOTALL)
@@ -26,13 +26,6 @@ def _read(path: Path) -> bytes:
 def _pointer(file: Path, prefix: bytes = b"") -> Path | None:
     text = _read(file).removeprefix(prefix).rstrip(b"\r\n")
     return file.parent / os.fsdecode(text) if text and len(text) < 4096 and b"\0" not in text else None
-
-
-def _entries(folder: Path) -> list[Path]:
-    try:
-        return list(folder.iterdir())
-    except OSError:
-        return []
 
 
 class Repositories:
@@ -89,7 +82,7 @@ class Repositories:
         if folder in self._seen:
             return
         self._seen.add(folder)
-        for worktree in _entries(common / "worktrees"):
+        for worktree in entries(common / "worktrees"):
             if real(worktree) not in self._seen and (marker := _pointer(worktree / "gitdir")):
                 self._repository(worktree, marker.parent)
         for module in self._modules(folder / "modules"):
@@ -97,7 +90,7 @@ class Repositories:
 
     def _modules(self, folder: Path) -> Iterator[Path]:
         """A submodule's name may hold slashes."""
-        for entry in _entries(folder):
+        for entry in entries(folder):
             if os.path.isfile(entry / "HEAD"):
                 yield entry
             elif not os.path.islink(entry):
@@ -108,7 +101,7 @@ class Repositories:
             self._covers.notices.append(f"git takes hooks from {folder}, which stays writable.")
             return
         self._covers.read_only(folder, make=Path.mkdir)
-        for hook in _entries(folder):
+        for hook in entries(folder):
             if os.path.islink(hook) and os.path.isfile(hook):
                 self._covers.read_only(hook)
 

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from egressguard.sandbox.jail.covers import Cover, Covers, Kind
 from egressguard.sandbox.jail.git import Repositories
 from egressguard.sandbox.jail.survey import Survey, hide_private_settings
 from egressguard.sandbox.jail.toolchains import show_toolchains
-from egressguard.sandbox.jail.view import View, real
+from egressguard.sandbox.jail.view import View, entries, real
 
 _make_private_folder = partial(Path.mkdir, mode=0o700)
 _make_log = partial(Path.touch, mode=0o640)
@@ -35,10 +34,8 @@ def is_rotated(name: str, log: Path) -> bool:
     return bool(re.fullmatch(rf"\.?{re.escape(log.name)}\.[0-9]{{8}}T[0-9.]+Z(\.gz|\.partial)?", name))
 
 
-def _neighbours(path: Path) -> list[Path]:
-    with suppress(OSError):
-        return list(path.parent.iterdir())
-    return []
+def rotated_beside(log: Path) -> list[Path]:
+    return [path for path in entries(log.parent) if is_rotated(path.name, log)]
 
 
 class Plan:
@@ -51,13 +48,13 @@ class Plan:
         own_code.show_own_code(view)
         self._files = files
         self._log = real(files.log)
-        self._rotated = [path for path in _neighbours(self._log) if is_rotated(path.name, self._log)]
+        self._rotated = rotated_beside(self._log)
 
         self._cover_read_only_mounts()
         self._cover_code()
         self._cover_guard_files()
         hide_private_settings(covers)
-        hidden = [self._log, *self._rotated, *files.secrets, *_neighbours(files.state / "any")]
+        hidden = [self._log, *self._rotated, *files.secrets, *entries(files.state)]
         single = {real(files.policy): Kind.READ_ONLY} | dict.fromkeys(map(real, hidden), Kind.HIDDEN)
         survey = Survey(covers, own_code.libraries(), single)
         self.sockets = survey.sockets
@@ -79,6 +76,12 @@ class Plan:
                 covers.read_only(path)
         for path in (*own_code.programs(), *own_code.libraries()):
             covers.read_only(path)
+            for shared in filter(view.writable, view.asked):
+                if shared.is_relative_to(real(path)):
+                    raise JailError(
+                        f"{path} holds the guard's code and must be read-only, so {shared} cannot be "
+                        "writable. Work elsewhere, or install egressguard apart from this project."
+                    )
         for path in map(real, own_code.callers_search_path()):
             if view.writable(path) and covers.kind(path) is Kind.PINNED:
                 covers.notices.append(
@@ -89,13 +92,15 @@ class Plan:
     def _cover_guard_files(self) -> None:
         covers, view, files = self.covers, self.view, self._files
         covers.hide(files.state, make=_make_private_folder)
+        for path in filter(os.path.isfile, entries(files.state)):
+            if real(path) in view.asked:
+                raise JailError(f"{path} is the guard's own, and cannot be shared with the jail.")
         # The defaults too, even when not in use: another guard may use them, or the next.
         covers.hide(default_state(), make=_make_private_folder)
         if not view.asked_within(real(default_policy().parent)):
             covers.read_only(default_policy().parent, make=_make_private_folder)
-        for path in (default_policy(), files.upstream_ca, system_roots()):
-            if path:
-                covers.read_only(path.absolute())
+        for path in filter(None, (default_policy(), files.upstream_ca, system_roots())):
+            covers.read_only(path.absolute())
 
         policy = real(files.policy)
         ours = {policy, self._log, *self._rotated, real(files.state), *map(real, files.secrets)}
@@ -106,7 +111,7 @@ class Plan:
         else:
             # A save by rename removes a file's mount, but not its folder's.
             covers.read_only(policy.parent, make=_make_private_folder)
-            if view.writable(policy.parent) and not ours.issuperset(_neighbours(policy)):
+            if view.writable(policy.parent) and not ours.issuperset(entries(policy.parent)):
                 covers.notices.append(f"{policy.parent} holds the policy, so all of it is read-only.")
         covers.read_only(files.policy, live=True)
 
@@ -118,13 +123,10 @@ class Plan:
             covers.hide(path, make=_make_log if is_log else None, live=not is_log)
             if not view.visible(target) or covers.kind(target.parent) is Kind.HIDDEN:
                 continue
-            if not view.asked_within(target.parent) and ours.issuperset(_neighbours(target)):
+            if not view.asked_within(target.parent) and ours.issuperset(entries(target.parent)):
                 covers.hide(target.parent)
             elif is_log:
                 covers.logs.add(target)
-                for rotated in self._rotated:
-                    if not rotated.is_symlink():
-                        covers.hide(rotated)
             else:
                 self._warn_of_loose(target, "read")
 

@@ -66,10 +66,11 @@ class Session:
             self._errors = self._jail.stderr
             cleanup.callback(self._end_jail)
             message, handles, _, _ = socket.recv_fds(self._control, 1, 3)
+            # First, since a guard that gives up takes its socket along, and bubblewrap then fails too.
+            self._guard.wait_until_ready()
             if message != first.BUILT:
                 said = self._errors.read().decode(errors="replace").strip()
                 raise JailError(f"the jail cannot be built: {said}\n{mend(bubblewrap.program)}")
-            self._guard.wait_until_ready()
             pid, self._warden = warden.start(
                 self._plan, handles[0], [self._guard.process.pid, self._jail.pid]
             )

@@ -45,6 +45,12 @@ def real(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
+def entries(folder: Path) -> list[Path]:
+    with suppress(OSError):
+        return list(folder.iterdir())
+    return []
+
+
 def way_to(path: Path) -> list[Path]:
     """Every folder, link and file that the kernel passes to reach `path`, each under its real parent."""
     steps, here, ahead, links = [], Path("/"), list(reversed(path.parts[1:])), 0

@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from egressguard.sandbox.jail import EMPTY_FILE, EMPTY_FOLDER, JailError, kernel
 from egressguard.sandbox.jail.covers import Cover, Kind
-from egressguard.sandbox.jail.plan import Plan, is_rotated
+from egressguard.sandbox.jail.plan import Plan, is_rotated, rotated_beside
 from egressguard.sandbox.jail.view import real
 
 READY, NOTICE, FAILED = b"r", b"n", b"f"
@@ -122,6 +122,15 @@ class _Warden:
                     stack.enter_context(suppress(FileNotFoundError))
                 self._mount(path, cover.kind)
         self._hide_sockets([*self._plan.sockets, *self._listed_sockets()])
+        self._hide_rotated_logs()
+
+    def _hide_rotated_logs(self) -> None:
+        """Listed now, as the guard may have compressed one since the plan was made."""
+        for log in self._plan.covers.logs:
+            for path in rotated_beside(log):
+                with suppress(FileNotFoundError):
+                    if stat.S_ISREG(path.lstat().st_mode) and not kernel.is_mount_point(path):
+                        self._mount(path, Kind.HIDDEN)
 
     def _mount(self, path: Path, kind: Kind) -> None:
         target = kernel.open_path(path)
@@ -168,6 +177,7 @@ class _Warden:
             if time.monotonic() >= due:
                 due = time.monotonic() + _TICK_SECONDS
                 changed |= {*self._watched, *covers.forbidden}
+                self._hide_rotated_logs()
                 with suppress(OSError):
                     self._hide_sockets(self._listed_sockets())
             for path in sorted(changed | set(self._saves)):
@@ -175,9 +185,8 @@ class _Warden:
                     self._restore(path, self._watched[path])
                 elif path in covers.forbidden:
                     self._set_aside(path)
-                elif any(path.parent == log.parent and is_rotated(path.name, log) for log in covers.logs):
-                    with suppress(FileNotFoundError):
-                        self._mount(path, Kind.HIDDEN)
+            if any(is_rotated(path.name, log) for log in covers.logs for path in changed):
+                self._hide_rotated_logs()
 
     def _read_events(self) -> set[Path]:
         changed = set()

@@ -1,0 +1,295 @@
+"""What a jail would show and cover, and the runs that are refused before anything starts."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from egressguard.cli.run import command
+from egressguard.sandbox.jail import JailError, bubblewrap, own_code, survey
+from egressguard.sandbox.jail.covers import Covers, Kind
+from egressguard.sandbox.jail.git import Repositories
+from egressguard.sandbox.jail.plan import GuardFiles, Plan
+from egressguard.sandbox.jail.refusals import Refusals
+from egressguard.sandbox.jail.toolchains import show_toolchains
+from egressguard.sandbox.jail.view import Mount, View, way_to
+from tests.sandbox.jail_lab import git, write
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    home = tmp_path / "home"
+    home.mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "RUSTUP_HOME", "JAVA_HOME", "PYTHONPATH"):
+        monkeypatch.delenv(name, raising=False)
+    return home
+
+
+@pytest.fixture
+def work(home, monkeypatch):
+    (home / "project").mkdir()
+    monkeypatch.chdir(home / "project")
+    return home / "project"
+
+
+@pytest.fixture
+def plan(home, work, monkeypatch):
+    # The real libraries take a while to search for hard links.
+    monkeypatch.setattr(own_code, "libraries", lambda: [write(home / "code/module.py").parent])
+
+    def make(*mounts, work=work, **files):
+        usual = {"policy": home / "policy.yaml", "log": home / "log", "state": home / "state"}
+        return Plan(View(work, mounts), GuardFiles(**usual | {"secrets": [], "upstream_ca": None} | files))
+
+    return make
+
+
+def program(path):
+    write(path).chmod(0o755)
+    return path
+
+
+def link(path, target):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(target)
+    return path
+
+
+def view_with_path(monkeypatch, work, *entries):
+    monkeypatch.setenv("PATH", os.pathsep.join(map(str, entries)))
+    view = View(work, [])
+    show_toolchains(view)
+    return view
+
+
+def test_the_way_to_a_file_holds_every_link_and_folder(tmp_path):
+    write(tmp_path / "real/inner/file")
+    link(tmp_path / "first", "second/../inner")
+    link(tmp_path / "second", tmp_path / "real/inner")
+    steps = way_to(tmp_path / "first/file")
+    assert steps[-1] == tmp_path / "real/inner/file"
+    assert {tmp_path / name for name in ("first", "second", "real", "real/inner")} <= set(steps)
+    assert way_to(link(tmp_path / "loop", "loop"))[-1] == tmp_path / "loop"
+
+
+@pytest.mark.parametrize(
+    ("entry", "shown", "absent"),
+    [
+        (".cargo/bin", [".cargo/bin/rustup", ".rustup/toolchains/a"], [".cargo/credentials.toml"]),
+        (".pyenv/shims", [".pyenv/shims/a", ".pyenv/versions/a", ".pyenv/libexec/a"], [".pyenv/cache/a"]),
+        (".nvm/v22/bin", [".nvm/v22/bin/node", ".nvm/v22/lib/a"], [".nvm/v22/etc/npmrc"]),
+        (".local/bin", [".local/bin/a", ".local/lib/a"], [".local/share/keyrings/a", ".local/state/a"]),
+        ("bin", ["bin/a"], ["lib/a", "share/a", ".ssh/a"]),
+        ("", [], ["a"]),
+        ("..", [], ["a"]),
+    ],
+)
+def test_a_toolchain_is_shown_without_its_neighbours(home, work, monkeypatch, entry, shown, absent):
+    for name in (*shown, *absent):
+        write(home / name)
+    view = view_with_path(monkeypatch, work, home / entry)
+    assert [name for name in (*shown, *absent) if view.visible(home / name)] == shown
+    assert not any(view.writable(home / name) for name in shown)
+
+
+def test_links_on_path_are_followed_to_programs_alone(home, work, monkeypatch):
+    tools, share = home / ".local/bin", home / ".local/share"
+    link(tools / "single", program(share / "single/versions/2.0"))
+    link(tools / "pipx", program(share / "pipx/tool/bin/tool"))
+    link(tools / "npm", program(share / "node_modules/tool/cli.js"))
+    link(tools / "key", write(home / ".ssh/key"))
+    needed = [
+        share / "single/versions/2.0",
+        write(share / "pipx/tool/lib/a"),
+        write(share / "node_modules/b/a"),
+    ]
+    private = [home / ".ssh/key", write(share / "single/login.json")]
+    view = view_with_path(monkeypatch, work, tools)
+    assert list(filter(view.visible, needed + private)) == needed
+
+
+def test_links_that_the_jail_could_plant_show_nothing_but_a_python(home, work, monkeypatch):
+    key, script = write(home / ".ssh/key"), program(home / "private/bin/python-deploy")
+    link(work / "node_modules/.bin", key.parent)
+    link(work / "tools/python", script)
+    link(work / ".venv/bin/python", program(home / "pythons/3.13/bin/python3.13"))
+    library = write(home / "pythons/3.13/lib/python3.13/os.py")
+    view = view_with_path(monkeypatch, work, work / "node_modules/.bin", work / "tools")
+    assert list(filter(view.visible, (key, script, library))) == [library]
+    with pytest.raises(JailError, match="a link that the jail can rewrite"):
+        View(work, [Mount(work / "node_modules/.bin", False)])
+
+
+def test_a_folder_of_its_own_is_covered_whole(work, plan):
+    policy = write(work / "a/b/policy.yaml")
+    made = plan(policy=policy, log=work / "logs/log.jsonl")
+    assert {path: cover.kind for path, cover in made.covers.in_order().items() if work in path.parents} == {
+        work / "a": Kind.PINNED,
+        work / "a/b": Kind.READ_ONLY,
+        work / "logs": Kind.HIDDEN,
+    }
+    assert not [notice for notice in made.covers.notices if str(work) in notice]
+
+
+def test_a_shared_folder_is_not_hidden_with_a_secret(work, plan):
+    write(work / "src/main.py")
+    covers = plan(secrets=[write(work / "src/key")]).covers
+    assert (covers.kind(work / "src/key"), covers.kind(work / "src/main.py")) == (Kind.HIDDEN, Kind.PINNED)
+
+
+def test_with_the_home_folder_exposed_the_defaults_are_made_and_covered(home, plan):
+    covers = plan(work=home, policy=home / ".config/egressguard/policy.yaml").covers
+    assert covers.kind(home / ".config/egressguard/policy.yaml") is Kind.READ_ONLY
+    assert covers.kind(home / ".gitconfig") is Kind.READ_ONLY
+    assert covers.kind(home / ".local/state/egressguard/ca-key.pem") is Kind.HIDDEN
+
+
+def test_a_read_only_mount_in_the_working_directory_stays_in_place(work, plan):
+    covers = plan(Mount(write(work / "a/file"), False)).covers
+    assert (covers.paths[work / "a"].kind, covers.paths[work / "a/file"].kind) == (
+        Kind.PINNED,
+        Kind.READ_ONLY,
+    )
+
+
+def test_what_cannot_be_covered_is_refused(home, work, plan):
+    with pytest.raises(JailError, match="must be hidden"):
+        plan(state=work)
+    with pytest.raises(JailError, match="must be read-only"):
+        plan(work=write(home / "code/inner/file").parent)
+    with pytest.raises(JailError, match="cannot be shared"):
+        plan(Mount(write(home / "state/ca-key.pem"), False))
+    with pytest.raises(JailError, match="the jail could write"):
+        plan(policy=work / "policy.yaml")
+
+
+def test_many_hard_links_to_the_guards_code_are_covered_by_folder(home, work, plan):
+    packages = work / ".venv/lib/site-packages"
+    (packages / "shared").mkdir(parents=True)
+    for number in range(101):
+        os.link(write(home / f"code/{number}.py"), packages / f"shared/{number}.py")
+    os.link(home / "code/0.py", packages / "single.py")
+    covers = plan().covers.in_order()
+    assert [path for path in covers if work in path.parents] == [packages / "shared", packages / "single.py"]
+
+
+def test_a_search_that_is_cut_short_says_so(work, plan, monkeypatch):
+    monkeypatch.setattr(survey, "MOST_ENTRIES", 1)
+    write(work / "a/b")
+    assert any("were searched" in notice for notice in plan().covers.notices)
+
+
+def test_a_worktrees_repository_is_not_shown_unasked_and_is_protected_when_asked(home, plan):
+    git(home, "init", "-q", "main")
+    git(home / "main", "commit", "-qm", "first", "--allow-empty")
+    git(home / "main", "config", "extensions.worktreeConfig", "true")
+    git(home / "main", "worktree", "add", "-q", "../second")
+    repository = home / "main/.git"
+    alone = plan(work=home / "second")
+    assert not alone.view.visible(repository)
+    assert any(f"history in {repository}" in notice for notice in alone.covers.notices)
+
+    covers = plan(Mount(repository, True), work=home / "second").covers
+    for name in ("config", "hooks", "config.worktree", "worktrees/second/config.worktree"):
+        assert covers.kind(repository / name) is Kind.READ_ONLY
+    assert covers.kind(repository / "worktrees/second/HEAD") is Kind.PINNED
+
+
+def test_hooks_named_by_the_users_config_or_a_repository_above_are_covered(home, work, plan):
+    git(work, "init", "-q")
+    git(work, "config", "core.hooksPath", "web/hooks")
+    write(home / ".gitconfig", "[core]\nhooksPath = web/mine")
+    covers = plan(work=write(work / "web/file").parent).covers
+    assert {covers.kind(work / "web/hooks"), covers.kind(work / "web/mine")} == {Kind.READ_ONLY}
+
+
+@pytest.mark.parametrize(
+    "config",
+    ["[include]\npath = config", "[include", "[include]\npath = pipe", "[core]\nhooksPath = /dev/null"],
+)
+def test_a_hostile_repository_does_not_stop_the_plan(work, config):
+    write(work / ".git/config", config)
+    os.mkfifo(work / ".git/pipe")
+    covers = Covers(View(work, []))
+    Repositories(covers).protect(work)
+    assert covers.kind(work / ".git/config") is Kind.READ_ONLY
+
+
+def test_the_summary_is_bounded_and_shows_a_clients_text_as_text(tmp_path):
+    refusals = Refusals(tmp_path / "log", "mine")
+    line = '{"peer":"unix:mine","decision":"deny","reason":"invalid_request","host":null,'
+    line += '"asked":"\\u001b[2J%d"}\n'
+    write(tmp_path / "log", "torn unix:mine\n" + "".join(line % number for number in range(3000)))
+    (summary,) = refusals.summary()
+    assert "\\x1b[2J0" in summary
+    assert "\x1b" not in summary
+    assert "2,980  more" in summary
+
+
+def test_apparmor_is_named_where_it_stops_bubblewrap(tmp_path):
+    write(tmp_path / "kernel/apparmor_restrict_unprivileged_userns", "0\n")
+    assert "AppArmor" not in bubblewrap.mend(Path("/opt/bwrap"), tmp_path)
+    write(tmp_path / "kernel/apparmor_restrict_unprivileged_userns", "1\n")
+    assert "profile bwrap /opt/bwrap flags=(unconfined)" in bubblewrap.mend(Path("/opt/bwrap"), tmp_path)
+
+
+def test_a_missing_bubblewrap_is_named(work, monkeypatch):
+    monkeypatch.setattr(View, "program", lambda *_: None)
+    with pytest.raises(JailError, match="install bubblewrap"):
+        bubblewrap.find(View(work, []))
+
+
+@pytest.fixture
+def refused(work, capfd):
+    def invoke(*flags):
+        result = CliRunner().invoke(command, [*flags, "--", "touch", "ran"], catch_exceptions=False)
+        assert not Path("ran").exists()
+        return result.exit_code, result.stderr + capfd.readouterr().err
+
+    return invoke
+
+
+def test_another_system_is_told_what_to_use(refused, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert refused() == (
+        125,
+        "egressguard: the jail needs Linux. Elsewhere, use the Docker set-up or a Linux virtual machine.\n",
+    )
+
+
+@pytest.mark.parametrize("place", ["~", "~/..", "/"])
+def test_the_home_folder_and_those_above_it_need_a_flag(refused, monkeypatch, place):
+    monkeypatch.chdir(os.path.expanduser(place))
+    status, message = refused()
+    assert status == 125
+    assert "--expose-home" in message
+
+
+@pytest.mark.parametrize(
+    ("policy", "flags", "status", "words"),
+    [
+        ("allow: ['*']", [], 2, "policy.yaml:1"),
+        (
+            "allow: [{host: a.test, credential: {from_env: UNSET_KEY}}]",
+            [],
+            2,
+            "UNSET_KEY is empty or not set",
+        ),
+        ("clients: {ci: {from: ['listener:ci']}}", [], 2, "Choose with --client: ci"),
+        ("allow: []", ["--client", "ci"], 2, "no client 'ci'"),
+        ("allow: []", ["--allow", "*"], 2, "--allow"),
+        ("allow: []", ["--log", "-"], 2, "standard output belongs to the command"),
+        ("allow: []", ["--mount", "missing:ro"], 2, "there is nothing at 'missing'"),
+        ("allow: []", ["--mount", "/proc"], 125, "cannot be shared"),
+        ("allow: []", ["--env", "a b"], 2, "not a variable's name"),
+        ("allow: []", ["--limit", "nothing=1"], 2, "--limit"),
+    ],
+)
+def test_bad_input_is_explained(home, refused, policy, flags, status, words):
+    write(home / ".config/egressguard/policy.yaml", policy)
+    got, message = refused(*flags)
+    assert got == status
+    assert words in message
