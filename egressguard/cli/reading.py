@@ -47,8 +47,8 @@ since_option = click.option(
 
 
 def open_log(path: Path | None, since: datetime | None = None) -> LogReader:
-    if path == STANDARD_INPUT and sys.stdin.isatty():
-        fail("the log is to come from standard input, which is a terminal. Pipe it in, or name a file.")
+    if path == STANDARD_INPUT and (not sys.stdin or sys.stdin.isatty()):
+        fail("the log is to come from standard input, but nothing is piped in. Name a file with --log.")
     try:
         return LogReader(path or default_log(), since.timestamp() if since else None)
     except LogError as error:

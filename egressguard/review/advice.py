@@ -24,6 +24,7 @@ SMUGGLED = "The name looks like encoded data, which a look-up alone would carry 
 _WORDS = re.compile(r"[a-z0-9]+")
 _DIGITS = re.compile(r"[0-9]+")
 _VOWELS = re.compile(r"[aeiouy]")
+_OF_A_RESTRICTED_ENTRY = (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED)
 _NO_ENTRY_HELPS: dict[str | None, str] = {
     Reason.HOST_MISMATCH: "The Host header named another host, as in domain fronting. No entry allows that.",
     Reason.SNI_MISMATCH: "TLS named another host or none, as in domain fronting. No entry allows that.",
@@ -83,6 +84,8 @@ def obstacle(record: DecisionRecord, verdict: Verdict | None) -> str | None:
         and (reason in (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED) or is_raw(record))
     ):
         return f"The entry {rule.label} is restricted, and another would get around it. Edit that entry."
+    if record.reason in _OF_A_RESTRICTED_ENTRY and reason not in _OF_A_RESTRICTED_ENTRY:
+        return "A restricted entry refused this, and is gone. A plain entry would allow more than it did."
     if is_raw(record) and record.decision == "deny" and record.port in WEB_PORTS:
         return "The tunnel held neither TLS nor HTTP. `protocol: tcp` here would weaken the check of names."
     if reason not in (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED) and not (

@@ -105,6 +105,7 @@ RAW = {"reason": "protocol_not_allowed", "detail": "the tunnel holds neither TLS
         ([refusal("r.test", 8443, reason="port_not_allowed")], "is restricted"),
         ([refusal("x.limited.test", 8443, reason="port_not_allowed")], "is restricted"),
         ([refusal("open.test", **RAW)], "would weaken"),
+        ([refusal("removed.test", reason="method_not_allowed", method="POST", path="/")], "is gone"),
         ([refusal("old.test")], "has expired"),
         ([refusal("tested.test")], "deny test"),
     ],
