@@ -83,7 +83,7 @@ def _save(rows: Sequence[Row], setting: str) -> Path:
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.option("--rows", "row_names", metavar="A,B", help=f"Only these, of: {', '.join(ROWS)}.")
 @click.option("--only", metavar="A,B", help=f"Beside egressguard only these, of: {', '.join(_PEERS)}.")
-@click.option("--rounds", type=click.IntRange(1, 99), default=7, help="Turns for each proxy in a timed row.")
+@click.option("--rounds", type=click.IntRange(1, 99), default=5, help="Turns for each proxy in a timed row.")
 @click.option("--seconds", type=click.FloatRange(0.1, 60), default=1.0, help="The length of a turn.")
 @click.option("--peer", multiple=True, metavar="NAME=PORT", help="Add a proxy on 127.0.0.1. Needs --start.")
 @click.option(

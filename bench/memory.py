@@ -12,7 +12,7 @@ GIB = 1024**3
 CARRIERS = {"serve": "serve", "mitmdump": "addon"}
 _WAYS = {"tunnel": (OPAQUE, HOST), "plain HTTP": (HTTP, HOST), "decrypted": (TLS, DECRYPTED_HOST)}
 _SPARE_FILES = 128
-_LONGEST_OPENING_SECONDS = 40
+_LONGEST_OPENING_SECONDS = 25
 
 
 def tunnels_that_fit() -> int:
