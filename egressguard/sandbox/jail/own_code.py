@@ -33,7 +33,7 @@ def programs() -> list[Path]:
     """Whole folders, as a `pyvenv.cfg` or `._pth` beside the interpreter would redirect it."""
     interpreter = Path(sys.executable)
     found = [interpreter, interpreter.parent, interpreter.resolve().parent, Path(sys.prefix, "pyvenv.cfg")]
-    if os.path.basename(sys.argv[0]) == "egressguard":
+    if os.path.basename(sys.argv[0]) == "egressguard" and os.path.isfile(sys.argv[0]):
         found += [Path(sys.argv[0]).absolute(), Path(sys.argv[0]).resolve().parent]
     return [path for path in found if os.path.exists(path)]
 
