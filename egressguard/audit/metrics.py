@@ -1,11 +1,18 @@
 """Prometheus metrics. No label holds text that a client chose."""
 
-from collections import Counter
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
-from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.metrics_core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 
 from egressguard.audit.record import Record
@@ -32,22 +39,36 @@ class Snapshot:
     log_writable: bool
 
 
+class Histogram:
+    def __init__(self, name: str, meaning: str) -> None:
+        self._name = name
+        self._meaning = meaning
+        self._counts = [0] * (len(_BUCKETS) + 1)
+        self._sum = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(_BUCKETS, seconds)] += 1
+        self._sum += seconds
+
+    def family(self) -> Metric:
+        bounds = [*(str(float(bound)) for bound in _BUCKETS), "+Inf"]
+        buckets = list(zip(bounds, accumulate(self._counts), strict=True))
+        return HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
+
+
 class Metrics(Collector):
     """Counts in plain dicts, which cost a tenth of the client library's locked counters."""
 
     def __init__(self, snapshot: Callable[[], Snapshot]) -> None:
         self._snapshot = snapshot
-        self._decisions: Counter[tuple[str, str, str, str]] = Counter()
-        self._rules: Counter[str] = Counter()
-        self._bytes: Counter[tuple[str, str]] = Counter()
+        self._decisions: dict[tuple[str, str, str, str], int] = defaultdict(int)
+        self._rules: dict[str, int] = defaultdict(int)
+        self._bytes: dict[tuple[str, str], int] = defaultdict(int)
         self._registry = CollectorRegistry(auto_describe=False)
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
-        self.dns_seconds = self._histogram("egressguard_dns_seconds", "DNS look-ups that missed the cache.")
-        self.connect_seconds = self._histogram("egressguard_connect_seconds", "Dials that succeeded.")
-
-    def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(name, meaning, buckets=_BUCKETS, registry=self._registry)
+        self.dns_seconds = Histogram("egressguard_dns_seconds", "DNS look-ups that missed the cache.")
+        self.connect_seconds = Histogram("egressguard_connect_seconds", "Dials that succeeded.")
 
     def declare(self, clients: Iterable[str]) -> None:
         """Start series at 0: `increase()` misses the first event of a series that appears with it."""
@@ -78,7 +99,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         now = self._snapshot()
-        moved = self._bytes.copy()
+        moved = Counter(self._bytes)
         moved.update(now.in_flight)
         yield _counter(
             "egressguard_decisions",
@@ -91,6 +112,8 @@ class Metrics(Collector):
         yield _counter(
             "egressguard_bytes", "Bytes to and from origins.", ("direction", "client"), moved.items()
         )
+        yield self.dns_seconds.family()
+        yield self.connect_seconds.family()
         yield GaugeMetricFamily("egressguard_open_connections", "Client connections.", now.open_connections)
         info = GaugeMetricFamily("egressguard_policy_info", "The policy in force.", labels=("sha256", "mode"))
         info.add_metric((now.policy_sha256, str(now.mode)), 1)

@@ -16,13 +16,13 @@ _LONGEST_PATH = 512
 
 
 @lru_cache(maxsize=2)
-def _second(second: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+def _millisecond(since_1970: int) -> str:
+    second, millisecond = divmod(since_1970, 1000)
+    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(second))}.{millisecond:03d}Z"
 
 
 def timestamp() -> str:
-    second, millisecond = divmod(time.time_ns() // 1_000_000, 1000)
-    return f"{_second(second)}.{millisecond:03d}Z"
+    return _millisecond(time.time_ns() // 1_000_000)
 
 
 @lru_cache(maxsize=4096)
@@ -59,8 +59,8 @@ def decision_record(
         "time": timestamp(),
         "event": "decision",
         "id": record_id,
-        "decision": verdict.decision,
-        "reason": verdict.reason,
+        "decision": str(verdict.decision),
+        "reason": verdict.reason and str(verdict.reason),
         "client": client,
         "peer": peer,
         "method": request.method if request else method,
@@ -69,7 +69,7 @@ def decision_record(
         "port": request.port if request else None,
         "path": _capped(request.path, _LONGEST_PATH) if request else None,
         "addresses": addresses,
-        "address_class": verdict.address_class,
+        "address_class": verdict.address_class and str(verdict.address_class),
         "rule": verdict.rule.label if verdict.rule else None,
         "policy": policy,
         "detail": detail,

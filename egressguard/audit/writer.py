@@ -1,12 +1,14 @@
 """Appending to the decision log: one whole line a write, safe beside other guards."""
 
 import asyncio
+import errno
 import fcntl
 import json
 import logging
 import os
 import stat
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,13 +19,19 @@ from egressguard.audit.record import Record, event_record
 
 logger = logging.getLogger(__name__)
 
+# How often a busy guard looks whether the file has been moved. Looking costs as much as writing.
+_LOOK_SECONDS = 0.01
+_OPEN_TRIES = 3
+
 
 def encode(record: Record) -> bytes:
     """Always ASCII, so that `tail` shows no direction override or control that a client sent."""
-    with suppress(TypeError):
+    try:
         line = orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)
-        if line.isascii() and b"\x7f" not in line:
+        if line.isascii() and 0x7F not in line:
             return line
+    except TypeError:
+        pass
     return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
 
@@ -40,6 +48,8 @@ class DecisionLog:
         # None for a pipe or a device, which is neither reopened nor rotated.
         self._inode: int | None = None
         self._torn = False
+        self._look_again_at = 0.0
+        self._room = 0
         self._lost = 0
         self._untidy = False
         if path is None:
@@ -64,17 +74,19 @@ class DecisionLog:
         return True
 
     def _append(self, line: bytes) -> None:
-        if self._inode is not None:
+        self._room -= len(line)
+        if self._inode is not None and (self._room < 0 or time.monotonic() >= self._look_again_at):
             self._follow_path()
         if self._torn:
             line = b"\n" + line
-        while line:
-            written = os.write(self._fd, line)
+        while (written := os.write(self._fd, line)) < len(line):
             self._torn = not line.endswith(b"\n", 0, written)
             line = line[written:]
+        self._torn = False
 
     def _follow_path(self) -> None:
         """Another guard or logrotate may have moved the file, and records must not go into a deleted one."""
+        self._look_again_at = self._room = 0
         try:
             status = os.stat(self._name)
         except FileNotFoundError:
@@ -84,26 +96,16 @@ class DecisionLog:
             self._open()
         elif status.st_size >= self._rotate_at:
             self._rotate()
+        else:
+            self._look_again_at = time.monotonic() + _LOOK_SECONDS
+            self._room = self._rotate_at - status.st_size
 
     def _open(self) -> None:
-        fd = os.open(self._name, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o640)
-        try:
-            status = os.fstat(fd)
-            regular = stat.S_ISREG(status.st_mode)
-            if regular:
-                # Keeps the file from being compressed and deleted under us.
-                fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                self._torn = status.st_size > 0 and os.pread(fd, 1, status.st_size - 1) != b"\n"
-            else:
-                # Were we a reader of our own pipe, we would never learn that the real one has gone.
-                write_only = os.open(self._name, os.O_WRONLY)
-                os.close(fd)
-                fd = write_only
-        except OSError:
-            os.close(fd)
-            raise
+        fd, status = _open_and_hold(self._name)
+        regular = stat.S_ISREG(status.st_mode)
         self.close()
         self._fd, self._inode, self._untidy = fd, status.st_ino if regular else None, regular
+        self._torn = regular and _ends_in_a_torn_line(fd)
 
     def _rotate(self) -> None:
         assert self._path
@@ -139,11 +141,40 @@ class DecisionLog:
                 return
         except OSError as error:
             logger.warning("cannot compress a rotated log (%s)", error.strerror)
-        if self._budget is not None:
-            for name, size in await asyncio.to_thread(list, archive.enforce_budget(real, self._budget)):
-                self.write(event_record("log", action="deleted", file=name, bytes=size))
+        if self._budget is None:
+            return
+        deletions = archive.enforce_budget(real, self._budget)
+        try:
+            while deleted := await asyncio.to_thread(next, deletions, None):
+                self.write(event_record("log", action="deleted", file=deleted[0], bytes=deleted[1]))
+        except OSError as error:
+            logger.warning("cannot keep the log to its budget (%s)", error.strerror)
 
     def close(self) -> None:
         if self._fd >= 0:
             os.close(self._fd)
             self._fd = -1
+
+
+def _open_and_hold(name: bytes) -> tuple[int, os.stat_result]:
+    """The shared lock keeps another guard from compressing and deleting the file under us."""
+    for _ in range(_OPEN_TRIES):
+        with open(name, "a+b", buffering=0, opener=lambda path, flags: os.open(path, flags, 0o640)) as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode):
+                # Were we a reader of our own pipe, we would never learn that the real one has gone.
+                return os.open(name, os.O_WRONLY), status
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                if os.fstat(file.fileno()).st_nlink:
+                    return os.dup(file.fileno()), status
+    raise BlockingIOError(errno.EAGAIN, "another program has locked it")
+
+
+def _ends_in_a_torn_line(fd: int) -> bool:
+    size = os.fstat(fd).st_size
+    if size == 0 or os.pread(fd, 1, size - 1) == b"\n":
+        return False
+    # Another guard's line can be seen half written for an instant.
+    time.sleep(0.02)
+    return os.fstat(fd).st_size == size

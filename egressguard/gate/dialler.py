@@ -7,6 +7,7 @@ import os
 import socket
 from collections.abc import Callable, Sequence
 from functools import partial
+from ipaddress import IPv4Address
 
 from egressguard.audit.record import address_text
 from egressguard.gate.poller import WRITE, Poller, Socket
@@ -19,6 +20,7 @@ _MOST_AT_ONCE = 4
 _UNDER_WAY = (errno.EINPROGRESS, errno.EALREADY, errno.EINTR)
 _CONNECTED = (0, errno.EISCONN)
 _NONBLOCK = getattr(socket, "SOCK_NONBLOCK", 0)
+_IPV4, _IPV6, _STREAM = int(socket.AF_INET), int(socket.AF_INET6), int(socket.SOCK_STREAM | _NONBLOCK)
 
 type Outcome = Socket | Exception
 type Cancel = Callable[[], object]
@@ -31,39 +33,36 @@ class DirectRoute:
         self._poller = poller
 
     def attempt(self, address: Address, port: int, done: Callable[[Outcome], None]) -> Outcome | Cancel:
-        poller = self._poller
         target = (address_text(address), port)
         try:
-            sock = Socket(
-                socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_STREAM | _NONBLOCK
-            )
+            sock = Socket(_IPV4 if type(address) is IPv4Address else _IPV6, _STREAM)
         except OSError as error:
             return error
         if not _NONBLOCK:
             sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-
-        def outcome(code: int) -> Outcome:
-            if code in _CONNECTED:
-                return sock
-            poller.close_socket(sock)
-            return OSError(code, os.strerror(code))
-
         code = sock.connect_ex(target)
         if code == errno.EINPROGRESS:
             # To a near origin the handshake is often over already.
             code = sock.connect_ex(target)
+        if code in _CONNECTED:
+            return sock
         if code not in _UNDER_WAY:
-            return outcome(code)
+            return self._failure(sock, code)
+        self._poller.watch(sock.fileno(), WRITE, partial(self._ready, sock, target, done))
+        return partial(self._poller.close_socket, sock)
 
-        def ready(_events: int) -> None:
-            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) or sock.connect_ex(target)
-            if code not in _UNDER_WAY:
-                poller.unwatch(sock.fileno())
-                done(outcome(code))
+    def _ready(
+        self, sock: Socket, target: tuple[str, int], done: Callable[[Outcome], None], _events: int
+    ) -> None:
+        code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) or sock.connect_ex(target)
+        if code not in _UNDER_WAY:
+            self._poller.unwatch(sock.fileno())
+            done(sock if code in _CONNECTED else self._failure(sock, code))
 
-        poller.watch(sock.fileno(), WRITE, ready)
-        return lambda: poller.close_socket(sock)
+    def _failure(self, sock: Socket, code: int) -> OSError:
+        self._poller.close_socket(sock)
+        return OSError(code, os.strerror(code))
 
 
 class Race[T]:
@@ -95,7 +94,7 @@ class Race[T]:
         self._timeout = timeout
         self._done = done
         self._running: dict[T, Cancel] = {}
-        self._failure: Exception = OSError(errno.EHOSTUNREACH, "no address to dial")
+        self._failure: Exception | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._stagger: asyncio.TimerHandle | None = None
 
@@ -122,7 +121,7 @@ class Race[T]:
                 self._stagger = loop.call_later(STAGGER_SECONDS, self._make_room)
             return
         if not self._running:
-            self._finish(None, self._failure)
+            self._finish(None, self._failure or OSError(errno.EHOSTUNREACH, "no address to dial"))
 
     def _make_room(self) -> None:
         """The first attempt keeps its chance, in case the path is only slow."""

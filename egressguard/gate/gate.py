@@ -9,17 +9,18 @@ from dataclasses import replace
 from functools import partial
 
 from egressguard.gate.dialler import Attempt, DirectRoute, Outcome, Race
+from egressguard.gate.judge import Judge, addresses_of, require
 from egressguard.gate.meters import Meters
 from egressguard.gate.parent import ParentRoute
-from egressguard.gate.passage import Caller, Carrier, Content, Objection, Passage, Refusal
+from egressguard.gate.passage import Caller, Carrier, Objection, Passage, Refusal
 from egressguard.gate.poller import Poller, Socket
 from egressguard.gate.recorder import Recorder
 from egressguard.gate.resolver import LookupFailed, Resolver
 from egressguard.gate.seats import Seats
 from egressguard.gate.settings import Settings
 from egressguard.policy.addresses import Machine
-from egressguard.policy.decision import Verdict, judge_addresses, judge_literal, judge_name, judge_unresolved
-from egressguard.policy.hosts import Address, Host
+from egressguard.policy.decision import Verdict
+from egressguard.policy.hosts import Address, Host, Hostname
 from egressguard.policy.identity import identify
 from egressguard.policy.model import Policy
 from egressguard.policy.reasons import Decision, Reason
@@ -34,10 +35,9 @@ class Gate:
     def __init__(self, settings: Settings, policy: Policy, recorder: Recorder, poller: Poller) -> None:
         self.settings = settings
         self.limits = settings.limits
-        self.policy = policy
+        self.judge = Judge(policy, Machine(), settings.upstream_resolves)
         self.recorder = recorder
         self.poller = poller
-        self.machine = Machine()
         self.seats = Seats(self.limits)
         self.resolver = Resolver(settings.dns, self.limits.dns_timeout, recorder.metrics.dns_seconds.observe)
         # Every passage that has had a yes and is not yet closed.
@@ -49,10 +49,22 @@ class Gate:
         if parent := settings.upstream_proxy:
             self._parent = ParentRoute(parent, direct, self.resolver, self.limits.connect_timeout).attempt
 
+    @property
+    def policy(self) -> Policy:
+        return self.judge.policy
+
+    def change(self, policy: Policy, machine: Machine) -> None:
+        if policy is not self.judge.policy or machine != self.judge.machine:
+            self.judge = Judge(policy, machine, self.settings.upstream_resolves)
+
     def seat(self, caller: Caller) -> None:
         """Count a new connection. Raises Objection."""
-        client = identify(self.policy, caller.source, None)
-        self.seats.take(caller, None if isinstance(client, Reason) else client)
+        client = identify(self.judge.policy, caller.source, None)
+        caller.client = None if type(client) is Reason else client
+        # Counted as `default` before its token is read, it could be locked out by `default`.
+        self.seats.take(
+            caller, caller.client if caller.client and not self.judge.has_tokens else caller.source
+        )
 
     def admit(self, passage: Passage, carrier: Carrier, connection: Passage | None = None) -> None:
         """Answer through `carrier`. `connection` is an earlier passage whose socket could be used again."""
@@ -63,74 +75,68 @@ class Gate:
             self._tell(passage, error)
 
     def _admit(self, passage: Passage, connection: Passage | None) -> None:
-        verdict = self._judge_name(passage)
-        request = passage.request
+        judge, request = self.judge, passage.request
         assert request
+        host = request.host
+        ruling = judge.precedent(passage)
+        if ruling and (
+            ruling.answer is None or (isinstance(host, str) and ruling.answer is self.resolver.known(host))
+        ):
+            passage.ruling = ruling
+            self._dial(passage, ruling.verdict)
+            return
+
+        verdict = judge.name(passage)
+        if not verdict.passes:
+            judge.remember(passage, verdict, None)
+        require(passage, verdict)
         if passage.objection:
             raise passage.objection
         if connection:
-            again = self._judge_addresses(passage, verdict, _addresses_of(connection))
+            again = judge.addresses(passage, verdict, addresses_of(connection))
             if again.passes or passage.tunnel:
                 self._grant(passage, again)
                 passage.address, passage.connected = connection.address, True
                 self._open(passage, None)
                 return
-        if not isinstance(request.host, str) or self.settings.upstream_resolves:
-            self._dial(passage, self._judge_addresses(passage, verdict, ()))
-        elif addresses := self.resolver.known(request.host):
-            self._dial(passage, self._judge_addresses(passage, verdict, addresses))
+        if not isinstance(host, str) or self.settings.upstream_resolves:
+            self._dial(passage, judge.addresses(passage, verdict, ()))
+        elif answer := self.resolver.known(host):
+            verdict = judge.addresses(passage, verdict, answer)
+            judge.remember(passage, verdict, answer)
+            self._dial(passage, verdict)
         else:
-            lookup = self.resolver.look_up(request.host, verdict.rule.label if verdict.rule else "")
-            lookup.add_done_callback(partial(self._resolved, passage))
+            self._look_up(passage, host, verdict)
+
+    def _look_up(self, passage: Passage, name: Hostname, verdict: Verdict) -> None:
+        """A query carries the name out, so it needs a working log and is charged like an upload."""
+        if not self.recorder.log.writable:
+            raise Objection(Reason.LOG_UNAVAILABLE)
+        self._attach_meter(passage)
+        if passage.meter and passage.meter.take(len(name)) < len(name):
+            raise Objection(Reason.UPLOAD_LIMIT_EXCEEDED)
+        lookup = self.resolver.look_up(name, verdict.rule.label if verdict.rule else "")
+        passage.looking_up = True
+        lookup.add_done_callback(partial(self._resolved, passage))
 
     def _resolved(self, passage: Passage, lookup: asyncio.Future[Sequence[Address]]) -> None:
+        passage.looking_up = False
         if lookup.cancelled():
             self._tell(passage, LookupFailed("the look-up was cancelled"))
             return
         try:
-            addresses = lookup.result()
+            answer = lookup.result()
             if passage.carrier:
                 # The policy may have changed while we waited.
-                self._dial(passage, self._judge_addresses(passage, self._judge_name(passage), addresses))
+                self._dial(passage, self.judge.addresses(passage, self.judge.name(passage), answer))
         except Exception as error:
             self._tell(passage, error)
 
-    def identify(self, passage: Passage) -> str:
-        """Raises Objection."""
-        client = identify(self.policy, passage.caller.source, passage.token)
-        if isinstance(client, Reason):
-            raise Objection(client)
-        passage.client = client
-        return client
-
-    def _judge_name(self, passage: Passage) -> Verdict:
-        """Raises Objection, so that a refused name is never looked up."""
-        request = passage.request
-        assert request
-        try:
-            client = self.identify(passage)
-        except Objection:
-            if not isinstance(request.host, str):
-                passage.verdict = judge_literal(self.policy.top, request, Verdict(), self.machine)
-            raise
-        scope = self.policy.scope(client)
-        verdict = judge_name(scope, request, time.time())
-        if not isinstance(request.host, str):
-            verdict = judge_literal(scope, request, verdict, self.machine)
-        return _required(passage, verdict)
-
-    def _judge_addresses(self, passage: Passage, verdict: Verdict, addresses: Sequence[Address]) -> Verdict:
-        request = passage.request
-        assert request and passage.client
-        if not isinstance(request.host, str):
-            return verdict
-        if self.settings.upstream_resolves:
-            return judge_unresolved(verdict)
-        return judge_addresses(self.policy.scope(passage.client), request, verdict, addresses, self.machine)
-
     def _grant(self, passage: Passage, verdict: Verdict) -> None:
-        _required(passage, verdict)
-        self.seats.take(passage.caller, passage.client)
+        require(passage, verdict)
+        assert passage.client
+        if passage.caller.share != passage.client:
+            self.seats.take(passage.caller, passage.client)
         self._attach_meter(passage)
         if passage.meter and passage.meter.left() < max(1, passage.declared_size):
             raise Objection(Reason.UPLOAD_LIMIT_EXCEEDED)
@@ -141,11 +147,11 @@ class Gate:
     def _attach_meter(self, passage: Passage) -> None:
         # In report mode an unlisted port has no carrying rule, but the host's limit still holds.
         rule = passage.verdict.rule if passage.verdict else None
-        passage.meter = self._meters.of(passage.client or "", rule) if isinstance(rule, Rule) else None
+        passage.meter = self._meters.of(passage.client or "", rule) if type(rule) is Rule else None
 
     def note(self, passage: Passage, verdict: Verdict) -> None:
         """Record something that is let through. Raises Objection if it cannot be written."""
-        if not self.recorder.decision(passage, verdict, self.policy.sha256):
+        if not self.recorder.decision(passage, verdict, self.judge.policy.sha256):
             passage.refusal = _refusal(passage, Objection(Reason.LOG_UNAVAILABLE))
             raise Objection(Reason.LOG_UNAVAILABLE)
 
@@ -182,17 +188,8 @@ class Gate:
         """Judge an open passage by the policy now in force, and end it if that forbids it."""
         if passage not in self.open:
             return
-        assert passage.verdict
-        addresses = _addresses_of(passage) if passage.connected else passage.verdict.addresses
         try:
-            verdict = _required(passage, self._judge_addresses(passage, self._judge_name(passage), addresses))
-            # A dial that is under way could still reach an address that no longer passes.
-            if len(verdict.addresses) < len(addresses):
-                raise Objection(Reason.ADDRESS_NOT_ALLOWED)
-            rule = passage.rule
-            unread = passage.content in (Content.TLS, Content.RAW)
-            if rule and ((unread and rule.decrypts) or (passage.content is Content.RAW and not rule.raw_tcp)):
-                raise Objection(Reason.PROTOCOL_NOT_ALLOWED)
+            self.judge.again(passage)
             self._attach_meter(passage)
         except Objection as objection:
             self._tell(passage, Objection(objection.reason, "the policy changed, or the entry expired"))
@@ -219,8 +216,10 @@ class Gate:
                 passage.cancel()
             passage.client = passage.client or passage.caller.client
             reason = objection.reason
-            verdict = replace(passage.verdict or Verdict(), decision=reason.decision, reason=reason)
-            if not self.recorder.decision(passage, verdict, self.policy.sha256, objection.detail):
+            verdict = passage.verdict or Verdict()
+            if verdict.reason is not reason or verdict.decision is not Decision.DENY:
+                verdict = replace(verdict, decision=reason.decision, reason=reason)
+            if not self.recorder.decision(passage, verdict, self.judge.policy.sha256, objection.detail):
                 objection = Objection(Reason.LOG_UNAVAILABLE)
         except Exception:
             logger.exception("a refusal could not be recorded")
@@ -233,6 +232,9 @@ class Gate:
         if passage.cancel:
             passage.cancel()
         passage.carrier = passage.cancel = None
+        if passage.looking_up:
+            # The name has left in a query, so it must be in the log whatever became of the client.
+            self.refuse(passage, LookupFailed("the connection ended during the look-up"))
         if passage in self.open:
             del self.open[passage]
             # A request in a tunnel has its bytes counted with the tunnel's.
@@ -247,17 +249,6 @@ class Gate:
         assert passage.verdict
         reason = Reason.PROTOCOL_NOT_ALLOWED
         self.note(passage, replace(passage.verdict, decision=Decision.WOULD_DENY, reason=reason))
-
-
-def _required(passage: Passage, verdict: Verdict) -> Verdict:
-    passage.verdict = verdict
-    if not verdict.passes:
-        raise Objection(verdict.reason or Reason.INTERNAL_ERROR)
-    return verdict
-
-
-def _addresses_of(connected: Passage) -> Sequence[Address]:
-    return () if connected.address is None else (connected.address,)
 
 
 def _refusal(passage: Passage, objection: Objection) -> Refusal:

@@ -61,7 +61,7 @@ class Guard:
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self, listeners: Iterable[Endpoint]) -> None:
-        self.gate.machine = Machine(interface_addresses())
+        self.gate.change(self.gate.policy, Machine(interface_addresses()))
         self.listening_on(listeners)
         self._adopt(self.gate.policy)
         sys.setswitchinterval(_SWITCH_SECONDS)
@@ -78,8 +78,9 @@ class Guard:
 
     def listening_on(self, listeners: Iterable[Endpoint]) -> None:
         """No entry unlocks these, or the admin address."""
-        own = {*self.gate.machine.listeners, *listeners, *filter(None, [self.admin_endpoint])}
-        self.gate.machine = Machine(self.gate.machine.addresses, frozenset(own))
+        machine = self.gate.judge.machine
+        own = {*machine.listeners, *listeners, *filter(None, [self.admin_endpoint])}
+        self.gate.change(self.gate.policy, Machine(machine.addresses, frozenset(own)))
 
     def stop(self) -> None:
         for task in self._tasks:
@@ -88,7 +89,7 @@ class Guard:
         self.log.close()
 
     def _adopt(self, policy: Policy) -> None:
-        self.gate.policy = policy
+        self.gate.change(policy, self.gate.judge.machine)
         self.loaded_at = time.time()
         self.gate.seats.share_between(len(policy.clients))
         self.metrics.declare([*policy.clients, NONE] if policy.clients else [DEFAULT_CLIENT])
@@ -130,7 +131,7 @@ class Guard:
         self.gate.resolver.refresh()
         with suppress(OSError):
             addresses = await asyncio.to_thread(interface_addresses)
-            self.gate.machine = Machine(addresses, self.gate.machine.listeners)
+            self.gate.change(self.gate.policy, Machine(addresses, self.gate.judge.machine.listeners))
 
     async def _recheck(self) -> None:
         for position, passage in enumerate(list(self.gate.open), 1):

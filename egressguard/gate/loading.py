@@ -21,6 +21,7 @@ def presets() -> dict[str, bytes]:
 
 def read_file(path: Path) -> bytes:
     """The policy's bytes, up to one more than a policy may have. Raises PolicyError."""
+    mend = "Check the path, or write a first policy with `egressguard init`"
     try:
         # A named pipe in the policy's place must not block us.
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
@@ -29,7 +30,8 @@ def read_file(path: Path) -> bytes:
         cause = "it is not a regular file"
     except OSError as error:
         cause = error.strerror or str(error)
-    mend = "Check the path, or write a first policy with `egressguard init`"
+        if isinstance(error, PermissionError):
+            mend = f"Let user {os.geteuid()} read it and enter its folder"
     raise PolicyError([Problem(Place(str(path)), f"the policy cannot be read ({cause})", mend)])
 
 

@@ -1,11 +1,12 @@
 """One tunnel or HTTP request on its way through the gate, and the gate's answers."""
 
 import random
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
+from egressguard.audit.record import Record
 from egressguard.gate.meters import Meter
 from egressguard.gate.poller import Socket
 from egressguard.policy.decision import Request, Verdict
@@ -14,15 +15,20 @@ from egressguard.policy.identity import Source
 from egressguard.policy.reasons import Decision, Reason
 from egressguard.policy.rules import Rule
 
+ID_LENGTH = 16
+
 
 class Objection(Exception):
     """Raised wherever a client's bytes will not do. `detail` is shown to the client and logged."""
 
     def __init__(self, reason: Reason, detail: str | None = None, status: int | None = None) -> None:
-        super().__init__(reason, detail)
         self.reason = reason
         self.detail = detail
         self.status = status or reason.status
+
+
+# What a connection is counted against: a client, or its source until we know which client it is.
+type Share = str | Source
 
 
 @dataclass(slots=True, eq=False)
@@ -31,9 +37,9 @@ class Caller:
 
     source: Source
     peer: str
-    # The client whose share of connections this one is counted against.
+    # The client that it is without a token.
     client: str | None = None
-    counted: bool = False
+    share: Share | None = None
 
 
 class Content(Enum):
@@ -47,46 +53,58 @@ class Content(Enum):
 
 
 @dataclass(slots=True, eq=False)
+class Ruling:
+    """The verdict on a CONNECT, kept so that the same question need not be worked out again."""
+
+    verdict: Verdict
+    # The look-up's answer that it was reached with. None if the name itself was refused.
+    answer: Sequence[Address] | None
+    record: Record | None = None
+
+
 class Passage:
-    caller: Caller
-    # The tunnel that this request came in.
-    tunnel: "Passage | None" = None
     # What the reader made of the client's bytes, as far as it got.
     method: str | None = None
     asked: str | None = None
     request: Request | None = None
-    token: bytes | None = field(default=None, repr=False)
-    wants_json: bool = False
+    token: bytes | None = None
+    wants_json = False
     # Holds only if the host is allowed, so that a forged Host cannot hide where a client tried to go.
     objection: Objection | None = None
     # The least that this request will send.
-    declared_size: int = 0
+    declared_size = 0
 
-    id: str = field(default_factory=lambda: random.randbytes(8).hex())
     client: str | None = None
     verdict: Verdict | None = None
+    # The entry that carries it. None for a destination that only report mode lets through.
+    rule: Rule | None = None
+    ruling: Ruling | None = None
     meter: Meter | None = None
     carrier: "Carrier | None" = None
+    looking_up = False
     cancel: Callable[[], object] | None = None
-    content: Content = Content.UNKNOWN
+    content = Content.UNKNOWN
     address: Address | None = None
-    connected: bool = False
-    started: float = 0.0
-    bytes_up: int = 0
-    bytes_down: int = 0
+    connected = False
+    started = 0.0
     refusal: "Refusal | None" = None
 
-    @property
-    def rule(self) -> Rule | None:
-        """The entry that carries it. None for a destination that only report mode lets through."""
-        return self.verdict.carriers[0] if self.verdict and self.verdict.carriers else None
+    def __init__(self, caller: Caller, tunnel: "Passage | None" = None) -> None:
+        """`tunnel` is the one that this request came in."""
+        self.caller = caller
+        self.tunnel = tunnel
+        self.id: str = (
+            tunnel.id if tunnel else random.getrandbits(4 * ID_LENGTH).to_bytes(ID_LENGTH // 2).hex()
+        )
+        self.bytes_up = 0
+        self.bytes_down = 0
 
     @property
     def reported(self) -> bool:
         return self.verdict is not None and self.verdict.decision is Decision.WOULD_DENY
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Refusal:
     """A no, already recorded. It holds only what the client may be told."""
 

@@ -32,7 +32,7 @@ class PolicyFile:
         self.file_sha256: str | None = None
         self._flags = settings.flags
         self._prepare = prepare
-        self._seen: bytes | str = b""
+        self._seen: bytes | Problem = b""
         self._forced = False
         self._retry_at: float | None = None
 
@@ -60,8 +60,8 @@ class PolicyFile:
                 continue
             self._seen, self._forced, self._retry_at = content, False, None
             try:
-                if isinstance(content, str):
-                    raise PolicyError([Problem(Place(str(self.path)), content, "Put the file back")])
+                if isinstance(content, Problem):
+                    raise PolicyError([content])
                 policy = await asyncio.to_thread(self._build, content)
             except PolicyError as error:
                 if isinstance(error, _NotReady):
@@ -73,7 +73,7 @@ class PolicyFile:
                 self.error = None
                 return policy
 
-    def _read(self) -> bytes | str:
+    def _read(self) -> bytes | Problem:
         """The file's content, or why there is none."""
         if self.absent and not self.path.exists():
             return REFUSE_EVERYTHING
@@ -81,7 +81,7 @@ class PolicyFile:
         try:
             return read_file(self.path)
         except PolicyError as error:
-            return error.problems[0].message
+            return error.problems[0]
 
     def _build(self, content: bytes) -> Policy:
         self.file_sha256 = hashlib.sha256(content).hexdigest()

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 READ = 0x1
 WRITE = 0x4
 _SWEEP_SECONDS = 0.25
+_TURN_SECONDS = 0.002
 _BATCH = 256
 
 # The type beneath `socket.socket`, which is several times cheaper to make and close.
@@ -73,6 +74,8 @@ class Poller:
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self.timed: set[Timed] = set()
+        # How many sockets were ready along with the one that is being handled.
+        self.batch_size = 0
         self._epoll = select.epoll() if hasattr(select, "epoll") else _Portable()
         self._closing_unregisters = not isinstance(self._epoll, _Portable)
         self._handlers: dict[int, Callable[[int], None]] = {}
@@ -110,15 +113,23 @@ class Poller:
             pass
 
     def _dispatch(self) -> None:
-        handlers = self._handlers
-        for fd, events in self._epoll.poll(0, _BATCH):
-            if handler := handlers.get(fd):
-                try:
-                    handler(events)
-                except Exception:
-                    # Left watched, it would fail again at once, for ever. Its deadline will close it.
-                    logger.exception("a socket's handler failed")
-                    self.unwatch(fd)
+        """Stays here while events keep coming, because each trip through asyncio costs as much as one."""
+        handlers, poll = self._handlers, self._epoll.poll
+        until = time.monotonic() + _TURN_SECONDS
+        ready = poll(0, _BATCH)
+        while ready:
+            self.batch_size = len(ready)
+            for fd, events in ready:
+                if handler := handlers.get(fd):
+                    try:
+                        handler(events)
+                    except Exception:
+                        # Left watched, it would fail again at once, for ever. Its deadline will close it.
+                        logger.exception("a socket's handler failed")
+                        self.unwatch(fd)
+            if time.monotonic() >= until:
+                return
+            ready = poll(0.001, _BATCH)
 
     def _sweep(self) -> None:
         self._sweeper = self.loop.call_later(_SWEEP_SECONDS, self._sweep)

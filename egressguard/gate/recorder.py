@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from egressguard.audit.metrics import NONE, Metrics
-from egressguard.audit.record import Record, close_record, decision_record
+from egressguard.audit.record import Record, close_record, decision_record, timestamp
 from egressguard.audit.writer import DecisionLog
 from egressguard.gate.passage import Passage
 from egressguard.policy.decision import Verdict
@@ -27,24 +27,33 @@ class Recorder:
 
     def decision(self, passage: Passage, verdict: Verdict, policy: str, detail: str | None = None) -> bool:
         """Whether the record is in the log. If not, it is counted as `log_unavailable` instead."""
-        record = decision_record(
-            verdict,
-            passage.request,
-            record_id=passage.id,
-            policy=policy,
-            client=passage.client,
-            peer=passage.caller.peer,
-            method=passage.method,
-            asked=passage.asked,
-            detail=detail,
+        ruling = (
+            passage.ruling if passage.ruling and passage.ruling.verdict is verdict and not detail else None
         )
+        if ruling and ruling.record:
+            record = ruling.record.copy()
+            record["time"], record["id"], record["peer"] = timestamp(), passage.id, passage.caller.peer
+        else:
+            record = decision_record(
+                verdict,
+                passage.request,
+                record_id=passage.id,
+                policy=policy,
+                client=passage.client,
+                peer=passage.caller.peer,
+                method=passage.method,
+                asked=passage.asked,
+                detail=detail,
+            )
+            if ruling:
+                ruling.record = record.copy()
         written = self.log.write(record)
         if not written:
             record.update(
                 decision=Decision.DENY, reason=Reason.LOG_UNAVAILABLE, address_class=None, rule=None
             )
         self.metrics.count_decision(record)
-        if record["decision"] is not Decision.ALLOW:
+        if record["reason"]:
             self._remember((passage.client, passage.caller.source), record)
             for watcher in self.watchers:
                 watcher(record)
@@ -57,11 +66,12 @@ class Recorder:
         )
 
     def _remember(self, caller: tuple[str | None, Source], record: Record) -> None:
-        recent = self._recent.pop(caller, None) or deque(maxlen=_MOST_RECENT)
+        recent = self._recent.get(caller)
+        if recent is None:
+            if len(self._recent) >= _MOST_CALLERS:
+                del self._recent[next(iter(self._recent))]
+            recent = self._recent[caller] = deque(maxlen=_MOST_RECENT)
         recent.append(record)
-        self._recent[caller] = recent
-        if len(self._recent) > _MOST_CALLERS:
-            del self._recent[next(iter(self._recent))]
 
     def recent_refusals(self, client: str | None, source: Source) -> list[Record]:
         """Oldest first."""

@@ -36,7 +36,9 @@ def header_value(credential: Credential, policy_folder: Path) -> bytes:
             raise MissingSecret(f"{where} cannot be read ({getattr(error, 'strerror', error)})") from None
         secret = secret.removeprefix(b"\xef\xbb\xbf")
     else:
-        where = f"the variable {credential.from_env}"
+        # What is not in capitals may be the secret itself, pasted into the wrong key.
+        named = credential.from_env if (credential.from_env or "").isupper() else "that `from_env` names"
+        where = f"the variable {named}"
         secret = os.fsencode(os.environ.get(credential.from_env or "", ""))
     if not secret:
         raise MissingSecret(f"{where} is empty or not set")

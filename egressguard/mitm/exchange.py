@@ -15,6 +15,8 @@ from egressguard.proxy.bodies import Body, body_reader
 from egressguard.proxy.head import CHUNKED, HeadBuffer, RequestHead, ResponseHead, read_response_head
 from egressguard.proxy.requests import Forward
 
+_MOST_INTERIM_RESPONSES = 100
+
 
 @contextmanager
 def _blaming_the_origin() -> Iterator[None]:
@@ -37,6 +39,7 @@ class Exchange:
         # None until the final response's head has been passed on. After that, a refusal can only be a cut.
         self.response_body: Body | None = None
         self.heard_from_origin = False
+        self._interim_responses = 0
         self.keep_client = head.keeps_alive
         self.keep_origin = head.keeps_alive
         # The origin's first bytes after a 101.
@@ -48,6 +51,7 @@ class Exchange:
 
     def start(self, secret: bytes | None) -> CommandGenerator[None]:
         passage = self._passage
+        self._session.origin_may_send_chunks = True
         head = forwarding.request_head(self._head, self._forward, passage.rule, secret)
         # The secret is left out of the count, or the limit would give away its length.
         size = len(head) - len(secret or b"")
@@ -101,8 +105,12 @@ class Exchange:
                     Reason.PROTOCOL_NOT_ALLOWED, "the origin switched to a protocol that was not offered"
                 )
         elif response.status < 200:
+            self._interim_responses += 1
+            if self._interim_responses > _MOST_INTERIM_RESPONSES:
+                raise Objection(Reason.CONNECT_FAILURE, "the origin sent too many interim responses")
             return forwarding.response_head(response, closing=False) if self._head.http11 else b""
         self.response_body = body = body_reader(size, self._head_size)
+        self._session.origin_may_send_chunks = body.chunked
         whole = self.request_body.done and not body.ends_at_close
         self.keep_origin &= whole and response.keeps_alive
         # A tunnel has one origin connection, so it ends with it.

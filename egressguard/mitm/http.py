@@ -109,9 +109,11 @@ class HttpLayer(Layer):
 
     def _read_head(self) -> CommandGenerator[None]:
         session, gate = self._session, self._session.gate
-        session.expect_within(gate.limits.head_timeout)
         data, self._waiting = self._waiting, b""
         if not (whole := self._head.feed(data)):
+            # A spare line end after a body starts no request.
+            if self._head:
+                session.expect_within(gate.limits.head_timeout)
             return
         self._waiting, self._head = self._head.rest, HeadBuffer(gate.limits.head_size)
         head = read_request_head(whole)
@@ -227,7 +229,7 @@ class HttpLayer(Layer):
             raise too_slow()
         if exchange and not exchange.answered:
             raise Objection(Reason.CONNECT_FAILURE, "nothing moved within idle_timeout", 504)
-        if not self._head.untouched or self._asking or not (self._served or self._session.tunnel):
+        if self._head or self._asking or not (self._served or self._session.tunnel):
             raise too_slow()
         yield from self._last_words()
 

@@ -7,6 +7,7 @@ from mitmproxy.proxy.layer import CommandGenerator, Layer
 from egressguard.gate.passage import Objection, Passage
 from egressguard.mitm.session import Session
 from egressguard.policy.reasons import Reason
+from egressguard.proxy.hello_retry import RetryWatch
 
 
 def send_up(session: Session, passage: Passage, data: bytes) -> CommandGenerator[None]:
@@ -24,18 +25,25 @@ class RelayLayer(Layer):
         self._session = session
         self._passage = passage
         self._ended: set[Connection] = set()
+        self.retry: RetryWatch | None = None
 
     def _handle_event(self, event: events.Event) -> CommandGenerator[None]:
-        client, origin = self.context.client, self.context.server
+        session, client, origin = self._session, self.context.client, self.context.server
         if isinstance(event, events.DataReceived):
+            retry = self.retry if self.retry and not self.retry.over else None
             if event.connection is client:
-                yield from send_up(self._session, self._passage, event.data)
+                yield from send_up(
+                    session, self._passage, retry.from_client(event.data) if retry else event.data
+                )
             else:
+                if retry:
+                    retry.from_origin(event.data)
                 yield commands.SendData(client, event.data)
         elif isinstance(event, events.ConnectionClosed):
             self._ended.add(event.connection)
-            yield commands.CloseTcpConnection(
-                origin if event.connection is client else client, half_close=True
-            )
-            if len(self._ended) == 2 or self._session.origin_was_reset:
+            session.cutting = event.connection is origin and session.origin_was_reset
+            if not session.cutting:
+                other = origin if event.connection is client else client
+                yield commands.CloseTcpConnection(other, half_close=True)
+            if len(self._ended) == 2 or session.cutting:
                 yield commands.CloseConnection(client)

@@ -26,9 +26,9 @@ from egressguard.proxy.refusals import http_refusal
 
 logger = logging.getLogger(__name__)
 
-# A client's bytes can cost much more to read than an origin's, as in a stream of one-byte chunks.
-_CLIENT_READ_SIZE = 64 * 1024
-_ORIGIN_READ_SIZE = 128 * 1024
+_READ_SIZE = 128 * 1024
+# A read full of one-byte chunks is slow to decode, and all others wait meanwhile.
+_CHUNKED_READ_SIZE = 48 * 1024
 # A peer that does not read can still make us write to it, as with TLS key updates.
 _MOST_UNSENT = 512 * 1024
 
@@ -63,6 +63,10 @@ class Session:
         # While set, the client's bytes wait in the kernel.
         self.holding_client = False
         self.holding_origin = False
+        self.origin_may_send_chunks = False
+        self.tls_was_cut = False
+        # End with a reset, as the origin did.
+        self.cutting = False
         self.deadline = 0.0
         self._deadline_is_fixed = False
         self._client = Wire(sock, self.context.client)
@@ -130,6 +134,10 @@ class Session:
         self._run()
 
     def expire(self) -> None:
+        if self._deadline_is_fixed and self._origin and self._origin.unsent:
+            # It is we who are not reading, because the origin is slow.
+            self.relax()
+            return
         self._events.append(Expired())
         self._run()
 
@@ -137,8 +145,9 @@ class Session:
         if wire.flush():
             self._moved()
         if self._wants_to_read(wire):
+            wary = wire is self._client or self.origin_may_send_chunks
             try:
-                data = wire.sock.recv(_CLIENT_READ_SIZE if wire is self._client else _ORIGIN_READ_SIZE)
+                data = wire.sock.recv(_CHUNKED_READ_SIZE if wary else _READ_SIZE)
             except BlockingIOError:
                 data = None
             except OSError:
@@ -251,9 +260,12 @@ class Session:
         client, origin = self._client, self._origin
         if not self._ending:
             client.flush()
+        if client.broken:
+            self._finish_after_client_reset()
+            return
         if origin:
             origin.flush()
-        if self._ending or client.broken:
+        if self._ending:
             self._finish()
             return
         for wire in (client, origin):
@@ -270,6 +282,14 @@ class Session:
         if self.tunnel:
             self.gate.close(self.tunnel)
 
+    def _finish_after_client_reset(self) -> None:
+        if not (origin := self._origin):
+            self.abort()
+            return
+        self._release()
+        self.gate.poller.close_socket(self._client.sock)
+        Farewell(self.gate, origin.sock, bytes(origin.unsent), self.caller, cut=True)
+
     def _finish(self) -> None:
         self._release()
         # After a clean end of both directions, the origin is owed the last of the client's bytes.
@@ -278,7 +298,7 @@ class Session:
             Farewell(self.gate, origin.sock, bytes(origin.unsent), self.caller)
             return
         self.drop_origin()
-        Farewell(self.gate, self._client.sock, bytes(self._client.unsent), self.caller)
+        Farewell(self.gate, self._client.sock, bytes(self._client.unsent), self.caller, cut=self.cutting)
 
     def abort(self) -> None:
         """Reset both sides, so that neither takes a cut stream for a whole one."""

@@ -38,10 +38,15 @@ class _Tls(TLSLayer):
                 raise self._failure(command.message)
             yield command
 
+    def receive_close(self) -> CommandGenerator[None]:
+        self._session.tls_was_cut |= not self.tls.get_shutdown() & SSL.RECEIVED_SHUTDOWN
+        yield from super().receive_close()
+
     def send_close(self, command: commands.CloseConnection) -> CommandGenerator[None]:
-        # Without close_notify, a body that ends with the connection looks cut short.
-        with suppress(SSL.Error):
-            self.tls.shutdown()
+        # close_notify tells a whole stream from a cut one, so it is passed on only if it came.
+        if not self._session.tls_was_cut:
+            with suppress(SSL.Error):
+                self.tls.shutdown()
         yield from self.tls_interact()
         yield command
 
@@ -51,6 +56,8 @@ class _Tls(TLSLayer):
 
 class ClientTls(_Tls):
     def start_handshake(self) -> CommandGenerator[None]:
+        # Until a handshake is over, mitmproxy queues all else that arrives, without a limit.
+        self._session.holding_origin = True
         self._session.expect_within(self._session.gate.limits.head_timeout)
         yield from super().start_handshake()
 
@@ -78,7 +85,7 @@ class OriginTls(_Tls):
 
     def start_handshake(self) -> CommandGenerator[None]:
         session = self._session
-        session.holding_client = True
+        session.holding_client, session.holding_origin = True, False
         session.relax()
         session.expect_within(session.gate.limits.connect_timeout)
         yield from super().start_handshake()

@@ -65,8 +65,8 @@ class TunnelLayer(Layer):
         if child is not self._relay:
             self._child = child
         yield from child.handle_event(events.Start())
-        yield from child.handle_event(events.DataReceived(client, bytes(self._opening.data)))
+        yield from child.handle_event(events.DataReceived(client, self._opening.data))
         self._child = child
-        self._opening.data.clear()
+        self._opening.data, self._relay.retry = b"", self._opening.retry
         if not data:
             yield from child.handle_event(events.ConnectionClosed(client))

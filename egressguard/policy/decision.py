@@ -23,6 +23,7 @@ METHOD_OVERRIDES = frozenset({"x-http-method-override", "x-http-method", "x-meth
 PATH_OVERRIDES = frozenset({"x-original-url", "x-original-uri", "x-rewrite-url", "x-forwarded-uri"})
 # These echo the request, and would hand the injected secret to the sandbox.
 _ECHOING_METHODS = frozenset({"TRACE", "TRACK"})
+_BODILESS_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
 REPORTABLE = frozenset(
     {Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED, Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED}
 )
@@ -41,7 +42,7 @@ class Request:
     secure: bool = False
     upgrade: bool = False
     has_body: bool = False
-    # Lower case, with hyphens for underscores.
+    # Lower case, with hyphens for all punctuation.
     header_names: frozenset[str] = frozenset()
     opens_git_push: bool = False
 
@@ -142,7 +143,7 @@ def _objection(rule: Rule, request: Request) -> Reason | None:
     ):
         return Reason.METHOD_NOT_ALLOWED
     # A server that ignores the body of a GET would read it as the next request.
-    if rule.filters_requests and request.has_body and request.method.upper() in ("GET", "HEAD"):
+    if rule.filters_requests and request.has_body and request.method.upper() in _BODILESS_METHODS:
         return Reason.METHOD_NOT_ALLOWED
     if rule.paths is not None and (
         not path_allowed(rule.paths, request.path or "") or request.header_names & PATH_OVERRIDES

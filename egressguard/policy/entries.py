@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from datetime import UTC, date, datetime
+from functools import partial
 
 from egressguard.policy.document import Node, Pairs
 from egressguard.policy.fields import Reader, one_of, read_boolean
@@ -83,7 +84,8 @@ def read_deny(reader: Reader, node: Node) -> DenyRule | None:
     fields = (
         {"host": node} if isinstance(node.value, str) else _fields(reader, node, "a deny entry", _DENY_KEYS)
     )
-    pattern, ports = _target(reader, fields)
+    # Denying https://host/ must not leave http://host/ open.
+    pattern, ports = _target(reader, fields, port_of_scheme=False)
     note = reader.value(fields.get("note"), str)
     return None if pattern is None else DenyRule(pattern, reader.place(node), ports, note)
 
@@ -102,8 +104,12 @@ def _fields(reader: Reader, node: Node, what: str, known: Collection[str]) -> di
     return fields
 
 
-def _target(reader: Reader, fields: dict[str, Node]) -> tuple[Pattern | None, frozenset[int] | None]:
-    pattern, port = reader.value(fields.get("host"), read_pattern) or (None, None)
+def _target(
+    reader: Reader, fields: dict[str, Node], *, port_of_scheme: bool = True
+) -> tuple[Pattern | None, frozenset[int] | None]:
+    pattern, port = reader.value(
+        fields.get("host"), partial(read_pattern, port_of_scheme=port_of_scheme)
+    ) or (None, None)
     ports = reader.some(fields, "ports", read_port)
     if port and ports and ports != [port]:
         reader.complain(fields["ports"], "`host` already names a port", "Give ports in one place only")

@@ -35,7 +35,7 @@ def identify(policy: Policy, source: Source, token: bytes | None) -> str | Reaso
     matches = [client for client in at_source if client.token_sha256 is None]
     if matches:
         # One client by its listener and another by its range: we cannot tell which is meant.
-        return matches[0].name if len(matches) == 1 else Reason.CLIENT_NOT_ALLOWED
+        return matches[0].name if len(at_source) == 1 else Reason.CLIENT_NOT_ALLOWED
     # A caller from a token client's own source must not become `default` by keeping its token back.
     if DEFAULT_CLIENT in policy.clients and not at_source:
         return DEFAULT_CLIENT

@@ -9,13 +9,13 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import lru_cache, partial
 from urllib.parse import quote, unquote
 
 from egressguard.policy.problems import BadValue
 from egressguard.policy.text import quoted
 
-_MOST_READINGS = 48
+_MOST_READINGS = 32
 _LONGEST_PATH = 8192
 _ESCAPE = re.compile(r"%[0-9a-fA-F]{2}")
 _BROKEN_ESCAPE = re.compile(r"%(?![0-9a-fA-F]{2})")
@@ -28,7 +28,8 @@ _PLAIN = re.compile(r"(?:/[A-Za-z0-9_~@,:=+.-]*[A-Za-z0-9_~@,:=-])*/?")
 # What some server does to a path before it routes it.
 _REWRITES: tuple[Callable[[str], str], ...] = (
     unquote,
-    lambda path: unicodedata.normalize("NFKC", path),
+    # A character at a time: over a run of combining marks, NFKC takes quadratic time.
+    lambda path: path if path.isascii() else "".join(map(partial(unicodedata.normalize, "NFKC"), path)),
     lambda path: path.replace("\\", "/"),
     lambda path: re.sub(r";[^/]*", "", path),
     lambda path: re.split(r"[?#]", path, maxsplit=1)[0],
@@ -56,7 +57,7 @@ def readings(path: str) -> set[str] | None:
         # A leading // is a host name to a URL parser.
         if _NEVER.search(reading) or _DOT_SEGMENT.search(reading) or reading.startswith("//"):
             return None
-        if len(found) > _MOST_READINGS:
+        if len(found) > _MOST_READINGS or len(reading) > _LONGEST_PATH:
             return None
         waiting |= {rewrite(reading) for rewrite in _REWRITES} - found
     return {_upper_escapes(reading) for reading in found}

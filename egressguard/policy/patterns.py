@@ -32,11 +32,11 @@ def show(pattern: Pattern) -> str:
     return str(pattern.network_address if pattern.num_addresses == 1 else pattern)
 
 
-def read_pattern(text: str) -> tuple[Pattern, int | None]:
-    """An entry's host, and the port if one is written with it."""
+def read_pattern(text: str, *, port_of_scheme: bool = True) -> tuple[Pattern, int | None]:
+    """An entry's host, and the port if one is written with it or, unless told not to, implied by a URL."""
     text = text.strip()
     if "://" in text:
-        return _read_url(text)
+        return _read_url(text, port_of_scheme)
     if "/" in text:
         address, _, rest = text.partition("/")
         length, colon, port_text = rest.partition(":")
@@ -46,7 +46,7 @@ def read_pattern(text: str) -> tuple[Pattern, int | None]:
     return _read_host_pattern(host), None if port is None else read_port(port)
 
 
-def _read_url(text: str) -> tuple[Pattern, int]:
+def _read_url(text: str, port_of_scheme: bool) -> tuple[Pattern, int | None]:
     scheme, _, rest = text.partition("://")
     rest = rest.removesuffix("/")
     if "@" in rest:
@@ -63,7 +63,8 @@ def _read_url(text: str) -> tuple[Pattern, int]:
             "Write only the host, and list paths under `paths`",
         )
     host, port = split_authority(rest)
-    return _read_host_pattern(host), SCHEME_PORTS[scheme.lower()] if port is None else read_port(port)
+    implied = SCHEME_PORTS[scheme.lower()] if port_of_scheme else None
+    return _read_host_pattern(host), implied if port is None else read_port(port)
 
 
 def _read_host_pattern(text: str) -> Pattern:

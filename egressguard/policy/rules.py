@@ -74,7 +74,7 @@ class Rule:
 
     @property
     def decrypts(self) -> bool:
-        return self.inspect or self.filters_requests
+        return bool(self.inspect or self.methods or self.paths or self.credential)
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,6 +23,7 @@ _CLIENT_KEYS = ("from", "token_sha256", *_SECTION_KEYS)
 _PRESET_KEYS = ("version", "about", "allow", "tests")
 # "none" is what the metrics call a caller that matched no client.
 NAME = re.compile(r"(?!none$)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+_USERINFO = re.compile(r"(?:(?<=://)|^|(?<= ))[^/@ ]*@")
 _SHA256 = re.compile(r"[0-9a-fA-F]{64}")
 
 
@@ -193,7 +194,7 @@ class _PolicyReader(Reader):
                     continue
                 self._tests_run += 1
                 _, verdict = dry_run(scope, question.request, BEFORE_ANY_EXPIRY, enforce=True)
-                shown = quoted(str(test.value).partition("?")[0])
+                shown = quoted(_USERINFO.sub("", str(test.value).partition("?")[0]))
                 if expected == "deny" and verdict.passes:
                     by: Place | str = verdict.rule.place if verdict.rule else "the policy"
                     message = f"the deny test {shown} fails: the entry at {by} allows it"

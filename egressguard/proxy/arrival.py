@@ -1,7 +1,6 @@
 """A new connection to `serve`, until it is a tunnel, is refused, or is handed to the addon."""
 
 import time
-from contextlib import suppress
 
 from egressguard.gate.passage import Caller, Passage, Refusal
 from egressguard.gate.poller import READ, Socket
@@ -9,10 +8,12 @@ from egressguard.proxy import socks
 from egressguard.proxy.closing import Farewell
 from egressguard.proxy.head import HeadBuffer, invalid, read_request_head, too_slow
 from egressguard.proxy.refusals import ESTABLISHED, http_refusal
-from egressguard.proxy.requests import read_connect
+from egressguard.proxy.requests import copy_connect, read_connect
 from egressguard.proxy.tunnel import Plumbing, Tunnel
 
-_READ_SIZE = 32 * 1024
+_READ_SIZE = 16 * 1024
+_MOST_HEADS = 512
+_LONGEST_KEPT_HEAD = 2048
 
 
 class Arrival:
@@ -23,7 +24,7 @@ class Arrival:
         self._gate = gate = plumbing.gate
         self._sock = sock
         self._passage = Passage(caller)
-        self._head = HeadBuffer(gate.limits.head_size)
+        self._head: HeadBuffer | None = None
         self._socks: socks.SocksHandshake | None = None
         self.deadline = time.monotonic() + gate.limits.head_timeout
         gate.poller.timed.add(self)
@@ -51,24 +52,45 @@ class Arrival:
         self._gate.poller.watch(self._sock.fileno(), READ, self.read)
 
     def _take(self, data: bytes) -> None:
-        if self._socks is None and data[0] == socks.VERSION and self._head.untouched:
-            self._socks = socks.SocksHandshake(self._passage)
+        if self._head is None and self._socks is None:
+            if earlier := self._plumbing.heads.get(data):
+                copy_connect(earlier, self._passage)
+                self._admit()
+                return
+            if data[0] == socks.VERSION:
+                self._socks = socks.SocksHandshake(self._passage)
+            else:
+                self._head = HeadBuffer(self._gate.limits.head_size)
         if self._socks:
             if answer := self._socks.feed(data):
-                with suppress(OSError):
-                    self._sock.send(answer)
+                self._say(answer)
             if self._socks.done:
                 self._admit()
                 return
-        elif head := self._head.feed(data):
-            if head.startswith(b"CONNECT "):
-                read_connect(self._passage, read_request_head(head))
-                self._admit()
-            else:
-                self._plumbing.carry_connection(self._sock, self._passage.caller, head + self._head.rest)
-                self._gate.poller.timed.discard(self)
+        elif self._head is not None and (head := self._head.feed(data)):
+            self._take_head(head, self._head.rest)
             return
         self._wait()
+
+    def _take_head(self, head: bytes, rest: bytes) -> None:
+        passage, heads = self._passage, self._plumbing.heads
+        if not head.startswith(b"CONNECT "):
+            self._plumbing.carry_connection(self._sock, passage.caller, head + rest)
+            self._gate.poller.timed.discard(self)
+            return
+        read_connect(passage, read_request_head(head))
+        if len(head) <= _LONGEST_KEPT_HEAD:
+            if len(heads) >= _MOST_HEADS:
+                heads.clear()
+            heads[head] = copy_connect(passage, Passage(passage.caller))
+        self._admit()
+
+    def _say(self, answer: bytes) -> None:
+        """A few bytes always fit in a new socket. If the client is gone, the next read will tell."""
+        try:
+            self._sock.send(answer)
+        except OSError:
+            return
 
     def _admit(self) -> None:
         gate = self._gate
@@ -80,12 +102,11 @@ class Arrival:
 
     def opened(self, passage: Passage, origin: Socket | None) -> None:
         assert origin
+        self._say(socks.SUCCEEDED if self._socks else ESTABLISHED)
+        reader = self._socks or self._head
         tunnel = Tunnel(self._plumbing, passage, self._sock, origin)
         self._gate.poller.timed.discard(self)
-        if self._socks:
-            tunnel.start(socks.SUCCEEDED, self._socks.rest)
-        else:
-            tunnel.start(ESTABLISHED, self._head.rest)
+        tunnel.start(b"" if reader is None else reader.rest)
 
     def _fail(self, error: Exception) -> None:
         self.refused(self._passage, self._gate.refuse(self._passage, error))

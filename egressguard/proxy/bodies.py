@@ -1,11 +1,11 @@
 """Bodies as they stream past. Chunks are decoded and encoded again, so that only one reading exists."""
 
-import h11
+import re
 
-from egressguard.proxy.head import CHUNKED, UNTIL_CLOSE, assemble, invalid, too_large
+from egressguard.proxy.head import CHUNKED, UNTIL_CLOSE, assemble, folded, invalid, read_fields, too_large
 
-# h11 decodes chunks only behind a head.
-_CHUNKED_HEAD = b"POST / HTTP/1.1\r\nHost: -\r\nTransfer-Encoding: chunked\r\n\r\n"
+_CHUNK_LINE = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*+(?:;[^\x00-\x08\x0a-\x1f\x7f]*+)?\r\n")
+_TRAILERS_END = re.compile(rb"^\r?\n|\n\r?\n")
 
 
 class Body:
@@ -13,6 +13,7 @@ class Body:
 
     def __init__(self, size: int) -> None:
         self._left = size
+        self.chunked = size == CHUNKED
         self.ends_at_close = size == UNTIL_CLOSE
         self.done = size == 0
         # Part of a chunk line or trailer is waiting for its end.
@@ -36,39 +37,58 @@ class _ChunkedBody(Body):
         super().__init__(CHUNKED)
         self._line_limit = line_limit
         self._dropped = dropped_trailers
-        self._decoder = h11.Connection(h11.SERVER, line_limit)
-        self._decoder.receive_data(_CHUNKED_HEAD)
-        self._decoder.next_event()
+        self._unread = b""
+        # None between chunks. At 0, the line end that closes the chunk is still to come.
+        self._in_chunk: int | None = None
+        self._in_trailers = False
 
     def feed(self, data: bytes) -> bytes:
-        if not data:
-            return b""
-        self._decoder.receive_data(data)
-        pieces = []
-        try:
-            while isinstance(event := self._decoder.next_event(), h11.Data):
-                pieces.append(event.data)
-        except h11.ProtocolError as error:
-            raise too_large() if error.error_status_hint == 431 else invalid("a chunk is malformed") from None
+        pieces: list[bytes] = []
+        data = self._unread + data
+        self._unread = data[self._read_chunks(data, pieces) :]
         payload = b"".join(pieces)
         output = b"%x\r\n%b\r\n" % (len(payload), payload) if payload else b""
-        unread = self._decoder.trailing_data[0]
-        if isinstance(event, h11.EndOfMessage):
-            self.done, self.mid_line, self.rest = True, False, unread
-            return output + self._last_chunk(event)
-        self.mid_line = bool(unread)
+        if self._in_trailers:
+            output += self._read_trailers()
+        self.mid_line = bool(self._unread)
         return output
 
-    def _last_chunk(self, end: h11.EndOfMessage) -> bytes:
-        kept = [
-            pair
-            for pair in end.headers.raw_items()
-            if pair[0].lower().replace(b"_", b"-") not in self._dropped
-        ]
-        last = assemble(b"0", kept)
-        if len(last) > self._line_limit:
-            raise too_large()
-        return last
+    def _read_chunks(self, data: bytes, pieces: list[bytes]) -> int:
+        """Returns how far it got."""
+        at = 0
+        while at < len(data) and not self._in_trailers:
+            if self._in_chunk:
+                pieces.append(piece := data[at : at + self._in_chunk])
+                self._in_chunk -= len(piece)
+                at += len(piece)
+            elif self._in_chunk == 0:
+                if not data.startswith(b"\r\n", at):
+                    if data[at:] == b"\r":
+                        break
+                    raise invalid("a chunk is malformed")
+                self._in_chunk = None
+                at += 2
+            elif line := _CHUNK_LINE.match(data, at, at + self._line_limit):
+                self._in_chunk = int(line[1], 16)
+                self._in_trailers = self._in_chunk == 0
+                at = line.end()
+            elif data.find(b"\n", at, at + self._line_limit) >= 0:
+                raise invalid("a chunk is malformed")
+            elif len(data) - at >= self._line_limit:
+                raise too_large()
+            else:
+                break
+        return at
+
+    def _read_trailers(self) -> bytes:
+        end = _TRAILERS_END.search(self._unread, 0, self._line_limit)
+        if not end:
+            if len(self._unread) >= self._line_limit:
+                raise too_large()
+            return b""
+        trailers, _ = read_fields(self._unread[: end.end()], 0)
+        self.done, self.rest, self._unread = True, self._unread[end.end() :], b""
+        return assemble(b"0", [pair for pair in trailers if folded(pair[0]) not in self._dropped])
 
 
 def body_reader(size: int, line_limit: int, dropped_trailers: frozenset[bytes] = frozenset()) -> Body:

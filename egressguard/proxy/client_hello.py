@@ -14,17 +14,18 @@ def _malformed() -> Objection:
 
 
 class HelloReader:
-    __slots__ = ("_limit", "_message", "_position")
+    __slots__ = ("_limit", "_message", "position")
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._message = b""
-        self._position = 0
+        # The end of the records read so far.
+        self.position = 0
 
     def read(self, stream: bytes | bytearray) -> list[bytes] | None:
         """Given all bytes so far, every name in the hello, or None if more are needed. Raises Objection."""
-        while len(stream) >= self._position + 5:
-            start = self._position + 5
+        while len(stream) >= self.position + 5:
+            start = self.position + 5
             end = start + (stream[start - 2] << 8 | stream[start - 1])
             if (
                 stream[start - 5] != HANDSHAKE
@@ -37,7 +38,7 @@ class HelloReader:
             if len(stream) < end:
                 return None
             message = self._message = self._message + stream[start:end]
-            self._position = end
+            self.position = end
             if message[0] != _CLIENT_HELLO:
                 raise _malformed()
             if len(message) >= 4:

@@ -28,9 +28,13 @@ class Farewell:
     still busy sending its body, has read it.
     """
 
-    __slots__ = ("_caller", "_gate", "_sock", "_unsent", "deadline")
+    __slots__ = ("_caller", "_cut", "_gate", "_sock", "_unsent", "deadline")
 
-    def __init__(self, gate: Gate, sock: Socket, last_bytes: bytes, caller: Caller | None) -> None:
+    def __init__(
+        self, gate: Gate, sock: Socket, last_bytes: bytes, caller: Caller | None, *, cut: bool = False
+    ) -> None:
+        """With `cut`, the last bytes are followed by a reset, as they were on the other side."""
+        self._cut = cut
         self._gate = gate
         self._sock = sock
         self._unsent: bytes | None = last_bytes
@@ -42,6 +46,10 @@ class Farewell:
     def _ready(self, events: int) -> None:
         sock = self._sock
         try:
+            if self._unsent is None and self._cut:
+                reset(self._gate.poller, sock)
+                self.abort()
+                return
             if self._unsent is None:
                 if not sock.recv_into(_DISCARDED):
                     self.abort()
@@ -50,14 +58,19 @@ class Farewell:
                 self._unsent = self._unsent[sock.send(self._unsent) :]
             if not self._unsent:
                 self._unsent = None
-                sock.shutdown(socket.SHUT_WR)
-                self.deadline = time.monotonic() + _LINGER_SECONDS
+                if self._cut:
+                    # The socket will next be writable when the kernel has sent all that it holds.
+                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1)
+                else:
+                    sock.shutdown(socket.SHUT_WR)
+                    self.deadline = time.monotonic() + _LINGER_SECONDS
         except BlockingIOError:
             pass
         except OSError:
             self.abort()
             return
-        self._gate.poller.watch(sock.fileno(), READ if self._unsent is None else WRITE, self._ready)
+        draining = self._unsent is None and not self._cut
+        self._gate.poller.watch(sock.fileno(), READ if draining else WRITE, self._ready)
 
     def expire(self) -> None:
         self.abort()

@@ -2,7 +2,16 @@
 
 from egressguard.policy.decision import METHOD_OVERRIDES, PATH_OVERRIDES
 from egressguard.policy.rules import Rule
-from egressguard.proxy.head import CHUNKED, UNTIL_CLOSE, Head, Headers, RequestHead, ResponseHead, assemble
+from egressguard.proxy.head import (
+    CHUNKED,
+    UNTIL_CLOSE,
+    Head,
+    Headers,
+    RequestHead,
+    ResponseHead,
+    assemble,
+    folded,
+)
 from egressguard.proxy.requests import Forward
 
 _ONE_HOP = frozenset(
@@ -17,17 +26,12 @@ _HOST_OVERRIDES = frozenset(
 _OTHER_OVERRIDES = frozenset(name.encode() for name in METHOD_OVERRIDES | PATH_OVERRIDES)
 
 
-def _folded(name: bytes) -> bytes:
-    """CGI and its heirs read an underscore as a hyphen."""
-    return name.lower().replace(b"_", b"-")
-
-
 def _withheld(rule: Rule | None) -> frozenset[bytes]:
     names = _ONE_HOP | _FRAMING
     if rule and rule.filters_requests:
         names |= _HOST_OVERRIDES
     if rule and rule.credential:
-        names |= {_folded(name.encode()) for name in (rule.credential.header, *rule.credential.strip)}
+        names |= {folded(name.encode()) for name in (rule.credential.header, *rule.credential.strip)}
     return names
 
 
@@ -41,9 +45,9 @@ def wants_websocket(head: Head) -> bool:
 
 
 def request_head(head: RequestHead, forward: Forward, rule: Rule | None, secret: bytes | None) -> bytes:
-    withheld = _withheld(rule).union(map(_folded, head.tokens(b"connection")))
+    withheld = _withheld(rule).union(map(folded, head.tokens(b"connection")))
     headers: Headers = [(b"Host", forward.host_header)]
-    headers += (header for header in head.headers if _folded(header[0]) not in withheld)
+    headers += (header for header in head.headers if folded(header[0]) not in withheld)
     if forward.body == CHUNKED:
         headers.append((b"Transfer-Encoding", b"chunked"))
     elif b"content-length" in head.fields:
@@ -60,9 +64,9 @@ def request_head(head: RequestHead, forward: Forward, rule: Rule | None, secret:
 
 def response_size(response: ResponseHead, method: str) -> int:
     """A size, CHUNKED or UNTIL_CLOSE. Raises Objection."""
+    size = response.declared_length()
     if method == "HEAD" or response.status < 200 or response.status in (204, 304):
         return 0
-    size = response.declared_length()
     return UNTIL_CLOSE if size is None else size
 
 

@@ -18,6 +18,7 @@ _STATUS_LINE = re.compile(rb"HTTP/1\.([01]) ([1-9][0-9]{2})(?: ([^\x00-\x08\x0a-
 _FIELD = re.compile(rb"([!#$%&'*+.^_`|~0-9A-Za-z-]++):([^\x00-\x08\x0a-\x1f\x7f]*+)\r?\n")
 _FIELDS = re.compile(rb"(?:%b)*+\r?\n" % _FIELD.pattern)
 _FOLD = re.compile(rb"\r?\n[ \t]+")
+_FOLDING = bytes(ord(chr(byte).lower()) if bytes([byte]).isalnum() else ord("-") for byte in range(256))
 _LENGTH = re.compile(rb"[0-9]{1,18}")
 
 
@@ -31,6 +32,11 @@ def too_slow() -> Objection:
 
 def too_large() -> Objection:
     return invalid("it is larger than head_size", 431)
+
+
+def folded(name: bytes) -> bytes:
+    """CGI, PHP and their heirs read the punctuation in a header's name alike."""
+    return name.translate(_FOLDING)
 
 
 def starts_like_request(data: bytes | bytearray) -> bool:
@@ -53,10 +59,6 @@ class HeadBuffer:
 
     def __bool__(self) -> bool:
         return bool(self._data)
-
-    @property
-    def untouched(self) -> bool:
-        return not self._data and not self._skipped
 
     def feed(self, data: bytes) -> bytes | None:
         """The head, once it is whole. Raises Objection."""
@@ -123,7 +125,7 @@ class ResponseHead(Head):
     phrase: bytes
 
 
-def _read_fields(head: bytes, start: int) -> tuple[Headers, dict[bytes, list[bytes]]]:
+def read_fields(head: bytes, start: int) -> tuple[Headers, dict[bytes, list[bytes]]]:
     if not _FIELDS.fullmatch(head, start):
         raise invalid("a header line is malformed")
     headers = [(name, value.strip(b" \t")) for name, value in _FIELD.findall(head, start)]
@@ -137,7 +139,7 @@ def read_request_head(head: bytes) -> RequestHead:
     line = _REQUEST_LINE.match(head)
     if not line:
         raise invalid("it does not start with an HTTP/1 request line")
-    return RequestHead(line[3] == b"1", *_read_fields(head, line.end()), line[1].decode(), line[2])
+    return RequestHead(line[3] == b"1", *read_fields(head, line.end()), line[1].decode(), line[2])
 
 
 def read_response_head(head: bytes) -> ResponseHead:
@@ -146,7 +148,7 @@ def read_response_head(head: bytes) -> ResponseHead:
     line = _STATUS_LINE.match(head)
     if not line:
         raise invalid("it does not start with an HTTP/1 status line")
-    return ResponseHead(line[1] == b"1", *_read_fields(head, line.end()), int(line[2]), line[3] or b"")
+    return ResponseHead(line[1] == b"1", *read_fields(head, line.end()), int(line[2]), line[3] or b"")
 
 
 def assemble(first_line: bytes, headers: Headers) -> bytes:

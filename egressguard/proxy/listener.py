@@ -28,6 +28,7 @@ DEFAULT_LISTEN = "127.0.0.1:3128"
 # A flood of new connections must leave turns for the open ones.
 _ACCEPTS_AT_ONCE = 16
 _PAUSE_SECONDS = 0.1
+_STREAM = int(socket.SOCK_STREAM)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,13 +83,14 @@ class Listener:
     def _next(self) -> tuple[Socket, object]:
         # `accept()` wraps this in a `socket.socket`, which triples its cost.
         fd, peer = self._sock._accept()  # type: ignore[attr-defined]
-        sock = Socket(self._family, socket.SOCK_STREAM, 0, fd)
+        sock = Socket(self._family, _STREAM, 0, fd)
         sock.setblocking(False)
         return sock, peer
 
     def _accept(self, _events: int) -> None:
         assert self._plumbing
-        for _ in range(_ACCEPTS_AT_ONCE):
+        # An accept that finds nothing is dear, and with little else to do the next turn comes at once.
+        for _ in range(min(_ACCEPTS_AT_ONCE, 1 + self._plumbing.gate.poller.batch_size // 4)):
             try:
                 sock, peer = self._next()
             except (BlockingIOError, ConnectionError):

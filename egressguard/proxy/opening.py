@@ -1,12 +1,15 @@
 """The check on a tunnel's first bytes, before any of them go upstream. Both carriers use it."""
 
+from functools import partial
+
 from egressguard.gate.gate import Gate
 from egressguard.gate.passage import Content, Objection, Passage, Refusal
-from egressguard.policy.hosts import Host, read_host
+from egressguard.policy.hosts import read_host
 from egressguard.policy.reasons import Reason
 from egressguard.policy.text import quoted
 from egressguard.proxy.client_hello import HANDSHAKE, HelloReader
 from egressguard.proxy.head import invalid, starts_like_request, too_large
+from egressguard.proxy.hello_retry import RetryWatch
 from egressguard.proxy.refusals import http_refusal
 
 # A fatal access_denied alert.
@@ -20,7 +23,7 @@ def allows_raw_bytes(passage: Passage) -> bool:
 
 
 class Opening:
-    __slots__ = ("_gate", "_hello", "_passage", "_skipped", "data")
+    __slots__ = ("_gate", "_hello", "_passage", "_skipped", "data", "retry")
 
     def __init__(self, gate: Gate, passage: Passage) -> None:
         self._gate = gate
@@ -28,7 +31,9 @@ class Opening:
         self._hello = HelloReader(gate.limits.head_size)
         self._skipped = 0
         # The client's bytes so far, to be passed on once they have been judged.
-        self.data = bytearray()
+        self.data = b""
+        # Set for TLS that is not decrypted. Every later byte, both ways, must pass it until it is over.
+        self.retry: RetryWatch | None = None
 
     def feed(self, data: bytes) -> Content:
         """What the tunnel holds, or UNKNOWN if more is needed. No data means the end. Raises Objection."""
@@ -57,9 +62,12 @@ class Opening:
         if data[0] == HANDSHAKE and (len(data) == 1 or data[1] == 3):
             names = self._hello.read(data)
             if names is not None:
-                self._check_names(names, raw_allowed)
+                check_names(self._passage, names)
                 if rule and rule.decrypts:
                     return Content.DECRYPTED
+                self.retry = RetryWatch(partial(check_names, self._passage), self._gate.limits.head_size)
+                if (end := self._hello.position) < len(data):
+                    self.data = data[:end] + self.retry.from_client(data[end:])
                 return Content.TLS if names or not raw_allowed else Content.RAW
             if ended and len(data) > 1:
                 raise invalid("the TLS ClientHello is incomplete")
@@ -69,26 +77,25 @@ class Opening:
             return Content.HTTP
         return Content.RAW if ended else Content.UNKNOWN
 
-    def _check_names(self, names: list[bytes], raw_allowed: bool) -> None:
-        """Hosts that share an address are told apart by SNI, so a foreign one would reach another site."""
-        assert self._passage.request
-        host = self._passage.request.host
-        if not names:
-            if isinstance(host, str) and not raw_allowed:
-                raise Objection(Reason.SNI_MISMATCH, "the ClientHello names no server")
-        elif len(names) > 1:
-            raise Objection(Reason.SNI_MISMATCH, "the ClientHello names several servers")
-        elif not _is_name_of(names[0], host):
-            raise Objection(Reason.SNI_MISMATCH, f"the ClientHello names {quoted(ascii(names[0])[2:-1])}")
-
     def answer(self, refusal: Refusal) -> bytes:
         """The refusal in the protocol that the client is most likely to understand."""
         return _TLS_ALERT if self.data and self.data[0] == HANDSHAKE else http_refusal(refusal)
 
 
-def _is_name_of(name: bytes, host: Host) -> bool:
+def check_names(passage: Passage, names: list[bytes]) -> None:
+    """Hosts that share an address are told apart by SNI, so a foreign one would reach another site."""
+    assert passage.request
+    host = passage.request.host
+    if not names:
+        if isinstance(host, str) and not allows_raw_bytes(passage):
+            raise Objection(Reason.SNI_MISMATCH, "the ClientHello names no server")
+        return
+    if len(names) > 1:
+        raise Objection(Reason.SNI_MISMATCH, "the ClientHello names several servers")
     try:
-        text = name.decode("ascii")
-        return text == host or read_host(text) == host
+        text = names[0].decode("ascii")
+        if text == host or read_host(text) == host:
+            return
     except ValueError:
-        return False
+        pass
+    raise Objection(Reason.SNI_MISMATCH, f"the ClientHello names {quoted(ascii(names[0])[2:-1])}")

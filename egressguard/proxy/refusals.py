@@ -1,14 +1,16 @@
 """What a refused client is told. It learns no resolved address and no rule."""
 
 import json
+from functools import lru_cache
 
-from egressguard.gate.passage import Refusal
-from egressguard.policy.hosts import authority
+from egressguard.gate.passage import ID_LENGTH, Refusal
+from egressguard.policy.hosts import Host, authority
 from egressguard.policy.reasons import Decision, Reason
 from egressguard.policy.text import printable
 
 ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 
+_ID = "\0" * ID_LENGTH
 _POLICY = "This is the sandbox's egress policy, not a network fault: retrying will not help."
 _FAULT = "This is a failure to reach the host, not a refusal by the egress policy. A retry may help."
 _CLOSED = "The guard refuses what it cannot judge and record. Try again later."
@@ -36,7 +38,7 @@ _TEXTS = {
     Reason.METHOD_NOT_ALLOWED: (
         "the egress policy does not allow this {method} request to {}",
         "http_request_denied",
-        f"{_ASK} allow {{method}} on {{}}. A GET with a body, or a method-override header, is refused too.",
+        f"{_ASK} allow {{method}} on {{}}. A body on a GET, or a method-override header, is refused too.",
     ),
     Reason.PATH_NOT_ALLOWED: (
         "the egress policy does not allow this path on {}",
@@ -84,33 +86,59 @@ _TEXTS = {
 
 
 def http_refusal(refusal: Refusal) -> bytes:
-    """Most clients print only the status line of a refused CONNECT, so the reason and host stand there."""
-    request, reason = refusal.request, refusal.reason
-    # Only text that the host and method readers have passed goes in, so nothing here can split a header.
-    target = authority(request.host, request.port) if request else "the host"
-    template, error, advice = _TEXTS[reason]
-    if request and request.opens_git_push and reason in (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED):
-        template, advice = "the egress policy does not allow this git push to {}", f"{_ASK} allow it."
-    summary = template.format(target, method=refusal.method)
-    advice = advice.format(target, method=refusal.method)
-    if refusal.detail:
-        summary += f" ({printable(refusal.detail).encode('ascii', 'backslashreplace').decode()})"
+    request = refusal.request
+    host, port, push = (
+        (request.host, request.port, request.opens_git_push) if request else (None, None, False)
+    )
+    parts = _around_the_id(
+        refusal.reason, refusal.status, refusal.detail, refusal.method, refusal.wants_json, host, port, push
+    )
+    return refusal.id.encode().join(parts)
 
-    if refusal.wants_json:
-        host, port = (str(request.host), request.port) if request else (None, None)
-        fields = {"reason": reason, "host": host, "port": port, "message": summary, "advice": advice}
-        kind, body = "application/json", json.dumps(fields | {"id": refusal.id}) + "\n"
+
+@lru_cache(maxsize=256)
+def _around_the_id(
+    reason: Reason,
+    status: int,
+    detail: str | None,
+    method: str | None,
+    wants_json: bool,
+    host: Host | None,
+    port: int | None,
+    git_push: bool,
+) -> list[bytes]:
+    """Most clients print only the status line of a refused CONNECT, so the reason and host stand there."""
+    # Only text that the host and method readers have passed goes in, so nothing here can split a header.
+    target = "the host" if host is None else authority(host, port)
+    template, error, advice = _TEXTS[reason]
+    if git_push and reason in (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED):
+        template, advice = "the egress policy does not allow this git push to {}", f"{_ASK} allow it."
+    summary = template.format(target, method=method)
+    advice = advice.format(target, method=method)
+    if detail:
+        summary += f" ({printable(detail).encode('ascii', 'backslashreplace').decode()})"
+
+    if wants_json:
+        fields = {
+            "reason": reason,
+            "host": host and str(host),
+            "port": port,
+            "message": summary,
+            "advice": advice,
+        }
+        kind, body = "application/json", f'{json.dumps(fields)[:-1]}, "id": "{_ID}"}}\n'
     else:
-        kind, body = "text/plain; charset=utf-8", f"{reason}: {summary}\n{advice}\nRecord: {refusal.id}\n"
+        kind, body = "text/plain; charset=utf-8", f"{reason}: {summary}\n{advice}\nRecord: {_ID}\n"
     denial = f"X-Deny-Reason: {reason}\r\n" if reason.decision is Decision.DENY else ""
-    challenge = 'Proxy-Authenticate: Basic realm="egressguard"\r\n' if refusal.status == 407 else ""
-    return (
-        f"HTTP/1.1 {refusal.status} {reason}: {summary}\r\n"
+    challenge = 'Proxy-Authenticate: Basic realm="egressguard"\r\n' if status == 407 else ""
+    text = (
+        f"HTTP/1.1 {status} {reason}: {summary}\r\n"
         f"{denial}{challenge}"
-        f"X-Egressguard-Id: {refusal.id}\r\n"
+        f"X-Egressguard-Id: {_ID}\r\n"
         f"Proxy-Status: egressguard; error={error}\r\n"
         f"Content-Type: {kind}\r\n"
         f"Content-Length: {len(body)}\r\n"
         "Connection: close\r\n\r\n"
-        f"{'' if refusal.method == 'HEAD' else body}"
-    ).encode("ascii")
+        f"{'' if method == 'HEAD' else body}"
+    )
+    return text.encode("ascii").split(_ID.encode())

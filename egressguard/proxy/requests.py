@@ -11,7 +11,7 @@ from egressguard.policy.hosts import Host, authority, read_authority, split_auth
 from egressguard.policy.patterns import SCHEME_PORTS
 from egressguard.policy.problems import BadValue
 from egressguard.policy.reasons import Reason
-from egressguard.proxy.head import RequestHead, invalid
+from egressguard.proxy.head import RequestHead, folded, invalid
 
 _ABSOLUTE = re.compile(rb"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)(.*)", re.DOTALL)
 _NOT_IN_A_TARGET = re.compile(rb"[\x00-\x20\x7f#]")
@@ -37,11 +37,7 @@ def _read_caller(passage: Passage, head: RequestHead) -> None:
     passage.method = head.method
     passage.wants_json = any(b"json" in value.lower() for value in head.fields.get(b"accept", ()))
     if passage.tunnel:
-        passage.id, passage.token, passage.client = (
-            passage.tunnel.id,
-            passage.tunnel.token,
-            passage.tunnel.client,
-        )
+        passage.token, passage.client = passage.tunnel.token, passage.tunnel.client
     elif logins := head.fields.get(b"proxy-authorization"):
         passage.token = _read_token(logins)
 
@@ -87,13 +83,21 @@ def read_connect(passage: Passage, head: RequestHead) -> None:
         raise Objection(Reason.PROTOCOL_NOT_ALLOWED, "CONNECT is not allowed inside a tunnel")
 
 
+def copy_connect(read: Passage, passage: Passage) -> Passage:
+    """Fill in `passage` as `read_connect` filled in another from the same bytes."""
+    passage.method, passage.asked, passage.request = read.method, read.asked, read.request
+    passage.token, passage.wants_json = read.token, read.wants_json
+    return passage
+
+
 def read_http(passage: Passage, head: RequestHead) -> Forward:
     """Fill in `passage` for any other method. Raises Objection."""
     _read_caller(passage, head)
     request, target, written = _read_target(passage, head)
     passage.request = request
     request.method = head.method
-    request.path = _text(target.partition(b"?")[0].partition(b"#")[0])
+    # Bytes that are not UTF-8, such as overlong dots, become U+FFFD, which no path pattern lets through.
+    request.path = target.partition(b"?")[0].partition(b"#")[0].decode(errors="replace")
     request.opens_git_push = opens_git_push(head.method, _text(target))
     if _NOT_IN_A_TARGET.search(target) or head.method.upper() == "CONNECT":
         raise invalid("its target is malformed")
@@ -102,7 +106,7 @@ def read_http(passage: Passage, head: RequestHead) -> Forward:
     request.has_body = body != 0
     # An offer of cleartext HTTP/2 is dropped on the way, so it asks for nothing.
     request.upgrade = any(offer != b"h2c" for offer in head.tokens(b"upgrade"))
-    request.header_names = frozenset(name.decode().replace("_", "-") for name in head.fields)
+    request.header_names = frozenset(folded(name).decode() for name in head.fields)
 
     hosts = head.fields.get(b"host", [])
     if len(hosts) > 1 or (head.http11 and not hosts):

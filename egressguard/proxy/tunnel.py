@@ -3,7 +3,8 @@
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 from egressguard.gate.gate import Gate
 from egressguard.gate.passage import Caller, Content, Objection, Passage, Refusal
@@ -11,10 +12,11 @@ from egressguard.gate.poller import READ, WRITE, Socket
 from egressguard.policy.reasons import Reason
 from egressguard.proxy.closing import Farewell, reset
 from egressguard.proxy.head import too_slow
+from egressguard.proxy.hello_retry import RetryWatch
 from egressguard.proxy.opening import Opening, allows_raw_bytes
 from egressguard.proxy.splice import Mover
 
-_READ_SIZE = 32 * 1024
+_READ_SIZE = 16 * 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,78 +27,86 @@ class Plumbing:
     mover: Mover
     carry_connection: Callable[[Socket, Caller, bytes], None]
     carry_tunnel: Callable[[Socket, Socket, Passage, bytes], None]
+    # What was read from recent CONNECT heads. A client sends the same few over and over.
+    heads: dict[bytes, Passage] = field(default_factory=dict)
 
 
 class _Side:
     """One socket, and the bytes on their way into it."""
 
-    __slots__ = ("reading", "sock", "unsent", "writing")
+    __slots__ = ("broken", "bulk", "reading", "sock", "unsent", "watched", "writing")
 
-    def __init__(self, sock: Socket) -> None:
+    def __init__(self, sock: Socket, reading: bool) -> None:
         self.sock = sock
         self.unsent = b""
-        self.reading = True
+        self.reading = reading
         self.writing = True
+        self.broken = False
+        # Its last read was a large one. For small ones, a plain copy is cheaper than splice.
+        self.bulk = False
+        self.watched = 0
 
 
 class Tunnel:
-    __slots__ = ("_client", "_closed", "_gate", "_opening", "_origin", "_passage", "_plumbing", "deadline")
+    __slots__ = (
+        "_client",
+        "_closed",
+        "_gate",
+        "_opening",
+        "_origin",
+        "_passage",
+        "_plumbing",
+        "_retry",
+        "deadline",
+    )
 
     def __init__(self, plumbing: Plumbing, passage: Passage, client: Socket, origin: Socket) -> None:
         self._plumbing = plumbing
         self._gate = gate = plumbing.gate
         self._passage = passage
-        self._client = _Side(client)
-        self._origin = _Side(origin)
-        self._opening: Opening | None = Opening(gate, passage)
-        self._closed = False
         # On a TLS or HTTP entry the origin is not heard until the client has shown what it speaks.
-        self._origin.reading = patient = allows_raw_bytes(passage)
+        patient = allows_raw_bytes(passage)
+        self._client = _Side(client, True)
+        self._origin = _Side(origin, patient)
+        self._opening: Opening | None = Opening(gate, passage)
+        self._retry: RetryWatch | None = None
+        self._closed = False
         self.deadline = time.monotonic() + (gate.limits.idle_timeout if patient else gate.limits.head_timeout)
         passage.carrier = self
         gate.poller.timed.add(self)
 
-    def start(self, greeting: bytes, early: bytes) -> None:
+    def start(self, early: bytes) -> None:
+        """`early` is what the client sent without waiting for our answer."""
         try:
-            self._send(self._client, greeting)
             if early:
                 self._inspect(early)
             self._watch()
         except Exception as error:
             self._fail(error)
 
-    def _client_ready(self, events: int) -> None:
-        self._ready(self._client, self._origin, events)
-
-    def _origin_ready(self, events: int) -> None:
-        self._ready(self._origin, self._client, events)
-
-    def _ready(self, side: _Side, other: _Side, events: int) -> None:
+    def _ready(self, upward: bool, events: int) -> None:
+        source, sink = (self._client, self._origin) if upward else (self._origin, self._client)
         try:
-            if side.unsent and events != READ:
-                self._send(side, b"")
+            if source.unsent and events != READ:
+                self._send(source, b"")
             # Back-pressure: nothing is read while the other side has not taken the last of it.
-            if side.reading and not other.unsent and events != WRITE:
+            if source.reading and not sink.unsent and events != WRITE:
                 try:
-                    self._read(side, other)
+                    self._read(source, sink, upward)
                 except BlockingIOError:
                     pass
                 except OSError:
-                    self._finish(other)
+                    self._finish(sink, cut=True)
             self._watch()
         except Exception as error:
             self._fail(error)
 
-    def _read(self, source: _Side, sink: _Side) -> None:
-        passage = self._passage
-        upward = source is self._client
+    def _read(self, source: _Side, sink: _Side, upward: bool) -> None:
+        passage, retry = self._passage, self._retry
         if upward and self._opening:
             self._inspect(source.sock.recv(_READ_SIZE))
             return
-        if upward and passage.meter:
-            size = len(data := source.sock.recv(_READ_SIZE))
-            self._send_up(data)
-        else:
+        if source.bulk and not retry and not (upward and passage.meter):
             size, unsent = self._plumbing.mover.move(source.sock, sink.sock)
             if upward:
                 passage.bytes_up += size
@@ -104,6 +114,18 @@ class Tunnel:
                 passage.bytes_down += size
             if unsent:
                 self._send(sink, unsent)
+        else:
+            size = len(data := source.sock.recv(_READ_SIZE))
+            if upward and data:
+                self._send_up(retry.from_client(data) if retry else data)
+            elif data:
+                if retry:
+                    retry.from_origin(data)
+                passage.bytes_down += size
+                self._send(sink, data)
+            if retry and retry.over:
+                self._retry = None
+        source.bulk = size >= _READ_SIZE
         if not size:
             self._ended(source, sink)
         elif not (self._opening and self._opening.data):
@@ -113,19 +135,19 @@ class Tunnel:
         opening, limits = self._opening, self._gate.limits
         assert opening
         content = opening.feed(data)
-        if content is Content.HTTP or content is Content.DECRYPTED:
-            self._hand_over(bytes(opening.data))
-            return
-        if content is Content.UNKNOWN and data:
-            self.deadline = min(self.deadline, time.monotonic() + limits.head_timeout)
-            return
-        if content is Content.UNKNOWN and not allows_raw_bytes(self._passage):
-            self._finish(self._client)
-            return
         if content is Content.UNKNOWN:
+            if data:
+                self.deadline = min(self.deadline, time.monotonic() + limits.head_timeout)
+                return
+            if not allows_raw_bytes(self._passage):
+                self._finish(self._client)
+                return
             self._passage.content = Content.RAW
-        self._send_up(bytes(opening.data))
-        self._opening = None
+        elif content is Content.HTTP or content is Content.DECRYPTED:
+            self._hand_over(opening.data)
+            return
+        self._send_up(opening.data)
+        self._opening, self._retry = None, opening.retry
         self._origin.reading = self._client.writing
         self.deadline = time.monotonic() + limits.idle_timeout
         if not data:
@@ -140,26 +162,29 @@ class Tunnel:
             raise Objection(Reason.UPLOAD_LIMIT_EXCEEDED)
 
     def _send(self, side: _Side, data: bytes) -> None:
-        other = self._origin if side is self._client else self._client
         before = len(side.unsent)
         data = side.unsent + data
+        other = self._origin if side is self._client else self._client
         try:
             side.unsent = data[side.sock.send(data) :] if data else b""
         except BlockingIOError:
             side.unsent = data
         except OSError:
             # It hears no more, but what it said before that is still to be passed on.
-            side.unsent, side.writing, other.reading = b"", False, False
-        self._plumbing.mover.held += len(side.unsent) - before
-        if len(side.unsent) < before:
-            self.deadline = time.monotonic() + self._gate.limits.idle_timeout
-            if not side.unsent and not other.reading and not self._opening:
-                self._ended(other, side)
+            side.unsent, side.writing, side.broken, other.reading = b"", False, True, False
+        if before or side.unsent:
+            self._plumbing.mover.held += len(side.unsent) - before
+            if len(side.unsent) < before:
+                self.deadline = time.monotonic() + self._gate.limits.idle_timeout
+                if not side.unsent and not other.reading and not self._opening:
+                    self._ended(other, side)
 
     def _ended(self, source: _Side, sink: _Side) -> None:
         """Half-close: the other direction carries on."""
         source.reading = False
-        if sink.writing and not sink.unsent:
+        if source.broken and sink.writing:
+            self._finish(sink, cut=True)
+        elif sink.writing and not sink.unsent:
             sink.writing = False
             if source.writing:
                 try:
@@ -170,25 +195,30 @@ class Tunnel:
     def _watch(self) -> None:
         if self._closed:
             return
-        client, origin, watch = self._client, self._origin, self._gate.poller.watch
+        client, origin = self._client, self._origin
         if not client.writing and not origin.writing:
             self._finish(None)
             return
         wanted = (READ if client.reading and not origin.unsent else 0) | (WRITE if client.unsent else 0)
-        watch(client.sock.fileno(), wanted, self._client_ready)
+        if wanted != client.watched:
+            client.watched = wanted
+            self._gate.poller.watch(client.sock.fileno(), wanted, partial(self._ready, True))
         wanted = (READ if origin.reading and not client.unsent else 0) | (WRITE if origin.unsent else 0)
-        watch(origin.sock.fileno(), wanted, self._origin_ready)
+        if wanted != origin.watched:
+            origin.watched = wanted
+            self._gate.poller.watch(origin.sock.fileno(), wanted, partial(self._ready, False))
 
     def _release(self) -> None:
         self._closed = True
         self._gate.poller.timed.discard(self)
-        self._plumbing.mover.held -= len(self._client.unsent) + len(self._origin.unsent)
+        if self._client.unsent or self._origin.unsent:
+            self._plumbing.mover.held -= len(self._client.unsent) + len(self._origin.unsent)
 
     def _hand_over(self, data: bytes) -> None:
         self._plumbing.carry_tunnel(self._client.sock, self._origin.sock, self._passage, data)
         self._release()
 
-    def _finish(self, survivor: _Side | None, last_bytes: bytes = b"") -> None:
+    def _finish(self, survivor: _Side | None, last_bytes: bytes = b"", *, cut: bool = False) -> None:
         """Close both sides. `survivor` still gets what was on its way to it."""
         gate, caller = self._gate, self._passage.caller
         self._release()
@@ -197,7 +227,7 @@ class Tunnel:
             if side is not survivor:
                 gate.poller.close_socket(side.sock)
         if survivor:
-            Farewell(gate, survivor.sock, survivor.unsent + last_bytes, caller)
+            Farewell(gate, survivor.sock, survivor.unsent + last_bytes, caller, cut=cut)
         else:
             gate.seats.leave(caller)
 

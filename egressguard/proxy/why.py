@@ -24,7 +24,7 @@ def asks_why(gate: Gate, passage: Passage) -> bool:
 
 def answer_why(gate: Gate, passage: Passage) -> bytes:
     """Raises Objection."""
-    refusals = gate.recorder.recent_refusals(gate.identify(passage), passage.caller.source)
+    refusals = gate.recorder.recent_refusals(gate.judge.client(passage), passage.caller.source)
     gate.note(passage, Verdict(Decision.ALLOW, None))
     if passage.wants_json:
         kind, text = b"application/json", json.dumps({"refusals": refusals})

@@ -191,3 +191,11 @@ def test_a_stalled_origin_pushes_back_on_the_client(start_guard, lab, carrier):
         with pytest.raises(TimeoutError):
             for _ in range(200):
                 sock.sendall(bytes(1_000_000))
+
+
+def test_default_cannot_lock_out_a_client_that_is_known_by_its_token(start_guard):
+    token_sha256 = hashlib.sha256(b"token").hexdigest()
+    policy = f"{{allow: [good.test], clients: {{agent: {{token_sha256: {token_sha256}}}, default: {{}}}}}}"
+    guard = start_guard(policy, limit=["client_connections=4"])
+    assert [guard.connect("good.test:443").status for _ in range(5)] == [200] * 4 + [503]
+    assert guard.connect("good.test:443", {"Proxy-Authorization": "Bearer token"}).status == 200

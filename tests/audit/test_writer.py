@@ -11,7 +11,7 @@ from egressguard.audit.writer import DecisionLog, encode
 def all_records(path):
     files = [*archive.rotated_files(path), path]
     contents = (gzip.decompress(f.read_bytes()) if f.suffix == ".gz" else f.read_bytes() for f in files)
-    return [json.loads(line) for content in contents for line in content.splitlines()]
+    return [json.loads(line) for content in contents for line in content.splitlines() if line]
 
 
 def test_a_line_is_printable_ascii_whatever_a_client_sent():

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import socket
+import struct
 import threading
 
 import pytest
@@ -382,3 +384,32 @@ def test_report_mode_lets_only_unlisted_public_destinations_through(guard, lab, 
 def test_an_empty_list_refuses_everything(guard, name):
     guard.set_policy("allow: []")
     assert guard.fetch(f"https://{name}/").outcome == (403, "host_not_allowed")
+
+
+def test_a_name_that_was_looked_up_is_logged_even_if_the_client_has_gone(guard, lab, name):
+    gone = threading.Event()
+    lab.origin.routes["/slow"] = lambda handler: (gone.wait(10), handler.reply())
+    sock = guard.socket()
+    sock.sendall(
+        wire.head("GET", "http://a.good.test/slow", "a.good.test") + wire.head("GET", f"http://{name}/", name)
+    )
+    wire.wait_for(lambda: lab.origin.requests)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    sock.close()
+    gone.set()
+    wire.wait_for(lambda: guard.records(host=name))
+
+
+def test_a_remembered_verdict_does_not_outlive_its_dns_answer(guard, lab, name):
+    lab.dns.ttl = 0
+    assert [guard.connect(f"{name}:443").status for _ in range(3)] == [200] * 3
+    records = guard.records(host=name)
+    assert len({record["id"] for record in records}) == len({record["peer"] for record in records}) == 3
+    lab.dns.records[name] = [network.PRIVATE]
+    wire.wait_for(lambda: guard.connect(f"{name}:443").reason == "address_not_allowed")
+    assert lab.decoy.connections == []
+
+
+def test_a_denied_url_is_denied_on_every_port(guard, name):
+    guard.set_policy(f'{{allow: ["*.example.com"], deny: ["https://{name}/"]}}')
+    assert guard.fetch(f"http://{name}/").reason == "host_not_allowed"

@@ -21,18 +21,20 @@ deny: [unrelated.test]
 # Before any dial, for tunnels and plain requests alike.
 DECISION_STEPS = [
     "gate.gate:identify",
+    "gate.judge:identify",
+    "gate.judge:Judge.precedent",
     "gate.seats:Seats.take",
     "proxy.head:HeadBuffer.feed",
-    "proxy.head:_read_fields",
+    "proxy.head:read_fields",
     "proxy.requests:read_authority",
-    "gate.gate:judge_name",
+    "gate.judge:judge_name",
     "policy.decision:_denial",
     "policy.index:HostIndex.covering",
     "gate.resolver:Resolver.known",
     "gate.resolver:Resolver.look_up",
     "gate.resolver:Resolver._ask",
     "gate.resolver:Resolver._conclude",
-    "gate.gate:judge_addresses",
+    "gate.judge:judge_addresses",
     "policy.decision:classify",
     "policy.decision:_unlocks",
     "gate.meters:Meters.of",
@@ -48,7 +50,7 @@ CARRIER_STEPS = [
     ("proxy.opening:Opening.__init__", "https://a.example.com/"),
     ("proxy.opening:Opening.feed", "https://a.example.com/"),
     ("proxy.client_hello:HelloReader.read", "https://a.example.com/"),
-    ("proxy.opening:Opening._check_names", "https://a.example.com/"),
+    ("proxy.opening:check_names", "https://a.example.com/"),
     ("mitm.http:HttpLayer.__init__", "http://a.example.com/"),
     ("mitm.http:HttpLayer._handle_event", "http://a.example.com/"),
     ("mitm.http:HttpLayer._handle_event", "https://a.read.test/"),
@@ -144,6 +146,6 @@ def test_a_hook_that_raises_does_not_leave_mitmdump_an_open_proxy(guard, lab, st
 
 def test_a_fault_while_rechecking_closes_the_connection(guard, lab):
     sock = guard.tls("a.example.com:443")
-    with broken(guard, "gate.gate:judge_name"):
+    with broken(guard, "gate.judge:judge_name"):
         guard.set_policy(POLICY + "# edited\n")
         assert wire.read_to_end(sock) == b""

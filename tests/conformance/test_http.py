@@ -3,9 +3,11 @@
 import hashlib
 import json
 import socket
+import ssl
 import struct
 import threading
 import time
+from contextlib import nullcontext
 
 import pytest
 
@@ -180,8 +182,9 @@ def test_an_origin_cannot_plant_the_answer_to_the_next_request(guard, lab):
         b"SSH-2.0-lab\r\n\r\n",
         b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\nxx",
         b"HTTP/1.1 200 OK\r\nX: " + b"x" * 70_000,
+        b"HTTP/1.1 100\n\n" * 1000,
     ],
-    ids=["none", "not http", "two lengths", "endless head"],
+    ids=["none", "not http", "two lengths", "endless head", "endless interim responses"],
 )
 def test_a_bad_response_is_a_502(talk, lab, guard, response):
     raw_route(lab, response)
@@ -278,3 +281,20 @@ def test_http2_passes_through_a_plain_tunnel_and_is_not_offered_when_decrypting(
     for host, target_port, agreed in (("b.example.com", port, "h2"), (HOST, 443, "http/1.1")):
         with client.wrap_socket(guard.tunnel(f"{host}:{target_port}"), server_hostname=host) as secured:
             assert secured.selected_alpn_protocol() == agreed
+
+
+@pytest.mark.parametrize("notifies", [True, False])
+def test_close_notify_reaches_the_client_only_if_the_origin_sent_it(guard, lab, notifies):
+    def until_close(handler):
+        handler.wfile.write(b"HTTP/1.1 200 OK\r\n\r\nbody")
+        handler.close_connection = True
+        if notifies:
+            handler.connection.unwrap()
+
+    lab.origin.routes["/raw"] = until_close
+    talk = Conversation(guard, "decrypted")
+    talk.sock.suppress_ragged_eofs = False
+    talk.sock.sendall(talk.head("GET", "/raw"))
+    wire.read_until(talk.sock, b"body")
+    with nullcontext() if notifies else pytest.raises(ssl.SSLEOFError):
+        assert talk.sock.recv(1) == b""

@@ -164,3 +164,18 @@ def test_a_request_cut_short_is_recorded_but_a_bare_connection_is_not(guard):
     sock.shutdown(socket.SHUT_WR)
     assert wire.read_reply(sock).outcome == (400, "invalid_request")
     assert len(guard.records()) == before + 1
+
+
+def test_waiting_that_is_not_the_clients_fault_draws_no_408(guard, lab):
+    """One client leaves a spare line end; the other is held inside a chunk line by a slow origin."""
+    kept = guard.socket()
+    kept.sendall(POST + b"Content-Length: 1\r\n\r\nx\r\n")
+    assert wire.read_reply(kept).status == 200
+
+    upload = lab.origin.routes["/upload"]
+    lab.origin.routes["/upload"] = lambda handler: (time.sleep(2), upload(handler))
+    sock = guard.socket()
+    sock.sendall(POST.replace(b"/ ", b"/upload ") + b"Transfer-Encoding: chunked\r\n\r\n")
+    sock.sendall((b"1388;" + b"x" * 5000 + b"\r\n" + bytes(5000) + b"\r\n") * 3000 + b"0\r\n\r\n")
+    assert wire.read_reply(sock).status == 200
+    assert wire.ask(kept, "GET", f"http://{HOST}/", HOST).status == 200

@@ -80,8 +80,9 @@ def test_a_host_removed_during_its_look_up_is_not_dialled(guard, lab, name):
 
 
 def test_an_entry_ends_by_itself(guard):
-    soon = (datetime.now(UTC) + timedelta(seconds=3)).isoformat()
+    soon = (datetime.now(UTC) + timedelta(seconds=4)).isoformat()
     guard.set_policy(f"allow: [{{host: a.test, expires: '{soon}'}}]")
+    assert [guard.connect("a.test:443").status for _ in range(3)] == [200] * 3
     assert is_closed(guard.tls("a.test:443"))
     assert guard.connect("a.test:443").reason == "host_not_allowed"
 

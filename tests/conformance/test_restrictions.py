@@ -2,6 +2,7 @@
 
 import base64
 import json
+import queue
 import ssl
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -76,6 +77,7 @@ def test_methods_and_paths_hold_as_pairs(guard, lab, code):
     [
         ({"X-HTTP-Method-Override": "DELETE"}, None, "method_not_allowed"),
         ({"X_Method_Override": "DELETE"}, None, "method_not_allowed"),
+        ({"X.HTTP.Method.Override": "DELETE"}, None, "method_not_allowed"),
         ({"X-Original-URL": "/admin"}, None, "path_not_allowed"),
         ({}, wire.head("DELETE", "/admin", "code.example.com"), "method_not_allowed"),
         ({"Connection": "Upgrade", "Upgrade": "websocket"}, None, "protocol_not_allowed"),
@@ -236,6 +238,37 @@ def test_parallel_uploads_share_one_limit_and_downloads_are_free(guard, lab, nam
 
     guard.set_policy(f"allow: [other.test, {{host: {name}, upload_limit: 1MB/hour, note: edited{more}}}]")
     assert guard.fetch(f"{scheme}://{name}/").outcome == (403, "upload_limit_exceeded")
+
+
+def test_a_spent_limit_lets_no_name_out_through_dns(guard, lab, name):
+    guard.set_policy(f'allow: [{{host: "*.{name}", upload_limit: 100/day}}]')
+    statuses = [guard.connect(f"{'x' * 40}{number}.{name}:443").status for number in range(3)]
+    assert statuses == [200, 403, 403]
+    assert len({asked for asked, _ in lab.dns.queries}) == 1
+
+
+def test_bytes_that_are_not_utf_8_and_bodies_on_options_are_refused(guard, lab):
+    guard.set_policy("allow: [{host: code.example.com, methods: [GET, OPTIONS], paths: [/pub/**]}]")
+    overlong = wire.head("GET", "http://code.example.com/pub/DOTS/admin", "code.example.com")
+    assert guard.send(overlong.replace(b"DOTS", b"\xc0\xae\xc0\xae")).reason == "path_not_allowed"
+    assert guard.fetch("http://code.example.com/pub/a", "OPTIONS", body=b"x").reason == "method_not_allowed"
+    assert guard.fetch("http://code.example.com/pub/a", "OPTIONS").status == 200
+
+
+def test_an_origin_is_not_heard_while_the_client_stalls_its_handshake(guard, lab):
+    outcome = queue.Queue()
+
+    def flood(connection):
+        connection.settimeout(0.5)
+        with suppress(TimeoutError):
+            for _ in range(200):
+                connection.sendall(bytes(1_000_000))
+            outcome.put("swallowed")
+        outcome.put("pushed back")
+
+    lab.serve(flood, port=PORT)
+    guard.tunnel(f"llm.example.com:{PORT}").sendall(wire.real_hello("llm.example.com"))
+    assert outcome.get(timeout=30) == "pushed back"
 
 
 def test_an_upload_that_cannot_fit_is_refused_before_it_starts(guard, lab, name):

@@ -4,8 +4,10 @@ import hashlib
 import queue
 import socket
 import ssl
+import struct
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -280,3 +282,61 @@ def test_report_mode_carries_raw_bytes_to_an_unlisted_port_and_says_so(guard, la
     sock.sendall(b"SSH-2.0-client\r\n")
     assert wire.read_until(sock, b"\n") == b"SSH-2.0-client\r\n"
     assert last_reasons(guard) == ["host_not_allowed", "protocol_not_allowed"]
+
+
+RETRY_REQUEST = (
+    b"\x16\x03\x03\x00\x26\x02\x00\x00\x22\x03\x03" + hashlib.sha256(b"HelloRetryRequest").digest()
+)
+BETWEEN_HELLOS = b"\x14\x03\x03\x00\x01\x01" + b"\x17\x03\x03\x00\x03\x16\x03\x01"
+
+
+@pytest.mark.parametrize("waits", [True, False])
+@pytest.mark.parametrize("names", [OURS, FOREIGN], ids=["ours", "foreign"])
+def test_the_second_hello_after_a_retry_request_is_checked_too(guard, lab, names, waits):
+    first, second = wire.built_hello(OURS), wire.built_hello(names, record_size=40)
+    streams = queue.Queue()
+
+    def ask_again(connection):
+        wire.read_exactly(connection, len(first))
+        connection.sendall(RETRY_REQUEST)
+        streams.put(wire.read_to_end(connection))
+
+    lab.serve(ask_again, port=PORT)
+    sock = guard.tunnel(TLS)
+    sock.sendall(first)
+    if waits:
+        wire.read_exactly(sock, len(RETRY_REQUEST))
+    with suppress(ConnectionError):
+        send_in_pieces(sock, BETWEEN_HELLOS + second, 20 if waits else 2)
+    if names == OURS:
+        sock.shutdown(socket.SHUT_WR)
+        assert streams.get(timeout=15) == BETWEEN_HELLOS + second
+    else:
+        wire.read_to_end(sock)
+        assert last_reasons(guard) == [None, "sni_mismatch"]
+        assert not waits or BETWEEN_HELLOS.startswith(streams.get(timeout=15))
+
+
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+def test_real_tls_works_with_a_server_that_wants_another_key_share(guard, lab, version):
+    context = lab.pki.context_for("api.example.com", f"{version.value}.test")
+    context.set_ecdh_curve("secp384r1")
+    context.maximum_version = version
+    if version is ssl.TLSVersion.TLSv1_2:
+        context.set_ecdh_curve("prime256v1")
+    lab.serve(lambda connection: lab.origin.serve_https(connection, context), port=PORT)
+    assert guard.fetch(f"https://{TLS}/").body == HELLO
+
+
+def test_an_origins_reset_is_passed_on_after_its_last_bytes(guard, lab):
+    def cut(connection):
+        connection.recv(1)
+        connection.sendall(b"last words")
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+    lab.serve(cut, port=PORT)
+    sock = guard.tunnel(RAW)
+    sock.sendall(b"\0")
+    assert wire.read_exactly(sock, 10) == b"last words"
+    with pytest.raises(ConnectionResetError):
+        sock.recv(1)

@@ -31,7 +31,9 @@ _REFUSAL_HEADERS = {
 
 
 def new_passage(**fields):
-    return Passage(Caller(Source("default", None), "fuzz"), **fields)
+    passage = Passage(Caller(Source("default", None), "fuzz"), fields.pop("tunnel", None))
+    vars(passage).update(fields)
+    return passage
 
 
 def _events(connection, data):

@@ -145,6 +145,7 @@ def test_all_errors_come_at_once(errors):
         "allow: [{host: a.test, credential: {from_env: sk-hunter2}}]",
         "allow: [{host: a.test, credential: {from_env: K, format: Bearer hunter2}}]",
         "clients: {a: {token_sha256: hunter2}}",
+        "{allow: [a.test], tests: {deny: ['GET https://me:hunter2@a.test/?hunter2']}}",
     ],
 )
 def test_an_error_does_not_repeat_what_may_be_a_secret(errors, text):

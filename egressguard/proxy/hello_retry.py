@@ -1,0 +1,73 @@
+"""A TLS 1.3 server may ask for a second ClientHello, and some choose the site by the name in that one."""
+
+import hashlib
+from collections.abc import Callable
+
+from egressguard.gate.passage import Objection
+from egressguard.policy.reasons import Reason
+from egressguard.proxy.client_hello import HANDSHAKE, HelloReader
+
+# In place of a ServerHello's random bytes (RFC 8446, 4.1.3).
+RETRY_RANDOM = hashlib.sha256(b"HelloRetryRequest").digest()
+_RANDOM_START, _RANDOM_END = 11, 43
+# Records that a server may pass over between the hellos: change_cipher_spec, alert, early data, heartbeat.
+_SKIPPED = (20, 21, 23, 24)
+
+
+class RetryWatch:
+    """Follows a tunnel until the origin accepts the first hello, or a second one has been checked."""
+
+    __slots__ = ("_answer", "_check_names", "_held", "_limit", "_lost", "_second", "_to_skip", "over")
+
+    def __init__(self, check_names: Callable[[list[bytes]], None], limit: int) -> None:
+        self._check_names = check_names
+        self._limit = limit
+        self._answer = b""
+        self._held = b""
+        self._to_skip = 0
+        self._second: HelloReader | None = None
+        # The client sent something that is no TLS record, so a hello after it would not be found.
+        self._lost = False
+        self.over = False
+
+    def from_origin(self, data: bytes) -> None:
+        """Raises Objection."""
+        self._answer += data[: _RANDOM_END - len(self._answer)]
+        if len(self._answer) == _RANDOM_END:
+            if self._answer[_RANDOM_START:] != RETRY_RANDOM:
+                self.over = not self._held
+            elif self._lost:
+                raise _not_tls()
+
+    def from_client(self, data: bytes) -> bytes:
+        """The bytes that may go upstream now. Raises Objection."""
+        answered = len(self._answer) == _RANDOM_END
+        retrying = self._answer[_RANDOM_START:] == RETRY_RANDOM
+        data = self._held + data
+        self._held = b""
+        if answered and not retrying:
+            self.over = True
+        if self.over or self._lost:
+            return data
+        passed = self._to_skip
+        while passed + 5 <= len(data) and data[passed] in _SKIPPED:
+            passed += 5 + int.from_bytes(data[passed + 3 : passed + 5])
+        self._to_skip = max(0, passed - len(data))
+        rest = data[passed:]
+        if rest and rest[0] == HANDSHAKE:
+            self._second = self._second or HelloReader(self._limit)
+            if (names := self._second.read(rest)) is not None:
+                self._check_names(names)
+                self.over = True
+                return data
+        elif rest and rest[0] not in _SKIPPED:
+            if retrying:
+                raise _not_tls()
+            self._lost = True
+            return data
+        self._held = rest
+        return data[:passed]
+
+
+def _not_tls() -> Objection:
+    return Objection(Reason.PROTOCOL_NOT_ALLOWED, "what follows the ClientHello is not TLS")
