@@ -18,6 +18,8 @@ _BUNDLE_VARIABLES = (
     "PIP_CERT",
     "GIT_SSL_CAINFO",
     "NODE_EXTRA_CA_CERTS",
+    # A `cafile` in any npmrc would hide NODE_EXTRA_CA_CERTS.
+    "npm_config_cafile",
     "CARGO_HTTP_CAINFO",
 )
 
