@@ -170,6 +170,8 @@ def command(
         with ExitStack() as cleanup:
             check_streams()
             view = View(_working_directory(expose_home), mounts)
+            for written in (log, public_folder(state)):
+                view.refuse_planted_link(written)
             policy = _load(policy_path, Flags(allow, report))
             listener = listener_for(policy, client)
             flags += [f"--log={log}", f"--state={state}"]

@@ -123,6 +123,23 @@ def test_links_that_the_jail_could_plant_show_nothing_but_a_python(home, work, m
         View(work, [Mount(work / "node_modules/.bin", False)])
 
 
+def test_a_planted_library_does_not_make_the_folder_above_a_python(home, monkeypatch):
+    work = home / "src/libthing"
+    write(work / "python3/os.py")
+    link(work / ".venv/bin/python", program(home / "src/bin/python-deploy"))
+    private = write(home / "src/plugins/private")
+    assert not view_with_path(monkeypatch, work).visible(private)
+
+
+def test_a_link_on_the_way_to_a_python_shows_no_more_of_it(home, work, monkeypatch):
+    program(home / "conda-24/bin/python")
+    needed, private = write(home / "conda-24/lib/python3.13/os.py"), write(home / "conda-24/.condarc")
+    link(work / ".venv/bin/python", link(home / "conda", "conda-24") / "bin/python")
+    view = view_with_path(monkeypatch, work)
+    assert list(filter(view.visible, (needed, private))) == [needed]
+    assert f"--symlink conda-24 {home}/conda" in " ".join(view.arguments())
+
+
 def test_a_folder_of_its_own_is_covered_whole(work, plan):
     policy = write(work / "a/b/policy.yaml")
     made = plan(policy=policy, log=work / "logs/log.jsonl")
@@ -182,6 +199,50 @@ def test_a_search_that_is_cut_short_says_so(work, plan, monkeypatch):
     assert any("were searched" in notice for notice in plan().covers.notices)
 
 
+def test_no_flood_of_files_hides_the_top_repository(work, plan, monkeypatch):
+    monkeypatch.setattr(survey, "MOST_ENTRIES", 0)
+    git(work, "init", "-q")
+    assert plan().covers.kind(work / ".git/config") is Kind.READ_ONLY
+
+
+def test_a_repository_is_still_known_without_the_files_that_a_jail_can_remove(home, work, plan):
+    git(home, "init", "-q", "library")
+    git(home, "init", "-q", "--bare", "bare")
+    git(work, "init", "-q")
+    for tree in (home / "library", work):
+        git(tree, "commit", "-qm", "first", "--allow-empty")
+    git(work, "submodule", "add", "-q", home / "library")
+    git(work, "worktree", "add", "-q", "../second")
+    module, worktree = work / ".git/modules/library", work / ".git/worktrees/second"
+    for path in (module / "HEAD", worktree / "HEAD", worktree / "gitdir", home / "bare/HEAD"):
+        path.unlink()
+    covers = plan(Mount(home / "bare", True)).covers
+    kept = (module / "config", worktree / "commondir", home / "bare/hooks")
+    assert [path for path in kept if covers.kind(path) is not Kind.READ_ONLY] == []
+
+
+def test_a_planted_repository_has_nothing_made_among_the_guards_files(work, plan):
+    policy = write(work / "rules/policy.yaml")
+    config = "[include]\npath = ../../state/ca-key.pem\n[core]\nhooksPath = ../rules/made"
+    write(work / "planted/.git/config", config)
+    plan(policy=policy, state=work / "state")
+    assert [*(work / "state").iterdir(), *policy.parent.iterdir()] == [policy]
+
+
+def test_a_planted_repository_cannot_end_the_plan_in_a_traceback(work, plan):
+    folder = work / "planted/.git"
+    folder.mkdir(parents=True)
+    for name in ("modules", *"a" * 200):
+        (folder := folder / name).mkdir()
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(200)
+    try:
+        with pytest.raises(JailError, match=r"planted/\.git nests too deeply"):
+            plan()
+    finally:
+        sys.setrecursionlimit(limit)
+
+
 def test_a_worktrees_repository_is_not_shown_unasked_and_is_protected_when_asked(home, plan):
     git(home, "init", "-q", "main")
     git(home / "main", "commit", "-qm", "first", "--allow-empty")
@@ -234,6 +295,11 @@ def test_apparmor_is_named_where_it_stops_bubblewrap(tmp_path):
     assert "AppArmor" not in bubblewrap.mend(Path("/opt/bwrap"), tmp_path)
     write(tmp_path / "kernel/apparmor_restrict_unprivileged_userns", "1\n")
     assert "profile bwrap /opt/bwrap flags=(unconfined)" in bubblewrap.mend(Path("/opt/bwrap"), tmp_path)
+
+
+def test_a_program_that_a_jail_elsewhere_left_on_path_is_not_run(home, work, monkeypatch):
+    planted = program(home / "other/.venv/bin/sh")
+    assert view_with_path(monkeypatch, work, planted.parent).program("sh") != planted
 
 
 def test_a_missing_bubblewrap_is_named(work, monkeypatch):

@@ -86,7 +86,8 @@ def test_a_bubblewrap_that_fails_is_explained_and_the_command_is_not_run(lab, tm
     with Jail(tmp_path) as jail:
         complaint = "bwrap: setting up uid map: Permission denied"
         write(tmp_path / "bin/bwrap", f"#!/bin/sh\necho '{complaint}' >&2; exit 1").chmod(0o755)
-        jail.environment["PATH"] = f"{tmp_path}/bin:{jail.environment['PATH']}"
+        swap = f'mount --bind {tmp_path}/bin/bwrap {need("bwrap")}; exec "$@"'
+        jail.program = [need("unshare"), "--mount", "sh", "-ec", swap, "sh", *jail.program]
         assert jail.launch("--", "touch", "ran").finish() == 125
         assert complaint in jail.messages
         assert "namespaces" in jail.messages

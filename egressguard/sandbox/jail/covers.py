@@ -55,6 +55,7 @@ class Covers:
     def pin(self, path: Path, *, live: bool = False) -> None:
         """Otherwise the jail could rename a parent, or repoint a link, and put its own file in that place."""
         for step in way_to(path):
+            self.view.refuse_closed(step)
             if self.view.writable(step) and step not in self.view.mounts and os.path.lexists(step):
                 self.add(step, Cover(Kind.PINNED, live))
 

@@ -3,11 +3,12 @@
 import os
 import re
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from egressguard.sandbox.jail.covers import Covers
+from egressguard.sandbox.jail import JailError
+from egressguard.sandbox.jail.covers import Covers, Kind
 from egressguard.sandbox.jail.view import entries, homes, real
 
 _WORTH_PARSING = re.compile(rb"include|hookspath|worktree", re.IGNORECASE)
@@ -28,6 +29,11 @@ def _pointer(file: Path, prefix: bytes = b"") -> Path | None:
     return file.parent / os.fsdecode(text) if text and len(text) < 4096 and b"\0" not in text else None
 
 
+def _is_repository(folder: Path) -> bool:
+    """An earlier run could have taken HEAD away, to put it back in this one. The others it cannot."""
+    return any(os.path.isfile(folder / name) for name in ("HEAD", "config", "commondir"))
+
+
 class Repositories:
     def __init__(self, covers: Covers) -> None:
         self._covers = covers
@@ -42,12 +48,20 @@ class Repositories:
 
     def protect(self, tree: Path) -> None:
         """`tree` holds a `.git`: the repository itself, or a file that points to it."""
+        try:
+            self._tree(tree)
+        except RecursionError:
+            raise JailError(f"{tree / '.git'} nests too deeply to be protected. Move it away.") from None
+
+    def _tree(self, tree: Path) -> None:
         marker = tree / ".git"
         if os.path.isdir(marker):
+            # With `.git` damaged, git would take the tree itself for a repository, and obey its `config`.
+            self._covers.forbid(tree / "HEAD")
             self._repository(marker, tree)
         elif folder := _pointer(marker, b"gitdir: "):
             self._covers.read_only(marker)
-            if os.path.isfile(folder / "HEAD"):
+            if _is_repository(folder):
                 self._repository(folder, tree)
                 if tree == self._view.work and not self._view.visible(real(folder)):
                     shared = real(_pointer(folder / "commondir") or folder)
@@ -55,7 +69,8 @@ class Repositories:
 
     def protect_folder(self, folder: Path) -> None:
         """A repository that is mounted without its working tree."""
-        if os.path.isfile(folder / "HEAD") and os.path.isdir(folder / "objects"):
+        signs = (("HEAD", "objects"), ("config", "hooks"))
+        if any(os.path.isfile(folder / file) and os.path.isdir(folder / inner) for file, inner in signs):
             self._repository(folder, folder.parent if folder.name == ".git" else folder)
 
     def _repository(self, folder: Path, tree: Path | None) -> None:
@@ -83,24 +98,29 @@ class Repositories:
             return
         self._seen.add(folder)
         for worktree in entries(common / "worktrees"):
-            if real(worktree) not in self._seen and (marker := _pointer(worktree / "gitdir")):
-                self._repository(worktree, marker.parent)
+            if real(worktree) not in self._seen and _is_repository(worktree):
+                marker = _pointer(worktree / "gitdir")
+                self._repository(worktree, marker.parent if marker else None)
         for module in self._modules(folder / "modules"):
             self._repository(module, None)
 
     def _modules(self, folder: Path) -> Iterator[Path]:
         """A submodule's name may hold slashes."""
         for entry in entries(folder):
-            if os.path.isfile(entry / "HEAD"):
+            if _is_repository(entry):
                 yield entry
             elif not os.path.islink(entry):
                 yield from self._modules(entry)
+
+    def _read_only(self, path: Path, make: Callable[[Path], object]) -> None:
+        """A planted config must not have us make files among the guard's code or state."""
+        self._covers.read_only(path, make=make if self._covers.kind(real(path)) is Kind.PINNED else None)
 
     def _hooks(self, folder: Path) -> None:
         if self._view.asked_within(real(folder)) and self._view.writable(real(folder)):
             self._covers.notices.append(f"git takes hooks from {folder}, which stays writable.")
             return
-        self._covers.read_only(folder, make=Path.mkdir)
+        self._read_only(folder, Path.mkdir)
         for hook in entries(folder):
             if os.path.islink(hook) and os.path.isfile(hook):
                 self._covers.read_only(hook)
@@ -110,7 +130,7 @@ class Repositories:
         if real(file) in seen:
             return []
         seen.add(real(file))
-        self._covers.read_only(file, make=Path.touch)
+        self._read_only(file, Path.touch)
         git = self._view.program("git") if _WORTH_PARSING.search(_read(file)) else None
         if not git:
             return []

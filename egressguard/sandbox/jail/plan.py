@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from egressguard.sandbox.jail.survey import Survey, hide_private_settings
 from egressguard.sandbox.jail.toolchains import show_toolchains
 from egressguard.sandbox.jail.view import View, entries, real
 
+_COMMAND = "egressguard"
 _make_private_folder = partial(Path.mkdir, mode=0o700)
 _make_log = partial(Path.touch, mode=0o640)
 
@@ -36,6 +37,14 @@ def is_rotated(name: str, log: Path) -> bool:
 
 def rotated_beside(log: Path) -> list[Path]:
     return [path for path in entries(log.parent) if is_rotated(path.name, log)]
+
+
+def _folders_ahead_on_path(work: Path) -> Iterator[Path]:
+    """Where the caller's shell looks for `egressguard` before it finds it."""
+    for folder in (work / entry for entry in os.get_exec_path()):
+        if os.path.isfile(folder / _COMMAND) and os.access(folder / _COMMAND, os.X_OK):
+            return
+        yield folder
 
 
 class Plan:
@@ -60,6 +69,7 @@ class Plan:
         self.sockets = survey.sockets
         self._cover_git(survey.trees)
         self._had_repository = os.path.lexists(view.work / ".git")
+        self._ahead_on_path = list(_folders_ahead_on_path(view.work))
 
     def _cover_read_only_mounts(self) -> None:
         for path, writable in self.view.asked.items():
@@ -139,9 +149,9 @@ class Plan:
     def _cover_git(self, trees: Sequence[Path]) -> None:
         repositories = Repositories(self.covers)
         roots = [path for path, writable in self.view.asked.items() if writable]
-        # A repository above may keep its hooks below.
-        above = [tree for root in roots for tree in root.parents if os.path.lexists(tree / ".git")]
-        for tree in dict.fromkeys((*trees, *above)):
+        # The search may have been cut short, and a repository above may keep its hooks below.
+        tops = [tree for root in roots for tree in (root, *root.parents) if os.path.lexists(tree / ".git")]
+        for tree in dict.fromkeys((*trees, *tops)):
             repositories.protect(tree)
         for root in roots:
             repositories.protect_folder(root)
@@ -153,6 +163,10 @@ class Plan:
         shown = [path for path in map(real, paths) if self.view.visible(path) and os.path.exists(path)]
         shown = [path for path in shown if self.covers.kind(path.parent) is not Kind.HIDDEN]
         return [path for path in (*shown, *map(real, own_code.libraries())) if os.pathsep not in str(path)]
+
+    def impostors(self) -> list[Path]:
+        """Where the jail, once it has ended, may have left a program to be the next `egressguard`."""
+        return [folder / _COMMAND for folder in map(real, self._ahead_on_path) if self.view.writable(folder)]
 
     def afterword(self) -> list[str]:
         marker = self.view.work / ".git"

@@ -105,6 +105,9 @@ class Session:
         for path in self._plan.covers.forbidden:
             if moved := warden.set_aside(path):
                 say(moved)
+        for path in filter(os.path.lexists, self._plan.impostors()):
+            if moved := warden.set_aside(path, "run in place of egressguard, outside the jail"):
+                say(moved)
 
     def _catch_signals(self) -> int:
         """Returns a pipe that holds the number of each signal that has come."""

@@ -68,6 +68,8 @@ class Survey:
         for path, kind in files.items():
             with suppress(OSError):
                 inodes[path.stat().st_ino] = (str(path), kind)
+        for root in view.asked:
+            view.refuse_closed(root)
         closed = [path for path, cover in covers.paths.items() if cover.kind is Kind.HIDDEN]
         for count, entry in enumerate(_walk(view.asked, [*view.mounts, *closed])):
             if count == MOST_ENTRIES:
@@ -86,7 +88,9 @@ class Survey:
             original, kind = inodes.get(entry.inode(), (entry.path, Kind.PINNED))
             if original != entry.path and os.path.samefile(original, entry.path):
                 self._links[Path(entry.path)] = kind
-        elif not entry.is_dir(follow_symlinks=False) and not entry.is_symlink():
+        elif entry.is_dir(follow_symlinks=False):
+            self._covers.view.refuse_closed(entry.path)
+        elif not entry.is_symlink():
             mode = entry.stat(follow_symlinks=False).st_mode
             if stat.S_ISFIFO(mode) or (stat.S_ISSOCK(mode) and not _is_dead_socket(entry.path)):
                 self.sockets.append(Path(entry.path))

@@ -65,9 +65,9 @@ def show_installation(view: View, programs: Path) -> None:
     if prefix.name == ".local":
         # Its `share` holds every program's data, keyrings included.
         parts = ["lib"]
-    for part in parts:
-        if not view.changeable(prefix / part) and real(prefix / part).is_relative_to(prefix):
-            view.show(prefix / part)
+    for part in filter(os.path.exists, map(prefix.joinpath, parts)):
+        if not view.changeable(part) and real(part).is_relative_to(prefix):
+            view.show(part)
     if os.path.exists(prefix / "pyvenv.cfg"):
         _show_base_python(view, prefix / "bin/python")
 
@@ -92,8 +92,10 @@ def _show_base_python(view: View, link: Path) -> None:
     prefix = target.parent.parent
     if target.parent.name != "bin" or not target.name.startswith("python") or view.changeable(target):
         return
-    if any(prefix.glob("lib*/python3*/os.py")) and not os.path.exists(prefix / "pyvenv.cfg"):
+    if not os.path.isfile(target) or os.path.exists(prefix / "pyvenv.cfg"):
+        return
+    if any(not view.changeable(library) for library in prefix.glob("lib*/python3*/os.py")):
         show_installation(view, target.parent)
         for step in way_to(link):
-            if os.path.islink(step) and real(step).is_relative_to(prefix) and not view.visible(step):
-                view.show(step)
+            if os.path.islink(step) and real(step).is_relative_to(prefix):
+                view.keep_links(step)

@@ -2,6 +2,8 @@
 
 import os
 import pwd
+import shlex
+import stat
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -94,7 +96,7 @@ class View:
         for path in map(Path, _SYSTEM):
             if os.path.exists(path):
                 self.mounts.setdefault(real(path), Access.READ)
-                self._keep_links(path)
+                self.keep_links(path)
         wanted = [Mount(work, True), *asked]
         self.asked = {real(mount.path): mount.writable for mount in wanted}
         for path, writable in self.asked.items():
@@ -104,23 +106,35 @@ class View:
                 raise JailError(f"{path} cannot be shared with the jail. Name a narrower folder, or another.")
             self.mounts[path] = Access.WRITE if writable else Access.READ
         for mount in asked:
-            self._refuse_planted_link(mount.path)
-            self._keep_links(mount.path)
+            self.refuse_planted_link(mount.path)
+            self.keep_links(mount.path)
         home = homes()[0]
         if real(home) != Path("/") and not any(map(real(home).is_relative_to, self.asked)):
             self.mounts[real(home)] = Access.FRESH
-        self._keep_links(home)
+        self.keep_links(home)
 
-    def _refuse_planted_link(self, path: Path) -> None:
+    def refuse_planted_link(self, path: Path) -> None:
         """An earlier run could have left `./data` pointing at ~/.ssh."""
         for step in way_to(path):
             if os.path.islink(step) and self.writable(step):
                 raise JailError(
-                    f"--mount {path} leads through {step}, a link that the jail can rewrite. "
+                    f"{path} leads through {step}, a link that the jail can rewrite. "
                     f"If you mean {real(path)}, name that."
                 )
 
-    def _keep_links(self, path: Path) -> None:
+    def refuse_closed(self, folder: Path | str) -> None:
+        """An earlier run could have closed it, to open it again once we have found nothing to protect."""
+        if os.access(folder, os.R_OK | os.X_OK) or not self.writable(Path(folder)):
+            return
+        with suppress(OSError):
+            status = os.lstat(folder)
+            if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid():
+                raise JailError(
+                    f"{folder} cannot be searched for what must be protected, and the jail could open it. "
+                    f"Share it with --mount PATH:ro, or run: chmod u+rx {shlex.quote(str(folder))}"
+                )
+
+    def keep_links(self, path: Path) -> None:
         self._links |= {step: step.readlink() for step in way_to(path) if os.path.islink(step)}
 
     def access(self, path: Path) -> Access:
@@ -151,11 +165,11 @@ class View:
             if holds_home(target) or any(Path(name).is_relative_to(target) for name in _SCRATCH):
                 return
             self.mounts[target] = Access.READ
-        self._keep_links(path)
+        self.keep_links(path)
 
     def program(self, name: str) -> Path | None:
-        """A program to run outside the jail, so not one that the jail could have planted on PATH."""
-        folders = map(Path, (*os.get_exec_path(), "/usr/bin", "/bin"))
+        """A program to run outside the jail. The system's first: a jail elsewhere may write to PATH too."""
+        folders = map(Path, ("/usr/bin", "/bin", *os.get_exec_path()))
         for path in (folder / name for folder in folders if folder.is_absolute()):
             if os.path.isfile(path) and os.access(path, os.X_OK) and not self.changeable(path):
                 return path

@@ -243,16 +243,19 @@ class _Warden:
             self._notify(aside)
 
 
-def set_aside(path: Path) -> str | None:
-    """Move a forbidden file out of git's way. Returns what to tell the user, if there was one."""
+def set_aside(path: Path, harm: str = "sent git to other hooks and config") -> str | None:
+    """Move a forbidden file out of the way. Returns what to tell the user, if there was one."""
     aside = path.with_name(f"{path.name}.refused-{os.urandom(4).hex()}")
     try:
+        # The jail may have taken our right to rename it.
+        if not os.access(path.parent, os.W_OK | os.X_OK) and os.path.lexists(path):
+            path.parent.chmod(path.parent.stat().st_mode | stat.S_IRWXU)
         path.rename(aside)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
-        return f"remove {path}, which sends git to other hooks and config ({error.strerror})."
-    return f"{path} would have sent git to other hooks and config. It is now {aside.name}."
+        return f"remove {path}, which could have {harm} ({error.strerror})."
+    return f"{path} would have {harm}. It is now {aside.name}."
 
 
 def _breach(path: Path, what: str) -> NoReturn:
