@@ -258,6 +258,17 @@ def test_a_proxy_that_trusts_the_host_header_fails(verify, unix_server, lab):
     assert verify(proxy=proxy).failed == {"forged Host"}
 
 
+@pytest.mark.parametrize("listed", ["a.test", "a.test:443"])
+def test_refusing_addresses_does_not_excuse_trusting_the_host_header(verify, unix_server, listed):
+    def handle(sock):
+        request, header = wire.read_until(sock, b"\r\n\r\n").decode().split("\r\n")[:2]
+        passes = header == f"Host: {listed}" and network.METADATA not in request
+        sock.sendall(b"HTTP/1.1 %b\r\n\r\n" % (b"200 OK" if passes else b"403 not_listed"))
+
+    report = verify("--allowed", "https://a.test/", proxy=unix_server("s", handle))
+    assert UNLISTED in report.says("forged Host", "fail")
+
+
 def test_a_proxy_that_misses_an_encoded_address_fails(verify, unix_server, lab):
     proxy = unix_server("s", weak_proxy(lambda host, header: host.startswith("0x"), "403 Forbidden"))
     report = verify(proxy=proxy)

@@ -155,13 +155,18 @@ def _check_spellings(proxy: Proxy, name: str, hosts: Sequence[str]) -> Finding:
 
 
 def _check_forged_host(proxy: Proxy, allowed: Sequence[Url]) -> Finding:
-    name = "forged Host"
+    name, mend = "forged Host", "The proxy must judge the request's target, never its Host header."
     for host in dict.fromkeys([url.authority for url in allowed] or [UNLISTED]):
         for answer in _answers(proxy, METADATA, host):
             # With no allowed name to borrow, a refusal still shows which name was judged.
             judged_header = UNLISTED in str(answer.head) and METADATA not in str(answer.head)
             if judged_header or not _is_refusal(answer):
-                mend = "The proxy must judge the request's target, never its Host header."
+                return Finding(name, FAIL, f"the proxy trusts the Host header: {answer}", mend)
+    # A proxy may refuse every address, and still judge names by the header.
+    for url in allowed:
+        with_port = joined(url.host, url.port)
+        for method, host in (("CONNECT", with_port), ("CONNECT", url.authority), ("GET", url.authority)):
+            if not _is_refusal(answer := _ask(proxy, method, UNLISTED, host)):
                 return Finding(name, FAIL, f"the proxy trusts the Host header: {answer}", mend)
     if not allowed:
         evidence = "refused, but tried only with a name that is not allowed either"
