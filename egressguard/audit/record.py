@@ -15,10 +15,14 @@ _LONGEST_ASKED = 256
 _LONGEST_PATH = 512
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=1)
+def _second(since_1970: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(since_1970))
+
+
+@lru_cache(maxsize=1)
 def _millisecond(since_1970: int) -> str:
-    second, millisecond = divmod(since_1970, 1000)
-    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(second))}.{millisecond:03d}Z"
+    return f"{_second(since_1970 // 1000)}.{since_1970 % 1000:03d}Z"
 
 
 def timestamp() -> str:

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
 _RECHECKS_AT_ONCE = 200
+_FREED_AT_ONCE = 2000
 _MOST_ERRORS_LOGGED = 20
 # The serving loop gives up the GIL at every system call. While a thread parses a large policy, it would
 # wait Python's default of 5 ms to get it back each time.
@@ -116,9 +117,14 @@ class Guard:
                 "the policy was not reloaded; %s stays in force:\n%s", self.gate.policy.sha256[:12], outcome
             )
             return
+        # Freed all at once, a large policy's entries would stall every tunnel.
+        retired = [*self.gate.policy.top.groups.values(), *self.gate.policy.top.deny]
         self._adopt(outcome)
         logger.info("reloaded the policy: %s", describe(outcome))
         await self._recheck()
+        while retired:
+            del retired[-_FREED_AT_ONCE:]
+            await asyncio.sleep(0)
 
     async def _follow_expiries(self) -> None:
         expiries = self.gate.policy.expiries
