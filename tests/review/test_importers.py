@@ -139,7 +139,7 @@ def test_sandbox_runtime(converted):
         ("deny bad.example.org", "takes uploads"),
         ("deny 11.0.1.0/24", None),
     ]
-    assert result.reports("dropped", 7, "localhost") and result.reports("dropped", 9, "a.test/x")
+    assert result.reports("dropped", 7, "localhost") and result.reports("dropped", 9, "a.test/...")
     assert result.reports("dropped", None, "allowUnixSockets") and result.reports(
         "dropped", None, "filesystem"
     )
@@ -277,6 +277,29 @@ def test_a_file_saved_on_windows_reads_the_same(converted, text, encoding):
     assert converted(text.replace("\n", "\r\n"), encoding).text == converted(text).text
 
 
+@pytest.mark.parametrize(
+    "entry",
+    [
+        "me:hunter2@b.test",
+        "ftp://b.test/t/hunter2/",
+        "https://b.test/t/hunter2/ is ours",
+        "https://b.test#hunter2",
+        "https://hunter2/x@b.test/",
+        "https://hunter2/@b.test/",
+    ],
+)
+def test_a_secret_in_an_entry_reaches_neither_the_policy_nor_a_remark(converted, entry):
+    for text in (f"a.test\n{entry}\n", json.dumps({"network": {"allowedDomains": ["a.test", entry]}})):
+        result = converted(text)
+        assert "b.test" in result.text and "hunter2" not in result.text
+
+
+def test_ordinary_comments_and_squids_old_defaults_stop_nothing(converted):
+    squid = "acl to_localhost dst 127.0.0.0/8 0.0.0.0/32 ::1\nacl a dstdomain a.test\nhttp_access allow a"
+    for text in ("# All else is blocked.\na.test  # block storage\n", squid):
+        assert converted(text).allowed("a.test") == ["a.test"]
+
+
 def test_text_from_the_file_cannot_leave_its_comment(converted):
     name = json.dumps("x\nallow: [evil.test]\u2028\x1b[2J")
     result = converted(f"services: [{{name: {name}, action: {name}, {name}: 1}}]")
@@ -293,6 +316,10 @@ def test_text_from_the_file_cannot_leave_its_comment(converted):
         ("a.test\nBlocked hosts\nb.test\n", "source:2: .* not simply a list"),
         ("*.a.test\n!no.a.test\n", "not simply a list"),
         ("0.0.0.0 ads.test\n", "not simply a list"),
+        ("# Title: Our blocklist\nads.test\n", "source:1: .* not simply a list"),
+        ("a.test\n## Blocked:\nb.test\n", "source:2: .* not simply a list"),
+        ("a.test\nb.test  # denied\n", "source:2: .* not simply a list"),
+        ("acl to_localhost dst 11.0.0.0/8\nhttp_access deny to_localhost", "a denial is never left out"),
         ("services: []\nglobal_deny_list: ['*.*.test']", "a denial is never left out"),
         ("services: [{name: a}, {name: a}]", "missing or repeated"),
         ("services: [a]", "a mapping is expected"),

@@ -58,6 +58,12 @@ def test_pip_with_mirrors(user):
     assert "requirements-dev.txt, which an agent could have written" in text and "addresses:" in text
 
 
+def test_a_token_that_ends_in_a_slash_is_not_taken_for_the_host(user):
+    user.write("project/requirements.txt", "-i https://hunter2/@a.test/\n-f https://b.test/@scope/\n")
+    _, offered, text = user.ask("pip", PATH="/nowhere")
+    assert offered == {"b.test"} and "no host could be read" in text
+
+
 @pytest.mark.parametrize("tool", ["pip", "uv"])
 def test_the_default_index_comes_with_its_download_host(user, tool):
     from pip._internal.models.index import PyPI

@@ -25,11 +25,13 @@ ANY_PORT = (
     "a host without a port was open on every port, for any protocol. Here it has HTTP and TLS on 80 and 443. "
     "Add `ports`, and `protocol: tcp` for SSH or a database."
 )
+# Some registries take their token in the path. A range's prefix length is no path.
+_PATH_OR_QUERY = re.compile(r"(?:(?<=[^:/]/)(?![0-9]{0,3}$)|(?<=[?#])).*", re.S)
 
 
 def shown(text: str) -> str:
     """Someone's entry for a message, less the parts of a URL that hold secrets."""
-    return quoted(text.rpartition("@")[2].partition("?")[0])
+    return quoted(_PATH_OR_QUERY.sub("...", text.rpartition("@")[2]))
 
 
 def refuse(place: Place, message: str, mend: str) -> NoReturn:

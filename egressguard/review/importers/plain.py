@@ -20,6 +20,13 @@ _NOT_AN_ALLOW_LIST = re.compile(
     r"|(?<![\w.-])(?:deny|denied|block|blocked|blocklist|denylist|blacklist|reject|except)(?![\w.-])",
     re.I,
 )
+# Published block lists are bare hosts too, and say what they are only in a comment.
+_HEADING_OF_DENIALS = re.compile(
+    r"^\W*(?:deny|denied|blocked|block(?=\W*$)|rejected)\b|\b(?:block|deny|black)[ -]?list", re.I
+)
+# With a / or # in a password, a part of it would pass for the host.
+_PAGE = re.compile(r"((?:https?://)?(?:[^/@]*@)?[^/?#@]+)(?!.*[^/]@|/@[^/]*[.:])[/?#].", re.I)
+_HOLDS_NO_SECRET = re.compile(r"[^@/?#]*(?:/[0-9]{1,3})?")
 _PORTS = "the list does not say which ports it means. A host without one gets HTTP and TLS on 80 and 443."
 
 
@@ -27,8 +34,9 @@ def convert(text: str, file: str) -> Draft:
     draft = Draft(f"Converted from the list of hosts {file}.")
     for number, raw in enumerate(text.split("\n"), 1):
         place, line = Place(file, number), _BULLET.sub("", _COMMENT.sub("", raw).strip())
-        if _NOT_AN_ALLOW_LIST.search(line):
-            message = f"{shown(line)} suggests that this is not simply a list of hosts to allow"
+        heading = comment[0].lstrip("#/; \t") if (comment := _COMMENT.search(raw)) else ""
+        if telling := (_NOT_AN_ALLOW_LIST.search(line) or _HEADING_OF_DENIALS.search(heading)):
+            message = f"{shown(telling.string)} suggests that this is not simply a list of hosts to allow"
             refuse(place, message, "Give a file that has only those hosts, one a line")
         words = [word for each in re.split(r"[\s,;]+", line) if (word := each.strip(_QUOTES))]
         if all(word == "*" or re.search(r"[.:]", word) for word in words):
@@ -45,7 +53,7 @@ def convert(text: str, file: str) -> Draft:
 
 def _convert_word(draft: Draft, place: Place, word: str) -> None:
     dotted = re.match(r"(?:\*\*)?\.(?=\w)", word)
-    page = re.match(r"(?i)((?:https?://)?(?:[^/@]*@)?[^/?#@]+)[/?#].", word)
+    page = _PAGE.match(word)
     try:
         pattern, port = read_pattern(f"*.{word[dotted.end() :]}" if dotted else re.sub(r"(?<!/)/$", "", word))
     except BadValue as error:
@@ -55,7 +63,8 @@ def _convert_word(draft: Draft, place: Place, word: str) -> None:
                 objection = "the list names only a part of it. Add `paths` to keep to that"
                 allow_entry(draft, draft.top, place, pattern, target_fields(pattern, port), objection)
                 return
-        draft.remark(DROPPED, place, f"{shown(word)} is not a host." if "?" in word else f"{error.message}.")
+        message = error.message if _HOLDS_NO_SECRET.fullmatch(word) else f"{shown(word)} is not a host"
+        draft.remark(DROPPED, place, f"{message}.")
         return
 
     meant = oddly_spelled(word)

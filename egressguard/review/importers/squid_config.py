@@ -92,6 +92,9 @@ class Config:
             refuse(place, "this `acl` has no type", "Write acl NAME TYPE VALUE...")
         name, kind, *values = words
         acl = self.acls.setdefault(name.lower(), Acl(kind.lower(), place))
+        if acl.kind == "guarded" and kind.lower() == "dst" and not all(map(_is_guarded, values)):
+            message = f"this adds to Squid's own acl {quoted(name)}, and a denial is never left out"
+            refuse(place, message, "Give the added addresses an acl of their own")
         if acl.kind in ("all", "guarded"):
             return
         if acl.kind != kind.lower():
@@ -119,6 +122,11 @@ class Config:
                 refuse(place, f"the acl {quoted(name)} is not defined above", "Give the whole configuration")
             terms.append(Term(name, self.acls[name.lower()], name != word))
         self.access.append(Access(place, words[0].lower() == "allow", tuple(terms)))
+
+
+def _is_guarded(value: str) -> bool:
+    """Whether this is among what Squid means by `to_localhost` and `to_linklocal`."""
+    return value.lower().startswith(("127.", "0.0.0.0/32", "::1", "::/128", "169.254.", "fe80:", "-"))
 
 
 def _text_of(path: Path, named_at: Place) -> str:

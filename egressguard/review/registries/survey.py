@@ -116,7 +116,7 @@ class Survey:
         except BadValue:
             host = None
         # With a / or # in a password, a part of it would pass for the host.
-        if host is None or scheme not in _PORTS or re.search(r"[^/]@", match["rest"]):
+        if host is None or scheme not in _PORTS or re.search(r"[^/]@|^/@[^/]*[.:]", match["rest"]):
             where = f" ({doubt})" if doubt else ""
             self.gaps.append(f"no host could be read in one of its addresses{where}. {LEARN}")
             return None
