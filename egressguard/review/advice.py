@@ -14,7 +14,7 @@ from egressguard.policy.rules import WEB_PORTS, DenyRule, Rule
 from egressguard.policy.schema import NAME
 from egressguard.review.concern import METADATA, concern
 from egressguard.review.lint.services import SERVICES, SHARED_STORES, lineage
-from egressguard.review.replay import is_raw
+from egressguard.review.replay import is_raw, known_client
 
 # What listens here speaks neither TLS nor HTTP first, so an entry without `protocol: tcp` would not help.
 RAW_SERVICES = {22: "SSH", 3306: "MySQL", 5432: "PostgreSQL", 6379: "Redis", 9418: "git", 27017: "MongoDB"}
@@ -122,12 +122,13 @@ def advise(record: DecisionRecord, verdict: Verdict | None, policy: Policy | Non
     """The `egressguard allow` command for a refusal, or why there is none."""
     if note := obstacle(record, verdict):
         return Advice(note=note)
-    host, port, client = plain_host(record.host), record.port, record.client
+    host, port = plain_host(record.host), record.port
+    client = known_client(policy, record.client) if policy else record.client
     assert host is not None
     words = ["egressguard", "allow", authority(host, port)]
     if needs_tcp(record):
         words += ["--protocol", "tcp"]
-    own_section = client in policy.clients if policy else client not in (None, "default")
-    if own_section and client and NAME.fullmatch(client):
+    # A saved page cannot know whether there are other clients, who would get the host too.
+    if client and NAME.fullmatch(client) and (not policy or client in policy.clients):
         words += ["--client", client]
     return Advice(shlex.join(words), suspicion(str(host)))

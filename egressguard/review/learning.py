@@ -17,7 +17,7 @@ from egressguard.policy.rules import WEB_PORTS, Rule
 from egressguard.review.advice import needs_tcp, obstacle, suspicion
 from egressguard.review.concern import METADATA, concern
 from egressguard.review.lint.services import site_of
-from egressguard.review.replay import Judge, is_raw
+from egressguard.review.replay import Judge, is_raw, known_client
 from egressguard.review.summary import Filter
 from egressguard.review.table import Row, Table
 
@@ -162,7 +162,7 @@ class Learner:
     def _proposals(self, rows: list[Row]) -> Iterator[Proposal]:
         gathered: dict[tuple[str, str | None], list[Row]] = {}
         for row in rows:
-            client = row.record.client
+            client = known_client(self._policy, row.record.client)
             section = client if client in self._policy.clients else None
             gathered.setdefault((str(row.host), section), []).append(row)
         for (host, section), same in gathered.items():

@@ -50,10 +50,22 @@ def test_it_says_what_it_wrote_and_until_when(policy):
     assert result.stdout.startswith(f"Added at {policy}:5, until 20")
 
 
+def test_a_denied_url_defeats_a_grant_on_any_port(policy):
+    policy.write_text("deny: [https://no.test]")
+    assert allow(policy, "no.test:8080").exit_code == 1
+
+
 def test_an_allowed_host_is_not_added_again(policy):
     result = allow(policy, "A.test", "--for", "1h")
     assert (result.exit_code, policy.read_text()) == (0, START)
     assert f"Already allowed, with no end, by a.test at {policy}:3" in result.stdout
+
+
+@pytest.mark.parametrize("flags", [(), ("--for", "1h")])
+def test_an_ended_grant_of_private_addresses_is_not_revived(policy, flags):
+    policy.write_text(text := "allow: [{host: a.test, addresses: [10.1.2.0/24], expires: 2020-01-01}]")
+    result = allow(policy, "a.test", *flags)
+    assert (result.exit_code, policy.read_text()) == (2, text) and "`addresses`" in result.stderr
 
 
 def test_a_risky_host_is_added_with_a_warning(policy):

@@ -93,9 +93,9 @@ def test_how_an_entry_is_written(target, options, entry):
         (f"expires: {OLD}\n    host: new.test", {}, "host: new.test"),
         (f"host: new.test  # c\n    expires: {OLD}", {}, "host: new.test  # c\n    "),
         (
-            f"host: new.test\n    expires: {OLD}  # c\n    addresses: [10.0.0.0/24]",
+            f"host: new.test\n    expires: {OLD}  # c\n    ports: [80, 443]",
             {"expires": SOON, "note": "n"},
-            f"host: new.test\n    expires: {SOON_TEXT}  # c\n    addresses: [10.0.0.0/24]\n    note: n",
+            f"host: new.test\n    expires: {SOON_TEXT}  # c\n    ports: [80, 443]\n    note: n",
         ),
         (
             "{host: new.test, expires: 2099-01-01}",

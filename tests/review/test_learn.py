@@ -72,6 +72,12 @@ def test_an_entry_goes_to_the_client_that_needed_it(learn):
     assert yaml.safe_load(learn(policy, records).stdout) == {"clients": {"ci": {"allow": ["a.test"]}}}
 
 
+def test_what_a_removed_client_needed_is_not_given_to_every_client(learn):
+    policy = "clients:\n  ci: {from: [10.1.0.0/24]}\n  default: {}"
+    output = learn(policy, [refusal("a.test", client="gone")]).stdout
+    assert yaml.safe_load(output) == {"clients": {"default": {"allow": ["a.test"]}}}
+
+
 STRICT = """
 allow:
   - open.test

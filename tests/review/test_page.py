@@ -172,7 +172,7 @@ def test_a_saved_page_filters_and_searches_with_no_network(visit, saved):
     page.get_by_label("Search").fill("QUEUE 7000")
     page.get_by_label("Commands allow").select_option("")
     (command,) = set(page.locator("#refused .command code").all_text_contents())
-    assert command.startswith("egressguard allow queue.example.com:7000 --protocol tcp --policy ")
+    assert command.startswith("egressguard allow queue.example.com:7000 --protocol tcp --client default ")
 
 
 def test_hostile_text_stays_text_on_a_narrow_dark_screen(visit, saved, tmp_path):
@@ -192,11 +192,12 @@ def test_hostile_text_stays_text_on_a_narrow_dark_screen(visit, saved, tmp_path)
     assert page.locator("#refused td.c-seen").first.bounding_box()["width"] > 100
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(14, 17, 22)"
     commands = set(page.locator(".command code").all_text_contents())
-    targets = ["a.test:443", "a.test:443 --client default", "__proto__:443", "'[2a00:11::1]:443'"]
-    assert {command.partition(" --for")[0] for command in commands} <= {
-        f"egressguard allow {target}" for target in (*targets, f"{'w' * 63}.{'w' * 63}.test:443")
+    targets = ["a.test:443", "__proto__:443", "'[2a00:11::1]:443'", f"{'w' * 63}.{'w' * 63}.test:443"]
+    # The one without a client is of the records whose client has no valid name.
+    assert {command.partition(" --for")[0] for command in commands} == {
+        "egressguard allow a.test:443",
+        *(f"egressguard allow {target} --client default" for target in targets),
     }
-    assert len(commands) == 4
     assert all(command.endswith(" --for 1h --policy FILE") for command in commands)
 
 

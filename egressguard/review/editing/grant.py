@@ -75,6 +75,11 @@ def plan(data: bytes, file: str, grant: Grant) -> Outcome:
     earlier = _earlier_grant(scope, grant)
     if standing := _standing_rule(scope, grant, earlier):
         return Outcome("unchanged", standing, data, policy, cautions)
+    if earlier and earlier.addresses and ending(earlier) < (grant.expires or math.inf):
+        raise Impossible(
+            f"renewing the entry at {earlier.place} would also open its `addresses` for longer. "
+            "To mean that, change its `expires` by hand."
+        )
 
     # `override` is written only where it is needed, or it would also loosen restrictions added later.
     try:
