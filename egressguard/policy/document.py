@@ -145,7 +145,9 @@ _SYNTAX_HINTS = (
         'Quote it: "[2001:db8::1]:443"',
     ),
     (re.compile(r"^ *\t"), "the line is indented with a tab", "Indent with spaces"),
-    (re.compile(r"^ *\xa0"), "the line is indented with a no-break space", "Indent with ordinary spaces"),
+    (re.compile(r"^ *\xa0|[:-]\xa0"), "the line has a no-break space", "Use ordinary spaces"),
+    (re.compile(r"^```"), "this is a Markdown fence", "Remove the line"),
+    (re.compile(r"^\s*(?://|/\*)"), "this is not how a comment starts", "Start it with #, or remove it"),
     (re.compile(r"[\u2018\u2019\u201c\u201d]"), "the line has typographic quotes", "Use straight quotes"),
 )
 
@@ -153,15 +155,17 @@ _SYNTAX_HINTS = (
 def _syntax_problems(error: yaml.YAMLError, text: str, file: str) -> list[Problem]:
     """The parser stops at its first error, so lines with the same slip are reported along with it."""
     mark = getattr(error, "problem_mark", None)
-    lines = [line.partition(" #")[0] for line in text.split("\n")]
+    lines = [f" {line}".partition(" #")[0][1:] for line in text.split("\n")]
     failed = min(mark.line, len(lines) - 1) if mark else 0
-    for slip, message, mend in _SYNTAX_HINTS:
-        if slip.search(lines[failed]):
-            return [
-                Problem(Place(file, number), message, mend)
-                for number, line in enumerate(lines[failed:], failed + 1)
-                if slip.search(line) and not line.lstrip().startswith("#")
-            ]
+    # The parser may notice a slip only a line or two further on.
+    for start in range(failed, max(failed - 3, -1), -1):
+        for slip, message, mend in _SYNTAX_HINTS:
+            if slip.search(lines[start]):
+                return [
+                    Problem(Place(file, number), message, mend)
+                    for number, line in enumerate(lines[start:], start + 1)
+                    if slip.search(line)
+                ]
     cause = printable(str(getattr(error, "problem", None) or error))
     mend = "Check the indentation, quotes and brackets here and on the lines before"
     return [Problem(Place(file, failed + 1), f"this is not valid YAML ({cause})", mend)]

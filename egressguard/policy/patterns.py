@@ -35,6 +35,9 @@ def show(pattern: Pattern) -> str:
 def read_pattern(text: str, *, port_of_scheme: bool = True) -> tuple[Pattern, int | None]:
     """An entry's host, and the port if one is written with it or, unless told not to, implied by a URL."""
     text = text.strip()
+    if "@" in text:
+        # The value is left out because it may hold a password.
+        raise BadValue("an entry holds a user name or password", "Write only the host")
     if "://" in text:
         return _read_url(text, port_of_scheme)
     if "/" in text:
@@ -49,9 +52,6 @@ def read_pattern(text: str, *, port_of_scheme: bool = True) -> tuple[Pattern, in
 def _read_url(text: str, port_of_scheme: bool) -> tuple[Pattern, int | None]:
     scheme, _, rest = text.partition("://")
     rest = rest.removesuffix("/")
-    if "@" in rest:
-        # The value is left out because it may hold a password.
-        raise BadValue("an entry holds a user name or password", "Write only the host")
     if scheme.lower() not in SCHEME_PORTS:
         raise BadValue(
             f"{quoted(text)} is not an http or https URL",

@@ -81,6 +81,9 @@ def test_yaml_does_not_retype_hosts_and_aliases_are_expanded(load):
         ("allow:\n  - *.example.org", 2, "Quote it"),
         ("allow:\n  - [::1]:443", 2, "Quote it"),
         ("allow:\n\t- a.test", 2, "a tab"),
+        ("version:\xa01\nallow: []", 1, "no-break space"),
+        ("```yaml\nallow: []", 1, "Markdown fence"),
+        ('// ours\n{\n  "allow": []\n}', 1, "Start it with #"),
         ("allow: [a.test", 1, "not valid YAML"),
         ("allow: []\n---\ndeny: []", 3, "second YAML document"),
         ("allow: [!!python/name:os.system a]", 1, "tag"),
@@ -142,6 +145,7 @@ def test_all_errors_come_at_once(errors):
     "text",
     [
         "allow: ['https://me:hunter2@a.test']",
+        "deny: ['me:hunter2@a.test']",
         "allow: [{host: a.test, credential: {from_env: sk-hunter2}}]",
         "allow: [{host: a.test, credential: {from_env: K, format: Bearer hunter2}}]",
         "clients: {a: {token_sha256: hunter2}}",
