@@ -122,7 +122,7 @@ class DecisionLog:
 
     def probe(self) -> None:
         """Called now and then, so that an idle guard notices a recovery and lets go of a rotated file."""
-        if not self.writable:
+        if self._lost:
             lost = self._lost
             self._lost = 0 if self.write(event_record("log", action="resumed", lost=lost)) else lost
         elif self._inode is not None:

@@ -79,9 +79,7 @@ class Gate:
         assert request
         host = request.host
         ruling = judge.precedent(passage)
-        if ruling and (
-            ruling.answer is None or (isinstance(host, str) and ruling.answer is self.resolver.known(host))
-        ):
+        if ruling and (ruling.answer is None or self.resolver.still_answers(host, ruling.answer)):
             passage.ruling = ruling
             self._dial(passage, ruling.verdict)
             return

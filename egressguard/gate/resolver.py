@@ -16,7 +16,7 @@ import dns.resolver
 
 from egressguard.gate.settings import Endpoint
 from egressguard.gate.sockets import socket_address
-from egressguard.policy.hosts import Address, Hostname
+from egressguard.policy.hosts import Address, Host, Hostname
 
 HOSTS_FILE = Path("/etc/hosts")
 RESOLV_CONF = Path("/etc/resolv.conf")
@@ -87,6 +87,13 @@ class Resolver:
         if not addresses:
             raise LookupFailed("the name has no address")
         return addresses
+
+    def still_answers(self, name: Host, answer: Sequence[Address]) -> bool:
+        """Whether `answer`, which `known` once gave, is the very one that it would give now."""
+        try:
+            return isinstance(name, str) and self.known(name) is answer
+        except LookupFailed:
+            return False
 
     def look_up(self, name: Hostname, entry: str) -> asyncio.Future[Sequence[Address]]:
         """A query that all who ask for the name share, so never cancel it. Raises LookupFailed."""

@@ -5,8 +5,9 @@ from mitmproxy.proxy import commands, events
 from mitmproxy.proxy.layer import CommandGenerator, Layer
 
 from egressguard.gate.passage import Objection, Passage
-from egressguard.mitm.session import Session
+from egressguard.mitm.session import Expired, Session
 from egressguard.policy.reasons import Reason
+from egressguard.proxy.head import too_slow
 from egressguard.proxy.hello_retry import RetryWatch
 
 
@@ -27,6 +28,12 @@ class RelayLayer(Layer):
         self._ended: set[Connection] = set()
         self.retry: RetryWatch | None = None
 
+    def time_retry(self) -> None:
+        if self.retry and self.retry.holding:
+            self._session.expect_within(self._session.gate.limits.head_timeout)
+        else:
+            self._session.relax()
+
     def _handle_event(self, event: events.Event) -> CommandGenerator[None]:
         session, client, origin = self._session, self.context.client, self.context.server
         if isinstance(event, events.DataReceived):
@@ -39,6 +46,11 @@ class RelayLayer(Layer):
                 if retry:
                     retry.from_origin(event.data)
                 yield commands.SendData(client, event.data)
+            if retry:
+                self.time_retry()
+        elif isinstance(event, Expired):
+            if self.retry and self.retry.holding:
+                raise too_slow()
         elif isinstance(event, events.ConnectionClosed):
             self._ended.add(event.connection)
             session.cutting = event.connection is origin and session.origin_was_reset

@@ -138,6 +138,9 @@ class Session:
             # It is we who are not reading, because the origin is slow.
             self.relax()
             return
+        if self._client.unsent:
+            self.abort()
+            return
         self._events.append(Expired())
         self._run()
 
@@ -265,6 +268,8 @@ class Session:
             return
         if origin:
             origin.flush()
+            if origin.broken and not origin.reading and not self._ending:
+                self._ending = self.cutting = True
         if self._ending:
             self._finish()
             return

@@ -23,6 +23,7 @@ class _Tls(TLSLayer):
     def __init__(self, session: Session, connection: Connection, tls: SSL.Connection, child: Layer) -> None:
         super().__init__(session.context, connection)
         self._session = session
+        self._failed = False
         self.tls = tls
         self.child_layer = child
 
@@ -31,16 +32,23 @@ class _Tls(TLSLayer):
 
     def receive_data(self, data: bytes) -> CommandGenerator[None]:
         # After a close_notify or an error, mitmproxy would go on collecting input that is never read.
-        if self.tls.get_shutdown() & SSL.RECEIVED_SHUTDOWN:
+        if self._failed or self.tls.get_shutdown() & SSL.RECEIVED_SHUTDOWN:
             return
+        error = None
         for command in super().receive_data(data):
             if isinstance(command, commands.Log):
-                raise self._failure(command.message)
-            yield command
+                # What was decrypted before the error is still to come.
+                error = command.message
+            else:
+                yield command
+        if error:
+            self._failed = True
+            yield from self._broke(error)
 
     def receive_close(self) -> CommandGenerator[None]:
-        self._session.tls_was_cut |= not self.tls.get_shutdown() & SSL.RECEIVED_SHUTDOWN
-        yield from super().receive_close()
+        if not self._failed:
+            self._session.tls_was_cut |= not self.tls.get_shutdown() & SSL.RECEIVED_SHUTDOWN
+            yield from super().receive_close()
 
     def send_close(self, command: commands.CloseConnection) -> CommandGenerator[None]:
         # close_notify tells a whole stream from a cut one, so it is passed on only if it came.
@@ -50,7 +58,7 @@ class _Tls(TLSLayer):
         yield from self.tls_interact()
         yield command
 
-    def _failure(self, error: str) -> Objection:
+    def _broke(self, error: str) -> CommandGenerator[None]:
         raise NotImplementedError
 
 
@@ -67,17 +75,17 @@ class ClientTls(_Tls):
         yield from super()._handle_event(event)
 
     def on_handshake_error(self, err: str) -> CommandGenerator[None]:
-        yield from self.tls_interact()
-        raise self._failure(err)
+        yield from self._broke(err)
 
-    def _failure(self, error: str) -> Objection:
+    def _broke(self, error: str) -> CommandGenerator[None]:
+        yield from self.tls_interact()
         if _DISTRUST.search(error):
             detail = "the client does not trust the guard's CA: give it the bundle (see `egressguard env`)"
         elif self.conn.tls_established:
             detail = "the client's TLS stream is broken"
         else:
             detail = "the client gave up the TLS handshake; it may not trust the guard's CA"
-        return Objection(Reason.CLIENT_TLS_FAILURE, detail)
+        raise Objection(Reason.CLIENT_TLS_FAILURE, detail)
 
 
 class OriginTls(_Tls):
@@ -103,7 +111,8 @@ class OriginTls(_Tls):
         yield from super()._handshake_finished(err)
 
     def on_handshake_error(self, err: str) -> CommandGenerator[None]:
-        self.conn.error = self._failure(err).detail
+        verification = err.startswith("Certificate verify failed")
+        self.conn.error = err.lower() if verification else "the TLS handshake failed"
         self._session.drop_origin()
         yield from ()
 
@@ -111,11 +120,10 @@ class OriginTls(_Tls):
         assert self.conn.tls_established and not self.conn.error
         yield from super().send_data(data)
 
-    def _failure(self, error: str) -> Objection:
-        verification = error.startswith("Certificate verify failed")
-        return Objection(
-            Reason.UPSTREAM_TLS_FAILURE, error.lower() if verification else "the TLS exchange failed"
-        )
+    def _broke(self, error: str) -> CommandGenerator[None]:
+        """An alert may follow a whole response, so it counts as the origin closing."""
+        self._session.tls_was_cut = True
+        yield from self.event_to_child(events.ConnectionClosed(self.conn))
 
 
 def decrypting_layer(

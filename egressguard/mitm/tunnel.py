@@ -68,5 +68,7 @@ class TunnelLayer(Layer):
         yield from child.handle_event(events.DataReceived(client, self._opening.data))
         self._child = child
         self._opening.data, self._relay.retry = b"", self._opening.retry
+        if self._relay.retry:
+            self._relay.time_retry()
         if not data:
             yield from child.handle_event(events.ConnectionClosed(client))

@@ -44,12 +44,18 @@ class _ChunkedBody(Body):
 
     def feed(self, data: bytes) -> bytes:
         pieces: list[bytes] = []
+        searched = len(self._unread) if self._in_trailers else 0
+        in_line = self._unread and self._in_chunk is None and b"\n" not in data
         data = self._unread + data
+        # A dripped line is not matched again from its start for each byte.
+        if in_line and len(data) < self._line_limit:
+            self._unread = data
+            return b""
         self._unread = data[self._read_chunks(data, pieces) :]
         payload = b"".join(pieces)
         output = b"%x\r\n%b\r\n" % (len(payload), payload) if payload else b""
         if self._in_trailers:
-            output += self._read_trailers()
+            output += self._read_trailers(searched)
         self.mid_line = bool(self._unread)
         return output
 
@@ -80,8 +86,8 @@ class _ChunkedBody(Body):
                 break
         return at
 
-    def _read_trailers(self) -> bytes:
-        end = _TRAILERS_END.search(self._unread, 0, self._line_limit)
+    def _read_trailers(self, searched: int) -> bytes:
+        end = _TRAILERS_END.search(self._unread, max(0, searched - 2), self._line_limit)
         if not end:
             if len(self._unread) >= self._line_limit:
                 raise too_large()

@@ -1,7 +1,9 @@
 """Ending a connection so that its last bytes arrive, or so that none do."""
 
+import fcntl
 import socket
 import struct
+import termios
 import time
 from contextlib import suppress
 
@@ -21,62 +23,74 @@ def reset(poller: Poller, sock: Socket) -> None:
     poller.close_socket(sock)
 
 
-class Farewell:
-    """Sends the last bytes, then discards input for a moment.
+def _undelivered(sock: Socket) -> bool:
+    """Whether the kernel still holds bytes that a reset would drop."""
+    with suppress(OSError):
+        return sock.family != socket.AF_UNIX and any(fcntl.ioctl(sock.fileno(), termios.TIOCOUTQ, bytes(4)))
+    return False
 
-    Closing a socket that has unread input resets it, and the reset can destroy a refusal before the client,
-    still busy sending its body, has read it.
+
+class Farewell:
+    """Delivers the last bytes, discarding input meanwhile, and then closes.
+
+    Closing a socket that has unread input resets it, and the reset can destroy a refusal or the end of a
+    download before the peer, still busy sending, has read it.
     """
 
-    __slots__ = ("_caller", "_cut", "_gate", "_sock", "_unsent", "deadline")
+    __slots__ = ("_caller", "_cut", "_gate", "_give_up_at", "_reading", "_sock", "_unsent", "deadline")
 
     def __init__(
-        self, gate: Gate, sock: Socket, last_bytes: bytes, caller: Caller | None, *, cut: bool = False
+        self, gate: Gate, sock: Socket, last_bytes: bytes, caller: Caller, *, cut: bool = False
     ) -> None:
         """With `cut`, the last bytes are followed by a reset, as they were on the other side."""
-        self._cut = cut
         self._gate = gate
         self._sock = sock
-        self._unsent: bytes | None = last_bytes
         self._caller = caller
-        self.deadline = time.monotonic() + gate.limits.idle_timeout
+        self._cut = cut
+        # None once the kernel has them all.
+        self._unsent: bytes | None = last_bytes
+        self._reading = True
+        self.deadline = self._give_up_at = time.monotonic() + gate.limits.idle_timeout
         gate.poller.timed.add(self)
         self._ready(WRITE)
 
     def _ready(self, events: int) -> None:
-        sock = self._sock
         try:
-            if self._unsent is None and self._cut:
-                reset(self._gate.poller, sock)
-                self.abort()
-                return
-            if self._unsent is None:
-                if not sock.recv_into(_DISCARDED):
-                    self.abort()
-                return
-            if self._unsent:
-                self._unsent = self._unsent[sock.send(self._unsent) :]
-            if not self._unsent:
-                self._unsent = None
-                if self._cut:
-                    # The socket will next be writable when the kernel has sent all that it holds.
-                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1)
-                else:
-                    sock.shutdown(socket.SHUT_WR)
-                    self.deadline = time.monotonic() + _LINGER_SECONDS
+            if self._reading and events != WRITE:
+                self._reading = self._sock.recv_into(_DISCARDED) > 0
+            if self._unsent is not None:
+                self._write(self._unsent)
         except BlockingIOError:
             pass
         except OSError:
             self.abort()
             return
-        draining = self._unsent is None and not self._cut
-        self._gate.poller.watch(sock.fileno(), READ if draining else WRITE, self._ready)
+        if self._unsent is None and (not _undelivered(self._sock) if self._cut else not self._reading):
+            self.abort()
+            return
+        wanted = (READ if self._reading else 0) | (0 if self._unsent is None else WRITE)
+        self._gate.poller.watch(self._sock.fileno(), wanted, self._ready)
+
+    def _write(self, data: bytes) -> None:
+        self._unsent = (data and data[self._sock.send(data) :]) or None
+        if self._unsent is None:
+            self.deadline = time.monotonic() + (0 if self._cut else _LINGER_SECONDS)
+            if not self._cut:
+                self._sock.shutdown(socket.SHUT_WR)
 
     def expire(self) -> None:
+        """While bytes are undelivered the deadline stays in the past, so that each sweep looks again."""
+        if time.monotonic() >= self._give_up_at:
+            self._cut = True
+        elif _undelivered(self._sock):
+            return
         self.abort()
 
     def abort(self) -> None:
-        self._gate.poller.timed.discard(self)
-        self._gate.poller.close_socket(self._sock)
-        if self._caller:
-            self._gate.seats.leave(self._caller)
+        poller = self._gate.poller
+        poller.timed.discard(self)
+        if self._cut:
+            reset(poller, self._sock)
+        else:
+            poller.close_socket(self._sock)
+        self._gate.seats.leave(self._caller)

@@ -28,7 +28,7 @@ _OTHER_OVERRIDES = frozenset(name.encode() for name in METHOD_OVERRIDES | PATH_O
 
 def _withheld(rule: Rule | None) -> frozenset[bytes]:
     names = _ONE_HOP | _FRAMING
-    if rule and rule.filters_requests:
+    if rule and rule.decrypts:
         names |= _HOST_OVERRIDES
     if rule and rule.credential:
         names |= {folded(name.encode()) for name in (rule.credential.header, *rule.credential.strip)}

@@ -30,6 +30,11 @@ class RetryWatch:
         self._lost = False
         self.over = False
 
+    @property
+    def holding(self) -> bool:
+        """The client has begun a record that must be whole before it can pass."""
+        return bool(self._held)
+
     def from_origin(self, data: bytes) -> None:
         """Raises Objection."""
         self._answer += data[: _RANDOM_END - len(self._answer)]

@@ -22,6 +22,10 @@ def allows_raw_bytes(passage: Passage) -> bool:
     return rule.raw_tcp if rule else passage.reported
 
 
+def _is_tcp_entry(passage: Passage) -> bool:
+    return passage.rule is not None and passage.rule.raw_tcp
+
+
 class Opening:
     __slots__ = ("_gate", "_hello", "_passage", "_skipped", "data", "retry")
 
@@ -40,7 +44,7 @@ class Opening:
         passage = self._passage
         raw_allowed = allows_raw_bytes(passage)
         ended = not data
-        if not self.data and not raw_allowed:
+        if not self.data and not _is_tcp_entry(passage):
             # Some clients send a spare line end after CONNECT.
             trimmed = data.lstrip(b"\r\n")
             self._skipped += len(data) - len(trimmed)
@@ -48,7 +52,7 @@ class Opening:
                 raise too_large()
             data = trimmed
         self.data += data
-        content = self._recognise(raw_allowed, ended) if self.data else Content.UNKNOWN
+        content = self._recognise(ended) if self.data else Content.UNKNOWN
         if content is Content.RAW:
             if not raw_allowed:
                 raise Objection(Reason.PROTOCOL_NOT_ALLOWED, "the tunnel holds neither TLS nor HTTP/1")
@@ -57,7 +61,7 @@ class Opening:
         passage.content = content
         return content
 
-    def _recognise(self, raw_allowed: bool, ended: bool) -> Content:
+    def _recognise(self, ended: bool) -> Content:
         data, rule = self.data, self._passage.rule
         if data[0] == HANDSHAKE and (len(data) == 1 or data[1] == 3):
             names = self._hello.read(data)
@@ -68,10 +72,10 @@ class Opening:
                 self.retry = RetryWatch(partial(check_names, self._passage), self._gate.limits.head_size)
                 if (end := self._hello.position) < len(data):
                     self.data = data[:end] + self.retry.from_client(data[end:])
-                return Content.TLS if names or not raw_allowed else Content.RAW
+                return Content.TLS if names or not _is_tcp_entry(self._passage) else Content.RAW
             if ended and len(data) > 1:
                 raise invalid("the TLS ClientHello is incomplete")
-        elif (rule and rule.raw_tcp) or not starts_like_request(data) or data.startswith(b"PRI "):
+        elif _is_tcp_entry(self._passage) or not starts_like_request(data) or data.startswith(b"PRI "):
             return Content.RAW
         elif b" " in data:
             return Content.HTTP
@@ -87,7 +91,7 @@ def check_names(passage: Passage, names: list[bytes]) -> None:
     assert passage.request
     host = passage.request.host
     if not names:
-        if isinstance(host, str) and not allows_raw_bytes(passage):
+        if isinstance(host, str) and not _is_tcp_entry(passage):
             raise Objection(Reason.SNI_MISMATCH, "the ClientHello names no server")
         return
     if len(names) > 1:

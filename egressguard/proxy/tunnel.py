@@ -44,7 +44,7 @@ class _Side:
         self.broken = False
         # Its last read was a large one. For small ones, a plain copy is cheaper than splice.
         self.bulk = False
-        self.watched = 0
+        self.watched = -1
 
 
 class Tunnel:
@@ -103,6 +103,10 @@ class Tunnel:
 
     def _read(self, source: _Side, sink: _Side, upward: bool) -> None:
         passage, retry = self._passage, self._retry
+        if sink.broken:
+            # Blocked in its own sending, the source might never read what is still on its way to it.
+            source.reading = bool(source.sock.recv(_READ_SIZE))
+            return
         if upward and self._opening:
             self._inspect(source.sock.recv(_READ_SIZE))
             return
@@ -128,6 +132,8 @@ class Tunnel:
         source.bulk = size >= _READ_SIZE
         if not size:
             self._ended(source, sink)
+        elif retry and retry.holding:
+            self.deadline = min(self.deadline, time.monotonic() + self._gate.limits.head_timeout)
         elif not (self._opening and self._opening.data):
             self.deadline = time.monotonic() + self._gate.limits.idle_timeout
 
@@ -149,7 +155,8 @@ class Tunnel:
         self._send_up(opening.data)
         self._opening, self._retry = None, opening.retry
         self._origin.reading = self._client.writing
-        self.deadline = time.monotonic() + limits.idle_timeout
+        holding = opening.retry and opening.retry.holding
+        self.deadline = time.monotonic() + (limits.head_timeout if holding else limits.idle_timeout)
         if not data:
             self._ended(self._client, self._origin)
 
@@ -171,7 +178,7 @@ class Tunnel:
             side.unsent = data
         except OSError:
             # It hears no more, but what it said before that is still to be passed on.
-            side.unsent, side.writing, side.broken, other.reading = b"", False, True, False
+            side.unsent, side.writing, side.broken = b"", False, True
         if before or side.unsent:
             self._plumbing.mover.held += len(side.unsent) - before
             if len(side.unsent) < before:
@@ -197,7 +204,8 @@ class Tunnel:
             return
         client, origin = self._client, self._origin
         if not client.writing and not origin.writing:
-            self._finish(None)
+            survivor = None if client.broken == origin.broken else client if origin.broken else origin
+            self._finish(survivor, cut=True)
             return
         wanted = (READ if client.reading and not origin.unsent else 0) | (WRITE if client.unsent else 0)
         if wanted != client.watched:
@@ -244,8 +252,11 @@ class Tunnel:
             self.abort()
 
     def expire(self) -> None:
-        if self._opening and (self._opening.data or not allows_raw_bytes(self._passage)):
+        awaited = self._opening and (self._opening.data or not allows_raw_bytes(self._passage))
+        if awaited or (self._retry and self._retry.holding):
             self._fail(too_slow())
+        elif self._client.unsent or self._origin.unsent:
+            self.abort()
         else:
             self._finish(None)
 

@@ -95,6 +95,7 @@ def test_with_a_full_disk_nothing_new_passes_until_there_is_room(
         (small_disk / "filler").unlink()
         wire.wait_for(lambda: guard.admin("/healthz")[0] == 200)
         assert guard.fetch("http://a.example.com/after").body == HELLO
+    wire.wait_for(lambda: any(record.get("lost") for record in readable_records(guard.log_file)))
     paths = [record.get("path") for record in readable_records(guard.log_file)]
     assert set(paths) >= {"/after", *(f"/{number}" for number in range(len(passed)))}
 

@@ -222,12 +222,11 @@ def test_a_slow_first_byte_is_waited_for_up_to_the_idle_limit(guard, lab):
     assert reply.status == 504 and "idle_timeout" in reply.phrase
 
 
-@pytest.mark.parametrize("way", ["plain", "tunnel"])
-def test_a_client_that_half_closes_gets_its_answer(guard, way):
-    talk = Conversation(guard, way)
-    talk.sock.sendall(talk.head("GET", "/bytes/3000000"))
-    talk.sock.shutdown(socket.SHUT_WR)
-    assert len(wire.read_reply(talk.sock).body) == 3_000_000
+@pytest.mark.parametrize("size", [1000, 3_000_000])
+def test_a_client_that_half_closes_gets_its_answer(talk, size):
+    talk.sock.sendall(talk.head("GET", f"/bytes/{size}"))
+    socket.socket.shutdown(talk.sock, socket.SHUT_WR)
+    assert len(wire.read_reply(talk.sock).body) == size
     assert talk.sock.recv(1) == b""
 
 

@@ -340,3 +340,65 @@ def test_an_origins_reset_is_passed_on_after_its_last_bytes(guard, lab):
     assert wire.read_exactly(sock, 10) == b"last words"
     with pytest.raises(ConnectionResetError):
         sock.recv(1)
+
+
+def slow_tunnel(guard):
+    """Its receive buffer is too small for what the origin sends."""
+    sock = socket.socket()
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32768)
+    sock.settimeout(10)
+    sock.connect(("127.0.0.1", guard.port))
+    assert wire.ask(sock, "CONNECT", RAW, None).status == 200
+    return sock
+
+
+def test_a_late_write_to_a_closed_origin_does_not_cost_the_end_of_its_download(guard, lab):
+    closed = threading.Event()
+
+    def send_and_close(connection):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 5))
+        connection.sendall(bytes(300_000))
+        connection.close()
+        closed.set()
+
+    lab.serve(send_and_close, port=PORT)
+    with slow_tunnel(guard) as sock:
+        closed.wait(10)
+        for _ in range(4):
+            sock.sendall(b"\0")
+            time.sleep(0.03)
+        assert len(wire.read_to_end(sock)) == 300_000
+        with pytest.raises(ConnectionError):
+            wire.wait_for(lambda: sock.sendall(b"\0"))
+
+
+def test_an_upload_does_not_hang_when_the_origin_resets_with_its_answer_unread(guard, lab):
+    def answer_and_reset(connection):
+        connection.recv(1)
+        connection.sendall(bytes(300_000))
+        time.sleep(0.1)
+
+    lab.serve(answer_and_reset, port=PORT)
+    with slow_tunnel(guard) as sock:
+        sock.sendall(bytes(50_000_000))
+        assert len(wire.read_to_end(sock)) == 300_000
+
+
+def test_a_second_hello_that_is_never_finished_times_out(guard, heard):
+    hello = wire.built_hello(OURS)
+    sock = guard.tunnel(TLS)
+    sock.sendall(hello + hello[:-1])
+    wire.read_to_end(sock)
+    assert last_reasons(guard) == [None, "invalid_request"]
+
+
+def test_report_mode_still_checks_names_in_a_tunnel_to_an_unlisted_host(guard, heard):
+    guard.set_policy("{mode: report, allow: []}")
+    for data, reason in (
+        (b"\r\n" + wire.head("GET", "/", "bad.test"), "host_mismatch"),
+        (wire.built_hello(), "sni_mismatch"),
+    ):
+        sock = guard.tunnel(TLS)
+        sock.sendall(data)
+        wire.read_to_end(sock)
+        assert (heard(), last_reasons(guard)[-1]) == (b"", reason)
