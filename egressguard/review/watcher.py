@@ -23,6 +23,9 @@ from egressguard.review.snapshot import Snapshot, snapshot
 from egressguard.review.summary import Summary
 
 _SECONDS_BEFORE_ANSWERING = 0.5
+_SECONDS_BETWEEN_LOOKS = 0.1
+_BUSY_SHARE = 0.3
+_REST_FOR_WORK = 30
 _NO_FILE = (
     "The log is not a file that can be read back, so this page has only the latest refusals since the guard "
     "started, and nothing of allowed traffic. For all of it, pipe the log into "
@@ -30,9 +33,35 @@ _NO_FILE = (
 )
 
 
+class Pace:
+    """Cores share caches and often more, so even at the lowest priority, reading would slow a busy guard."""
+
+    def __init__(self) -> None:
+        self._since, self._used = time.monotonic(), _guard_seconds()
+        self._guard_is_busy = False
+
+    def rest(self, worked: float) -> None:
+        now = time.monotonic()
+        if now - self._since >= _SECONDS_BETWEEN_LOOKS:
+            used = _guard_seconds()
+            self._guard_is_busy = (used - self._used) / (now - self._since) > _BUSY_SHARE
+            self._since, self._used = now, used
+        if self._guard_is_busy:
+            time.sleep(min(worked * _REST_FOR_WORK, _SECONDS_BEFORE_ANSWERING))
+
+
+def _guard_seconds() -> float:
+    """The processor time that our parent has used, or 0 where there is no /proc."""
+    with suppress(OSError):
+        fields = Path(f"/proc/{os.getppid()}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return 0
+
+
 class Watcher:
     def __init__(self) -> None:
         self.behind = False
+        self._pace = Pace()
         self._summary = Summary()
         self._reader: LogReader | None = None
         self._batches: Batches = iter(())
@@ -40,9 +69,11 @@ class Watcher:
         self._sha256 = ""
 
     def read_on(self) -> None:
+        began = time.process_time()
         batch = next(self._batches, [])
         self._summary.add(batch)
         self.behind = bool(batch)
+        self._pace.rest(time.process_time() - began)
 
     def answer(self, question: dict[str, Any]) -> Snapshot:
         if question["log"] is None:
