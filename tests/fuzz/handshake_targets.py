@@ -2,6 +2,7 @@
 
 import ssl
 from contextlib import suppress
+from itertools import chain
 from types import SimpleNamespace
 
 from egressguard.gate.limits import Limits
@@ -74,8 +75,12 @@ def opening(data):
 
     def read(pieces):
         check = Opening(gate, new_passage(request=Request(read_host("a.test"), 443)))
-        for piece in (*filter(None, pieces), b""):
-            if (content := check.feed(piece)) is not Content.UNKNOWN:
+        pieces = filter(None, pieces)
+        for piece in chain(pieces, [b""]):
+            if (content := check.feed(piece)) is Content.TLS:
+                passed = check.data + b"".join(map(check.retry.from_client, pieces))
+                assert data.lstrip(b"\r\n").startswith(passed)
+            if content is not Content.UNKNOWN:
                 return content
         return WAITING
 

@@ -135,7 +135,7 @@ def _assert_one_request(judged, head, forward, rule):
     assert [type(event) for event in after] == ([] if forward.body else [h11.EndOfMessage]), sent
     assert (seen.method.decode(), seen.target) == (judged.method, _escaped(forward.target)), sent
     assert _framing(seen.headers, 0) == forward.body and judged.has_body == bool(forward.body), sent
-    assert line.split(b" ")[1].partition(b"?")[0].decode(errors="backslashreplace") == judged.path, sent
+    assert line.split(b" ")[1].partition(b"?")[0].decode(errors="replace") == judged.path, sent
 
     headers = [(name.replace(b"_", b"-"), value) for name, value in seen.headers]
     (named,) = (value for name, value in headers if name == b"host")

@@ -9,6 +9,7 @@ from egressguard.proxy.head import CHUNKED, read_response_head
 from tests.fuzz import http_targets
 from tests.fuzz.catalogue import TARGETS
 from tests.fuzz.cutting import one_verdict
+from tests.lab import wire
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -60,3 +61,9 @@ def test_a_bad_chunked_body_is_refused_however_it_is_cut(body, piece):
     with pytest.raises(Objection):
         for start in range(0, len(body), piece):
             reader.feed(body[start : start + piece])
+
+
+def test_what_follows_a_hello_gets_one_verdict_however_it_is_cut():
+    hello = wire.built_hello(wire.server_names(b"a.test"))
+    for more in (b"\x16\x03\x01\x08\x16", b"\x17\x03\x03\x00\x01x" + hello, wire.built_hello(), b"junk"):
+        TARGETS["opening"].check(hello + more)

@@ -191,3 +191,12 @@ def test_a_jail_in_the_background_gets_none_of_what_is_typed(console):
         "meant for it",
         "",
     ]
+
+
+def test_it_works_on_a_python_built_for_an_old_c_library(lab, tmp_path):
+    """conda-forge's, which `make install` falls back to, lacks these functions."""
+    start = "import os, signal; del os.memfd_create, os.pidfd_open, signal.pidfd_send_signal; "
+    with Jail(tmp_path) as jail:
+        if hasattr(os, "memfd_create"):
+            jail.program = [sys.executable, "-Ic", start + "from egressguard.cli.main import main; main()"]
+        assert jail.launch("--", "sh", "-c", "exit 7").finish() == 7, jail.messages

@@ -78,19 +78,10 @@ def sandbox(lab, guard, exported, tmp_path):
         (tmp_path / "resolv.conf").write_text(f"nameserver {dns}\n")
         command = [programs.need("bwrap"), "--unshare-pid", "--die-with-parent", "--cap-drop", "ALL"]
         command += ["--unshare-user", "--uid", uid] if uid else []
+        command += ["--proc", "/proc", "--ro-bind", "/proc/sys", "/proc/sys"]
+        command += ["--dev", "/dev", "--tmpfs", "/tmp"]
         for folder in filter(os.path.exists, ("/usr", "/bin", "/lib", "/lib64", sys.base_prefix)):
             command += ["--ro-bind", folder, folder]
-        command += [
-            "--proc",
-            "/proc",
-            "--ro-bind",
-            "/proc/sys",
-            "/proc/sys",
-            "--dev",
-            "/dev",
-            "--tmpfs",
-            "/tmp",
-        ]
         command += ["--ro-bind", exported, "/verify", "--ro-bind", lab.pki.file, "/root.pem"]
         command += ["--ro-bind", tmp_path / "resolv.conf", "/etc/resolv.conf"]
         command += ["--ro-bind", proxy or guard.place, "/run/egressguard/proxy.sock", "--chdir", "/", *hole]

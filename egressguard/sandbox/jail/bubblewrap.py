@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from egressguard.sandbox import jail
-from egressguard.sandbox.jail import JailError, own_code, seccomp
+from egressguard.sandbox.jail import JailError, kernel, own_code, seccomp
 from egressguard.sandbox.jail.view import View, homes
 
 # Each flag here and below is in bubblewrap 0.5.
@@ -59,7 +59,7 @@ def mend(program: Path, settings: Path = Path("/proc/sys")) -> str:
 
 
 def _in_memory(content: bytes) -> int:
-    handle = os.memfd_create("jail")
+    handle = kernel.file_in_memory()
     with open(handle, "wb", closefd=False) as file:
         file.write(content)
     os.lseek(handle, 0, os.SEEK_SET)

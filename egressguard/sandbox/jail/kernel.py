@@ -13,6 +13,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 # The same on every architecture that we run on.
 _OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_MFD_CLOEXEC = 1
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x100, 0x1000, 0x8000
 _OPEN_TREE_CLONE = 1
 _MOVE_MOUNT_BOTH_EMPTY_PATH = 0x04 | 0x40
@@ -97,3 +99,17 @@ class Inotify:
                     self._folders[watch] / os.fsdecode(data[position - size : position].rstrip(b"\0")),
                     event,
                 )
+
+
+# Python has these three only if it was built against a recent C library, and conda-forge's is not.
+def file_in_memory() -> int:
+    return _call("memfd_create", b"jail", _MFD_CLOEXEC)
+
+
+def hold_process(pid: int) -> int:
+    """A handle that cannot come to mean another process."""
+    return _call("syscall", _PIDFD_OPEN, pid, 0)
+
+
+def kill_held(handle: int) -> None:
+    _call("syscall", _PIDFD_SEND_SIGNAL, handle, signal.SIGKILL, 0, 0)

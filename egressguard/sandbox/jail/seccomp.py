@@ -7,7 +7,7 @@ import socket
 import termios
 from collections.abc import Iterator
 
-from egressguard.sandbox.jail import JailError
+from egressguard.sandbox.jail import JailError, kernel
 
 # Others order clone's arguments differently, or hide socket's behind socketcall.
 _MACHINES = ("x86_64", "aarch64")
@@ -66,7 +66,7 @@ def compile_filter() -> int:
         number = library.seccomp_syscall_resolve_name(call.encode())
         conditions = (1, ctypes.byref(condition)) if condition else (0, None)
         results.append(library.seccomp_rule_add_array(context, _ERRNO | error, number, *conditions))
-    program = os.memfd_create("seccomp")
+    program = kernel.file_in_memory()
     results.append(library.seccomp_export_bpf(context, program))
     library.seccomp_release(context)
     if any(results):

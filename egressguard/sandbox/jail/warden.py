@@ -50,7 +50,7 @@ def _serve(
     try:
         os.setsid()
         signal.signal(signal.SIGIO, signal.SIG_IGN)
-        handles = [os.pidfd_open(pid) for pid in processes]
+        handles = [kernel.hold_process(pid) for pid in processes]
         warden = _Warden(plan, lambda text: report(NOTICE, text))
         kernel.enter_mounts(namespace)
         # After the change of credentials, which would clear it.
@@ -66,7 +66,7 @@ def _serve(
     finally:
         for handle in handles:
             with suppress(OSError):
-                signal.pidfd_send_signal(handle, signal.SIGKILL)
+                kernel.kill_held(handle)
         os._exit(1)
 
 
