@@ -27,13 +27,14 @@ def _is_tcp_entry(passage: Passage) -> bool:
 
 
 class Opening:
-    __slots__ = ("_gate", "_hello", "_passage", "_skipped", "data", "retry")
+    __slots__ = ("_gate", "_hello", "_passage", "_skipped", "_tcp_entry", "data", "retry")
 
     def __init__(self, gate: Gate, passage: Passage) -> None:
         self._gate = gate
         self._passage = passage
         self._hello = HelloReader(gate.limits.head_size)
         self._skipped = 0
+        self._tcp_entry = _is_tcp_entry(passage)
         # The client's bytes so far, to be passed on once they have been judged.
         self.data = b""
         # Set for TLS that is not decrypted. Every later byte, both ways, must pass it until it is over.
@@ -83,7 +84,10 @@ class Opening:
 
     def answer(self, refusal: Refusal) -> bytes:
         """The refusal in the protocol that the client is most likely to understand."""
-        return _TLS_ALERT if self.data and self.data[0] == HANDSHAKE else http_refusal(refusal)
+        if self.data and self.data[0] == HANDSHAKE:
+            return _TLS_ALERT
+        # In an unknown protocol, our text would pass for the origin's data.
+        return b"" if self._tcp_entry else http_refusal(refusal)
 
 
 def check_names(passage: Passage, names: list[bytes]) -> None:

@@ -65,6 +65,14 @@ def test_taking_protocol_tcp_away_closes_raw_tunnels(guard, lab):
     assert is_closed(sock)
 
 
+def test_no_refusal_text_is_written_into_a_raw_tunnel(guard, lab):
+    port = lab.serve(servers.echo).port
+    guard.set_policy(f"allow: [{{host: a.test, ports: [{port}], protocol: tcp}}]")
+    sock = guard.tunnel(f"a.test:{port}")
+    guard.set_policy("allow: []")
+    assert wire.read_to_end(sock) == b""
+
+
 def test_a_host_removed_during_its_look_up_is_not_dialled(guard, lab, name):
     guard.set_policy(f"allow: [{name}]")
     loads = len(guard.records("policy"))

@@ -11,6 +11,7 @@ import pytest
 
 from tests.lab import network, registries, servers
 from tests.lab.git_server import GitServer
+from tests.lab.guard import ROOT
 from tests.lab.lab import HELLO, LOOT
 from tests.lab.programs import need, run
 from tests.sandbox.jail_lab import Jail, write
@@ -147,7 +148,9 @@ def test_a_credential_is_added_outside(jail, lab, host, secret):
 def test_no_secret_or_key_is_inside(jail):
     places = "$HOME /run/egressguard /tmp /proc/[0-9]*/environ /proc/[0-9]*/cmdline"
     sought = "from-a-(variable|file)-|not-asked[-]for|PRIVATE[ ]KEY"
-    assert jail.sh(f"grep -rlsE '{sought}' {places}").stdout == ""
+    found = jail.sh(f"grep -rlsE '{sought}' {places}").stdout.splitlines()
+    # Libraries name these words too, and the checkout may itself lie under /tmp.
+    assert [path for path in found if not path.startswith((sys.prefix, sys.base_prefix, str(ROOT)))] == []
     assert "PRIVATE KEY" in (jail.log.parent / "ca-key.pem").read_text()
     assert jail.output("echo $MODEL_KEY $COPY") == "egressguard-placeholder egressguard-placeholder"
     assert "--env MODEL_KEY: it holds a secret of the policy" in jail.messages

@@ -34,7 +34,8 @@ def _become(
             os.tcsetpgrp(number, os.getpid())
         for ignored in (signal.SIGTTOU, signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored, signal.SIG_DFL)
-        os.closerange(3, 2**31 - 1)
+        # A Python built without close_range tries each number in the range.
+        os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
         os.chdir(work)
         status, action = 126, b"run " + command[0]
         os.execvpe(command[0], list(command), environment)
