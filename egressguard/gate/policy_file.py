@@ -1,11 +1,12 @@
 """The policy file of a running guard: the first load, and noticing a change."""
 
 import asyncio
-import gc
 import hashlib
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 
+from egressguard.gate.collector import exempt_from_collection
 from egressguard.gate.loading import REFUSE_EVERYTHING, policy_from, read_file
 from egressguard.gate.places import default_policy
 from egressguard.gate.secrets import missing_secrets
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
 _RETRY_SECONDS = 1.0
-# Above this size, one full garbage collection over the entries would stall every tunnel.
+# In bytes. Below it, a garbage collection over the entries is too short to matter.
 _LARGE = 100_000
 
 
@@ -85,22 +86,16 @@ class PolicyFile:
 
     def _build(self, content: bytes) -> Policy:
         self.file_sha256 = hashlib.sha256(content).hexdigest()
-        large = len(content) > _LARGE
-        if large:
-            gc.disable()
         try:
-            policy = policy_from(content, str(self.path), self._flags)
-            self._make_ready(policy)
+            with exempt_from_collection() if len(content) > _LARGE else nullcontext():
+                policy = policy_from(content, str(self.path), self._flags)
+                self._make_ready(policy)
         except PolicyError:
             raise
         except Exception as error:
             logger.exception("internal error while reading the policy")
             message = f"the policy could not be read ({type(error).__name__})"
             raise PolicyError([Problem(Place(str(self.path)), message, "Report this as a fault")]) from None
-        finally:
-            if large:
-                gc.freeze()
-                gc.enable()
         return policy
 
     def _make_ready(self, policy: Policy) -> None:

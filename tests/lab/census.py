@@ -1,0 +1,37 @@
+"""Tells what a running guard has stranded: objects that nothing uses and that it would never free.
+
+A test copies this file to `sitecustomize.py` on the guard's PYTHONPATH, and connects to the socket named by
+CENSUS_SOCKET. The answer is a JSON object of counts by type.
+"""
+
+import gc
+import json
+import os
+import socket
+import threading
+from collections import Counter
+
+
+def _stranded():
+    gc.collect()
+    gc.unfreeze()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    gc.collect()
+    gc.set_debug(0)
+    found = Counter(f"{type(each).__module__}.{type(each).__qualname__}" for each in gc.garbage)
+    gc.garbage.clear()
+    gc.collect()
+    return found
+
+
+def _serve(listener):
+    while True:
+        with listener.accept()[0] as connection:
+            connection.sendall(json.dumps(_stranded()).encode())
+
+
+if __name__ == "sitecustomize":
+    _listener = socket.socket(socket.AF_UNIX)
+    _listener.bind("\0" + os.environ["CENSUS_SOCKET"])
+    _listener.listen()
+    threading.Thread(target=_serve, args=(_listener,), daemon=True).start()
