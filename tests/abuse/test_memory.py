@@ -1,11 +1,14 @@
 """A large policy is hidden from the garbage collector. Nothing that has ended may be hidden with it."""
 
+import gc
 import json
 import shutil
 import socket
+import weakref
 
 import pytest
 
+from egressguard.gate.collector import exempt_from_collection
 from tests.lab import census, wire
 from tests.lab.guard import CARRIERS
 from tests.lab.lab import HELLO
@@ -47,3 +50,23 @@ def test_reloading_a_large_policy_strands_no_connection(start_guard, tmp_path, c
     guard.set_policy(large_policy(1))
     hang_up()
     assert stranded() == {}
+
+
+class Cycle:
+    def __init__(self):
+        self.itself = self
+
+
+def test_garbage_of_any_age_is_freed_and_not_frozen():
+    thresholds = gc.get_threshold()
+    old = Cycle()
+    gc.collect()
+    watched = [weakref.ref(old)]
+    del old
+    try:
+        with exempt_from_collection():
+            watched.append(weakref.ref(Cycle()))
+        assert [each() for each in watched] == [None, None]
+        assert gc.get_threshold() == thresholds
+    finally:
+        gc.unfreeze()
