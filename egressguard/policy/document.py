@@ -21,10 +21,11 @@ _MOST_NODES = 16 * MOST_ENTRIES
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 _BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+    (codecs.BOM_UTF8, "utf-8"),
 )
 _LINE_END = re.compile(r"\r\n?")
 # YAML ends a line at these and most editors do not, so an entry could hide in what looks like a comment.
@@ -47,12 +48,17 @@ class Pairs(tuple[tuple[Node, Node], ...]):
     __slots__ = ()
 
 
+def mark_and_encoding(data: bytes) -> tuple[bytes, str]:
+    """The byte order mark, which may be empty, and the encoding of what follows it."""
+    unmarked = "utf-8" if data[:2].count(0) != 1 else "utf-16-le" if data[0] else "utf-16-be"
+    return next((each for each in _BYTE_ORDER_MARKS if data.startswith(each[0])), (b"", unmarked))
+
+
 def decode(data: bytes, file: str) -> str:
     if len(data) > LARGEST_FILE:
         raise PolicyError([Problem(Place(file), "the file is larger than 8 MiB", "Use wildcards or ranges")])
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and data[:2].count(0) == 1:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    mark, encoding = mark_and_encoding(data)
+    data = data[len(mark) :]
     try:
         return _LINE_END.sub("\n", data.decode(encoding))
     except UnicodeDecodeError as error:

@@ -4,7 +4,6 @@ A round trip through a YAML library would requote, reindent and reflow the whole
 says where things are, and every other byte stays.
 """
 
-import codecs
 import json
 import re
 from dataclasses import dataclass, field
@@ -12,16 +11,10 @@ from typing import Any
 
 import yaml
 
+from egressguard.policy.document import mark_and_encoding
 from egressguard.review.editing.spelling import value_text
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_MARKED = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 _LINE_END = re.compile(r"\r\n?|\n")
 _DASH = re.compile(r"(?<=[\r\n])( *-)( +|(?=[\r\n]))")
 _COMMENT = re.compile(r"#[^\r\n]*")
@@ -61,10 +54,7 @@ class Source:
     """The text of a valid policy. Changes are collected, and applied together by `changed`."""
 
     def __init__(self, data: bytes) -> None:
-        unmarked = "utf-8" if data[:2].count(0) != 1 else "utf-16-le" if data[0] else "utf-16-be"
-        self._mark, self._encoding = next(
-            (each for each in _MARKED if data.startswith(each[0])), (b"", unmarked)
-        )
+        self._mark, self._encoding = mark_and_encoding(data)
         self._text = data[len(self._mark) :].decode(self._encoding)
         ends = list(_LINE_END.finditer(self._text))
         self._newline = ends[0][0] if ends else "\n"
