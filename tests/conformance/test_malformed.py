@@ -146,13 +146,13 @@ def test_an_origins_endless_chunk_line_ends_the_response(guard, lab):
     def endless(handler):
         handler.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1;")
         for _ in range(1000):
-            handler.wfile.write(b"a" * 1000)
+            handler.wfile.write(b"~" * 1000)
             time.sleep(0.001)
 
     lab.origin.routes["/endless"] = endless
     sock = guard.socket()
     sock.sendall(wire.head("GET", f"http://{HOST}/endless", HOST))
-    assert b"aaa" not in wire.read_to_end(sock)
+    assert b"~" not in wire.read_to_end(sock)
     assert "head_size" in guard.records(reason="connect_failure")[-1]["detail"]
 
 

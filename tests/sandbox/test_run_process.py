@@ -182,15 +182,12 @@ def test_an_interactive_program(console):
 
 
 def test_a_jail_in_the_background_gets_none_of_what_is_typed(console):
-    console.type("egressguard run -- sh -c 'echo $((6*7)); head -1 > stolen; cat stolen' &\n", "42")
-    console.type("echo $((7*8))\n", "56")
+    # What we wait for must be in neither the echo of a command nor the job's pid, which the shell prints.
+    console.type("egressguard run -- sh -c 'echo jail-$((1+1)); head -1 > stolen; cat stolen' &\n", "jail-2")
+    console.type("echo shell-$((1+1))\n", "shell-2")
     console.type("fg\n", "cat stolen'\r\n")
     wire.wait_for(lambda: not termios.tcgetattr(console.line)[3] & termios.ICANON)
-    assert console.type("meant for it\r", "outside> ").split("\r\n")[-3:] == [
-        "meant for it",
-        "meant for it",
-        "",
-    ]
+    assert console.type("meant for it\r", "outside> ").endswith("meant for it\r\n" * 2)
 
 
 def test_it_works_on_a_python_built_for_an_old_c_library(lab, tmp_path):
