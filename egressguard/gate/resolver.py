@@ -66,7 +66,9 @@ class Resolver:
             else:
                 with suppress(dns.exception.DNSException, ValueError):
                     self._dns.read_resolv_conf(str(RESOLV_CONF))
-            self._dns.timeout = min(2.0, self._timeout / 2)
+            # An answer that comes after its try has ended is lost, so a try must grow with dns_timeout.
+            tries = 3 if len(self._dns.nameservers) > 2 else 2
+            self._dns.timeout = self._timeout / tries
             self._dns.lifetime = self._timeout
 
     def _changed(self, path: Path) -> bool:

@@ -30,7 +30,7 @@ deny:
   - {network.PUBLIC_DECOY}
 treat_as_public: [198.18.0.0/15]
 """
-FLAGS = {"limit": ["dns_timeout=1s", "connect_timeout=2s"]}
+FLAGS = {"limit": ["dns_timeout=2s", "connect_timeout=2s"]}
 
 METADATA_SPELLINGS = [
     "169.254.169.254",

@@ -9,26 +9,47 @@ from egressguard.policy.hosts import Hostname
 from tests.lab import dns_server, network
 
 
-def new_resolver():
-    return resolver.Resolver([(ip_address(network.DNS), 53)], 5, lambda _: None)
+def new_resolver(servers=(network.DNS,), timeout=5):
+    return resolver.Resolver([(ip_address(server), 53) for server in servers], timeout, lambda _: None)
+
+
+def look_up(names, name):
+    async def ask():
+        return await names.look_up(Hostname(name), "")
+
+    return asyncio.run(ask())
 
 
 @pytest.mark.parametrize(
     ("ttl", "kept"), [(0, resolver.SHORTEST_TTL), (60, 60), (2**31 - 1, resolver.LONGEST_TTL)]
 )
 def test_a_ttl_is_clamped(lab, monkeypatch, ttl, kept):
-    async def look_up():
-        await names.look_up(Hostname("a.test"), "")
-
     lab.dns.ttl = ttl
     names = new_resolver()
     before = time.monotonic()
-    asyncio.run(look_up())
+    look_up(names, "a.test")
     after = time.monotonic()
     monkeypatch.setattr(resolver.time, "monotonic", lambda: before + kept - 0.001)
     assert names.known(Hostname("a.test")) == (ip_address(network.PUBLIC),)
     monkeypatch.setattr(resolver.time, "monotonic", lambda: after + kept)
     assert names.known(Hostname("a.test")) is None
+
+
+def test_a_longer_timeout_waits_for_a_slower_server(lab):
+    lab.dns.records["a.test"] = lambda _: time.sleep(2.2) or [network.PUBLIC]
+    assert look_up(new_resolver(timeout=12), "a.test") == (ip_address(network.PUBLIC),)
+
+
+def test_a_lost_query_is_sent_again(lab):
+    lab.dns.records["a.test"] = lambda kind: (
+        [network.PUBLIC] if lab.dns.asked("a.test").count(kind) > 1 else dns_server.SILENCE
+    )
+    assert look_up(new_resolver(), "a.test") == (ip_address(network.PUBLIC),)
+
+
+def test_the_third_server_is_asked_when_two_are_dead(lab):
+    names = new_resolver([network.BLACK_HOLE, network.BLACK_HOLE_V6, network.DNS])
+    assert look_up(names, "a.test") == (ip_address(network.PUBLIC),)
 
 
 def test_the_cache_is_bounded(lab, monkeypatch):
