@@ -1,6 +1,7 @@
 """Names to addresses: the hosts file, then DNS behind a bounded cache."""
 
 import asyncio
+import copy
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -26,6 +27,7 @@ MOST_IN_FLIGHT = 256
 MOST_IN_FLIGHT_FOR_ONE_ENTRY = 128
 SHORTEST_TTL = 1
 LONGEST_TTL = 300
+FIRST_TRY = 2.0
 _MOST_ADDRESSES_OF_A_FAMILY = 16
 # How long to wait for the other family once one has answered. Many networks have only IPv4.
 _PATIENCE = {"AAAA": 0.25, "A": 1.0}
@@ -66,10 +68,6 @@ class Resolver:
             else:
                 with suppress(dns.exception.DNSException, ValueError):
                     self._dns.read_resolv_conf(str(RESOLV_CONF))
-            # An answer that comes after its try has ended is lost, so a try must grow with dns_timeout.
-            tries = 3 if len(self._dns.nameservers) > 2 else 2
-            self._dns.timeout = self._timeout / tries
-            self._dns.lifetime = self._timeout
 
     def _changed(self, path: Path) -> bool:
         before = self._files.get(path)
@@ -161,7 +159,7 @@ class Resolver:
 
     async def _ask(self, name: dns.name.Name, kind: str) -> tuple[list[Address], float] | LookupFailed:
         try:
-            answer = await self._dns.resolve(name, kind, search=False, raise_on_no_answer=False)
+            answer = await self._ask_in_rounds(name, kind)
         except dns.resolver.NXDOMAIN:
             return [], 0
         except dns.exception.Timeout:
@@ -170,6 +168,19 @@ class Resolver:
             return LookupFailed("the DNS server failed" if self._dns.nameservers else "no DNS server is set")
         records = list(answer.rrset or ())[:_MOST_ADDRESSES_OF_A_FAMILY]
         return [socket_address(record.address) for record in records], answer.chaining_result.minimum_ttl
+
+    async def _ask_in_rounds(self, name: dns.name.Name, kind: str) -> dns.resolver.Answer:
+        """Short tries pass over a dead server. They grow, because an answer after its try is lost."""
+        client = copy.copy(self._dns)
+        client.timeout = min(FIRST_TRY, self._timeout / 2)
+        while True:
+            client.lifetime = client.timeout * len(client.nameservers)
+            try:
+                return await client.resolve(name, kind, search=False, raise_on_no_answer=False)
+            except dns.exception.Timeout:
+                if client.timeout >= self._timeout:
+                    raise
+                client.timeout *= 2
 
 
 def read_hosts_file(text: str) -> dict[str, tuple[Address, ...]]:

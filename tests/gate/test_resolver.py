@@ -47,9 +47,17 @@ def test_a_lost_query_is_sent_again(lab):
     assert look_up(new_resolver(), "a.test") == (ip_address(network.PUBLIC),)
 
 
-def test_the_third_server_is_asked_when_two_are_dead(lab):
-    names = new_resolver([network.BLACK_HOLE, network.BLACK_HOLE_V6, network.DNS])
+def test_a_longer_timeout_does_not_wait_longer_for_dead_servers(lab, monkeypatch):
+    monkeypatch.setattr(resolver, "FIRST_TRY", 0.1)
+    dead = [network.BLACK_HOLE, network.BLACK_HOLE_V6, network.BLACK_HOLE]
+    names = new_resolver([*dead, network.DNS], timeout=3600)
     assert look_up(names, "a.test") == (ip_address(network.PUBLIC),)
+
+
+def test_a_machine_with_no_dns_server_is_told_so(lab, monkeypatch, tmp_path):
+    monkeypatch.setattr(resolver, "RESOLV_CONF", tmp_path / "absent")
+    with pytest.raises(resolver.LookupFailed, match="no DNS server is set"):
+        look_up(new_resolver(servers=()), "a.test")
 
 
 def test_the_cache_is_bounded(lab, monkeypatch):
