@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 from itertools import batched, chain, islice
 from pathlib import Path
 
-from egressguard.audit import archive
+from egressguard.audit import rotation
 from egressguard.audit.parsing import stamp
 from egressguard.audit.record import Record, close_record, decision_record
 from egressguard.audit.writer import encode
@@ -73,8 +73,8 @@ def write_log(log: Path, traffic: Callable[[random.Random], Iterator[Record]], c
     records, began = islice(chain([attempt], traffic(random.Random(1))), count), time.time() - count / 20
     for thousand, many in enumerate(batched(batched(records, 20), 1000)):
         if log.exists() and log.stat().st_size >= _ROTATE_AT:
-            log.rename(archive.rotated_name(log))
-            archive.compress(log)
+            log.rename(rotation.rotated_name(log))
+            rotation.compress(log)
         with log.open("ab") as file:
             for second, batch in enumerate(many, 1000 * thousand):
                 now = {"time": stamp(datetime.fromtimestamp(began + second, UTC))}

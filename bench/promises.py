@@ -12,7 +12,7 @@ from bench.proxies import filler, policy, route_of, running_guard
 from bench.rates import LARGE, SMALL
 from bench.results import Row, Target
 from bench.stage import ECHO, HOST, LIMITED_HOST, REFUSED_HOST, TLS, Stage
-from egressguard.gate.loading import policy_from
+from egressguard.config.loading import policy_from
 from egressguard.policy.decision import Request, judge_name
 from egressguard.policy.hosts import read_host
 from egressguard.policy.model import Scope

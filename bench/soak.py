@@ -19,7 +19,7 @@ from bench import processes, soak_traffic
 from bench.soak_checks import Check, Rest, bookkeeping, flatness, log_records
 from bench.soak_traffic import ECHO_PORT, MIX, Client
 from bench.stage import CannotRun, seal
-from egressguard.audit.archive import rotated_files
+from egressguard.audit.rotation import rotated_files
 from egressguard.gate.resolver import MOST_CACHED
 from tests.lab import servers, wire
 from tests.lab.guard import CARRIERS, Guard

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from egressguard.audit.archive import rotated_files
+from egressguard.audit.rotation import rotated_files
 
 # The first spells fill the allocator's pools.
 _SETTLING_SPELLS = 3

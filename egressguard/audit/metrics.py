@@ -121,7 +121,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("egressguard_policy_valid", "0 while the file is bad.", int(now.policy_valid))
         yield GaugeMetricFamily("egressguard_log_writable", "0 while writes fail.", int(now.log_writable))
 
-    def render(self) -> bytes:
+    async def render(self) -> bytes:
         return generate_latest(self._registry)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from egressguard.audit.archive import rotated_files
+from egressguard.audit.rotation import rotated_files
 
 CHUNK = 256 * 1024
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError)

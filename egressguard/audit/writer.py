@@ -14,7 +14,7 @@ from pathlib import Path
 
 import orjson
 
-from egressguard.audit import archive
+from egressguard.audit import rotation
 from egressguard.audit.record import Record, event_record
 
 logger = logging.getLogger(__name__)
@@ -112,7 +112,7 @@ class DecisionLog:
         real = self._path.resolve()
         try:
             with suppress(FileNotFoundError):
-                real.rename(archive.rotated_name(real))
+                real.rename(rotation.rotated_name(real))
         except OSError as error:
             # As with a file that is bind-mounted alone. Growing is better than losing records.
             logger.warning("cannot rotate the decision log (%s): it will keep growing", error.strerror)
@@ -136,14 +136,14 @@ class DecisionLog:
         self._untidy = False
         real = self._path.resolve()
         try:
-            if not await asyncio.to_thread(archive.compress, real):
+            if not await asyncio.to_thread(rotation.compress, real):
                 self._untidy = True
                 return
         except OSError as error:
             logger.warning("cannot compress a rotated log (%s)", error.strerror)
         if self._budget is None:
             return
-        deletions = archive.enforce_budget(real, self._budget)
+        deletions = rotation.enforce_budget(real, self._budget)
         try:
             while deleted := await asyncio.to_thread(next, deletions, None):
                 self.write(event_record("log", action="deleted", file=deleted[0], bytes=deleted[1]))

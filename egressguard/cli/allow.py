@@ -7,19 +7,19 @@ from pathlib import Path
 
 import click
 
+from egressguard.authoring.editing import saving
+from egressguard.authoring.editing.grant import Denied, Grant, Impossible, Outcome, plan
+from egressguard.authoring.editing.spelling import time_text
+from egressguard.authoring.effective import describe
+from egressguard.authoring.lint.findings import lint
+from egressguard.authoring.lint.wording import oddly_spelled
 from egressguard.cli.options import BAD_INPUT, FAILED_CHECK, Read, fail, policy_option
-from egressguard.gate.loading import read_file
-from egressguard.gate.places import default_policy
+from egressguard.config.loading import read_file
+from egressguard.config.places import default_policy
 from egressguard.policy.patterns import Pattern, read_pattern
 from egressguard.policy.problems import BadValue, PolicyError
 from egressguard.policy.text import printable, quoted
 from egressguard.policy.units import read_duration
-from egressguard.review.editing import saving
-from egressguard.review.editing.grant import Denied, Grant, Impossible, Outcome, plan
-from egressguard.review.editing.spelling import time_text
-from egressguard.review.effective import describe
-from egressguard.review.lint.findings import lint
-from egressguard.review.lint.wording import oddly_spelled
 
 _LONGEST_GRANT = 3650 * 86400
 

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import click
 
+from egressguard.authoring.effective import effective_json, effective_lines
+from egressguard.authoring.lint.findings import lint
+from egressguard.authoring.presets import catalogue
 from egressguard.cli.check_urls import Resolution, explain_urls, read_resolution
 from egressguard.cli.options import BAD_INPUT, FAILED_CHECK, Read, fail, json_option, path_type, policy_option
-from egressguard.gate.loading import policy_from, read_file
-from egressguard.gate.places import default_policy
-from egressguard.gate.secrets import missing_secrets
+from egressguard.config.loading import policy_from, read_file
+from egressguard.config.places import default_policy
+from egressguard.config.secrets import missing_secrets
 from egressguard.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.policy.problems import PolicyError, Problem
 from egressguard.policy.text import quoted
-from egressguard.review.effective import effective_json, effective_lines
-from egressguard.review.lint.findings import lint
-from egressguard.review.presets import catalogue
 
 
 @click.command()

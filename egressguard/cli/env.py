@@ -11,8 +11,8 @@ from urllib.parse import quote, unquote_to_bytes
 import click
 
 from egressguard.cli.options import Read, json_option
-from egressguard.gate.places import default_state
-from egressguard.gate.trust import BUNDLE_FILE, SANDBOX_FOLDER, public_folder
+from egressguard.config.places import default_state
+from egressguard.config.trust import BUNDLE_FILE, SANDBOX_FOLDER, public_folder
 from egressguard.policy.hosts import authority, read_authority
 from egressguard.policy.problems import BadValue
 from egressguard.policy.text import printable, quoted

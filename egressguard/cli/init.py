@@ -10,19 +10,19 @@ from typing import NoReturn
 
 import click
 
+from egressguard.authoring.editing import saving
+from egressguard.authoring.importers.detect import convert
+from egressguard.authoring.init.draft import Draft
+from egressguard.authoring.init.starter import starter
+from egressguard.authoring.lint.findings import lint
+from egressguard.authoring.registries.tools import ask_tools
+from egressguard.authoring.registries.workspace import Workspace
 from egressguard.cli.options import Read, fail, json_option, path_type, policy_option
-from egressguard.gate.loading import policy_from, presets
-from egressguard.gate.places import default_policy
-from egressguard.policy.fields import did_you_mean
+from egressguard.config.loading import policy_from, presets
+from egressguard.config.places import default_policy
+from egressguard.policy.file.fields import did_you_mean
 from egressguard.policy.problems import BadValue, PolicyError
 from egressguard.policy.text import printable, quoted
-from egressguard.review.editing import saving
-from egressguard.review.importers.detect import convert
-from egressguard.review.init.draft import Draft
-from egressguard.review.init.starter import starter
-from egressguard.review.lint.findings import lint
-from egressguard.review.registries.tools import ask_tools
-from egressguard.review.registries.workspace import Workspace
 
 
 def _read_presets(text: str) -> list[str]:

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import click
 
+from egressguard.authoring.editing.source import Uneditable
 from egressguard.cli.options import fail, json_option, policy_option
 from egressguard.cli.reading import log_option, open_log, read_all, since_option, warn_of_damage
-from egressguard.gate.loading import REFUSE_EVERYTHING, read_file
-from egressguard.gate.places import default_policy
+from egressguard.config.loading import REFUSE_EVERYTHING, read_file
+from egressguard.config.places import default_policy
 from egressguard.policy.problems import PolicyError
 from egressguard.review import patching, suggestions
 from egressguard.review.display import counted, safe
-from egressguard.review.editing.source import Uneditable
 from egressguard.review.learning import Learner, Lessons
 from egressguard.review.summary import Filter
 

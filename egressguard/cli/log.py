@@ -16,7 +16,7 @@ from egressguard.audit.parsing import DecisionRecord, stamp
 from egressguard.audit.reader import LogReader
 from egressguard.cli.options import Read, fail, json_option, path_type
 from egressguard.cli.reading import log_option, open_log, read_all, since_option, warn_of_damage
-from egressguard.policy.fields import did_you_mean
+from egressguard.policy.file.fields import did_you_mean
 from egressguard.policy.hosts import read_host
 from egressguard.policy.problems import BadValue
 from egressguard.policy.reasons import Reason

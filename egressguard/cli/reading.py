@@ -12,7 +12,7 @@ import click
 from egressguard.audit.parsing import LogRecord
 from egressguard.audit.reader import STANDARD_INPUT, LogError, LogReader
 from egressguard.cli.options import Read, fail
-from egressguard.gate.places import default_log
+from egressguard.config.places import default_log
 from egressguard.policy.problems import BadValue
 from egressguard.policy.text import printable, quoted
 from egressguard.policy.units import read_duration

@@ -10,15 +10,15 @@ from pathlib import Path
 import click
 
 from egressguard.cli.options import Read, fail, path_type, policy_option
-from egressguard.gate import settings
-from egressguard.gate.limits import read_limits
-from egressguard.gate.loading import REFUSE_EVERYTHING, load_policy, policy_from
-from egressguard.gate.places import default_log, default_policy, default_state
-from egressguard.gate.secrets import missing_secrets
-from egressguard.gate.trust import public_folder
+from egressguard.config import settings
+from egressguard.config.limits import read_limits
+from egressguard.config.loading import REFUSE_EVERYTHING, load_policy, policy_from
+from egressguard.config.places import default_log, default_policy, default_state
+from egressguard.config.secrets import missing_secrets
+from egressguard.config.trust import public_folder
+from egressguard.policy.file.schema import Flags
 from egressguard.policy.model import Policy
 from egressguard.policy.problems import BadValue, PolicyError
-from egressguard.policy.schema import Flags
 from egressguard.sandbox.jail import JailError
 from egressguard.sandbox.jail.view import Mount, View, holds_home, read_mount, real
 

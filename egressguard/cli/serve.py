@@ -7,11 +7,11 @@ from typing import Any
 import click
 
 from egressguard.cli.options import FAILED_CHECK, Read, fail, path_type, policy_option
-from egressguard.gate import settings
-from egressguard.gate.limits import read_limits
-from egressguard.gate.places import default_state
+from egressguard.config import settings
+from egressguard.config.limits import read_limits
+from egressguard.config.places import default_state
+from egressguard.policy.file.schema import Flags
 from egressguard.policy.problems import BadValue, PolicyError
-from egressguard.policy.schema import Flags
 from egressguard.proxy.listener import DEFAULT_LISTEN, ListenSpec, read_listen
 
 

@@ -12,16 +12,16 @@ import uvloop
 
 from egressguard import __version__
 from egressguard.cli.terminal import Terminal
-from egressguard.gate import trust
-from egressguard.gate.guard import Guard, describe
-from egressguard.gate.notices import notices
-from egressguard.gate.settings import Endpoint, Settings
+from egressguard.config import trust
+from egressguard.config.settings import Endpoint, Settings
 from egressguard.mitm.engine import Engine
 from egressguard.policy.hosts import authority
 from egressguard.proxy.listener import Listener, ListenSpec
 from egressguard.proxy.splice import Mover
 from egressguard.proxy.tunnel import Plumbing
-from egressguard.review.door import Door
+from egressguard.review.routes import PageRoutes
+from egressguard.server.guard import Guard, describe
+from egressguard.server.notices import notices
 
 logger = logging.getLogger(__name__)
 
@@ -48,14 +48,14 @@ async def _run(engine: Engine, listeners: Sequence[Listener], live: Terminal | N
     guard = engine.assemble()
     if live:
         guard.gate.recorder.watchers.append(live.show_refusal)
-    door = Door(guard) if guard.admin_endpoint else None
+    page = PageRoutes(guard) if guard.admin_endpoint else None
     guard.start(listener.endpoint for listener in listeners if listener.endpoint)
     plumbing = Plumbing(guard.gate, Mover(), engine.carry_connection, engine.carry_tunnel)
     for listener in listeners:
         listener.start(plumbing)
     # What has been imported stays for good, so collections need not walk it.
     gc.freeze()
-    logger.info("%s", "\n".join(_banner(guard, listeners, door)))
+    logger.info("%s", "\n".join(_banner(guard, listeners, page)))
     for notice in notices(guard, [listener.name for listener in listeners]):
         logger.warning("%s", notice)
 
@@ -63,8 +63,8 @@ async def _run(engine: Engine, listeners: Sequence[Listener], live: Terminal | N
     for listener in listeners:
         listener.close()
     await _drain(guard, signals)
-    if door:
-        door.close()
+    if page:
+        page.close()
     guard.stop()
 
 
@@ -83,7 +83,7 @@ def _url(endpoint: Endpoint) -> str:
     return f"http://{'127.0.0.1' if address.is_unspecified else authority(address)}:{port}"
 
 
-def _banner(guard: Guard, listeners: Sequence[Listener], door: Door | None) -> Iterator[str]:
+def _banner(guard: Guard, listeners: Sequence[Listener], page: PageRoutes | None) -> Iterator[str]:
     settings, policy = guard.settings, guard.gate.policy
     yield f"egressguard {__version__}"
     for listener in listeners:
@@ -93,9 +93,9 @@ def _banner(guard: Guard, listeners: Sequence[Listener], door: Door | None) -> I
     source = "none yet" if guard.policy_file.absent else guard.policy_file.path
     yield f"  policy     {source} ({describe(policy)})"
     yield f"  log        {settings.log or 'standard output'}"
-    if guard.admin_endpoint and door:
+    if guard.admin_endpoint and page:
         yield f"  metrics    {_url(guard.admin_endpoint)}/metrics"
-        yield f"  review     {_url(guard.admin_endpoint)}{door.path}"
+        yield f"  review     {_url(guard.admin_endpoint)}{page.path}"
     if settings.upstream_proxy:
         yield f"  upstream   {settings.upstream_proxy}"
     if policy.decrypts:

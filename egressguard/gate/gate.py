@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from egressguard.config.settings import Settings
 from egressguard.gate.dialler import Attempt, DirectRoute, Outcome, Race
 from egressguard.gate.judge import Judge, addresses_of, require
 from egressguard.gate.meters import Meters
@@ -17,7 +18,6 @@ from egressguard.gate.poller import Poller, Socket
 from egressguard.gate.recorder import Recorder
 from egressguard.gate.resolver import LookupFailed, Resolver
 from egressguard.gate.seats import Seats
-from egressguard.gate.settings import Settings
 from egressguard.policy.addresses import Machine
 from egressguard.policy.decision import Verdict
 from egressguard.policy.hosts import Address, Host, Hostname

@@ -5,9 +5,9 @@ import re
 import socket
 from collections.abc import Callable
 
+from egressguard.config.settings import Parent
 from egressguard.gate.dialler import Cancel, DirectRoute, Outcome, Race
 from egressguard.gate.resolver import LookupFailed, Resolver
-from egressguard.gate.settings import Parent
 from egressguard.policy.hosts import Host, authority
 
 _LONGEST_REPLY = 16 * 1024

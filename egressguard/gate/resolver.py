@@ -15,8 +15,8 @@ import dns.name
 import dns.nameserver
 import dns.resolver
 
-from egressguard.gate.settings import Endpoint
-from egressguard.gate.sockets import socket_address
+from egressguard.config.settings import Endpoint
+from egressguard.config.sockets import socket_address
 from egressguard.policy.hosts import Address, Host, Hostname
 
 HOSTS_FILE = Path("/etc/hosts")

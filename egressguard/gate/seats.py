@@ -1,6 +1,6 @@
 """Counting connections against the limits, in all and for each client."""
 
-from egressguard.gate.limits import Limits, connections_that_fit
+from egressguard.config.limits import Limits, connections_that_fit
 from egressguard.gate.passage import Caller, Objection, Share
 from egressguard.policy.reasons import Reason
 

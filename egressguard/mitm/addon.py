@@ -17,14 +17,14 @@ from mitmproxy.proxy import commands, events
 from mitmproxy.proxy.layer import CommandGenerator, Layer, NextLayer
 from mitmproxy.proxy.server_hooks import ServerConnectionHookData
 
-from egressguard.gate.guard import describe
-from egressguard.gate.notices import notices
-from egressguard.gate.settings import Endpoint, StartError
-from egressguard.gate.sockets import socket_address
+from egressguard.config.settings import Endpoint, StartError
+from egressguard.config.sockets import socket_address
 from egressguard.mitm import options
 from egressguard.mitm.engine import Engine
 from egressguard.policy.problems import BadValue, PolicyError
 from egressguard.proxy.doorman import Doorman, caller_at
+from egressguard.server.guard import describe
+from egressguard.server.notices import notices
 
 logger = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from functools import lru_cache
 
 from OpenSSL import SSL
 
-from egressguard.gate import trust
-from egressguard.gate.settings import Settings
-from egressguard.mitm.authority import KEY_FILE, Authority
+from egressguard.config import trust
+from egressguard.config.settings import Settings
 from egressguard.policy.hosts import Host
 from egressguard.policy.model import Policy
 from egressguard.policy.problems import Place, PolicyError, Problem
+from egressguard.proxy.ca import KEY_FILE, Authority
 
 # mitmproxy's HTTP/2 has no back-pressure, so one stalled stream could fill our memory.
 _HTTP1 = b"http/1.1"

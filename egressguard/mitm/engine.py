@@ -3,16 +3,16 @@
 from mitmproxy.options import Options
 from mitmproxy.proxy.layer import Layer
 
-from egressguard.gate.guard import Guard
+from egressguard.config.settings import Settings
 from egressguard.gate.passage import Caller, Content, Passage
-from egressguard.gate.policy_file import PolicyFile
 from egressguard.gate.poller import Socket
-from egressguard.gate.settings import Settings
 from egressguard.mitm.decryption import Decryption
 from egressguard.mitm.http import HttpLayer
 from egressguard.mitm.session import Session
 from egressguard.mitm.tls import decrypting_layer
 from egressguard.mitm.tunnel import TunnelLayer
+from egressguard.server.guard import Guard
+from egressguard.server.reload import PolicyFile
 
 
 class Engine:

@@ -7,8 +7,8 @@ from pathlib import Path
 from mitmproxy.proxy import commands, events
 from mitmproxy.proxy.layer import CommandGenerator, Layer
 
+from egressguard.config.secrets import MissingSecret, header_value
 from egressguard.gate.passage import Objection, Passage
-from egressguard.gate.secrets import MissingSecret, header_value
 from egressguard.mitm.exchange import Exchange
 from egressguard.mitm.relay import RelayLayer
 from egressguard.mitm.session import Expired, Opened, Refused, Session

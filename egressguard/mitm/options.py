@@ -8,10 +8,10 @@ from typing import Any
 from mitmproxy.addonmanager import Loader
 from mitmproxy.options import Options
 
-from egressguard.gate import settings
-from egressguard.gate.limits import read_limits
-from egressguard.gate.places import default_state
-from egressguard.policy.schema import Flags
+from egressguard.config import settings
+from egressguard.config.limits import read_limits
+from egressguard.config.places import default_state
+from egressguard.policy.file.schema import Flags
 
 PREFIX = "egressguard_"
 _OURS: dict[str, tuple[Any, Any, str]] = {

@@ -3,10 +3,10 @@
 from contextlib import suppress
 from functools import lru_cache
 
+from egressguard.config.sockets import socket_address
 from egressguard.gate.gate import Gate
 from egressguard.gate.passage import Caller, Passage
 from egressguard.gate.poller import Socket
-from egressguard.gate.sockets import socket_address
 from egressguard.policy.hosts import authority
 from egressguard.policy.identity import Source
 from egressguard.proxy.closing import Farewell

@@ -9,14 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from egressguard.config.settings import Endpoint, StartError, read_endpoint
+from egressguard.config.sockets import BACKLOG, bound_endpoint, listen_tcp
 from egressguard.gate.passage import Objection
 from egressguard.gate.poller import READ, Socket
-from egressguard.gate.settings import Endpoint, StartError, read_endpoint
-from egressguard.gate.sockets import BACKLOG, bound_endpoint, listen_tcp
+from egressguard.policy.file.schema import NAME
 from egressguard.policy.hosts import authority
 from egressguard.policy.problems import BadValue
 from egressguard.policy.reasons import Reason
-from egressguard.policy.schema import NAME
 from egressguard.policy.text import quoted
 from egressguard.proxy.arrival import Arrival
 from egressguard.proxy.doorman import Doorman, caller_at

@@ -1,1 +1,1 @@
-"""The operator's tools: summaries, the page, and help with writing a policy."""
+"""Reading the log: summaries, replay, `learn` and the review page."""

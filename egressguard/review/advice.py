@@ -5,15 +5,15 @@ import shlex
 from dataclasses import dataclass
 
 from egressguard.audit.parsing import DecisionRecord
+from egressguard.authoring.lint.services import SERVICES, SHARED_STORES, lineage
 from egressguard.policy.decision import Verdict
+from egressguard.policy.file.schema import NAME
 from egressguard.policy.hosts import Host, authority, read_host
 from egressguard.policy.model import Policy
 from egressguard.policy.problems import BadValue
 from egressguard.policy.reasons import Reason
 from egressguard.policy.rules import WEB_PORTS, DenyRule, Rule
-from egressguard.policy.schema import NAME
 from egressguard.review.concern import METADATA, concern
-from egressguard.review.lint.services import SERVICES, SHARED_STORES, lineage
 from egressguard.review.replay import is_raw, known_client
 
 # What listens here speaks neither TLS nor HTTP first, so an entry without `protocol: tcp` would not help.

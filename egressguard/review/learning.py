@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from egressguard.audit.parsing import DecisionRecord, LogRecord, stamp
-from egressguard.gate.loading import policy_from
+from egressguard.authoring.lint.services import site_of
+from egressguard.config.loading import policy_from
 from egressguard.policy.decision import Verdict
-from egressguard.policy.document import Node, Pairs, parse
+from egressguard.policy.file.document import Node, Pairs, parse
 from egressguard.policy.model import Policy
 from egressguard.policy.problems import PolicyError
 from egressguard.policy.reasons import Reason
 from egressguard.policy.rules import WEB_PORTS, Rule
 from egressguard.review.advice import needs_tcp, obstacle, suspicion
 from egressguard.review.concern import METADATA, concern
-from egressguard.review.lint.services import site_of
 from egressguard.review.replay import Judge, is_raw, known_client
 from egressguard.review.summary import Filter
 from egressguard.review.table import Row, Table

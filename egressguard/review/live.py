@@ -9,13 +9,13 @@ from typing import Any
 
 import orjson
 
-from egressguard.audit.admin import AdminResponse
 from egressguard.audit.record import Record
 from egressguard.audit.writer import encode
-from egressguard.gate.guard import Guard
 from egressguard.policy.text import printable
 from egressguard.review.page import content_policy, live_page
 from egressguard.review.policy_panel import policy_file_facts, rule_lines
+from egressguard.server.admin import AdminResponse
+from egressguard.server.guard import Guard
 
 # However many pages are open, the child is asked no more often than this.
 _FRESH_SECONDS = 1.0

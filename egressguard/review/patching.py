@@ -3,11 +3,11 @@
 import difflib
 from itertools import takewhile, zip_longest
 
-from egressguard.gate.loading import policy_from
+from egressguard.authoring.editing.source import Source, Uneditable
+from egressguard.authoring.editing.spelling import value_text
+from egressguard.config.loading import policy_from
 from egressguard.policy.problems import PolicyError
 from egressguard.review.display import safe
-from egressguard.review.editing.source import Source, Uneditable
-from egressguard.review.editing.spelling import value_text
 from egressguard.review.learning import Lessons
 from egressguard.review.suggestions import evidence
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 
-from egressguard.gate.places import default_policy
+from egressguard.config.places import default_policy
 from egressguard.policy.model import Policy
 from egressguard.policy.rules import WEB_PORTS, DenyRule, Origin, Rule
 from egressguard.policy.text import printable

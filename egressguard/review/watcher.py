@@ -12,10 +12,10 @@ from typing import Any
 from egressguard.audit.parsing import Parser
 from egressguard.audit.reader import Batches, LogError, LogReader
 from egressguard.audit.writer import encode
-from egressguard.gate.loading import REFUSE_EVERYTHING, policy_from, read_file
+from egressguard.config.loading import REFUSE_EVERYTHING, policy_from, read_file
+from egressguard.policy.file.schema import Flags
 from egressguard.policy.model import Policy
 from egressguard.policy.problems import PolicyError
-from egressguard.policy.schema import Flags
 from egressguard.review.display import safe
 from egressguard.review.grouping import reading_notes
 from egressguard.review.replay import Judge

@@ -4,7 +4,7 @@ import posixpath
 import shlex
 from urllib.parse import urlsplit
 
-from egressguard.gate.trust import BUNDLE_FILE, JAVA_FILE, settings_files
+from egressguard.config.trust import BUNDLE_FILE, JAVA_FILE, settings_files
 
 DEFAULT_PROXY = "http://127.0.0.1:3128"
 SSH_RELAY = "egressguard relay --stdio"

@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 
-from egressguard.gate.collector import exempt_from_collection
+from egressguard.server.collector import exempt_from_collection
 from tests.lab import census, wire
 from tests.lab.guard import CARRIERS
 from tests.lab.lab import HELLO

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from egressguard.audit import archive
+from egressguard.audit import rotation
 from egressguard.audit.parsing import CloseRecord, DecisionRecord, LoadRecord, Parser
 from egressguard.audit.reader import LogError, LogReader
 from egressguard.audit.writer import DecisionLog, encode
@@ -144,11 +144,11 @@ def test_rotated_files_are_read_oldest_first_and_once(log):
 
 
 def test_a_file_that_is_compressed_while_we_read_is_not_lost(log):
-    archive.rotated_name(log).write_bytes(named("a"))
+    rotation.rotated_name(log).write_bytes(named("a"))
     log.write_bytes(named("b"))
     reader = LogReader(log)
-    log.rename(archive.rotated_name(log))
-    archive.compress(log)
+    log.rename(rotation.rotated_name(log))
+    rotation.compress(log)
     assert hosts_of(reader.read()) == ["a", "b"]
 
 
@@ -199,11 +199,11 @@ def test_following_the_real_writer_loses_and_repeats_nothing(log, between_looks)
     for number, name in enumerate(names):
         writer.write(refusal(name))
         if number % between_looks == 0:
-            archive.compress(log)
+            rotation.compress(log)
             seen += news(batches)
     writer.close()
     assert seen + news(batches) == names
-    assert len(archive.rotated_files(log)) > 10
+    assert len(rotation.rotated_files(log)) > 10
 
 
 @pytest.mark.parametrize("move_aside", [shutil.move, shutil.copy], ids=["create", "copytruncate"])

@@ -3,13 +3,13 @@ import gzip
 import json
 import multiprocessing
 
-from egressguard.audit import archive
+from egressguard.audit import rotation
 from egressguard.audit.record import event_record
 from egressguard.audit.writer import DecisionLog, encode
 
 
 def all_records(path):
-    files = [*archive.rotated_files(path), path]
+    files = [*rotation.rotated_files(path), path]
     contents = (gzip.decompress(f.read_bytes()) if f.suffix == ".gz" else f.read_bytes() for f in files)
     return [json.loads(line) for content in contents for line in content.splitlines() if line]
 
@@ -43,7 +43,7 @@ def test_past_the_budget_the_oldest_file_goes_and_a_record_says_which(tmp_path):
     log = DecisionLog(path, 1000, 1500)
     for number in range(400):
         log.write({"n": number, "noise": hash(str(number))})
-    oldest = archive.rotated_files(path)[0].name
+    oldest = rotation.rotated_files(path)[0].name
     asyncio.run(log.tidy())
     records = all_records(path)
     numbers = [record["n"] for record in records if "n" in record]
@@ -71,7 +71,7 @@ def test_several_guards_share_a_file_through_rotation_and_lose_nothing(tmp_path)
     assert sorted((r["writer"], r["n"]) for r in all_records(path)) == [
         (w, n) for w in range(3) for n in range(3000)
     ]
-    assert any(file.suffix == ".gz" for file in archive.rotated_files(path))
+    assert any(file.suffix == ".gz" for file in rotation.rotated_files(path))
 
 
 def test_links_planted_beside_the_log_are_not_followed(tmp_path):
@@ -80,6 +80,6 @@ def test_links_planted_beside_the_log_are_not_followed(tmp_path):
     (tmp_path / "log.20200101T000000.000000Z").symlink_to(secret)
     (tmp_path / "log.20210101T000000.000000Z").write_text("{}\n")
     (tmp_path / ".log.20210101T000000.000000Z.partial").symlink_to(secret)
-    assert archive.compress(path)
+    assert rotation.compress(path)
     assert secret.read_text() == "key"
     assert [gzip.decompress(file.read_bytes()) for file in tmp_path.glob("*.gz")] == [b"{}\n"]

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from click.testing import CliRunner
 
+from egressguard.authoring.editing import saving
 from egressguard.cli.allow import command
-from egressguard.gate.loading import load_policy
-from egressguard.review.editing import saving
+from egressguard.config.loading import load_policy
 from tests.lab import wire
 from tests.lab.lab import HELLO
 

@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from egressguard.cli.check import command
-from egressguard.gate.loading import policy_from, presets
+from egressguard.config.loading import policy_from, presets
 from tests.lab import programs
 from tests.lab.guard import clean_environment
 

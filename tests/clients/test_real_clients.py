@@ -6,7 +6,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
-from egressguard.gate.trust import SANDBOX_FOLDER
+from egressguard.config.trust import SANDBOX_FOLDER
 from tests.clients.programs import Clients, printed_variables
 from tests.lab import wire
 from tests.lab.lab import HELLO

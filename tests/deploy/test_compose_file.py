@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from egressguard.gate.trust import SANDBOX_FOLDER
+from egressguard.config.trust import SANDBOX_FOLDER
 from egressguard.sandbox.variables import DEFAULT_PROXY, client_variables
 from tests.lab.guard import ROOT
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import chain
 from types import SimpleNamespace
 
-from egressguard.gate.limits import Limits
+from egressguard.config.limits import Limits
 from egressguard.gate.passage import Content, Objection
 from egressguard.policy.decision import Request
 from egressguard.policy.hosts import read_host

@@ -5,7 +5,7 @@ import re
 
 import h11
 
-from egressguard.gate.loading import policy_from
+from egressguard.config.loading import policy_from
 from egressguard.gate.passage import Caller, Content, Objection, Passage, Refusal
 from egressguard.policy.decision import Request
 from egressguard.policy.hosts import read_authority, read_host

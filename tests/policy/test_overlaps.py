@@ -7,9 +7,9 @@ import random
 import pytest
 
 from egressguard.policy.decision import Request, judge_name
+from egressguard.policy.file.schema import Flags, read_policy
 from egressguard.policy.hosts import Hostname
 from egressguard.policy.problems import PolicyError
-from egressguard.policy.schema import Flags, read_policy
 
 GET_ONLY = "{host: code.test, methods: [GET]}"
 LATER = 2_000_000_000

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from egressguard.gate.secrets import secret_file
+from egressguard.config.secrets import secret_file
 from egressguard.policy.model import Policy
 from egressguard.policy.rules import Credential
 from egressguard.sandbox.jail import PROGRAM, PROXY, TRUST

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from egressguard.gate.places import default_policy, default_state
-from egressguard.gate.trust import system_roots
+from egressguard.config.places import default_policy, default_state
+from egressguard.config.trust import system_roots
 from egressguard.sandbox.jail import JailError, own_code
 from egressguard.sandbox.jail.covers import Cover, Covers, Kind
 from egressguard.sandbox.jail.git import Repositories

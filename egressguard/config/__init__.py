@@ -1,0 +1,1 @@
+"""What the operator sets up outside the policy: settings, limits, folders, secrets and trust."""

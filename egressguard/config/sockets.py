@@ -1,0 +1,47 @@
+"""Opening the guard's listening sockets, and knowing the machine's own addresses."""
+
+import socket
+from ipaddress import ip_address
+
+import ifaddr
+
+from egressguard.config.settings import Endpoint, StartError
+from egressguard.policy.hosts import Address, authority, unmapped
+
+BACKLOG = 4096
+
+
+def listen_tcp(endpoint: Endpoint, flag: str) -> socket.socket:
+    address, port = endpoint
+    family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
+    try:
+        both = family == socket.AF_INET6 and address.is_unspecified
+        listener = socket.create_server(
+            (str(address), port), family=family, backlog=BACKLOG, dualstack_ipv6=both
+        )
+    except (OSError, ValueError) as error:
+        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise StartError(
+            f"cannot listen on {authority(address, port)}: {cause}. Choose another address with {flag}."
+        ) from None
+    # Accepted sockets inherit it.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setblocking(False)
+    return listener
+
+
+def socket_address(text: str) -> Address:
+    return unmapped(ip_address(text.partition("%")[0]))
+
+
+def bound_endpoint(listener: socket.socket) -> Endpoint:
+    host, port, *_ = listener.getsockname()
+    return socket_address(host), port
+
+
+def interface_addresses() -> frozenset[Address]:
+    return frozenset(
+        socket_address(each.ip if isinstance(each.ip, str) else each.ip[0])
+        for adapter in ifaddr.get_adapters()
+        for each in adapter.ips
+    )

@@ -1,0 +1,187 @@
+"""Reading one `allow` or `deny` entry."""
+
+import re
+from collections.abc import Collection
+from datetime import UTC, date, datetime
+from functools import partial
+
+from egressguard.policy.file.document import Node, Pairs
+from egressguard.policy.file.fields import Reader, one_of, read_boolean
+from egressguard.policy.hosts import read_port
+from egressguard.policy.paths import read_path_pattern
+from egressguard.policy.patterns import Pattern, Wildcard, read_network, read_pattern
+from egressguard.policy.problems import BadValue
+from egressguard.policy.rules import WEB_PORTS, Credential, DenyRule, Origin, Rule, UploadLimit
+from egressguard.policy.text import quoted
+from egressguard.policy.units import read_size
+
+_ALLOW_KEYS = (
+    *("host", "ports", "protocol", "addresses", "expires", "note", "override"),
+    *("methods", "paths", "websocket", "inspect", "credential", "upload_limit"),
+)
+_DENY_KEYS = ("host", "ports", "note")
+_CREDENTIAL_KEYS = ("header", "format", "username", "from_env", "from_file", "strip")
+_WINDOWS = {"minute": 60, "hour": 3600, "day": 86400}
+_METHOD = re.compile(r"[A-Za-z_-]{1,32}")
+_HEADER_NAME = re.compile(r"[A-Za-z0-9_.-]+")
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_FRAMING_HEADERS = frozenset({"host", "content-length", "transfer-encoding", "connection", "upgrade"})
+
+
+def read_allow(reader: Reader, node: Node, origin: Origin) -> Rule | None:
+    if isinstance(node.value, str):
+        if (target := reader.value(node, read_pattern)) is None:
+            return None
+        return Rule(target[0], reader.place(node), origin, frozenset({target[1]}) if target[1] else WEB_PORTS)
+
+    fields = _fields(reader, node, "an allow entry", _ALLOW_KEYS)
+    pattern, ports = _target(reader, fields)
+    addresses = reader.some(fields, "addresses", read_network)
+    methods = reader.some(fields, "methods", _read_method)
+    paths = reader.some(fields, "paths", read_path_pattern)
+    rule = Rule(
+        pattern or Wildcard(),
+        reader.place(node),
+        origin,
+        ports or WEB_PORTS,
+        raw_tcp=reader.value(fields.get("protocol"), one_of("protocol", "tcp", "http")) == "tcp",
+        addresses=None if addresses is None else tuple(addresses),
+        expires=reader.value(fields.get("expires"), read_time),
+        methods=None if methods is None else frozenset(methods),
+        paths=None if paths is None else tuple(paths),
+        websocket=bool(reader.value(fields.get("websocket"), read_boolean)),
+        inspect=bool(reader.value(fields.get("inspect"), read_boolean)),
+        credential=_read_credential(reader, fields["credential"]) if "credential" in fields else None,
+        upload_limit=reader.value(fields.get("upload_limit"), _read_upload_limit),
+        override=bool(reader.value(fields.get("override"), read_boolean)),
+        note=reader.value(fields.get("note"), str),
+    )
+    if pattern is None:
+        return None
+    _check_keys_fit(reader, node, rule, fields)
+    return rule
+
+
+def _check_keys_fit(reader: Reader, node: Node, rule: Rule, fields: dict[str, Node]) -> None:
+    pattern = rule.pattern
+    if rule.raw_tcp and rule.decrypts:
+        mend = "Remove `protocol`, or remove `methods`, `paths`, `credential` and `inspect`"
+        reader.complain(node, "`protocol: tcp` cannot be combined with a key that needs decryption", mend)
+    if rule.credential and (
+        isinstance(pattern, Wildcard) or (not isinstance(pattern, str) and pattern.num_addresses > 1)
+    ):
+        message = "`credential` on a wildcard or a range would send the secret to any host under it"
+        reader.complain(node, message, "Name the one host")
+    if rule.addresses is not None and not isinstance(pattern, str):
+        reader.complain(node, "`addresses` applies to names, and this entry is an address", "Remove it")
+    if "websocket" in fields and not rule.websocket and not rule.decrypts:
+        reader.complain(
+            node, "`websocket: false` cannot be enforced without decryption", "Add `inspect: true`"
+        )
+
+
+def read_deny(reader: Reader, node: Node) -> DenyRule | None:
+    fields = (
+        {"host": node} if isinstance(node.value, str) else _fields(reader, node, "a deny entry", _DENY_KEYS)
+    )
+    # Denying https://host/ must not leave http://host/ open.
+    pattern, ports = _target(reader, fields, port_of_scheme=False)
+    note = reader.value(fields.get("note"), str)
+    return None if pattern is None else DenyRule(pattern, reader.place(node), ports, note)
+
+
+def _fields(reader: Reader, node: Node, what: str, known: Collection[str]) -> dict[str, Node]:
+    if isinstance(node.value, Pairs) and len(node.value) == 1:
+        key = node.value[0][0].value
+        if isinstance(key, str) and ("." in key or ":" in key):
+            mend = "Write host:port with no space, quote an IPv6 address, or start the entry with `host:`"
+            reader.complain(node, f"{quoted(key)} is followed by a colon, so YAML reads it as a key", mend)
+            return {}
+    before = len(reader.problems)
+    fields = reader.mapping(node, what, known)
+    if "host" not in fields and len(reader.problems) == before:
+        reader.complain(node, f"{what} has no `host`", "Add one")
+    return fields
+
+
+def _target(
+    reader: Reader, fields: dict[str, Node], *, port_of_scheme: bool = True
+) -> tuple[Pattern | None, frozenset[int] | None]:
+    pattern, port = reader.value(
+        fields.get("host"), partial(read_pattern, port_of_scheme=port_of_scheme)
+    ) or (None, None)
+    ports = reader.some(fields, "ports", read_port)
+    if port and ports and ports != [port]:
+        reader.complain(fields["ports"], "`host` already names a port", "Give ports in one place only")
+    return pattern, frozenset([port] if port else ports or ()) or None
+
+
+def read_time(text: str) -> float:
+    """RFC 3339. A bare date is the start of that day in UTC."""
+    mend = "Write it like 2027-01-31T12:00:00Z"
+    try:
+        if len(text) == len("2027-01-31"):
+            return datetime.combine(date.fromisoformat(text), datetime.min.time(), UTC).timestamp()
+        moment = datetime.fromisoformat(text.upper())
+        if moment.tzinfo is not None:
+            return moment.astimezone(UTC).timestamp()
+    except (ValueError, OverflowError):
+        raise BadValue(f"{quoted(text)} is not a date and time", mend) from None
+    raise BadValue(f"{quoted(text)} has no time zone", mend)
+
+
+def _read_method(text: str) -> str:
+    if not _METHOD.fullmatch(text) or text.upper() == "CONNECT":
+        raise BadValue(f"{quoted(text)} is not a method that can be allowed", "Write a list like [GET, HEAD]")
+    return text.upper()
+
+
+def _read_upload_limit(text: str) -> UploadLimit:
+    size, _, window = text.partition("/")
+    if window.strip().lower() not in _WINDOWS:
+        raise BadValue(f"{quoted(text)} has no window", "End it with /minute, /hour or /day, as in 5MB/hour")
+    return UploadLimit(read_size(size), _WINDOWS[window.strip().lower()])
+
+
+def _read_credential(reader: Reader, node: Node) -> Credential:
+    fields = reader.mapping(node, "`credential`", _CREDENTIAL_KEYS)
+    if ("from_env" in fields) == ("from_file" in fields):
+        reader.complain(node, "`credential` needs one source", "Give either `from_env` or `from_file`")
+    username = reader.value(fields.get("username"), _read_username)
+    header = reader.value(fields.get("header"), _read_header_name) or "Authorization"
+    scheme = "Basic " if username else "Bearer " if header.lower() == "authorization" else ""
+    return Credential(
+        header,
+        reader.value(fields.get("format"), _read_format) or f"{scheme}{{secret}}",
+        reader.value(fields.get("from_env"), _read_variable),
+        reader.value(fields.get("from_file"), str),
+        username,
+        frozenset(name.lower() for name in reader.values(fields.get("strip"), _read_header_name)),
+    )
+
+
+def _read_header_name(text: str) -> str:
+    if not _HEADER_NAME.fullmatch(text) or text.lower() in _FRAMING_HEADERS:
+        raise BadValue("this is not a header that can be set or stripped", "Write a name such as X-Api-Key")
+    return text
+
+
+# These three leave the value out of their messages: it may be a secret pasted into the wrong key.
+def _read_format(text: str) -> str:
+    if text.count("{secret}") != 1 or not (text.isascii() and text.isprintable()):
+        raise BadValue(
+            "`format` must be one line that holds {secret} once", 'Write it like "Bearer {secret}"'
+        )
+    return text
+
+
+def _read_variable(text: str) -> str:
+    if not _VARIABLE.fullmatch(text):
+        raise BadValue("`from_env` must be the name of a variable", "Write it like LLM_KEY, without a $")
+    return text
+
+
+def _read_username(text: str) -> str:
+    if not text or ":" in text or not text.isprintable():
+        raise BadValue("`username` must be a user name without a colon", "Write it like x-access-token")
+    return text

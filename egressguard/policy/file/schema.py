@@ -1,0 +1,239 @@
+"""Reading a policy file into a `Policy`, or into every error that it has."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from egressguard.policy.addresses import Network, classify, needs_exact_entry
+from egressguard.policy.dry_run import BEFORE_ANY_EXPIRY, dry_run, read_question
+from egressguard.policy.file.document import MOST_ENTRIES, Node, parse
+from egressguard.policy.file.entries import read_allow, read_deny
+from egressguard.policy.file.fields import Reader, did_you_mean, one_of
+from egressguard.policy.file.fingerprint import fingerprint
+from egressguard.policy.identity import clashes
+from egressguard.policy.model import DEFAULT_CLIENT, Client, Mode, Policy, Scope
+from egressguard.policy.patterns import read_network
+from egressguard.policy.problems import BadValue, Place, PolicyError, Problem
+from egressguard.policy.rules import DenyRule, Origin, Rule
+from egressguard.policy.text import quoted
+
+_SECTION_KEYS = ("mode", "presets", "allow", "deny", "tests")
+_TOP_KEYS = ("version", *_SECTION_KEYS, "treat_as_public", "clients")
+_CLIENT_KEYS = ("from", "token_sha256", *_SECTION_KEYS)
+_PRESET_KEYS = ("version", "about", "allow", "tests")
+# "none" is what the metrics call a caller that matched no client.
+NAME = re.compile(r"(?!none$)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+_USERINFO = re.compile(r"(?:(?<=://)|^|(?<= ))[^/@ ]*@")
+_SHA256 = re.compile(r"[0-9a-fA-F]{64}")
+
+
+@dataclass(frozen=True, slots=True)
+class Flags:
+    """What the command line adds to the file: `--allow` and `--report`."""
+
+    allow: Sequence[str] = ()
+    report: bool = False
+
+
+@dataclass(slots=True)
+class _Section:
+    """The keys that the top level and a client share."""
+
+    mode: Mode | None
+    presets: list[str]
+    allow: list[Rule] = field(default_factory=list)
+    deny: list[DenyRule] = field(default_factory=list)
+    tests: Node | None = None
+
+
+def read_policy(
+    data: bytes, file: str, presets: Mapping[str, bytes] | None = None, flags: Flags | None = None
+) -> Policy:
+    """`file` is only a name for messages. `presets` holds each preset's file by name. Raises PolicyError."""
+    return _PolicyReader(file, presets or {}, flags or Flags()).read(parse(data, file))
+
+
+class _PolicyReader(Reader):
+    def __init__(self, file: str, presets: Mapping[str, bytes], flags: Flags) -> None:
+        super().__init__(file, [])
+        self._presets = presets
+        self._flags = flags
+        self._read_presets: dict[str, list[Rule]] = {}
+        self._entries = 0
+        self._tests_run = 0
+        self._failed_tests: list[Problem] = []
+
+    def read(self, root: Node) -> Policy:
+        fields = self.mapping(root, "the policy", _TOP_KEYS)
+        self.value(fields.get("version"), _read_version)
+        public = self.values(fields.get("treat_as_public"), _read_public_range)
+        base = self._section(fields, Origin.FILE)
+        base.allow += self._flag_rules()
+        top = self._scope([base], public)
+
+        clients: dict[str, Client] = {}
+        sections: dict[str, _Section] = {}
+        for name, node in self._client_nodes(fields.get("clients")).items():
+            own = self.mapping(node, f"the client {quoted(name)}", _CLIENT_KEYS)
+            section = sections[name] = self._section(own, Origin.CLIENT)
+            adds = section.mode or section.presets or section.allow or section.deny
+            clients[name] = self._client(
+                name, node, own, self._scope([base, section], public) if adds else top
+            )
+        self.problems += clashes(clients.values())
+
+        # With an entry missing for its errors, failed tests would only mislead.
+        sound = not self.problems
+        self._run_tests(base.tests, top, sound)
+        for name, section in sections.items():
+            self._run_tests(section.tests, clients[name].scope, sound)
+        if self.problems:
+            raise PolicyError(self.problems)
+
+        scopes = dict.fromkeys([top, *(client.scope for client in clients.values())])
+        rules = tuple({id(rule): rule for scope in scopes for rule in scope.allow}.values())
+        return Policy(
+            top,
+            clients,
+            tuple(dict.fromkeys(name for each in (base, *sections.values()) for name in each.presets)),
+            fingerprint(top, clients.values()),
+            rules,
+            tuple(sorted({rule.expires for rule in rules if rule.expires is not None})),
+            any(rule.decrypts for rule in rules),
+            self._tests_run,
+            tuple(self._failed_tests),
+        )
+
+    def _section(self, fields: dict[str, Node], origin: Origin) -> _Section:
+        mode = self.value(fields.get("mode"), one_of("mode", *Mode))
+        presets = self.values(fields.get("presets"), self._read_preset_name)
+        section = _Section(Mode(mode) if mode else None, presets, tests=fields.get("tests"))
+        for node in self.items(fields.get("allow")):
+            self._count(node)
+            if rule := read_allow(self, node, origin):
+                section.allow.append(rule)
+        for node in self.items(fields.get("deny")):
+            self._count(node)
+            if denial := read_deny(self, node):
+                section.deny.append(denial)
+        return section
+
+    def _count(self, node: Node) -> None:
+        self._entries += 1
+        if self._entries > MOST_ENTRIES:
+            message = f"the policy has more than {MOST_ENTRIES:,} entries"
+            raise PolicyError([Problem(self.place(node), message, "Use wildcards or ranges")])
+
+    def _read_preset_name(self, text: str) -> str:
+        if text.lower() not in self._presets:
+            raise BadValue(
+                f"there is no preset {quoted(text)}", did_you_mean(text.lower(), sorted(self._presets))
+            )
+        return text.lower()
+
+    def _preset_rules(self, name: str) -> list[Rule]:
+        if name not in self._read_presets:
+            reader = Reader(f"preset {name}", self.problems)
+            fields = reader.mapping(parse(self._presets[name], reader.file), "a preset", _PRESET_KEYS)
+            rules = (read_allow(reader, node, Origin.PRESET) for node in reader.items(fields.get("allow")))
+            self._read_presets[name] = [rule for rule in rules if rule]
+        return self._read_presets[name]
+
+    def _flag_rules(self) -> list[Rule]:
+        reader = Reader("--allow", self.problems)
+        nodes = (Node(number, text) for number, text in enumerate(self._flags.allow, 1))
+        return [rule for node in nodes if (rule := read_allow(reader, node, Origin.FLAG))]
+
+    def _scope(self, sections: list[_Section], public: list[Network]) -> Scope:
+        mode = next((section.mode for section in reversed(sections) if section.mode), Mode.ENFORCE)
+        presets = dict.fromkeys(name for section in sections for name in section.presets)
+        allow = [rule for name in presets for rule in self._preset_rules(name)]
+        allow += (rule for section in sections for rule in section.allow)
+        deny = (rule for section in sections for rule in section.deny)
+        return Scope(Mode.REPORT if self._flags.report else mode, allow, deny, public, self.problems)
+
+    def _client_nodes(self, node: Node | None) -> dict[str, Node]:
+        if node is None:
+            return {}
+        if node.value == ():
+            self.complain(node, "`clients` is empty", "Declare a client, or remove the key")
+        nodes = self.mapping(node, "`clients`", None)
+        return {
+            DEFAULT_CLIENT if name.lower() == DEFAULT_CLIENT else name: each for name, each in nodes.items()
+        }
+
+    def _client(self, name: str, node: Node, fields: dict[str, Node], scope: Scope) -> Client:
+        if not NAME.fullmatch(name):
+            mend = "Use letters, digits, dots, hyphens and underscores, and not `none`"
+            self.complain(node, f"{quoted(name)} cannot be a client's name", mend)
+        identified = "from" in fields or "token_sha256" in fields
+        if name == DEFAULT_CLIENT and identified:
+            message = "`default` is whoever matches no other client, so it has no `from` or `token_sha256`"
+            self.complain(node, message, "Give this client another name")
+        elif name != DEFAULT_CLIENT and not identified:
+            self.complain(
+                node, f"no caller could be the client {quoted(name)}", "Add `from` or `token_sha256`"
+            )
+        sources = self.some(fields, "from", _read_source) or []
+        return Client(
+            name,
+            self.place(node),
+            scope,
+            tuple(source for source in sources if not isinstance(source, str)),
+            frozenset(source for source in sources if isinstance(source, str)),
+            self.value(fields.get("token_sha256"), _read_token_hash),
+        )
+
+    def _run_tests(self, node: Node | None, scope: Scope, sound: bool) -> None:
+        if node is None:
+            return
+        for expected, tests in self.mapping(node, "`tests`", ("allow", "deny")).items():
+            for test in self.items(tests):
+                question = self.value(test, read_question)
+                if question is None or not sound:
+                    continue
+                self._tests_run += 1
+                _, verdict = dry_run(scope, question.request, BEFORE_ANY_EXPIRY, enforce=True)
+                shown = quoted(_USERINFO.sub("", str(test.value).partition("?")[0]))
+                if expected == "deny" and verdict.passes:
+                    by: Place | str = verdict.rule.place if verdict.rule else "the policy"
+                    message = f"the deny test {shown} fails: the entry at {by} allows it"
+                    self.complain(test, message, "Narrow that entry, or remove the test")
+                elif expected == "allow" and not verdict.passes:
+                    message = f"the allow test {shown} fails with {verdict.reason}"
+                    self._failed_tests.append(
+                        Problem(self.place(test), message, "Allow it, or remove the test")
+                    )
+
+
+def _read_version(text: str) -> int:
+    if text.lower() not in ("1", "1.0", "v1"):
+        raise BadValue(f"this release reads version 1, not {quoted(text)}", "Write `version: 1`, or upgrade")
+    return 1
+
+
+def _read_public_range(text: str) -> Network:
+    network = read_network(text)
+    first, last = network.network_address, network.broadcast_address
+    if needs_exact_entry(first) and needs_exact_entry(last) and classify(first) is classify(last):
+        raise BadValue(
+            f"{quoted(text)} is loopback, link-local or metadata, which is never treated as public",
+            "List the exact address under `addresses` of the entry that needs it",
+        )
+    return network
+
+
+def _read_source(text: str) -> Network | str:
+    kind, _, name = text.partition(":")
+    if kind.lower() != "listener":
+        return read_network(text)
+    if not NAME.fullmatch(name.strip()):
+        raise BadValue(f"{quoted(text)} names no listener", 'Write "listener:NAME", as in --listen NAME=...')
+    return name.strip()
+
+
+def _read_token_hash(text: str) -> bytes:
+    if not _SHA256.fullmatch(text):
+        mend = 'Store the hash, not the token: printf %s "$TOKEN" | sha256sum'
+        raise BadValue("`token_sha256` must be 64 hexadecimal digits", mend)
+    return bytes.fromhex(text)

@@ -1,0 +1,1 @@
+"""Readers and writers of wire formats. They do no I/O."""

@@ -1,0 +1,1 @@
+"""The assembled guard: reloading, upkeep and the admin address."""

@@ -1,0 +1,81 @@
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import trustme
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+
+from egressguard.policy.problems import PolicyError
+from egressguard.proxy.ca import KEY_FILE, Authority
+from tests.lab import network, wire
+from tests.lab.lab import HELLO
+
+LONG_NAME = "a" * 60 + ".long.test"
+
+
+def test_the_ca_is_made_when_a_reload_first_needs_it_and_is_kept(start_guard):
+    guard = start_guard("allow: [a.test]")
+    state = guard.folder / "state"
+    assert not state.exists()
+    guard.set_policy("allow: [{host: a.test, inspect: true}]")
+    assert guard.fetch("https://a.test/").body == HELLO
+    assert (state / KEY_FILE).stat().st_mode & 0o777 == 0o600
+    assert not any(
+        b"PRIVATE KEY" in path.read_bytes() for path in (state / "public").iterdir() if path.is_file()
+    )
+    ca = (state / "public" / "ca.pem").read_bytes()
+    guard.stop()
+    assert guard.start().fetch("https://a.test/").body == HELLO
+    assert (state / "public" / "ca.pem").read_bytes() == ca
+
+
+def test_guards_that_start_together_share_one_ca(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        assert len({authority.pem for authority in pool.map(Authority, [tmp_path] * 8)}) == 1
+
+
+def supply(state, pem, mode=0o600):
+    state.mkdir(exist_ok=True)
+    (state / KEY_FILE).write_bytes(pem)
+    (state / KEY_FILE).chmod(mode)
+
+
+def test_a_strict_client_accepts_leaves_of_a_supplied_ca_with_any_key_id(start_guard, tmp_path):
+    model = trustme.CA(key_type=trustme.KeyType.RSA)
+    key = serialization.load_pem_private_key(model.private_key_pem.bytes(), None)
+    old = x509.load_pem_x509_certificate(model.cert_pem.bytes())
+    builder = x509.CertificateBuilder(
+        old.issuer, old.subject, key.public_key(), 1, old.not_valid_before_utc, old.not_valid_after_utc
+    )
+    for extension in old.extensions:
+        ours = isinstance(extension.value, x509.SubjectKeyIdentifier)
+        builder = builder.add_extension(
+            x509.SubjectKeyIdentifier(b"k" * 20) if ours else extension.value, extension.critical
+        )
+    certificate = builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+    supply(tmp_path, model.private_key_pem.bytes() + certificate)
+
+    hosts = ["a.test", LONG_NAME, network.PUBLIC]
+    guard = start_guard(
+        f"allow: [{', '.join(f'{{host: {host}, inspect: true}}' for host in hosts)}]", state=tmp_path
+    )
+    context = ssl.create_default_context(cadata=certificate.decode())
+    context.verify_flags |= ssl.VERIFY_X509_STRICT
+    for host in hosts:
+        with context.wrap_socket(guard.tunnel(f"{host}:443"), server_hostname=host) as sock:
+            assert wire.ask(sock, "GET", "/", host).body == HELLO
+
+
+def test_an_unfit_ca_is_reported_with_the_cause(tmp_path):
+    ca, other = trustme.CA(), trustme.CA()
+    unfit = [
+        (b"nonsense", 0o600, "PEM key"),
+        (ca.private_key_pem.bytes() + other.cert_pem.bytes(), 0o600, "does not belong"),
+        (ca.issue_cert("a.test").private_key_and_cert_chain_pem.bytes(), 0o600, "basic constraints"),
+        (ca.private_key_pem.bytes() + ca.cert_pem.bytes(), 0o644, "chmod 600"),
+    ]
+    for pem, mode, cause in unfit:
+        supply(tmp_path, pem, mode)
+        with pytest.raises(PolicyError, match=cause):
+            Authority(tmp_path)
