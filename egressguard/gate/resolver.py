@@ -22,6 +22,8 @@ from egressguard.policy.hosts import Address, Host, Hostname
 HOSTS_FILE = Path("/etc/hosts")
 RESOLV_CONF = Path("/etc/resolv.conf")
 MOST_CACHED = 4096
+# The most descriptors that the resolver holds, for the guard's budget.
+MOST_SOCKETS = 32
 MOST_IN_FLIGHT = 256
 # So that a flood of names under one wildcard leaves room for the other entries.
 MOST_IN_FLIGHT_FOR_ONE_ENTRY = 128
@@ -34,11 +36,12 @@ _PATIENCE = {"AAAA": 0.25, "A": 1.0}
 
 
 class LookupFailed(Exception):
-    """The message is fixed text, fit for a client to see."""
+    """The message is fixed text, fit for a client to see. `lasting` says that a retry cannot help."""
 
-    def __init__(self, message: str, *, timed_out: bool = False) -> None:
+    def __init__(self, message: str, *, timed_out: bool = False, lasting: bool = False) -> None:
         super().__init__(message)
         self.timed_out = timed_out
+        self.lasting = lasting
 
 
 class Resolver:
@@ -85,7 +88,7 @@ class Resolver:
         if expires <= time.monotonic():
             return None
         if not addresses:
-            raise LookupFailed("the name has no address")
+            raise LookupFailed("the name has no address", lasting=True)
         return addresses
 
     def still_answers(self, name: Host, answer: Sequence[Address]) -> bool:
@@ -95,10 +98,11 @@ class Resolver:
         except LookupFailed:
             return False
 
-    def look_up(self, name: Hostname, entry: str) -> asyncio.Future[Sequence[Address]]:
+    def look_up(self, name: Hostname, entry: str, client: str = "") -> asyncio.Future[Sequence[Address]]:
         """A query that all who ask for the name share, so never cancel it. Raises LookupFailed."""
         if name in self._in_flight:
             return self._in_flight[name]
+        entry = f"{client} {entry}"
         if len(self._in_flight) >= MOST_IN_FLIGHT or self._shares[entry] >= MOST_IN_FLIGHT_FOR_ONE_ENTRY:
             raise LookupFailed("too many look-ups are under way")
 
@@ -154,7 +158,7 @@ class Resolver:
             del self._cache[next(iter(self._cache))]
         self._cache[name] = (time.monotonic() + max(SHORTEST_TTL, min(ttl, LONGEST_TTL)), addresses)
         if not addresses:
-            raise LookupFailed("the name has no address")
+            raise LookupFailed("the name has no address", lasting=True)
         return addresses
 
     async def _ask(self, name: dns.name.Name, kind: str) -> tuple[list[Address], float] | LookupFailed:
@@ -165,7 +169,9 @@ class Resolver:
         except dns.exception.Timeout:
             return LookupFailed("DNS did not answer within dns_timeout", timed_out=True)
         except (dns.exception.DNSException, OSError):
-            return LookupFailed("the DNS server failed" if self._dns.nameservers else "no DNS server is set")
+            if not self._dns.nameservers:
+                return LookupFailed("no DNS server is set", lasting=True)
+            return LookupFailed("the DNS server failed")
         records = list(answer.rrset or ())[:_MOST_ADDRESSES_OF_A_FAMILY]
         return [socket_address(record.address) for record in records], answer.chaining_result.minimum_ttl
 
