@@ -1,14 +1,18 @@
-"""`egressguard allow`: add one host to the policy file, for good or for a while."""
+"""`egressguard allow`: add hosts to the policy file, for good or for a while, or take them out again."""
 
 import math
 import os
+import re
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
 from egressguard.authoring.editing import saving
 from egressguard.authoring.editing.grant import Denied, Grant, Impossible, Outcome, plan
+from egressguard.authoring.editing.removal import Removal, plan_removal
 from egressguard.authoring.editing.spelling import time_text
 from egressguard.authoring.effective import describe
 from egressguard.authoring.lint.findings import lint
@@ -16,18 +20,29 @@ from egressguard.authoring.lint.wording import oddly_spelled
 from egressguard.cli.options import BAD_INPUT, FAILED_CHECK, Read, fail, policy_option
 from egressguard.config.loading import read_file
 from egressguard.config.places import default_policy
-from egressguard.policy.patterns import Pattern, read_pattern
+from egressguard.policy.patterns import Pattern, read_pattern, show
 from egressguard.policy.problems import BadValue, PolicyError
 from egressguard.policy.text import printable, quoted
 from egressguard.policy.units import read_duration
+from egressguard.sandbox.jail import SOCKET
 
 _LONGEST_GRANT = 3650 * 86400
+# Browsers and libraries disagree on where the host ends if a backslash is near, so that is not cut.
+_URL = re.compile(r"(?P<origin>[A-Za-z]+://[^/?#\\]*)(?P<rest>[/?#]\S*)")
 
 
-def _read_target(text: str) -> tuple[Pattern, int | None]:
+class Target(NamedTuple):
+    pattern: Pattern
+    port: int | None
+    had_path: bool
+
+
+def _read_target(text: str) -> Target:
+    url = _URL.fullmatch(text.strip())
+    text = url["origin"] if url else text
     if meant := oddly_spelled(text):
         raise BadValue(f"{quoted(text)} is read as the address {meant}", "If you mean that, write it so")
-    return read_pattern(text)
+    return Target(*read_pattern(text), bool(url and url["rest"] != "/"))
 
 
 def _read_lifetime(text: str) -> float:
@@ -43,7 +58,9 @@ def _read_note(text: str) -> str:
 
 
 @click.command()
-@click.argument("target", type=Read("HOST[:PORT]", _read_target), metavar="HOST[:PORT]")
+@click.argument(
+    "targets", type=Read("HOST[:PORT]", _read_target), metavar="HOST[:PORT]...", nargs=-1, required=True
+)
 @policy_option
 @click.option("--for", "lifetime", type=Read("DURATION", _read_lifetime), help="End after 10m, 1h, 7d...")
 @click.option("--client", metavar="NAME", help="For this client only.  [default: for every caller]")
@@ -54,41 +71,76 @@ def _read_note(text: str) -> str:
 )
 @click.option("--note", type=Read("TEXT", _read_note), help="Why. It is kept in the entry.")
 @click.option("--override", is_flag=True, help="Loosen a restricted entry for this host.")
+@click.option("--remove", "--undo", is_flag=True, help="Take the entries for these hosts out again.")
 def command(
-    target: tuple[Pattern, int | None],
+    targets: tuple[Target, ...],
     policy_path: Path | None,
     lifetime: float | None,
     client: str | None,
     protocol: str | None,
     note: str | None,
     override: bool,
+    remove: bool,
 ) -> None:
-    """Add a host to the policy file, keeping its comments and layout. A running guard picks it up.
+    """Add hosts to the policy file, keeping its comments and layout. A running guard picks it up.
 
-    Without a port, 80 and 443 are allowed. Asking again for a temporary host renews its entry.
+    Without a port, 80 and 443 are allowed. A URL stands for its host. Asking again for a temporary host
+    renews its entry.
     """
-    pattern, port = target
-    if protocol == "tcp" and port is None:
+    if remove and (lifetime or protocol or note or override):
+        fail("--remove takes only hosts, --client and --policy.")
+    if protocol == "tcp" and any(target.port is None for target in targets):
         fail("--protocol tcp needs a port, as in git.example.com:22.")
     path = policy_path or default_policy()
+    if not policy_path and not path.exists() and os.path.exists(SOCKET):
+        fail("this is inside the jail, which cannot change its own policy. Ask the user to run it outside.")
+    expires = None if lifetime is None else math.ceil(time.time() + lifetime)
+    grants = [
+        Grant(each.pattern, each.port, protocol == "tcp", expires, client, note, override) for each in targets
+    ]
+    if remove:
+        for removal in _edit(path, grants, plan_removal):
+            for rule in removal.rules:
+                click.echo(printable(f"Removed from {path}: {describe(rule)}"))
+        return
+    for target, grant, outcome in zip(targets, grants, _edit(path, grants, plan), strict=True):
+        _report(outcome, grant, str(path))
+        for hint in _hints(target):
+            click.echo(printable(f"note: {hint}"), err=True)
+
+
+def _edit[T: (Outcome, Removal)](
+    path: Path, grants: list[Grant], change: Callable[[bytes, str, Grant], T]
+) -> list[T]:
+    """Saves all of the changes, or none."""
     # Replacing a link would cut it, so the file that it points to is edited.
     real = Path(os.path.realpath(path))
+    outcomes = []
     try:
         read_file(path)
         with saving.locked(real):
-            expires = None if lifetime is None else math.ceil(time.time() + lifetime)
-            data = read_file(real)
-            grant = Grant(pattern, port, protocol == "tcp", expires, client, note, override)
-            outcome = plan(data, str(path), grant)
-            if outcome.data != data:
-                saving.replace(real, data, outcome.data)
+            data = original = read_file(real)
+            for grant in grants:
+                outcomes.append(change(data, str(path), grant))
+                data = outcomes[-1].data
+            if data != original:
+                saving.replace(real, original, data)
     except PolicyError as error:
         fail(f"nothing was changed, because the policy does not load:\n{error}")
     except Impossible as error:
         fail(f"nothing was changed: {error}", FAILED_CHECK if isinstance(error, Denied) else BAD_INPUT)
     except OSError as error:
         fail(f"nothing was changed: {printable(str(path))} cannot be replaced ({error.strerror}).")
-    _report(outcome, grant, str(path))
+    return outcomes
+
+
+def _hints(target: Target) -> Iterator[str]:
+    pattern = target.pattern
+    if target.had_path:
+        yield f"all of {show(pattern)} is allowed, not only that path. To narrow it, give the entry `paths`."
+    if pattern == "localhost" if isinstance(pattern, str) else pattern.is_loopback:
+        port = target.port or "PORT"
+        yield f"a jail has a loopback of its own. To reach this one, use `egressguard run --forward {port}`."
 
 
 def _report(outcome: Outcome, grant: Grant, file: str) -> None:

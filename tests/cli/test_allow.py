@@ -81,7 +81,10 @@ def test_a_risky_host_is_added_with_a_warning(policy):
         (["*"], 2, "would match every host"),
         (["a.test\n  - b.test"], 2, "not a valid host"),
         (["https://user:hunter2@b.test"], 2, "user name or password"),
-        (["https://b.test/only/this"], 2, "has a path"),
+        (["b.test", "no.test"], 1, "`deny no.test`"),
+        (["--remove", "a.test", "b.test"], 2, "no entry for b.test"),
+        (["--remove", "r.test"], 2, "is restricted"),
+        (["--remove", "a.test", "--for", "1h"], 2, "takes only"),
         (["010.0.0.1"], 2, "8.0.0.1"),
         (["b.test", "--for", "soon"], 2, "not a duration"),
         (["b.test", "--for", "0s"], 2, "not between"),
@@ -135,3 +138,35 @@ def test_an_editors_save_in_the_meantime_is_not_overwritten(policy):
     with pytest.raises(OSError, match="someone else has just saved it"):
         saving.replace(policy, b"what we had read", b"allow: []")
     assert (policy.read_text(), os.listdir(policy.parent)) == (START, ["policy.yaml"])
+
+
+def test_several_hosts_and_a_pasted_url(policy):
+    result = allow(policy, "b.test", "https://docs.test/guide?key=hunter2#top", "127.0.0.1:11434")
+    assert "  - b.test\n  - docs.test:443\n  - 127.0.0.1:11434\n" in policy.read_text()
+    assert "all of docs.test is allowed" in result.stderr and "hunter2" not in result.output
+    assert "run --forward 11434" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        START,
+        START.replace("\n", "\r\n"),
+        "allow: []  # none yet\n",
+        "allow: [a.test]\n",
+        '{"allow": ["a.test"]}',
+        "allow:\n- host: a.test\n  note: kept\n",
+    ],
+)
+def test_removing_gives_back_the_file_as_it_was(policy, text):
+    policy.write_bytes(text.encode())
+    assert allow(policy, "b.test", "b.test:8080", "c.test", "--for", "1h").exit_code == 0
+    assert allow(policy, "--remove", "b.test", "c.test").stdout.count("Removed") == 3
+    assert policy.read_bytes() == text.encode()
+
+
+def test_an_entry_that_other_clients_share_is_not_removed(policy):
+    text = "clients:\n  a: {from: [10.0.0.1], allow: &list [x.test]}\n  b: {from: [10.0.0.2], allow: *list}\n"
+    policy.write_text(text)
+    result = allow(policy, "--remove", "x.test", "--client", "a")
+    assert "by hand" in result.stderr and policy.read_text() == text

@@ -65,12 +65,8 @@ class Outcome:
 def plan(data: bytes, file: str, grant: Grant) -> Outcome:
     """Raises PolicyError if the policy is invalid as it is, and Impossible."""
     policy = policy_from(data, file)
-    if grant.client == DEFAULT_CLIENT and not policy.clients:
-        grant = replace(grant, client=None)
-    if grant.client is not None and grant.client not in policy.clients:
-        names = ", ".join(policy.clients) or "none"
-        raise Impossible(f"the policy has no client {quoted(grant.client)}. It has: {names}.")
-    scope = _scope(policy, grant)
+    grant = with_known_client(policy, grant)
+    scope = scope_of(policy, grant)
     cautions = _check_denials(policy, grant)
     earlier = _earlier_grant(scope, grant)
     if standing := _standing_rule(scope, grant, earlier):
@@ -94,12 +90,21 @@ def plan(data: bytes, file: str, grant: Grant) -> Outcome:
     return replace(outcome, cautions=cautions)
 
 
-def _scope(policy: Policy, grant: Grant) -> Scope:
+def with_known_client(policy: Policy, grant: Grant) -> Grant:
+    if grant.client == DEFAULT_CLIENT and not policy.clients:
+        grant = replace(grant, client=None)
+    if grant.client is not None and grant.client not in policy.clients:
+        names = ", ".join(policy.clients) or "none"
+        raise Impossible(f"the policy has no client {quoted(grant.client)}. It has: {names}.")
+    return grant
+
+
+def scope_of(policy: Policy, grant: Grant) -> Scope:
     return policy.top if grant.client is None else policy.clients[grant.client].scope
 
 
 def _check_denials(policy: Policy, grant: Grant) -> tuple[str, ...]:
-    blocking = Denials(_scope(policy, grant)).by_port(grant.pattern, grant.ports)
+    blocking = Denials(scope_of(policy, grant)).by_port(grant.pattern, grant.ports)
     if len(blocking) == len(grant.ports):
         denial = next(iter(blocking.values()))
         raise Denied(
@@ -148,7 +153,7 @@ def _standing_rule(scope: Scope, grant: Grant, earlier: Rule | None) -> Rule | N
 def _edit(data: bytes, file: str, before: Policy, grant: Grant, earlier: Rule | None) -> Outcome:
     try:
         source = Source(data)
-        section = _section(source.root, grant.client)
+        section = section_of(source.root, grant.client)
         if earlier:
             # Renewing an override loosens a restriction anew, so it has to be asked for anew.
             wanted = replace(earlier, expires=grant.expires, override=grant.override)
@@ -171,7 +176,7 @@ def _edit(data: bytes, file: str, before: Policy, grant: Grant, earlier: Rule | 
             "that `allow` list is shared through a YAML alias or laid out in a way that cannot be edited "
             f"safely. Add this entry by hand: {entry_text(grant.fields)}"
         ) from None
-    rule = next((rule for rule in _scope(after, grant).allow if rule == wanted), None)
+    rule = next((rule for rule in scope_of(after, grant).allow if rule == wanted), None)
     if rule is None:
         raise Impossible(f"a restricted entry for {show(grant.pattern)} would replace it. Edit that entry.")
     return Outcome("renewed" if earlier else "added", rule, changed, after)
@@ -185,7 +190,7 @@ def _check_syntax(data: bytes, file: str) -> None:
         raise Uneditable from None
 
 
-def _section(root: Span, client: str | None) -> Span:
+def section_of(root: Span, client: str | None) -> Span:
     if client is None:
         return root
     clients = root.get("clients")

@@ -17,6 +17,8 @@ from egressguard.policy.file.document import mark_and_encoding
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _LINE_END = re.compile(r"\r\n?|\n")
 _DASH = re.compile(r"(?<=[\r\n])( *-)( +|(?=[\r\n]))")
+# The colon of the last key, with only blanks and comments after it.
+_KEY_END = re.compile(r":(?:\s|(?<=\s)#[^\r\n]*+)*+\Z")
 _COMMENT = re.compile(r"#[^\r\n]*")
 
 
@@ -114,6 +116,30 @@ class Source:
         elif mapping.flow and (comma := re.match(r" *,", self._text[end:])):
             end += comma.end()
         self._changes.append((start, end, ""))
+
+    def remove_item(self, listed: Span, position: int) -> None:
+        """An item of a block list goes with its line and the comment on it."""
+        items = listed.children
+        item = items[position]
+        if listed.flow:
+            if len(items) == 1:
+                start, end = listed.start + 1, listed.end - 1
+            elif position:
+                start, end = items[position - 1].end, item.end
+            else:
+                start, end = item.start, items[1].start
+            if "#" in self._text[start : item.start] + self._text[item.end : end]:
+                raise Uneditable
+            self._changes.append((start, end, ""))
+            return
+        line_end = _LINE_END.search(self._text, item.end - 1)
+        self._changes.append(
+            (self._line_starts[item.line - 1], line_end.end() if line_end else len(self._text), "")
+        )
+        if len(items) == 1:
+            if not (key := _KEY_END.search(self._text, 0, listed.start)):
+                raise Uneditable
+            self._changes.append((key.start() + 1, key.start() + 1, " []"))
 
     def _spell(self, value: object) -> str:
         return json.dumps(value, ensure_ascii=False) if self._is_json else value_text(value)
