@@ -35,6 +35,7 @@ class DecisionRecord(Struct, tag_field="event", tag="decision", gc=False):
     rule: Text | None = None
     policy: Text | None = None
     detail: Text | None = None
+    run: Text | None = None
 
 
 class CloseRecord(Struct, tag_field="event", tag="close", gc=False):

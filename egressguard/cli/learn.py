@@ -10,7 +10,7 @@ import click
 
 from egressguard.authoring.editing.source import Uneditable
 from egressguard.cli.options import fail, json_option, policy_option
-from egressguard.cli.reading import log_option, open_log, read_all, since_option, warn_of_damage
+from egressguard.cli.reading import log_option, open_log, read_all, run_option, since_option, warn_of_damage
 from egressguard.config.loading import REFUSE_EVERYTHING, read_file
 from egressguard.config.places import default_policy
 from egressguard.policy.problems import PolicyError
@@ -24,6 +24,7 @@ from egressguard.review.summary import Filter
 @policy_option
 @log_option
 @since_option
+@run_option
 @click.option("--client", "clients", metavar="NAME", multiple=True, help="Only this client. Repeatable.")
 @click.option("--diff", is_flag=True, help="Print a diff of the policy file, for `patch`.")
 @json_option
@@ -31,6 +32,7 @@ def command(
     policy_path: Path | None,
     log_path: Path | None,
     since: datetime | None,
+    runs: tuple[str, ...],
     clients: tuple[str, ...],
     diff: bool,
     as_json: bool,
@@ -45,7 +47,9 @@ def command(
     unwritten = not (policy_path or diff or path.exists())
     try:
         source = REFUSE_EVERYTHING if unwritten else read_file(path)
-        learner = Learner(source, str(path), time.time(), Filter(since, frozenset(clients)))
+        learner = Learner(
+            source, str(path), time.time(), Filter(since, frozenset(clients), runs=frozenset(runs))
+        )
     except PolicyError as error:
         fail(error)
     reader = open_log(log_path, since)

@@ -15,7 +15,8 @@ import click
 from egressguard.audit.parsing import DecisionRecord, stamp
 from egressguard.audit.reader import LogReader
 from egressguard.cli.options import Read, fail, json_option, path_type
-from egressguard.cli.reading import log_option, open_log, read_all, since_option, warn_of_damage
+from egressguard.cli.reading import log_option, open_log, read_all, run_option, since_option, warn_of_damage
+from egressguard.config.output import write_file
 from egressguard.policy.file.fields import did_you_mean
 from egressguard.policy.hosts import read_host
 from egressguard.policy.problems import BadValue
@@ -45,6 +46,7 @@ def _read_host(text: str) -> str:
 @log_option
 @click.option("--all", "everything", is_flag=True, help="Show what was allowed too.")
 @since_option
+@run_option
 @click.option("--client", "clients", metavar="NAME", multiple=True, help="Only this client. Repeatable.")
 @click.option(
     "--reason",
@@ -69,6 +71,7 @@ def command(
     log_path: Path | None,
     everything: bool,
     since: datetime | None,
+    runs: tuple[str, ...],
     clients: tuple[str, ...],
     reasons: tuple[str, ...],
     hosts: tuple[str, ...],
@@ -86,7 +89,7 @@ def command(
         raise click.UsageError("Give only one of --json, --csv and --html.")
     if html and (each or follow):
         raise click.UsageError("--html writes a summary. For a live page, open the URL that `serve` prints.")
-    wanted = Filter(since, frozenset(clients), frozenset(reasons), hosts)
+    wanted = Filter(since, frozenset(clients), frozenset(reasons), hosts, frozenset(runs))
     reader = open_log(log_path, since)
     if each or follow:
         form = listing.as_json if as_json else listing.as_csv if as_csv else listing.as_text
@@ -136,7 +139,9 @@ def _print_records(reader: LogReader, records: listing.Records, follow: bool, fr
 
 
 def _export(summary: Summary, reader: LogReader, everything: bool, as_json: bool) -> None:
-    tables = [table for table in summary.tables if everything or table is not summary.allowed]
+    tables = [
+        table for table in summary.tables if everything or table not in (summary.allowed, summary.verified)
+    ]
     hosts = [group for table in tables for group in groups(table)]
     if not as_json:
         _echo(map(csv_line, [GROUP_FIELDS, *([group[name] for name in GROUP_FIELDS] for group in hosts)]))
@@ -163,8 +168,7 @@ def _write_page(path: Path, summary: Summary, reader: LogReader) -> None:
     try:
         if path.is_file() and _holds_records(path):
             fail(f"{printable(str(path))} is a decision log. Give --html another file to write.")
-        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o640)) as file:
-            file.write(page)
+        write_file(path, page, 0o640)
     except OSError as error:
         fail(f"cannot write {printable(str(path))}: {error.strerror}.")
     click.echo(f"Wrote {printable(str(path))}", err=True)

@@ -41,6 +41,7 @@ log_option = click.option(
     envvar="EGRESSGUARD_LOG",
     help="The decision log, or - for standard input.  [default: in your state folder]",
 )
+run_option = click.option("--run", "runs", metavar="NAME", multiple=True, help="Only this run. Repeatable.")
 since_option = click.option(
     "--since", type=Read("WHEN", _read_since), help="Only the last 10m, 1h or 7d, or from a time (UTC) on."
 )

@@ -63,6 +63,14 @@ def uploads(summary: Summary) -> list[Group]:
     return sorted(by_host.values(), key=lambda group: -group["bytes_up"])
 
 
+def verify_notes(summary: Summary) -> list[str]:
+    count = sum(row.count for row in summary.verified)
+    note = (
+        f"Set apart: {counted(count, 'refusal')} that `egressguard verify` asked for. `log --all` lists them."
+    )
+    return [note] if count else []
+
+
 def reading_notes(reader: LogReader) -> list[str]:
     """What could not be read."""
     notes = [

@@ -16,7 +16,7 @@ from egressguard.policy.problems import PolicyError
 from egressguard.policy.reasons import Reason
 from egressguard.policy.rules import WEB_PORTS, Rule
 from egressguard.review.advice import needs_tcp, obstacle, suspicion
-from egressguard.review.concern import METADATA, concern
+from egressguard.review.concern import METADATA, concern, from_verify
 from egressguard.review.replay import Judge, is_raw, known_client
 from egressguard.review.summary import Filter
 from egressguard.review.table import Row, Table
@@ -94,7 +94,9 @@ class Learner:
         for record in records:
             if not isinstance(record, DecisionRecord) or record.decision not in ("deny", "would_deny"):
                 continue
-            if not self._wanted.passes(record) or not (verdict := self._judge.verdict(record)):
+            if from_verify(record) or not self._wanted.passes(record):
+                continue
+            if not (verdict := self._judge.verdict(record)):
                 continue
             if verdict.passes:
                 self._allowed_now += 1

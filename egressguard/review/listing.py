@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from egressguard.audit.parsing import DecisionRecord, LogRecord, stamp
 from egressguard.audit.record import FORMAT_VERSION
-from egressguard.review.concern import concern
+from egressguard.review.concern import concern, from_verify
 from egressguard.review.display import (
     columns,
     counted,
@@ -21,7 +21,7 @@ from egressguard.review.display import (
     size,
     target,
 )
-from egressguard.review.grouping import Group, groups, uploads
+from egressguard.review.grouping import Group, groups, uploads, verify_notes
 from egressguard.review.summary import Filter, Summary
 
 RECORD_FIELDS = DecisionRecord.__struct_fields__
@@ -51,7 +51,8 @@ def _fields(record: DecisionRecord) -> dict[str, object]:
 
 
 def as_json(record: DecisionRecord) -> str:
-    return json.dumps({"v": FORMAT_VERSION, "event": "decision"} | _fields(record), separators=(",", ":"))
+    fields = {name: value for name, value in _fields(record).items() if value or name != "run"}
+    return json.dumps({"v": FORMAT_VERSION, "event": "decision"} | fields, separators=(",", ":"))
 
 
 def as_csv(record: DecisionRecord) -> str:
@@ -65,8 +66,9 @@ def as_text(record: DecisionRecord) -> str:
         record.reason,
         record.method,
         where,
-        kind and f"[{kind} address]",
+        "[a check by verify]" if from_verify(record) else kind and f"[{kind} address]",
         record.client not in (None, "default") and f"from {record.client}",
+        record.run and f"in run {record.run}",
         record.detail and f"({record.detail})",
     )
     decision = click.style(f"{safe(record.decision):<10}", fg=_COLOURS.get(record.decision))
@@ -83,6 +85,11 @@ def summary_lines(summary: Summary, with_allowed: bool, limit: int | None) -> It
         ("Refused", None, denied),
         ("Let through by report mode (would_deny)", "yellow", reported),
         ("Allowed, but the connection failed", None, groups(summary.failed)),
+        (
+            "Tried by `egressguard verify`, and refused",
+            None,
+            groups(summary.verified) if with_allowed else [],
+        ),
         ("Allowed", None, groups(summary.allowed) if with_allowed else []),
     ]
     head = ("COUNT", "HOST", "PORT", "REASON", "CLIENT", "FIRST SEEN (UTC)", "LAST SEEN")
@@ -139,6 +146,7 @@ def _conclusion(summary: Summary) -> Iterator[str]:
         yield f"{counted(sum(totals.values()), 'decision')} from {first} to {last} UTC: {counts}."
     else:
         yield "No decision matches." if summary.wanted else "The log holds no decisions yet."
+    yield from verify_notes(summary)
     if summary.last_load and summary.last_load.result == "failed":
         yield "The last change to the policy was not loaded: run `egressguard check`."
     if any(True for _ in summary.refused):

@@ -10,7 +10,7 @@ from egressguard.policy.text import printable
 from egressguard.review.advice import Advice, advise
 from egressguard.review.concern import concern
 from egressguard.review.display import listed, safe, shortened, target
-from egressguard.review.grouping import OVERFLOW_NOTE, reading_notes
+from egressguard.review.grouping import OVERFLOW_NOTE, reading_notes, verify_notes
 from egressguard.review.policy_panel import policy_file_facts
 from egressguard.review.replay import Judge, is_raw
 from egressguard.review.summary import Summary
@@ -34,7 +34,7 @@ def snapshot(summary: Summary, judge: Judge | None, now: float, notes: list[str]
     # Report mode logs a raw tunnel twice. Both rows need the command that has `--protocol tcp`.
     raw = {_destination(row): row.record for _, row in chosen if is_raw(row.record)}
     rows = [_row(name, row, judge, raw.get(_destination(row))) for name, row in chosen]
-    notes = [*notes, *([OVERFLOW_NOTE] if summary.overflowed else [])]
+    notes = [*notes, *verify_notes(summary), *([OVERFLOW_NOTE] if summary.overflowed else [])]
     if left_out := sum(1 for table, _ in sections.values() for _ in table) - len(rows):
         notes.append(f"{left_out:,} rarer and older rows are left out. `egressguard log` lists them.")
     charts = {name: summary.timeline.chart(now, span) for name, span in _SPANS.items()}
@@ -87,6 +87,7 @@ def _row(section: str, row: Row, judge: Judge | None, raw: DecisionRecord | None
         "client": _text(record.client),
         "kind": concern(record),
         "count": row.count,
+        "runs": [[safe(run), count] for run, count in row.runs.items()],
         "first": stamp(row.first),
         "last": stamp(row.last),
         "sample": "\n".join(shortened(safe(fact), 160) for fact in facts if fact),
@@ -117,6 +118,7 @@ def saved_snapshot(summary: Summary, reader: LogReader) -> Snapshot:
             *wanted.clients,
             *wanted.reasons,
             *wanted.hosts,
+            *wanted.runs,
         ]
         notes.insert(0, f"Only part of the log is here: {safe(', '.join(filter(None, chosen)))}.")
     end = period[1].timestamp() if period else time.time()

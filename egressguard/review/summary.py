@@ -10,7 +10,7 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from egressguard.audit.parsing import CloseRecord, DecisionRecord, LoadRecord, LogRecord
-from egressguard.review.concern import METADATA, TELLING_NAMES, concern
+from egressguard.review.concern import METADATA, TELLING_NAMES, concern, from_verify
 from egressguard.review.table import Row, Table
 from egressguard.review.timeline import Timeline, step_around
 
@@ -29,14 +29,17 @@ class Filter:
     reasons: frozenset[str] = frozenset()
     # Each matches its subdomains too.
     hosts: tuple[str, ...] = ()
+    runs: frozenset[str] = frozenset()
 
     def __bool__(self) -> bool:
-        return bool(self.since or self.clients or self.reasons or self.hosts)
+        return bool(self.since or self.clients or self.reasons or self.hosts or self.runs)
 
     def passes(self, record: DecisionRecord) -> bool:
         if (self.since and record.time < self.since) or (self.reasons and record.reason not in self.reasons):
             return False
-        if self.clients and record.client not in self.clients:
+        if (self.clients and record.client not in self.clients) or (
+            self.runs and record.run not in self.runs
+        ):
             return False
         return not self.hosts or any(f".{record.host}".endswith(f".{wanted}") for wanted in self.hosts)
 
@@ -59,6 +62,7 @@ class Summary:
         self.internal = Table(2_000)
         self.refused = Table(10_000)
         self.failed = Table(2_000)
+        self.verified = Table(2_000)
         self.allowed = Table(10_000)
         # Keyed by host, no port, and client.
         self.uploads = Table(10_000, attrgetter("bytes_up"))
@@ -70,7 +74,7 @@ class Summary:
     @property
     def tables(self) -> tuple[Table, ...]:
         """Those of decisions, the most urgent first."""
-        return self.metadata, self.internal, self.refused, self.failed, self.allowed
+        return self.metadata, self.internal, self.refused, self.failed, self.verified, self.allowed
 
     def rows(self) -> Iterator[Row]:
         for table in self.tables:
@@ -108,15 +112,20 @@ class Summary:
                 if decision == "allow":
                     self.allowed.add(key, record)
                     continue
+                if decision == "deny" and record.run and from_verify(record):
+                    self.verified.add(key, record)
+                    continue
                 table = self.failed if decision == "error" else self.refused
                 if (record.address_class not in _HARMLESS or host in TELLING_NAMES) and (
                     kind := concern(record)
                 ):
                     table = self.metadata if kind == METADATA else self.internal
-                table.add(key, record)
+                row = table.add(key, record)
+                if record.run:
+                    row.count_run(record.run)
                 if not step_from <= record.time < step_to:
                     step, step_from, step_to = step_around(record.time)
-                slots[step, decision, reason, record.client] += 1
+                slots[step, decision, reason, record.client, record.run] += 1
             elif type(record) is CloseRecord:
                 opened = connections.pop(record.id, None) or DecisionRecord(record.time, "allow")
                 if not passes or passes(replace(opened, time=record.time)):

@@ -14,10 +14,11 @@ type Key = tuple[Any, ...]
 OTHER_HOSTS = "*"
 # This many rows under one domain, or for one address, are a flood.
 _CROWD = 100
+_MOST_RUNS = 20
 
 
 class Row:
-    __slots__ = ("bytes_down", "bytes_up", "count", "first", "folded", "key", "last", "record")
+    __slots__ = ("bytes_down", "bytes_up", "count", "first", "folded", "key", "last", "record", "runs")
 
     def __init__(self, key: Key, record: DecisionRecord, folded: bool = False) -> None:
         self.key = key
@@ -26,6 +27,8 @@ class Row:
         self.first: datetime = record.time
         self.last: datetime = self.first
         self.count = self.bytes_up = self.bytes_down = 0
+        # How much of the count is from each of the latest runs.
+        self.runs: dict[str, int] = {}
         # Stands for many hosts or ports, for which there was no room.
         self.folded = folded
 
@@ -38,6 +41,11 @@ class Row:
     def port(self) -> int | None:
         port: int | None = self.key[1]
         return port
+
+    def count_run(self, run: str) -> None:
+        self.runs[run] = self.runs.pop(run, 0) + 1
+        if len(self.runs) > _MOST_RUNS:
+            del self.runs[next(iter(self.runs))]
 
     def absorb(self, others: "list[Row]") -> None:
         self.count += sum([row.count for row in others])

@@ -237,3 +237,34 @@ def test_a_terminal_gets_a_progress_bar_while_the_log_is_slow_to_read(tmp_path):
         assert json.loads(process.communicate()[0])["hosts"][0]["host"] == "a.test"
     os.close(screen)
     os.close(terminal)
+
+
+def test_one_run_can_be_chosen(tmp_path):
+    log = write_log(tmp_path, [refusal("a.test", run="one"), refusal("b.test", run="two"), refusal("c.test")])
+    (tmp_path / "policy.yaml").write_text("allow: []")
+    for command in (["log"], ["log", "--records"], ["learn", "--policy", tmp_path / "policy.yaml"]):
+        output = invoke(*command, "--log", log, "--run", "two").stdout
+        assert [host for host in ("a.test", "b.test", "c.test") if host in output] == ["b.test"]
+
+
+def test_only_the_runs_name_sets_the_attempts_of_verify_apart(tmp_path):
+    tried = attempt("169.254.169.254", "metadata")
+    log = write_log(tmp_path, [tried | {"run": "verify-0123abcd"}])
+    assert "169.254" not in (output := invoke("log", "--log", log).stdout)
+    assert "1 refusal that `egressguard verify` asked for" in output
+    assert "169.254" in invoke("log", "--log", log, "--all").stdout
+    write_log(tmp_path, [tried | {"run": "verify-build", "path": "/verify-0123abcd"}])
+    assert "Attempts on cloud metadata" in invoke("log", "--log", log).stdout
+
+
+@pytest.mark.parametrize("plant", ["symlink_to", "hardlink_to"])
+def test_the_page_is_not_written_through_a_planted_link(tmp_path, monkeypatch, plant):
+    log, policy = write_log(tmp_path, [refusal("a.test")]), tmp_path / "policy.yaml"
+    policy.write_text("allow: []")
+    getattr(tmp_path / "review.html", plant)(policy)
+    (tmp_path / "out").symlink_to(".")
+    monkeypatch.chdir(tmp_path)
+    assert invoke("log", "--log", log, "--html", "review.html").exit_code == 0
+    assert "a.test" in (tmp_path / "review.html").read_text()
+    assert "out is a link" in invoke("log", "--log", log, "--html", "out/policy.yaml").stderr
+    assert policy.read_text() == "allow: []"

@@ -215,3 +215,19 @@ def test_the_content_policy_stops_markup_and_scripts_that_get_in(browser, guard,
         })"""
         assert page.evaluate(refused, "http://a.test/") == "img-src"
         page.close()
+
+
+def test_one_run_can_be_chosen(visit, saved, tmp_path):
+    records = [refusal("a.test", run="one"), refusal("a.test", run="two"), refusal("b.test", run="two")]
+    page = visit(saved(write_log(tmp_path, records)))
+    page.select_option("#run", "one")
+    assert hosts(page) == ["a.test"]
+    assert page.locator("#refused td.c-count").all_inner_texts() == ["1"]
+
+
+def test_a_host_breaks_only_after_a_dot(visit, saved, tmp_path):
+    log = write_log(tmp_path, [refusal("http-intake.telemetry-collector.eu-central.example.com")])
+    page = visit(saved(log), viewport={"width": 1300, "height": 800})
+    boxes = [label.bounding_box() for label in page.locator("#refused .label").all()]
+    assert len({box["y"] for box in boxes}) > 1
+    assert len({box["height"] for box in boxes}) == 1

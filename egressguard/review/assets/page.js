@@ -58,6 +58,11 @@ function withCode(text) {
   return text.split("`").map((part, position) => (position % 2 ? make("code", "", part) : part));
 }
 
+// A line may break after a dot. A label is broken only if it is wider than the column.
+function hostName(host) {
+  return host.split(/(?<=\.)/).map((label) => make("span", "label", label));
+}
+
 function wanted(name, value) {
   return !byId(name).value || byId(name).value === value;
 }
@@ -74,11 +79,18 @@ function matches(row) {
   return wanted("decision", row.decision) && wanted("reason", row.reason) && found(row, ...texts);
 }
 
+function ofChosenRun(row) {
+  if (!byId("run").value) return [row];
+  return row.runs.filter(([run]) => wanted("run", run)).map(([, count]) => ({ ...row, count }));
+}
+
 function drawChoices() {
-  for (const name of ["decision", "reason", "client"]) {
+  const runs = data.log.rows.flatMap((row) => row.runs.map(([run]) => run));
+  byId("run").parentElement.hidden = !runs.length && !byId("run").value;
+  for (const name of ["decision", "reason", "client", "run"]) {
     const select = byId(name);
     const chosen = select.value;
-    const seen = [...data.log.rows, ...data.log.uploads].map((item) => item[name]);
+    const seen = name === "run" ? runs : [...data.log.rows, ...data.log.uploads].map((item) => item[name]);
     const values = [...new Set([...seen, chosen].filter(Boolean))].sort();
     draw(select, values, () => [new Option("All", ""), ...values.map((value) => new Option(value, value))]);
     select.value = chosen;
@@ -114,8 +126,8 @@ function drawTotals() {
 function drawChart() {
   const { start, step, bars, points } = data.log.charts[byId("range").value];
   const stacks = Array.from({ length: bars }, () => ({ deny: 0, would_deny: 0, error: 0 }));
-  for (const [bar, decision, reason, client, count] of points) {
-    const chosen = wanted("decision", decision) && wanted("reason", reason) && wanted("client", client);
+  for (const [bar, decision, reason, client, run, count] of points) {
+    const chosen = wanted("decision", decision) && wanted("reason", reason) && wanted("client", client) && wanted("run", run);
     if (chosen && Object.hasOwn(DECISIONS, decision)) stacks[bar][decision] += count;
   }
   const kinds = Object.keys(DECISIONS).filter((kind) => sum(stacks, kind));
@@ -182,7 +194,7 @@ function action(row) {
 
 function hostBody({ host, rows, count }) {
   const total = rows.length > 1 && make("p", "total", `${number(count)} in all`);
-  const name = withAttributes(make("th", "c-host host", host, total), { scope: "rowgroup", rowspan: rows.length });
+  const name = withAttributes(make("th", "c-host host", hostName(host), total), { scope: "rowgroup", rowspan: rows.length });
   return make("tbody", "", rows.map((row, position) => {
     const facts = [row.decision === "would_deny" && "would_deny", row.port && `port ${row.port}`, row.kind];
     return make("tr", "",
@@ -226,7 +238,7 @@ function byHost(rows) {
 
 function drawHosts(name, sections) {
   const all = data.log.rows.filter((row) => sections.includes(row.section));
-  const hosts = byHost(all.filter(matches));
+  const hosts = byHost(all.filter(matches).flatMap(ofChosenRun));
   const visible = hosts.slice(0, shown[name]);
   byId(name).hidden = name !== "refused" && !all.length;
   const facts = [visible, hosts.length, all.length, byId("grant").value, data.policy?.option];
@@ -244,14 +256,14 @@ function drawUploads() {
     merged.set(upload.host, { host: upload.host, up: sum(parts, "up"), connections: sum(parts, "connections") });
   }
   const hosts = [...merged.values()].sort((a, b) => b.up - a.up);
-  byId("uploads").hidden = Boolean(data.log.refusalsOnly);
+  byId("uploads").hidden = Boolean(data.log.refusalsOnly || byId("run").value);
   draw(byId("uploads").querySelector(".rows"), [hosts, shown.uploads], () => {
     if (!hosts.length) return make("p", "empty", "No uploads to show.");
     const items = hosts.slice(0, shown.uploads).map(({ host, up, connections }) => {
       const fill = make("div");
       fill.style.width = `${(100 * up) / Math.max(1, hosts[0].up)}%`;
       const over = make("span", "note", ` in ${number(connections)} connection${connections === 1 ? "" : "s"}`);
-      return make("li", "", make("span", "host", host), make("span", "", make("b", "", size(up)), over), make("div", "meter", fill));
+      return make("li", "", make("span", "host", hostName(host)), make("span", "", make("b", "", size(up)), over), make("div", "meter", fill));
     });
     return [make("ul", "", items), moreButton("uploads", hosts.length)];
   });
