@@ -51,6 +51,8 @@ def test_a_preset_says_where_it_is_from_and_what_each_open_host_is_for(preset):
 @pytest.mark.parametrize("name", AGENTS)
 def test_telemetry_is_off_unless_it_is_asked_for(name):
     assert not any(passes(policy_of(name), url) for url in own_tests(f"{name}-telemetry")["allow"])
+    hosts = [rule.label for rule in policy_of(f"{name}-telemetry").rules]
+    assert [host for host in hosts if passes(policy_of(name), f"{host}:443")] == []
 
 
 @pytest.mark.parametrize("left_out", ["github", "github-readonly"])
