@@ -19,6 +19,8 @@ from egressguard.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.policy.problems import PolicyError, Problem
 from egressguard.policy.text import quoted
 
+_MOST_REPEATED = 100_000
+
 
 @click.command()
 @click.argument("urls", nargs=-1, metavar="[URL]...")
@@ -76,6 +78,11 @@ def command(
         fail(
             f"the policy has no client {quoted(str(client))}. It has: {', '.join(policy.clients) or 'none'}."
         )
+    if effective and not client and len(policy.clients) > 1 and _shared_size(policy) > _MOST_REPEATED:
+        fail(
+            f"--effective would repeat over {_MOST_REPEATED:,} shared entries and paths for "
+            f"{len(policy.clients):,} clients. Choose one with --client NAME."
+        )
     warnings = lint(policy, data, str(path), now)
     failed = bool(policy.failed_tests) or (strict and bool(warnings))
 
@@ -100,6 +107,13 @@ def command(
         failed |= report_against(policy, log, as_json)
     failed |= explain_urls(policy, client or DEFAULT_CLIENT, urls, resolutions, as_json)
     sys.exit(FAILED_CHECK if failed else 0)
+
+
+def _shared_size(policy: Policy) -> int:
+    """The top level's entries and paths, once for each client."""
+    top = policy.top
+    entries = sum(1 + len(rule.paths or ()) + len(rule.addresses or ()) for rule in top.written)
+    return len(policy.clients) * (entries + len(top.deny) + len(top.treat_as_public))
 
 
 def _list_presets(as_json: bool) -> None:

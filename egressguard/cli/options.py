@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import click
 
 from egressguard.policy.problems import BadValue, PolicyError
+from egressguard.policy.text import quoted
 
 FAILED_CHECK = 1
 BAD_INPUT = 2
@@ -30,14 +31,33 @@ class Read(click.ParamType):  # type: ignore[type-arg,unused-ignore]
         return rv.replace(",", " ").split()
 
 
+class _ReadPath(Read):
+    def split_envvar_value(self, rv: str) -> list[str]:
+        """A variable holds one path, which may have spaces and commas."""
+        return [rv]
+
+
 def path_type(name: str = "FILE") -> Read:
-    return Read(name, lambda text: Path(text).expanduser().absolute())
+    return Read(name, _read_path)
+
+
+def _read_path(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
+def _last_policy(_ctx: click.Context, _param: click.Parameter, paths: tuple[Path, ...]) -> Path | None:
+    for ignored in dict.fromkeys(path for path in paths if path != paths[-1]):
+        message = f"only the last --policy is used, so {quoted(str(ignored), 200)} is ignored"
+        click.echo(f"egressguard: warning: {message}. Policies are not merged.", err=True)
+    return paths[-1] if paths else None
 
 
 policy_option = click.option(
     "--policy",
     "policy_path",
-    type=path_type(),
+    type=_ReadPath("FILE", _read_path),
+    multiple=True,
+    callback=_last_policy,
     envvar="EGRESSGUARD_POLICY",
     help="The policy file.  [default: egressguard/policy.yaml in your config folder]",
 )

@@ -85,6 +85,7 @@ def classify(address: Address) -> AddressClass:
     return outer if inner is None else max(outer, _look_up(inner), key=_DANGER.index)
 
 
+@lru_cache(maxsize=4096)
 def needs_exact_entry(address: Address) -> bool:
     """Whether a range is too blunt to unlock this address. 0.0.0.0 and :: reach loopback."""
     return classify(address) in _EXACT_ONLY or int(judged_as(address)) == 0

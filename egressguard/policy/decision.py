@@ -14,7 +14,7 @@ from egressguard.policy.addresses import (
 from egressguard.policy.hosts import Address, Host
 from egressguard.policy.model import Mode, Scope
 from egressguard.policy.overlaps import Group
-from egressguard.policy.paths import path_allowed
+from egressguard.policy.paths import RequestPath, path_allowed
 from egressguard.policy.reasons import Decision, Reason
 from egressguard.policy.rules import DenyRule, Rule
 
@@ -91,7 +91,8 @@ def judge_name(scope: Scope, request: Request, now: float, *, enforce: bool = Fa
     elif request.path is None:
         return Verdict(Decision.ALLOW, None, on_port[0], on_port)
     else:
-        objections = [_objection(rule, request) for rule in on_port]
+        request_path = RequestPath(request.path) if any(rule.paths for rule in on_port) else None
+        objections = [_objection(rule, request, request_path) for rule in on_port]
         if willing := [rule for rule, objection in zip(on_port, objections, strict=True) if not objection]:
             return Verdict(Decision.ALLOW, None, willing[0], willing)
         # The entry that came nearest explains the refusal best.
@@ -123,7 +124,7 @@ def _listed(groups: list[Group], host: Host) -> list[Rule]:
 
 
 def _denial(scope: Scope, host: Host, port: int) -> DenyRule | None:
-    if not scope.deny:
+    if not scope.denies:
         return None
     covering = scope.deny_index.covering(host)
     if not isinstance(host, str) and (inner := embedded(host)) is not None:
@@ -131,7 +132,7 @@ def _denial(scope: Scope, host: Host, port: int) -> DenyRule | None:
     return next((rule for rules in covering for rule in rules if not rule.ports or port in rule.ports), None)
 
 
-def _objection(rule: Rule, request: Request) -> Reason | None:
+def _objection(rule: Rule, request: Request, path: RequestPath | None) -> Reason | None:
     if not rule.decrypts:
         return None
     if rule.credential and not request.secure:
@@ -146,7 +147,7 @@ def _objection(rule: Rule, request: Request) -> Reason | None:
     if rule.filters_requests and request.has_body and request.method.upper() in _BODILESS_METHODS:
         return Reason.METHOD_NOT_ALLOWED
     if rule.paths is not None and (
-        not path_allowed(rule.paths, request.path or "") or request.header_names & PATH_OVERRIDES
+        path is None or not path_allowed(rule.paths, path) or request.header_names & PATH_OVERRIDES
     ):
         return Reason.PATH_NOT_ALLOWED
     if request.upgrade and not rule.websocket:
@@ -155,11 +156,10 @@ def _objection(rule: Rule, request: Request) -> Reason | None:
 
 
 def address_class(scope: Scope, address: Address, machine: Machine) -> AddressClass:
-    kind = classify(address)
-    if kind is AddressClass.PUBLIC:
-        return AddressClass.PRIVATE if judged_as(address) in machine.addresses else kind
-    inner = judged_as(address)
-    if inner in machine.addresses or needs_exact_entry(address):
+    kind, inner = classify(address), judged_as(address)
+    if inner in machine.addresses:
+        return AddressClass.PRIVATE if kind is AddressClass.PUBLIC else kind
+    if kind is AddressClass.PUBLIC or needs_exact_entry(address):
         return kind
     return AddressClass.PUBLIC if any(inner in network for network in scope.treat_as_public) else kind
 

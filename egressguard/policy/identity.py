@@ -1,13 +1,11 @@
 """Which client a caller is."""
 
 import hashlib
-import hmac
-from collections.abc import Iterable
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import combinations
 
 from egressguard.policy.hosts import Address
-from egressguard.policy.model import DEFAULT_CLIENT, Client, Policy
+from egressguard.policy.model import DEFAULT_CLIENT, Callers, Client, Policy
 from egressguard.policy.problems import Problem
 from egressguard.policy.reasons import Reason
 
@@ -24,24 +22,27 @@ def identify(policy: Policy, source: Source, token: bytes | None) -> str | Reaso
     """The client's name, or why the caller is refused."""
     if not policy.clients:
         return DEFAULT_CLIENT
-    clients = policy.clients.values()
+    callers = policy.callers
     if token:
-        digest = hashlib.sha256(token).digest()
-        holders = [c for c in clients if c.token_sha256 and hmac.compare_digest(c.token_sha256, digest)]
-        if holders and (not _has_sources(holders[0]) or _comes_from(holders[0], source)):
-            return holders[0].name
+        # The time of this look-up can tell something about a hash, but nothing about a token.
+        holder = callers.by_token.get(hashlib.sha256(token).digest())
+        if holder and (not _has_sources(holder) or _comes_from(holder, source)):
+            return holder.name
         return Reason.CLIENT_NOT_ALLOWED
-    at_source = [client for client in clients if _comes_from(client, source)]
-    matches = [client for client in at_source if client.token_sha256 is None]
-    if matches:
-        # One client by its listener and another by its range: we cannot tell which is meant.
-        return matches[0].name if len(at_source) == 1 else Reason.CLIENT_NOT_ALLOWED
+
+    sharing = [] if source.address is None else callers.by_address.covering(source.address)
+    if source.listener in callers.by_listener:
+        sharing.append(callers.by_listener[source.listener])
+    # Only clients with tokens may share a source, so the first speaks for the rest.
+    at_source = {clients[0].name: clients[0] for clients in sharing}
+    for client in at_source.values():
+        if client.token_sha256 is None:
+            # One client by its listener and another by its range: we cannot tell which is meant.
+            return client.name if len(at_source) == 1 else Reason.CLIENT_NOT_ALLOWED
     # A caller from a token client's own source must not become `default` by keeping its token back.
     if DEFAULT_CLIENT in policy.clients and not at_source:
         return DEFAULT_CLIENT
-    if any(client.token_sha256 for client in clients):
-        return Reason.AUTHENTICATION_REQUIRED
-    return Reason.CLIENT_NOT_ALLOWED
+    return Reason.AUTHENTICATION_REQUIRED if policy.has_tokens else Reason.CLIENT_NOT_ALLOWED
 
 
 def _has_sources(client: Client) -> bool:
@@ -54,24 +55,29 @@ def _comes_from(client: Client, source: Source) -> bool:
     return source.address is not None and any(source.address in network for network in client.networks)
 
 
-def clashes(clients: Iterable[Client]) -> list[Problem]:
+def clashes(clients: Collection[Client], callers: Callers) -> Iterator[Problem]:
     """Pairs of clients that one caller could match."""
-    problems = []
-    for first, second in combinations(clients, 2):
-        if first.token_sha256 and second.token_sha256:
-            shared = "a token" if first.token_sha256 == second.token_sha256 else None
-        elif first.listeners & second.listeners:
-            shared = "a listener"
-        else:
-            overlap = any(
-                one.version == other.version and one.overlaps(other)
-                for one in first.networks
-                for other in second.networks
-            )
-            shared = "an address" if overlap else None
-        if shared:
-            message = (
-                f"the clients {first.name} and {second.name} share {shared}, so one caller could match both"
-            )
-            problems.append(Problem(second.place, message, "Give each its own"))
-    return problems
+    position = {client.name: number for number, client in enumerate(clients)}
+    reported = set()
+    for client in clients:
+        for other, shared in _rivals(client, callers):
+            first, second = sorted((client, other), key=lambda each: position[each.name])
+            if (first.name, second.name) not in reported:
+                reported.add((first.name, second.name))
+                pair = f"the clients {first.name} and {second.name}"
+                message = f"{pair} share {shared}, so one caller could match both"
+                yield Problem(second.place, message, "Give each its own")
+
+
+def _rivals(client: Client, callers: Callers) -> Iterator[tuple[Client, str]]:
+    if client.token_sha256 and (holder := callers.by_token[client.token_sha256]) is not client:
+        yield holder, "a token"
+    sharing = [(callers.by_listener[listener], "a listener") for listener in sorted(client.listeners)]
+    for network in client.networks:
+        for same in (callers.by_network[network], *callers.by_address.wider_than(network)):
+            sharing.append((same, "an address"))
+    for same, shared in sharing:
+        # If there is a rival, one is among the first two: those without a token come first.
+        for other in same[:2]:
+            if other is not client and not (client.token_sha256 and other.token_sha256):
+                yield other, shared

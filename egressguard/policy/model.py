@@ -1,5 +1,6 @@
 """A whole policy, ready to decide."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
@@ -7,10 +8,10 @@ from enum import StrEnum
 from egressguard.policy.addresses import Network
 from egressguard.policy.hosts import Hostname
 from egressguard.policy.index import HostIndex
-from egressguard.policy.overlaps import Group, combine
+from egressguard.policy.overlaps import Group, Groups
 from egressguard.policy.patterns import Pattern, Wildcard
-from egressguard.policy.problems import Place, Problem
-from egressguard.policy.rules import DenyRule, Rule
+from egressguard.policy.problems import Findings, Place, Problem
+from egressguard.policy.rules import DenyRule, Origin, Rule
 
 DEFAULT_CLIENT = "default"
 
@@ -21,34 +22,70 @@ class Mode(StrEnum):
 
 
 class Scope:
-    """All that applies to one client."""
+    """All that applies to one client.
+
+    A client's scope holds only what the client adds, and refers to the `shared` top level for the rest.
+    So `written`, `allow` and `deny` build their lists anew: to visit every client, use what each adds.
+    """
 
     def __init__(
         self,
         mode: Mode,
         allow: Iterable[Rule],
         deny: Iterable[DenyRule],
-        treat_as_public: Iterable[Network],
-        problems: list[Problem],
+        treat_as_public: tuple[Network, ...],
+        findings: Findings,
+        shared: "Scope | None" = None,
     ) -> None:
         self.mode = mode
-        # As written, with any entries that others replace or repeat.
-        self.written = tuple(allow)
-        self.groups: Mapping[Pattern, Group] = combine(self.written, problems)
-        self.deny = tuple(deny)
-        self.treat_as_public = tuple(treat_as_public)
-        self.allow_index = HostIndex(self.groups)
-        denied: dict[Pattern, list[DenyRule]] = {}
-        for rule in self.deny:
-            denied.setdefault(rule.pattern, []).append(rule)
+        self.treat_as_public = treat_as_public
+        self.shared = shared
+        self.own_allow = tuple(allow)
+        self.own_deny = tuple(deny)
+        self.own_groups: Groups = Groups(self.own_allow, findings, shared.own_groups if shared else None)
+        self.allow_index = self.own_groups.index
+        self.denies: bool = bool(self.own_deny or (shared and shared.denies))
+        self._denied: dict[Pattern, list[DenyRule]] = {}
+        for rule in self.own_deny:
+            self._denied.setdefault(rule.pattern, []).append(rule)
             if isinstance(rule.pattern, Hostname):
-                denied.setdefault(Wildcard(f"*.{rule.pattern}"), []).append(rule)
-        self.deny_index = HostIndex(denied)
+                self._denied.setdefault(Wildcard(f"*.{rule.pattern}"), []).append(rule)
+        if shared:
+            for pattern, own in self._denied.items():
+                own[:0] = shared._denied.get(pattern, ())
+                findings.count_comparisons(sum(1 + len(rule.ports or ()) // 4 for rule in own), own[-1].place)
+        self.deny_index: HostIndex[list[DenyRule]] = HostIndex(
+            self._denied, shared.deny_index if shared else None
+        )
+
+    @property
+    def groups(self) -> Mapping[Pattern, Group]:
+        own = self.own_groups.by_pattern
+        return ChainMap(own, self.shared.own_groups.by_pattern) if self.shared else own
+
+    @property
+    def written(self) -> tuple[Rule, ...]:
+        """The presets' entries, then the others as written, with any that others replace or repeat."""
+        if not self.shared:
+            return self.own_allow
+        rules = self.shared.own_allow + self.own_allow
+        return tuple(sorted(rules, key=lambda rule: rule.origin is not Origin.PRESET))
 
     @property
     def allow(self) -> list[Rule]:
         """The entries in force."""
-        return [rule for group in self.groups.values() for rule in group.rules]
+        groups = self.groups
+        patterns = dict.fromkeys(rule.pattern for rule in self.written)
+        return [rule for pattern in patterns for rule in groups[pattern].rules]
+
+    @property
+    def own_in_force(self) -> list[Rule]:
+        """The entries in force for the patterns that this scope adds or changes."""
+        return [rule for group in self.own_groups.by_pattern.values() for rule in group.rules]
+
+    @property
+    def deny(self) -> tuple[DenyRule, ...]:
+        return self.shared.own_deny + self.own_deny if self.shared else self.own_deny
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,11 +98,29 @@ class Client:
     token_sha256: bytes | None = None
 
 
+class Callers:
+    """The clients, by what a caller is known by. Under each source, those without a token come first."""
+
+    def __init__(self, clients: Iterable[Client]) -> None:
+        self.by_token: dict[bytes, Client] = {}
+        self.by_listener: dict[str, list[Client]] = {}
+        self.by_network: dict[Pattern, list[Client]] = {}
+        for client in sorted(clients, key=lambda client: client.token_sha256 is not None):
+            if client.token_sha256:
+                self.by_token.setdefault(client.token_sha256, client)
+            for listener in client.listeners:
+                self.by_listener.setdefault(listener, []).append(client)
+            for network in set(client.networks):
+                self.by_network.setdefault(network, []).append(client)
+        self.by_address = HostIndex(self.by_network)
+
+
 @dataclass(frozen=True, slots=True)
 class Policy:
     top: Scope
     # Empty when the file has no `clients`: then every caller is `default`.
     clients: Mapping[str, Client]
+    callers: Callers
     presets: tuple[str, ...]
     sha256: str
     # The rules in force for any client, and facts about them that the guard needs at once.
@@ -79,6 +134,16 @@ class Policy:
     @property
     def mode(self) -> Mode:
         return self.top.mode
+
+    @property
+    def has_tokens(self) -> bool:
+        """Whether some client is known by a token."""
+        return bool(self.callers.by_token)
+
+    @property
+    def scopes(self) -> list[Scope]:
+        """The top level's scope, then that of each client that adds to it."""
+        return list(dict.fromkeys([self.top, *(client.scope for client in self.clients.values())]))
 
     def scope(self, client: str = DEFAULT_CLIENT) -> Scope:
         """Raises KeyError for an undeclared client, except `default`, which then means the top level."""

@@ -1,12 +1,13 @@
 """Entries that cover the same host. A restriction is never loosened unless an entry says `override`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
-from egressguard.policy.index import HostIndex
+from egressguard.policy.index import HostIndex, SortedPatterns
 from egressguard.policy.patterns import Pattern
-from egressguard.policy.problems import Problem
+from egressguard.policy.problems import Findings, Problem
 from egressguard.policy.rules import Origin, Rule
 
 
@@ -18,24 +19,45 @@ class Group(NamedTuple):
     closed: bool
 
 
-def combine(rules: Iterable[Rule], problems: list[Problem]) -> dict[Pattern, Group]:
-    by_pattern: dict[Pattern, list[Rule]] = {}
-    for rule in rules:
-        by_pattern.setdefault(rule.pattern, []).append(rule)
-    groups = {pattern: _group(same_host, problems) for pattern, same_host in by_pattern.items()}
-    closed = {pattern: group for pattern, group in groups.items() if group.closed}
-    if closed:
-        index = HostIndex(closed)
-        for pattern, group in list(groups.items()):
-            if wider := index.wider_than(pattern):
-                if kept := _check_under(group, wider, problems):
-                    groups[pattern] = Group(kept, group.closed)
-                else:
-                    del groups[pattern]
-    return groups
+class Groups:
+    """Entries, combined by pattern. A client's are combined only with the `shared` ones that they touch."""
+
+    def __init__(self, rules: Iterable[Rule], findings: Findings, shared: "Groups | None" = None) -> None:
+        self.written: dict[Pattern, list[Rule]] = {}
+        for rule in rules:
+            self.written.setdefault(rule.pattern, []).append(rule)
+        if shared:
+            self._take_in(shared, findings)
+        # A group is empty if a wider restriction replaces all its entries.
+        self.by_pattern = {pattern: _group(same, findings) for pattern, same in self.written.items()}
+        closed = {pattern: group for pattern, group in self.by_pattern.items() if group.closed}
+        self._closed: HostIndex[Group] = HostIndex(closed, shared._closed if shared else None)
+        if closed or shared:
+            for pattern, group in self.by_pattern.items():
+                if wider := self._closed.wider_than(pattern):
+                    self.by_pattern[pattern] = Group(_check_under(group, wider, findings), group.closed)
+        self.index: HostIndex[Group] = HostIndex(self.by_pattern, shared.index if shared else None)
+
+    def _take_in(self, shared: "Groups", findings: Findings) -> None:
+        """Adds the shared entries for our patterns, and those under a restricted wildcard or range."""
+        for pattern, own in list(self.written.items()):
+            touched = [pattern]
+            if any(rule.restricted for rule in (*own, *shared.written.get(pattern, ()))):
+                touched += shared._sorted.under(pattern)
+                findings.count_comparisons(len(touched), own[0].place)
+            for each in touched:
+                self.written.setdefault(each, [])
+        for pattern, own in self.written.items():
+            own[:0] = shared.written.get(pattern, ())
+            work = sum(4 + (len(rule.ports) + len(rule.addresses or ())) // 4 for rule in own)
+            findings.count_comparisons(work, own[-1].place)
+
+    @cached_property
+    def _sorted(self) -> SortedPatterns:
+        return SortedPatterns(self.written)
 
 
-def _group(rules: list[Rule], problems: list[Problem]) -> Group:
+def _group(rules: list[Rule], findings: Findings) -> Group:
     if len(rules) == 1:
         return Group((rules[0],), rules[0].restricted)
     # Among equals the rule that grants more goes first, as one rule carries a whole connection.
@@ -44,14 +66,12 @@ def _group(rules: list[Rule], problems: list[Problem]) -> Group:
     if not restricted:
         return Group(tuple(sorted(rules, key=lambda rule: (not rule.inspect, not rule.raw_tcp))), False)
 
-    for rule in rules:
-        if not rule.override:
-            _check_beside(rule, restricted, problems)
+    _check_beside(rules, restricted, findings)
     users = [rule for rule in restricted if rule.origin > Origin.PRESET]
     # A preset must not widen what the user narrowed.
     if any(not rule.override for rule in users):
         restricted = users
-    _check_agreement([rule for rule in restricted if not rule.override], problems)
+    _check_agreement([rule for rule in restricted if not rule.override], findings)
     overrides = [rule for rule in rules[: _position(restricted[0], rules)] if rule.override]
     return Group((*overrides, *restricted), True)
 
@@ -60,43 +80,60 @@ def _position(wanted: Rule, rules: list[Rule]) -> int:
     return next(position for position, rule in enumerate(rules) if rule is wanted)
 
 
-def _check_beside(rule: Rule, restricted: list[Rule], problems: list[Problem]) -> None:
-    """`rule` against the restricted rules of its own pattern."""
-    if rule.restricted:
-        earlier = [other for other in restricted if other.origin < rule.origin]
-        nearest = [other for other in earlier if other.origin == earlier[0].origin]
-        if nearest and not any(grants_no_more(rule, other) for other in nearest):
-            problems.append(_loosens(rule, nearest[0]))
-    elif rule.origin == Origin.PRESET:
-        if restricted[0].origin == Origin.PRESET:
-            problems.append(_loosens(rule, restricted[0]))
-    elif not any(other.override and other.origin > rule.origin for other in restricted):
-        problems.append(_loosens(rule, restricted[0]))
+def _check_beside(rules: list[Rule], restricted: list[Rule], findings: Findings) -> None:
+    """The rules of one pattern against those of them that are restricted. The latest origin comes first."""
+    by_origin: dict[Origin, list[Rule]] = {}
+    for rule in restricted:
+        by_origin.setdefault(rule.origin, []).append(rule)
+    overridden_at = max((rule.origin for rule in restricted if rule.override), default=Origin.PRESET)
+    for rule in rules:
+        if rule.override:
+            continue
+        if rule.restricted:
+            nearest = next((same for origin, same in by_origin.items() if origin < rule.origin), None)
+            if nearest:
+                _check_within(rule, nearest, findings)
+        elif rule.origin == Origin.PRESET:
+            if restricted[0].origin == Origin.PRESET:
+                findings.add(_loosens(rule, restricted[0]))
+        elif overridden_at <= rule.origin:
+            findings.add(_loosens(rule, restricted[0]))
 
 
-def _check_agreement(rules: list[Rule], problems: list[Problem]) -> None:
+def _check_within(rule: Rule, limits: Sequence[Rule], findings: Findings) -> None:
+    work = 1 + (len(rule.ports) + len(rule.addresses or ())) // 4
+    work += sum(path.text.count("/") for path in rule.paths or ()) // 2
+    for limit in limits:
+        findings.count_comparisons(work, rule.place)
+        if grants_no_more(rule, limit):
+            return
+    findings.add(_loosens(rule, limits[0]))
+
+
+def _check_agreement(rules: list[Rule], findings: Findings) -> None:
     rules = list(dict.fromkeys(rules))
     for rule in rules[1:]:
         first = rules[0]
         if any(each.methods is None and each.paths is None for each in (first, rule)):
             message = f"{rule.label} is also restricted at {first.place}, and one has no methods or paths"
-            problems.append(Problem(rule.place, message, "Merge them, or give each `methods` or `paths`"))
+            findings.add(Problem(rule.place, message, "Merge them, or give each `methods` or `paths`"))
         elif replace(rule, methods=first.methods, paths=first.paths, inspect=first.inspect) != first:
             message = f"{rule.label} disagrees with its entry at {first.place}"
             mend = "Entries for one restricted host may differ only in `methods`, `paths` and `note`"
-            problems.append(Problem(rule.place, message, mend))
+            findings.add(Problem(rule.place, message, mend))
 
 
-def _check_under(group: Group, wider: list[Group], problems: list[Problem]) -> tuple[Rule, ...]:
+def _check_under(group: Group, wider: list[Group], findings: Findings) -> tuple[Rule, ...]:
     """The rules of `group` that stay, given the restricted wildcards or ranges over it."""
+    findings.count_comparisons(sum(len(each.rules) for each in wider) // 4, group.rules[0].place)
     limits = [rule for rule in wider[0].rules if rule.restricted]
     users = any(rule.origin > Origin.PRESET for each in wider for rule in each.rules if rule.restricted)
     kept = []
     for rule in group.rules:
         if rule.origin == Origin.PRESET and not rule.restricted and users:
             continue
-        if not rule.override and not any(grants_no_more(rule, limit) for limit in limits):
-            problems.append(_loosens(rule, limits[0]))
+        if not rule.override:
+            _check_within(rule, limits, findings)
         kept.append(rule)
     return tuple(kept)
 
@@ -105,9 +142,7 @@ def grants_no_more(rule: Rule, limit: Rule) -> bool:
     """Whether `limit` surely allows all that `rule` does, for a host that both match."""
     if limit.methods is not None and (rule.methods is None or not rule.methods <= limit.methods):
         return False
-    if limit.paths is not None and (
-        rule.paths is None or not all(any(wide.contains(path) for wide in limit.paths) for path in rule.paths)
-    ):
+    if limit.paths is not None and (rule.paths is None or not all(map(limit.paths.covers, rule.paths))):
         return False
     # Another pattern has a meter of its own, which would add to the budget.
     if limit.upload_limit and (rule.upload_limit != limit.upload_limit or rule.pattern != limit.pattern):
@@ -128,6 +163,12 @@ def _loosens(rule: Rule, limit: Rule) -> Problem:
         Origin.PRESET: "Drop the preset, or write your own restricted entry for this host",
         Origin.FLAG: "To mean that, add the entry to the policy file with `override: true`",
     }.get(rule.origin, "Remove it, restrict it as much, or say `override: true` to mean that")
-    return Problem(
-        rule.place, f"{rule.label} would loosen the restricted entry {limit.label} at {limit.place}", mend
-    )
+    loose, strict = rule.label, limit.label
+    if not rule.ports <= limit.ports:
+        loose, strict = f"{loose} on {_ports(rule)}", f"{strict} on {_ports(limit)}"
+    return Problem(rule.place, f"{loose} would loosen the restricted entry {strict} at {limit.place}", mend)
+
+
+def _ports(rule: Rule) -> str:
+    listed = ", ".join(map(str, sorted(rule.ports)[:8]))
+    return f"port {listed}" if len(rule.ports) == 1 else f"ports {listed}{', ...' * (len(rule.ports) > 8)}"

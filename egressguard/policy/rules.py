@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from egressguard.policy.addresses import Network
-from egressguard.policy.paths import PathPattern
+from egressguard.policy.paths import PathSet
 from egressguard.policy.patterns import Pattern, show
 from egressguard.policy.problems import Place
 
@@ -51,7 +51,7 @@ class Rule:
     addresses: tuple[Network, ...] | None = None
     expires: float | None = None
     methods: frozenset[str] | None = None
-    paths: tuple[PathPattern, ...] | None = None
+    paths: PathSet | None = None
     websocket: bool = False
     inspect: bool = False
     credential: Credential | None = None

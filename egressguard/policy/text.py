@@ -1,5 +1,8 @@
 """Making untrusted text safe to show."""
 
+# Stands in a message for text that may be a secret.
+MASKED = "'***'"
+
 
 def printable(text: str) -> str:
     """Escape whatever a terminal would act on or hide: controls, direction overrides, odd spaces."""

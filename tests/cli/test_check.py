@@ -230,3 +230,16 @@ def test_it_reads_the_config_folder_and_loads_nothing_heavy(tmp_path):
     assert (done.returncode, [line.split()[0] for line in done.stdout.splitlines()]) == (1, ["allow", "deny"])
     modules = set(done.stderr.split())
     assert "egressguard.cli.check" in modules and not modules & {"mitmproxy", "publicsuffixlist"}
+
+
+def test_a_second_policy_flag_wins_with_a_warning(check, tmp_path):
+    (tmp_path / "other.yaml").write_text("allow: [other.test]")
+    result = check("--policy", tmp_path / "other.yaml", "https://other.test")
+    assert result.exit_code == 0 and "p.yaml' is ignored" in result.stderr
+    assert "ignored" not in check("--policy", tmp_path / "p.yaml").stderr
+
+
+def test_the_policy_variable_may_hold_spaces_and_commas(tmp_path):
+    (tmp_path / "a, b.yaml").write_text("allow: []")
+    result = CliRunner().invoke(command, env={"EGRESSGUARD_POLICY": str(tmp_path / "a, b.yaml")})
+    assert (result.exit_code, result.stderr) == (0, "")

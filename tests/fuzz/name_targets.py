@@ -9,10 +9,10 @@ from ipaddress import IPv4Address
 from urllib.parse import unquote
 
 from egressguard.policy.hosts import authority, read_authority, read_host
-from egressguard.policy.paths import path_allowed, read_path_pattern
+from egressguard.policy.paths import PathSet, RequestPath, path_allowed, read_path_pattern
 from egressguard.policy.problems import BadValue
 
-_PATTERNS = [read_path_pattern("/acme/**")]
+_PATTERNS = PathSet([read_path_pattern("/acme/**")])
 
 
 def _inet_aton(text):
@@ -48,7 +48,7 @@ def _as_servers_route_it(path):
 
 def path(data):
     text = data.decode(errors="backslashreplace")
-    if path_allowed(_PATTERNS, text):
+    if path_allowed(_PATTERNS, RequestPath(text)):
         for routed in _as_servers_route_it(text):
             assert f"{routed}/".startswith("/acme/"), f"a server would route it to {routed}"
     try:
@@ -56,5 +56,5 @@ def path(data):
     except BadValue as error:
         assert str(error).isprintable()
     else:
-        assert pattern.contains(pattern)
-        assert not path_allowed([pattern], f"{text}/../x")
+        assert PathSet([pattern]).covers(pattern)
+        assert not path_allowed(PathSet([pattern]), RequestPath(f"{text}/../x"))

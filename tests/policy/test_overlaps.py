@@ -177,3 +177,8 @@ def test_no_combination_loosens_a_restricted_entry_without_override():
                         (host, port, method, path, now),
                     )
     assert checked > 3000
+
+
+def test_an_entry_that_loosens_by_its_port_is_told_so(errors):
+    [error] = errors("allow: [{host: a.test, methods: GET}, {host: a.test, ports: 22, protocol: tcp}]")
+    assert "a.test on port 22 would loosen the restricted entry a.test on ports 80, 443 at" in error

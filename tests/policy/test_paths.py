@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from egressguard.policy.paths import path_allowed, read_path_pattern
+from egressguard.policy.paths import PathSet, RequestPath, path_allowed, read_path_pattern
 
 
 def allowed(pattern, path):
-    return path_allowed([read_path_pattern(pattern)], path)
+    return path_allowed(PathSet(map(read_path_pattern, pattern.split())), RequestPath(path))
 
 
 @pytest.mark.parametrize(
@@ -47,6 +47,39 @@ def test_patterns(pattern, passing, refused):
 def test_many_stars_do_not_take_exponential_time():
     assert not allowed("/**/a" * 12 + "/b", "/a" * 2000)
     assert not allowed("/" + "*a" * 12 + "b", "/" + "a" * 4000)
+
+
+def test_a_long_path_with_many_readings_is_still_judged():
+    patterns = " ".join(
+        f"/**/*.{kind}" for kind in ["zip", "gz", "xz", "bz2", "tgz", "jar", "egg", "deb", "rpm", "whl"]
+    )
+    path = "/x;y/%2541/b\\c" + "/a" * 4000
+    assert allowed(patterns, f"{path}/z.whl") and not allowed(patterns, f"{path}/z.exe")
+
+
+@pytest.mark.parametrize("pattern", ["/pkg{}/**", "/**/pkg{}-*.whl", "/*/**/pkg{}*"])
+def test_an_ordinary_path_passes_however_long_the_list(pattern):
+    patterns = " ".join(pattern.format(number) for number in range(1000, 6000))
+    assert allowed(patterns, "/pkg5999/a/pkg5999-1.0.whl") and not allowed(patterns, "/pkg7/a/pkg7-1.0.whl")
+
+
+def test_a_path_that_takes_too_many_steps_is_refused():
+    pattern = "/**" + "/a" * 100 + "/b/**"
+    assert allowed(pattern, "/a" * 110 + "/b") and not allowed(pattern, "/a" * 4000 + "/b")
+
+
+GLOBS = ["**", "*", "a", "b", "a*", "*a", "a*a", "*-a-*", "a-*b*"]
+
+
+@settings(max_examples=500)
+@given(
+    st.lists(st.sampled_from(GLOBS), min_size=1, max_size=5),
+    st.lists(st.sampled_from(["a", "b", "aa", "ab", "a-b", "b-a-b"]), min_size=1, max_size=5),
+)
+def test_matching_agrees_with_a_regular_expression(pattern, path):
+    pieces = ("(/[^/]*)*" if each == "**" else "/" + each.replace("*", "[^/]*") for each in pattern)
+    text = "/" + "/".join(path)
+    assert allowed("/" + "/".join(pattern), text) == bool(re.fullmatch("".join(pieces), text))
 
 
 # What servers do to a path, written independently of the product.

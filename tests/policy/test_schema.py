@@ -211,3 +211,21 @@ def test_no_file_gives_a_traceback(data):
         assert len(read_policy(data, "policy.yaml").sha256) == 64
     except PolicyError as error:
         assert error.problems and str(error).replace("\n", "").isprintable()
+
+
+RELEASED = """
+presets: [open]
+allow: [a.test, {host: b.test, paths: ["/x/**"], credential: {from_env: KEY}}, 10.0.0.0/24]
+deny: [c.test]
+treat_as_public: [198.18.0.0/15]
+clients:
+  one: {from: [10.1.0.0/24, "listener:x"], allow: [{host: "*.code.test", methods: GET}], deny: ["a.test:80"]}
+  two: {token_sha256: 4104d36f8da2c254349f85836793ebe029e0c957063a34c91c2e9203187b5631, mode: report}
+  default: {}
+"""
+
+
+def test_a_policy_keeps_the_hash_that_released_logs_name(load):
+    policy = load(RELEASED)
+    assert policy.sha256 == "812e1c3af0d42cc62d2913f22d768d94965bfbe5d3032b10acf74df588babd1d"
+    assert policy.has_tokens

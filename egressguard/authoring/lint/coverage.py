@@ -28,10 +28,11 @@ def groups_over(scope: Scope, pattern: Pattern) -> Iterator[Group]:
 class Denials:
     """A scope's `deny` entries, by pattern and port."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, shared: "Denials | None" = None) -> None:
         self._scope = scope
         # For each list in the scope's index, the first entry for each port. None stands for every port.
-        self._tables: dict[int, dict[int | None, DenyRule]] = {}
+        # Clients share most lists with the top level, and so share these tables.
+        self._tables: dict[int, dict[int | None, DenyRule]] = shared._tables if shared else {}
 
     def by_port(
         self, pattern: Pattern, ports: Collection[int | None], besides: DenyRule | None = None
@@ -56,7 +57,7 @@ class Denials:
 
     def _over(self, pattern: Pattern) -> list[list[DenyRule]]:
         index = self._scope.deny_index
-        if not self._scope.deny:
+        if not self._scope.denies:
             return []
         if isinstance(pattern, str):
             # As a name, "*.example.org" is matched by just those patterns that match all below example.org.

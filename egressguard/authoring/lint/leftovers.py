@@ -1,6 +1,7 @@
 """Entries that do nothing: expired, repeated, or shadowed by others."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from egressguard.authoring.editing.spelling import time_text
 from egressguard.authoring.lint.coverage import Denials, ending, groups_over
@@ -11,15 +12,16 @@ from egressguard.policy.rules import DenyRule, Origin, Rule
 
 # The longest-lived plain entry for each kind of access. With these tables, thousands of entries for one
 # host are not compared pair by pair.
-type _Grants = dict[tuple[object, ...], Rule]
+type Grants = dict[tuple[object, ...], Rule]
 
 
-def idle_entries(scope: Scope, denials: Denials, origin: Origin, now: float) -> Iterator[Problem]:
+def idle_entries(
+    scope: Scope, denials: Denials, grants: dict[int, Grants], origin: Origin, now: float
+) -> Iterator[Problem]:
     """Of the entries from `origin`, each that could go without changing a decision."""
-    in_force = {id(rule) for rule in scope.allow}
+    in_force = {id(rule) for rule in scope.own_in_force}
     first: dict[Rule, Rule] = {}
-    grants: dict[int, _Grants] = {}
-    for rule in scope.written:
+    for rule in chain.from_iterable(scope.own_groups.written.values()):
         original = first.setdefault(rule, rule)
         if rule.origin != origin:
             continue
@@ -39,7 +41,7 @@ def idle_entries(scope: Scope, denials: Denials, origin: Origin, now: float) -> 
             yield Problem(rule.place, message, "Remove it, or narrow the other")
 
 
-def _covered(scope: Scope, rule: Rule, tables: dict[int, _Grants]) -> Rule | None:
+def _covered(scope: Scope, rule: Rule, tables: dict[int, Grants]) -> Rule | None:
     if rule.restricted or rule.inspect or rule.override:
         return None
     cover: dict[int, Rule] = {}
@@ -55,8 +57,8 @@ def _covered(scope: Scope, rule: Rule, tables: dict[int, _Grants]) -> Rule | Non
     return cover[min(cover)] if len(cover) == len(rule.ports) else None
 
 
-def _grants(group: Group) -> _Grants:
-    table: _Grants = {}
+def _grants(group: Group) -> Grants:
+    table: Grants = {}
     for rule in sorted(group.rules, key=lambda rule: (-ending(rule), -len(rule.ports), not rule.raw_tcp)):
         if not rule.restricted and not rule.inspect:
             for port in rule.ports:

@@ -8,7 +8,7 @@ from egressguard.authoring.lint import services
 from egressguard.authoring.lint.coverage import Denials, ending
 from egressguard.policy.addresses import AddressClass, Network, classify
 from egressguard.policy.hosts import Hostname
-from egressguard.policy.model import Scope
+from egressguard.policy.model import Policy, Scope
 from egressguard.policy.patterns import Pattern, Wildcard, show
 from egressguard.policy.problems import Problem
 from egressguard.policy.rules import Origin, Rule
@@ -17,6 +17,8 @@ from egressguard.policy.rules import Origin, Rule
 _BROAD = {4: 16, 6: 48}
 _RESOLVERS = [ip_network(text) for text in services.RESOLVER_ADDRESSES.split()]
 _REGIONAL_S3 = re.compile(r"s3[.-](?:dualstack\.)?[a-z0-9-]+\.amazonaws\.com")
+# Of the shared entries that undo one client's restriction, so many are named.
+_MOST_SHARED_SIBLINGS = 10
 _WAY_OUT = "Remove it, or restrict it with `methods` and `paths`"
 
 
@@ -63,29 +65,55 @@ def _service(denials: Denials, rule: Rule) -> str | None:
     return None
 
 
-def undone_restrictions(scope: Scope, denials: Denials, now: float) -> Iterator[Problem]:
+class Sites:
     """Hosts of one site tend to share accounts and servers, so what one refuses another may take."""
-    named = [rule for rule in scope.allow if isinstance(rule.pattern, str) and now < ending(rule)]
-    limits: dict[str, Rule] = {}
-    # Where both a preset and the user restrict a site, the user's entry is the one to name.
-    for rule in sorted((rule for rule in named if rule.restricted), key=lambda rule: -rule.origin):
-        limits.setdefault(_site(rule), rule)
-    for rule in named if limits else ():
-        if rule.restricted or (rule.override and rule.origin != Origin.PRESET):
-            continue
-        limit = limits.get(_site(rule))
-        if limit is None or limit.origin == rule.origin == Origin.PRESET:
-            continue
-        if rule.origin == Origin.PRESET:
-            message = f"the restriction on {limit.label} may be undone by its unrestricted sibling"
-            mend = "Write a restricted entry for that host too, or deny it"
-            problem = Problem(limit.place, f"{message} {rule.label} at {rule.place}", mend)
-        else:
-            message = f"{rule.label} is unrestricted, and may undo the restriction on its sibling"
-            mend = "Restrict it too, or say `override: true` to mean that"
-            problem = Problem(rule.place, f"{message} {limit.label} at {limit.place}", mend)
-        if not denials.of_all(rule.pattern, rule.ports):
-            yield problem
+
+    def __init__(self, policy: Policy, now: float) -> None:
+        self._now = now
+        self._restricts = any(rule.restricted for rule in policy.rules)
+        self._shared_limits, self._shared_open = self._by_site(policy.top)
+
+    def undone_restrictions(self, scope: Scope, denials: Denials) -> Iterator[Problem]:
+        limits, unrestricted = self._by_site(scope) if scope.shared else ({}, self._shared_open)
+        for site in dict.fromkeys([*limits, *unrestricted]):
+            candidates = [each[site] for each in (self._shared_limits, limits) if site in each]
+            if not candidates:
+                continue
+            limit = max(candidates, key=lambda rule: rule.origin)
+            siblings = unrestricted.get(site, [])
+            if limit is not self._shared_limits.get(site):
+                shared = self._shared_open.get(site, [])[:_MOST_SHARED_SIBLINGS]
+                siblings = siblings + [
+                    rule for rule in shared if rule.pattern not in scope.own_groups.written
+                ]
+            for rule in siblings:
+                both_presets = limit.origin == rule.origin == Origin.PRESET
+                if not both_presets and not denials.of_all(rule.pattern, rule.ports):
+                    yield _undone(limit, rule)
+
+    def _by_site(self, scope: Scope) -> tuple[dict[str, Rule], dict[str, list[Rule]]]:
+        """Of what the scope adds: each site's restricted entry, and its unrestricted ones."""
+        limits: dict[str, Rule] = {}
+        unrestricted: dict[str, list[Rule]] = {}
+        # Where both a preset and the user restrict a site, the user's entry is the one to name.
+        for rule in sorted(scope.own_in_force, key=lambda rule: -rule.origin) if self._restricts else ():
+            if not isinstance(rule.pattern, str) or ending(rule) <= self._now:
+                continue
+            if rule.restricted:
+                limits.setdefault(_site(rule), rule)
+            elif not rule.override or rule.origin == Origin.PRESET:
+                unrestricted.setdefault(_site(rule), []).append(rule)
+        return limits, unrestricted
+
+
+def _undone(limit: Rule, rule: Rule) -> Problem:
+    if rule.origin == Origin.PRESET:
+        message = f"the restriction on {limit.label} may be undone by its unrestricted sibling"
+        mend = "Write a restricted entry for that host too, or deny it"
+        return Problem(limit.place, f"{message} {rule.label} at {rule.place}", mend)
+    message = f"{rule.label} is unrestricted, and may undo the restriction on its sibling"
+    mend = "Restrict it too, or say `override: true` to mean that"
+    return Problem(rule.place, f"{message} {limit.label} at {limit.place}", mend)
 
 
 def _site(rule: Rule) -> str:

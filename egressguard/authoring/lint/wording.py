@@ -19,7 +19,7 @@ _FAKE_ADDRESSES = IPv4Network("198.18.0.0/15")
 def wording(policy: Policy, data: bytes, file: str) -> Iterator[Problem]:
     if not _worth_reading(policy):
         return
-    reader = Reader(file, [])
+    reader = Reader(file)
     top = _fields(reader, parse(data, file))
     clients = reader.mapping(top["clients"], "", None).values() if "clients" in top else ()
     for section in (top, *(_fields(reader, client) for client in clients)):

@@ -133,7 +133,7 @@ def _uv_table(table: dict[str, Any]) -> Iterator[tuple[object, bool]]:
 
 def conda(survey: Survey) -> None:
     for path in survey.project_files("environment.y*ml", ".condarc"):
-        reader = Reader(str(path), [])
+        reader = Reader(str(path))
         try:
             settings = reader.mapping(parse((survey.read(path) or "{}").encode(), reader.file), "", None)
         except PolicyError:

@@ -5,6 +5,7 @@ keep only the last of two equal keys.
 """
 
 import codecs
+import json
 import re
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -12,21 +13,17 @@ from typing import Any, NoReturn
 import yaml
 
 from egressguard.policy.problems import Place, PolicyError, Problem
-from egressguard.policy.text import printable, quoted
+from egressguard.policy.text import MASKED, printable, quoted
 
 LARGEST_FILE = 8 * 1024 * 1024
 MOST_ENTRIES = 200_000
 DEEPEST = 16
-_MOST_NODES = 16 * MOST_ENTRIES
+_MOST_VALUES = 1_500_000
+_MOST_ALIASED_VALUES = 500_000
+# A long text counts as one value for each so many characters.
+_VALUE_LENGTH = 64
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 _LINE_END = re.compile(r"\r\n?")
 # YAML ends a line at these and most editors do not, so an entry could hide in what looks like a comment.
 _UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
@@ -49,20 +46,20 @@ class Pairs(tuple[tuple[Node, Node], ...]):
 
 
 def mark_and_encoding(data: bytes) -> tuple[bytes, str]:
-    """The byte order mark, which may be empty, and the encoding of what follows it."""
-    unmarked = "utf-8" if data[:2].count(0) != 1 else "utf-16-le" if data[0] else "utf-16-be"
-    return next((each for each in _BYTE_ORDER_MARKS if data.startswith(each[0])), (b"", unmarked))
+    """For writing a file back: the bytes to put first, and the encoding of the rest."""
+    # Python's "utf-16" would write this machine's byte order.
+    if data.startswith(codecs.BOM_UTF16_BE):
+        return codecs.BOM_UTF16_BE, "utf-16-be"
+    return b"", json.detect_encoding(data)
 
 
 def decode(data: bytes, file: str) -> str:
     if len(data) > LARGEST_FILE:
         raise PolicyError([Problem(Place(file), "the file is larger than 8 MiB", "Use wildcards or ranges")])
-    mark, encoding = mark_and_encoding(data)
-    data = data[len(mark) :]
     try:
-        return _LINE_END.sub("\n", data.decode(encoding))
+        return _LINE_END.sub("\n", data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
-        place = Place(file, data[: error.start].count(b"\n") + 1)
+        place = Place(file, error.object[: error.start].count(b"\n") + 1)
         raise PolicyError([Problem(place, "the text is not UTF-8", "Save the file as UTF-8")]) from None
 
 
@@ -101,6 +98,8 @@ class _Builder:
         self._file = file
         self._anchors: dict[str, Node] = {}
         self._open: list[tuple[Any, list[Node]]] = []
+        self._values = 0
+        self._aliased_values = 0
 
     def fail(self, line: int, message: str, mend: str) -> NoReturn:
         raise PolicyError([Problem(Place(self._file, line), message, mend)])
@@ -108,11 +107,10 @@ class _Builder:
     def take(self, event: Any) -> None:
         line = event.start_mark.line + 1
         if getattr(event, "tag", None) not in (None, "tag:yaml.org,2002:str"):
-            self.fail(line, f"the YAML tag {quoted(event.tag)} has no meaning here", "Remove it")
+            self.fail(line, f"the YAML tag {self._shown(event.tag)} has no meaning here", "Remove it")
         if isinstance(event, yaml.ScalarEvent):
-            self._add(
-                Node(line, None if not event.style and event.value in _NULLS else event.value), event.anchor
-            )
+            value = None if not event.style and event.value in _NULLS else event.value
+            self._add(Node(line, value, 1 + len(event.value) // _VALUE_LENGTH), event.anchor)
         elif isinstance(event, yaml.CollectionStartEvent):
             self._open.append((event, []))
             self._check_depth(0, line)
@@ -122,22 +120,34 @@ class _Builder:
             node.depth = 1 + max((child.depth for child in children), default=0)
             if isinstance(event, yaml.MappingEndEvent):
                 node.value = Pairs(zip(children[::2], children[1::2], strict=True))
-            if node.size > _MOST_NODES:
-                self.fail(node.line, "with its aliases expanded the policy is too large", "Use fewer aliases")
             self._add(node, start.anchor)
         elif isinstance(event, yaml.AliasEvent):
             anchor = event.anchor or ""
             if anchor not in self._anchors:
                 mend = "Define it earlier with &name, or if it is a host, quote it"
-                self.fail(line, f"the alias {quoted('*' + anchor)} is not defined", mend)
+                self.fail(line, f"the alias {self._shown('*' + anchor)} is not defined", mend)
             self._check_depth(self._anchors[anchor].depth, line)
+            self._aliased_values += self._anchors[anchor].size
+            if self._aliased_values > _MOST_ALIASED_VALUES:
+                message = f"the policy is too large: its aliases repeat over {_MOST_ALIASED_VALUES:,} values"
+                self.fail(line, message, "Use fewer aliases: what all clients share belongs at the top level")
             self._add(self._anchors[anchor], None)
+
+    def _shown(self, text: str) -> str:
+        """Under `credential`, what YAML takes for a tag or an alias may be a password."""
+        latest = (children[-1].value for _, children in self._open if children)
+        secret = any(isinstance(key, str) and key.strip().lower() == "credential" for key in latest)
+        return MASKED if secret else quoted(text)
 
     def _check_depth(self, more: int, line: int) -> None:
         if len(self._open) + more > DEEPEST:
             self.fail(line, f"the policy is nested more than {DEEPEST} deep", "Flatten it")
 
     def _add(self, node: Node, anchor: str | None) -> None:
+        self._values += 1
+        if self._values > _MOST_VALUES:
+            message = f"the policy is too large: it has over {_MOST_VALUES:,} values"
+            self.fail(node.line, message, "Use wildcards or ranges")
         if anchor:
             self._anchors[anchor] = node
         (self._open[-1][1] if self._open else self.documents).append(node)

@@ -8,7 +8,7 @@ from functools import partial
 from egressguard.policy.file.document import Node, Pairs
 from egressguard.policy.file.fields import Reader, one_of, read_boolean
 from egressguard.policy.hosts import read_port
-from egressguard.policy.paths import read_path_pattern
+from egressguard.policy.paths import PathSet, read_path_pattern
 from egressguard.policy.patterns import Pattern, Wildcard, read_network, read_pattern
 from egressguard.policy.problems import BadValue
 from egressguard.policy.rules import WEB_PORTS, Credential, DenyRule, Origin, Rule, UploadLimit
@@ -48,7 +48,7 @@ def read_allow(reader: Reader, node: Node, origin: Origin) -> Rule | None:
         addresses=None if addresses is None else tuple(addresses),
         expires=reader.value(fields.get("expires"), read_time),
         methods=None if methods is None else frozenset(methods),
-        paths=None if paths is None else tuple(paths),
+        paths=None if paths is None else PathSet(paths),
         websocket=bool(reader.value(fields.get("websocket"), read_boolean)),
         inspect=bool(reader.value(fields.get("inspect"), read_boolean)),
         credential=_read_credential(reader, fields["credential"]) if "credential" in fields else None,
@@ -97,9 +97,9 @@ def _fields(reader: Reader, node: Node, what: str, known: Collection[str]) -> di
             mend = "Write host:port with no space, quote an IPv6 address, or start the entry with `host:`"
             reader.complain(node, f"{quoted(key)} is followed by a colon, so YAML reads it as a key", mend)
             return {}
-    before = len(reader.problems)
+    before = reader.complaints
     fields = reader.mapping(node, what, known)
-    if "host" not in fields and len(reader.problems) == before:
+    if "host" not in fields and reader.complaints == before:
         reader.complain(node, f"{what} has no `host`", "Add one")
     return fields
 
@@ -144,7 +144,7 @@ def _read_upload_limit(text: str) -> UploadLimit:
 
 
 def _read_credential(reader: Reader, node: Node) -> Credential:
-    fields = reader.mapping(node, "`credential`", _CREDENTIAL_KEYS)
+    fields = reader.mapping(node, "`credential`", _CREDENTIAL_KEYS, secret=True)
     if ("from_env" in fields) == ("from_file" in fields):
         reader.complain(node, "`credential` needs one source", "Give either `from_env` or `from_file`")
     username = reader.value(fields.get("username"), _read_username)

@@ -2,16 +2,23 @@
 
 from collections.abc import Callable, Collection, Iterator
 from difflib import get_close_matches
+from functools import cache, lru_cache
+from typing import Any
 
 from egressguard.policy.file.document import Node, Pairs
-from egressguard.policy.problems import BadValue, Place, Problem
-from egressguard.policy.text import quoted
+from egressguard.policy.problems import BadValue, Findings, Place, Problem
+from egressguard.policy.text import MASKED, quoted
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def did_you_mean(word: str, known: Collection[str]) -> str:
-    close = get_close_matches(word[:80], known, n=1)
+    return _did_you_mean(word[:80], tuple(known))
+
+
+@lru_cache(maxsize=1024)
+def _did_you_mean(word: str, known: tuple[str, ...]) -> str:
+    close = get_close_matches(word, known, n=1)
     return f"Did you mean `{close[0]}`?" if close else f"Use one of: {', '.join(known)}"
 
 
@@ -33,18 +40,27 @@ def one_of(what: str, *choices: str) -> Callable[[str], str]:
 class Reader:
     """Reads one file. A value that cannot be read comes back as None, and the problem is kept."""
 
-    def __init__(self, file: str, problems: list[Problem]) -> None:
+    def __init__(self, file: str, findings: Findings | None = None) -> None:
         self.file = file
-        self.problems = problems
+        self.findings = findings or Findings()
+        self.complaints = 0
+        # Aliases can repeat a list of paths or ranges many times. Each text in it is read once.
+        self._remembering: Callable[[Any], Any] = cache(cache)
 
     def place(self, node: Node) -> Place:
         return Place(self.file, node.line)
 
     def complain(self, node: Node, message: str, mend: str) -> None:
-        self.problems.append(Problem(self.place(node), message, mend))
+        self.complaints += 1
+        self.findings.add(Problem(self.place(node), message, mend))
 
-    def mapping(self, node: Node, what: str, known: Collection[str] | None) -> dict[str, Node]:
-        """Keys in lower case. With no `known`, any key is taken, as written."""
+    def mapping(
+        self, node: Node, what: str, known: Collection[str] | None, *, secret: bool = False
+    ) -> dict[str, Node]:
+        """Keys in lower case. With no `known`, any key is taken, as written.
+
+        With `secret`, an unknown key is not repeated in a message: it may be a secret pasted there.
+        """
         if not isinstance(node.value, Pairs):
             self.complain(node, f"{what} must be a mapping", "Write it as `key: value` lines")
             return {}
@@ -54,18 +70,18 @@ class Reader:
         for key, value in node.value:
             written = key.value.strip() if isinstance(key.value, str) else ""
             name = written.lower()
+            unknown = known is not None and name not in known
+            shown = MASKED if secret and unknown else quoted(written)
             if name in lines:
-                self.complain(
-                    key, f"the key {quoted(written)} is repeated from line {lines[name]}", "Merge the two"
-                )
+                self.complain(key, f"the key {shown} is repeated from line {lines[name]}", "Merge the two")
             elif name == "<<":
                 for base in value.value if isinstance(value.value, list) else [value]:
-                    inherited = self.mapping(base, what, known) | inherited
-            elif known is not None and name not in known:
-                self.complain(key, f"{quoted(written)} is not a key of {what}", did_you_mean(name, known))
+                    inherited = self.mapping(base, what, known, secret=secret) | inherited
+            elif known is not None and unknown:
+                self.complain(key, f"{shown} is not a key of {what}", did_you_mean(name, known))
             elif value.value is None:
                 mend = "Give it one (`[]` is an empty list, `{}` an empty mapping), or remove the key"
-                self.complain(key, f"the key {quoted(written)} has no value", mend)
+                self.complain(key, f"the key {shown} has no value", mend)
             else:
                 found[written if known is None else name] = value
             lines.setdefault(name, key.line)
@@ -106,4 +122,4 @@ class Reader:
             return None
         if fields[key].value == []:
             self.complain(fields[key], f"`{key}` is empty", "List at least one, or remove the key")
-        return self.values(fields[key], read)
+        return self.values(fields[key], self._remembering(read))

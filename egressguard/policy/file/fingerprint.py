@@ -1,29 +1,76 @@
 """The hash that names an effective policy. Comments, notes, spelling and file names do not change it."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
+from functools import cache
 
 from egressguard.policy.model import Client, Scope
-from egressguard.policy.rules import Rule
+from egressguard.policy.patterns import Pattern, show
+from egressguard.policy.rules import Origin, Rule
+
+# The hashed text repeats the top level's entries for every client. Past this size it gives them only once.
+_LONGEST_REPEATED_TEXT = 512 * 1024 * 1024
 
 
-def fingerprint(top: Scope, clients: Iterable[Client]) -> str:
-    digest = hashlib.sha256()
-    for line in _scope_lines(top):
-        digest.update(f"{line}\n".encode())
+def fingerprint(top: Scope, clients: Collection[Client]) -> str:
+    text = _Text(top)
+    size = len(text.top) * len(clients) + sum(text.own_size(client.scope) for client in clients)
+    client_text = text.in_full if size <= _LONGEST_REPEATED_TEXT else text.in_short
+    digest = hashlib.sha256(text.top)
     for client in clients:
         sources = sorted([*map(str, client.networks), *client.listeners])
-        for line in (f"client {client.name} {sources} {client.token_sha256!r}", *_scope_lines(client.scope)):
-            digest.update(f"{line}\n".encode())
+        digest.update(f"client {client.name} {sources} {client.token_sha256!r}\n".encode())
+        for part in client_text(client.scope):
+            digest.update(part)
     return digest.hexdigest()
 
 
-def _scope_lines(scope: Scope) -> Iterator[str]:
-    yield f"{scope.mode} {sorted(map(str, scope.treat_as_public))}"
-    for rule in scope.allow:
-        yield _rule_line(rule)
-    for denial in scope.deny:
-        yield f"{denial.label} {sorted(denial.ports or ())}"
+class _Text:
+    """The lines that stand for a scope. Each entry's line is made once, however many clients have it."""
+
+    def __init__(self, top: Scope) -> None:
+        self._lines: dict[int, bytes] = {}
+        self._line_digest = cache(lambda line: hashlib.sha256(line).digest())
+        self._public = f" {sorted(map(str, top.treat_as_public))}\n".encode()
+        self._presets, self._groups, self._denials = _preset_patterns(top), self._own(top), _denials(top)
+        self.top = b"".join([top.mode.encode(), self._public, *self._groups.values(), self._denials])
+
+    def own_size(self, scope: Scope) -> int:
+        return sum(len(self._line(rule)) for rule in scope.own_in_force) if scope.shared else 0
+
+    def in_full(self, scope: Scope) -> Iterator[bytes]:
+        if not scope.shared:
+            yield self.top
+            return
+        # Patterns keep the order in which they first appear, with the presets' before the file's.
+        groups = self._presets | _preset_patterns(scope) | self._groups | self._own(scope)
+        yield from (scope.mode.encode(), self._public, b"".join(groups.values()))
+        yield from (self._denials, _denials(scope))
+
+    def in_short(self, scope: Scope) -> Iterator[bytes]:
+        yield f"adds {scope.mode}\n".encode()
+        if scope.shared:
+            for pattern, group in scope.own_groups.by_pattern.items():
+                yield f"{show(pattern)} {len(group.rules)}\n".encode()
+                yield from (self._line_digest(self._line(rule)) for rule in group.rules)
+            yield _denials(scope)
+
+    def _own(self, scope: Scope) -> dict[Pattern, bytes]:
+        groups = scope.own_groups.by_pattern
+        return {pattern: b"".join(map(self._line, group.rules)) for pattern, group in groups.items()}
+
+    def _line(self, rule: Rule) -> bytes:
+        if id(rule) not in self._lines:
+            self._lines[id(rule)] = f"{_rule_line(rule)}\n".encode()
+        return self._lines[id(rule)]
+
+
+def _preset_patterns(scope: Scope) -> dict[Pattern, bytes]:
+    return {rule.pattern: b"" for rule in scope.own_allow if rule.origin is Origin.PRESET}
+
+
+def _denials(scope: Scope) -> bytes:
+    return "".join(f"{denial.label} {sorted(denial.ports or ())}\n" for denial in scope.own_deny).encode()
 
 
 def _rule_line(rule: Rule) -> str:

@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from egressguard.policy.addresses import Network, classify, needs_exact_entry
+from egressguard.policy.decision import Request
 from egressguard.policy.dry_run import BEFORE_ANY_EXPIRY, dry_run, read_question
 from egressguard.policy.file.document import MOST_ENTRIES, Node, parse
 from egressguard.policy.file.entries import read_allow, read_deny
 from egressguard.policy.file.fields import Reader, did_you_mean, one_of
 from egressguard.policy.file.fingerprint import fingerprint
 from egressguard.policy.identity import clashes
-from egressguard.policy.model import DEFAULT_CLIENT, Client, Mode, Policy, Scope
+from egressguard.policy.model import DEFAULT_CLIENT, Callers, Client, Mode, Policy, Scope
 from egressguard.policy.patterns import read_network
 from egressguard.policy.problems import BadValue, Place, PolicyError, Problem
 from egressguard.policy.rules import DenyRule, Origin, Rule
@@ -55,7 +56,7 @@ def read_policy(
 
 class _PolicyReader(Reader):
     def __init__(self, file: str, presets: Mapping[str, bytes], flags: Flags) -> None:
-        super().__init__(file, [])
+        super().__init__(file)
         self._presets = presets
         self._flags = flags
         self._read_presets: dict[str, list[Rule]] = {}
@@ -66,35 +67,37 @@ class _PolicyReader(Reader):
     def read(self, root: Node) -> Policy:
         fields = self.mapping(root, "the policy", _TOP_KEYS)
         self.value(fields.get("version"), _read_version)
-        public = self.values(fields.get("treat_as_public"), _read_public_range)
+        public = tuple(self.values(fields.get("treat_as_public"), _read_public_range))
         base = self._section(fields, Origin.FILE)
         base.allow += self._flag_rules()
-        top = self._scope([base], public)
+        top = self._scope(base, public)
 
         clients: dict[str, Client] = {}
         sections: dict[str, _Section] = {}
         for name, node in self._client_nodes(fields.get("clients")).items():
             own = self.mapping(node, f"the client {quoted(name)}", _CLIENT_KEYS)
             section = sections[name] = self._section(own, Origin.CLIENT)
+            section.presets = [preset for preset in section.presets if preset not in base.presets]
             adds = section.mode or section.presets or section.allow or section.deny
-            clients[name] = self._client(
-                name, node, own, self._scope([base, section], public) if adds else top
-            )
-        self.problems += clashes(clients.values())
+            clients[name] = self._client(name, node, own, self._scope(section, public, top) if adds else top)
+        callers = Callers(clients.values())
+        for problem in clashes(clients.values(), callers):
+            self.findings.add(problem)
 
         # With an entry missing for its errors, failed tests would only mislead.
-        sound = not self.problems
+        sound = not self.findings.problems
         self._run_tests(base.tests, top, sound)
         for name, section in sections.items():
             self._run_tests(section.tests, clients[name].scope, sound)
-        if self.problems:
-            raise PolicyError(self.problems)
+        if self.findings.problems:
+            raise PolicyError(self.findings.problems)
 
         scopes = dict.fromkeys([top, *(client.scope for client in clients.values())])
-        rules = tuple({id(rule): rule for scope in scopes for rule in scope.allow}.values())
+        rules = tuple({id(rule): rule for scope in scopes for rule in scope.own_in_force}.values())
         return Policy(
             top,
             clients,
+            callers,
             tuple(dict.fromkeys(name for each in (base, *sections.values()) for name in each.presets)),
             fingerprint(top, clients.values()),
             rules,
@@ -106,7 +109,7 @@ class _PolicyReader(Reader):
 
     def _section(self, fields: dict[str, Node], origin: Origin) -> _Section:
         mode = self.value(fields.get("mode"), one_of("mode", *Mode))
-        presets = self.values(fields.get("presets"), self._read_preset_name)
+        presets = list(dict.fromkeys(self.values(fields.get("presets"), self._read_preset_name)))
         section = _Section(Mode(mode) if mode else None, presets, tests=fields.get("tests"))
         for node in self.items(fields.get("allow")):
             self._count(node)
@@ -133,24 +136,23 @@ class _PolicyReader(Reader):
 
     def _preset_rules(self, name: str) -> list[Rule]:
         if name not in self._read_presets:
-            reader = Reader(f"preset {name}", self.problems)
+            reader = Reader(f"preset {name}", self.findings)
             fields = reader.mapping(parse(self._presets[name], reader.file), "a preset", _PRESET_KEYS)
             rules = (read_allow(reader, node, Origin.PRESET) for node in reader.items(fields.get("allow")))
             self._read_presets[name] = [rule for rule in rules if rule]
         return self._read_presets[name]
 
     def _flag_rules(self) -> list[Rule]:
-        reader = Reader("--allow", self.problems)
+        reader = Reader("--allow", self.findings)
         nodes = (Node(number, text) for number, text in enumerate(self._flags.allow, 1))
         return [rule for node in nodes if (rule := read_allow(reader, node, Origin.FLAG))]
 
-    def _scope(self, sections: list[_Section], public: list[Network]) -> Scope:
-        mode = next((section.mode for section in reversed(sections) if section.mode), Mode.ENFORCE)
-        presets = dict.fromkeys(name for section in sections for name in section.presets)
-        allow = [rule for name in presets for rule in self._preset_rules(name)]
-        allow += (rule for section in sections for rule in section.allow)
-        deny = (rule for section in sections for rule in section.deny)
-        return Scope(Mode.REPORT if self._flags.report else mode, allow, deny, public, self.problems)
+    def _scope(self, section: _Section, public: tuple[Network, ...], shared: Scope | None = None) -> Scope:
+        mode = (
+            Mode.REPORT if self._flags.report else section.mode or (shared.mode if shared else Mode.ENFORCE)
+        )
+        allow = [rule for name in section.presets for rule in self._preset_rules(name)] + section.allow
+        return Scope(mode, allow, section.deny, public, self.findings, shared)
 
     def _client_nodes(self, node: Node | None) -> dict[str, Node]:
         if node is None:
@@ -193,6 +195,7 @@ class _PolicyReader(Reader):
                 if question is None or not sound:
                     continue
                 self._tests_run += 1
+                self.findings.count_comparisons(_work(scope, question.request), self.place(test))
                 _, verdict = dry_run(scope, question.request, BEFORE_ANY_EXPIRY, enforce=True)
                 shown = quoted(_USERINFO.sub("", str(test.value).partition("?")[0]))
                 if expected == "deny" and verdict.passes:
@@ -204,6 +207,14 @@ class _PolicyReader(Reader):
                     self._failed_tests.append(
                         Problem(self.place(test), message, "Allow it, or remove the test")
                     )
+
+
+def _work(scope: Scope, request: Request) -> int:
+    """About how many comparisons it takes to judge a test."""
+    rules = [rule for group in scope.allow_index.covering(request.host) for rule in group.rules]
+    denials = sum(map(len, scope.deny_index.covering(request.host)))
+    patterns = sum(rule.paths.extra_steps // 16 for rule in rules if rule.paths)
+    return 4 + len(rules) + denials // 8 + patterns + len(request.path or "") // 16
 
 
 def _read_version(text: str) -> int:
