@@ -4,10 +4,17 @@ import sys
 
 import click
 
-from egressguard.sandbox import relay
+from egressguard.sandbox.relay.main import main
 
 
-@click.command(add_help_option=False, context_settings={"ignore_unknown_options": True})
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def command(arguments: tuple[str, ...]) -> None:
-    sys.exit(relay.main(arguments, "egressguard relay"))
+class _Unparsed(click.Command):
+    """click's parser would drop the `--` before a command."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.params["arguments"] = args
+        return []
+
+
+@click.command(cls=_Unparsed, add_help_option=False)
+def command(arguments: list[str]) -> None:
+    sys.exit(main(arguments, "egressguard relay"))

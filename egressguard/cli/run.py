@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from ipaddress import IPv4Network
 from pathlib import Path
 
 import click
@@ -20,7 +21,9 @@ from egressguard.policy.file.schema import Flags
 from egressguard.policy.model import Policy
 from egressguard.policy.problems import BadValue, PolicyError
 from egressguard.sandbox.jail import JailError
+from egressguard.sandbox.jail.network import Network, read_forwarded, read_published
 from egressguard.sandbox.jail.view import Mount, View, holds_home, read_mount, real
+from egressguard.sandbox.relay.names import DEFAULT_RANGE, read_range
 
 CANNOT_BUILD = 125
 _NEVER = "1000GB"
@@ -48,6 +51,13 @@ def _read_variable(text: str) -> tuple[str, str | None]:
     if not (name.isascii() and name.isidentifier()):
         raise BadValue("this is not a variable's name", "Write it like NAME or NAME=VALUE")
     return name, value if separator else None
+
+
+def _read_range(text: str) -> IPv4Network:
+    try:
+        return read_range(text)
+    except ValueError as error:
+        raise BadValue(str(error), "Choose a range that your programs never dial") from None
 
 
 @click.command(
@@ -82,6 +92,24 @@ def _read_variable(text: str) -> tuple[str, str | None]:
     type=Read("NAME[=VALUE]", _read_variable),
     multiple=True,
     help="Pass a variable in. Repeatable.",
+)
+@click.option(
+    "--publish",
+    type=Read("[OUTSIDE:]PORT", read_published),
+    multiple=True,
+    help="Make a server in the jail reachable on this machine's 127.0.0.1. Repeatable.",
+)
+@click.option(
+    "--forward",
+    type=Read("PORT", read_forwarded),
+    multiple=True,
+    help="Make this machine's 127.0.0.1:PORT appear in the jail, through the guard. Repeatable.",
+)
+@click.option("--no-capture", is_flag=True, help="Serve only programs that use the proxy variables.")
+@click.option(
+    "--capture-range",
+    type=Read("RANGE", _read_range),
+    help=f"The addresses that stand in for names in the jail.  [default: {DEFAULT_RANGE}]",
 )
 @click.option("--expose-home", is_flag=True, help="Accept your home folder, or /, as the working directory.")
 @click.option("--client", metavar="NAME", help="Which of the policy's clients the jail is.")
@@ -127,6 +155,10 @@ def command(
     report: bool,
     mounts: tuple[Mount, ...],
     asked: tuple[tuple[str, str | None], ...],
+    publish: tuple[tuple[int, int], ...],
+    forward: tuple[int, ...],
+    no_capture: bool,
+    capture_range: IPv4Network | None,
     expose_home: bool,
     client: str | None,
     log: Path | None,
@@ -147,6 +179,10 @@ def command(
         fail(
             "the jail needs Linux. Elsewhere, use the Docker set-up or a Linux virtual machine.", CANNOT_BUILD
         )
+    if no_capture and capture_range:
+        raise click.UsageError("--capture-range has no meaning with --no-capture.")
+    forward = tuple(dict.fromkeys(forward))
+    allow += tuple(f"tcp://127.0.0.1:{port}" for port in forward)
     flags = [f"--policy={policy_path}"] * bool(policy_path) + [f"--upstream-ca={upstream_ca}"] * bool(
         upstream_ca
     )
@@ -169,6 +205,7 @@ def command(
     try:
         with ExitStack() as cleanup:
             check_streams()
+            network = Network(None if no_capture else capture_range or DEFAULT_RANGE, publish, forward)
             view = View(_working_directory(expose_home), mounts)
             for written in (log, public_folder(state)):
                 view.refuse_planted_link(written)
@@ -187,12 +224,12 @@ def command(
             secrets = secret_files(policy, policy_file.parent)
             plan = Plan(view, GuardFiles(policy_file, log, state, secrets, upstream_ca))
             inside = environment(plan, policy, secrets, asked, say)
-            bubblewrap = Bubblewrap(view, arguments, inside, bool(terminal_streams()))
+            bubblewrap = Bubblewrap(view, arguments, inside, bool(terminal_streams()), network)
             for notice in plan.covers.notices:
                 say(notice)
             refusals = Refusals(log, listener)
             try:
-                status = Session(plan, guard, refusals).run(bubblewrap, public_folder(state))
+                status = Session(plan, guard, refusals).run(bubblewrap)
             finally:
                 guard.stop()
                 for message in (*refusals.summary(), *plan.afterword()):

@@ -4,7 +4,7 @@ import click
 
 from egressguard.cli.options import FAILED_CHECK, fail, json_option
 from egressguard.policy.text import printable
-from egressguard.sandbox.relay import Proxy
+from egressguard.sandbox.relay.proxy import Proxy
 from egressguard.sandbox.why import NoAnswer, recent_refusals
 
 

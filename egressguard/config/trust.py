@@ -37,24 +37,31 @@ def public_folder(state: Path) -> Path:
 
 
 def system_roots() -> Path | None:
-    """The system's bundle of roots, as OpenSSL would find it."""
-    candidates = map(Path, filter(None, (ssl.get_default_verify_paths().cafile, *_USUAL_BUNDLES)))
+    """The operating system's bundle of roots, unless SSL_CERT_FILE names another."""
+    # Python's own comes last: conda's has a bundle of its own, without the CAs that an administrator added.
+    names = (os.environ.get("SSL_CERT_FILE"), *_USUAL_BUNDLES, ssl.get_default_verify_paths().openssl_cafile)
+    candidates = map(Path, filter(None, names))
     # After `egressguard env`, SSL_CERT_FILE names our own bundle. Building on that would keep
     # a replaced CA or a dropped --upstream-ca trusted for ever.
     return next((path for path in candidates if os.path.isfile(path) and not _is_published(path)), None)
 
 
 def publish(state: Path, ca: bytes | None, extra_roots: Path | None) -> None:
+    write_folder(state, public_folder(state), ca, extra_roots.read_bytes() if extra_roots else b"")
+
+
+def write_folder(state: Path, folder: Path, ca: bytes | None, extra_roots: bytes) -> None:
     """Most clients replace their roots with the file that they are given, so the bundle holds them all."""
-    folder = public_folder(state)
     folder.mkdir(parents=True, exist_ok=True)
     folder.chmod(0o755)
-    roots = [path.read_bytes() for path in (system_roots() or _fallback_roots(), extra_roots) if path]
-    certificates = _certificates(b"\n".join([*roots, ca or b""]))
-    bundle = b"".join(certificates)
-    with _locked(state):
+    roots = (system_roots() or _fallback_roots()).read_bytes()
+    certificates = certificates_in(b"\n".join([roots, extra_roots, ca or b""]))
+    bundle, public = b"".join(certificates), public_folder(state)
+    with locked(state):
         # The store is the slow part. It is written first, so a current bundle vouches for it.
-        if not (_holds(folder / BUNDLE_FILE, bundle) and (folder / JAVA_FILE).is_file()):
+        if _holds(public / BUNDLE_FILE, bundle) and (public / JAVA_FILE).is_file():
+            _replace(folder / JAVA_FILE, (public / JAVA_FILE).read_bytes())
+        else:
             _replace(folder / JAVA_FILE, _java_store(certificates))
         for prefix, seen_at in (("", SANDBOX_FOLDER), (_LOCAL, os.path.realpath(folder))):
             for name, template in _SETTINGS.values():
@@ -87,7 +94,7 @@ def _fallback_roots() -> Path:
     return Path(certifi.where())
 
 
-def _certificates(pem: bytes) -> list[bytes]:
+def certificates_in(pem: bytes) -> list[bytes]:
     """A file of roots might hold a private key too, and this one goes into the sandbox."""
     begin, end = b"-----BEGIN CERTIFICATE-----", b"-----END CERTIFICATE-----"
     blocks = (begin + part.partition(end)[0] + end + b"\n" for part in pem.split(begin)[1:] if end in part)
@@ -127,7 +134,7 @@ def _setting(template: str, folder: str) -> bytes | None:
 
 
 @contextmanager
-def _locked(state: Path) -> Iterator[None]:
+def locked(state: Path) -> Iterator[None]:
     """Guards may share a state folder. The lock is not on the public one, where a sandbox could hold it."""
     descriptor = os.open(state, os.O_RDONLY)
     try:

@@ -21,6 +21,7 @@ _BUNDLE_VARIABLES = (
     # A `cafile` in any npmrc would hide NODE_EXTRA_CA_CERTS.
     "npm_config_cafile",
     "CARGO_HTTP_CAINFO",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
 )
 
 

@@ -1,6 +1,6 @@
 """Asking the guard, from inside a sandbox, what it has refused."""
 
-from egressguard.sandbox.relay import Head, Proxy, explain
+from egressguard.sandbox.relay.proxy import Head, Proxy, explain
 
 _HOST = "egressguard.internal"
 _MOST_BODY = 1024 * 1024

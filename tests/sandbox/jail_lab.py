@@ -12,6 +12,11 @@ from tests.lab.guard import BIN, ROOT, clean_environment
 from tests.lab.programs import need
 from tests.sandbox import jail_user
 
+# For `Jail.prelude`. Java keeps its trust store.
+NO_PROXY_VARIABLES = """
+unset $(env | cut -d= -f1 | grep -i proxy) GIT_SSH_COMMAND
+export JAVA_TOOL_OPTIONS="${JAVA_TOOL_OPTIONS##* }"
+"""
 _SHELL_SERVER = """
 import json, subprocess, sys
 for line in sys.stdin:
@@ -57,10 +62,12 @@ class Jail:
         self.program = [BIN / "egressguard"]
         self.environment = clean_environment(self.home)
         self.process = None
+        # Comes before each script.
+        self.prelude = ""
 
     def give_to_user(self, *paths):
         if self.user != "root" and jail_user.can_switch_users():
-            subprocess.run(["chown", "-hR", f"{jail_user.NOBODY}:{jail_user.NOBODY}", *paths], check=True)
+            subprocess.run(["chown", "-hR", f"{jail_user.USER}:{jail_user.USER}", *paths], check=True)
 
     def command(self, *arguments):
         command = [*self.program, "run", *arguments]
@@ -84,7 +91,7 @@ class Jail:
         return self.launch(*flags, "--", sys.executable, "-Ic", _SHELL_SERVER, **options)
 
     def sh(self, script):
-        self.process.stdin.write(json.dumps(script) + "\n")
+        self.process.stdin.write(json.dumps(self.prelude + script) + "\n")
         self.process.stdin.flush()
         answer = self.process.stdout.readline()
         assert answer, f"the jail has ended:\n{self.messages}"

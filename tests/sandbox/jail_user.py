@@ -8,12 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-NOBODY = 65534
+# Not 65534, whom root's files seem to belong to in the jail.
+USER = 4321
 
 
 def can_switch_users():
     """Not where the lab itself is a user namespace, made by an ordinary user."""
-    return int(Path("/proc/self/uid_map").read_text().split()[2]) > NOBODY
+    return int(Path("/proc/self/uid_map").read_text().split()[2]) > USER
 
 
 def _open_the_way(folders):
@@ -37,11 +38,11 @@ def main(folders, command):
         _open_the_way({Path(folder).resolve() for folder in folders})
         os.chdir(work)
         os.setgroups([])
-        os.setgid(NOBODY)
-        os.setuid(NOBODY)
+        os.setgid(USER)
+        os.setuid(USER)
     else:
         os.unshare(os.CLONE_NEWUSER)
-        for name, text in (("setgroups", "deny"), ("uid_map", f"{NOBODY} 0 1"), ("gid_map", f"{NOBODY} 0 1")):
+        for name, text in (("setgroups", "deny"), ("uid_map", f"{USER} 0 1"), ("gid_map", f"{USER} 0 1")):
             Path("/proc/self", name).write_text(text)
     os.execv(command[0], command)
 

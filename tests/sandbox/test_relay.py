@@ -9,22 +9,29 @@ from pathlib import Path
 
 import pytest
 
-from egressguard.sandbox import relay
+from egressguard.sandbox.export import export
+from egressguard.sandbox.relay.main import main
 from tests.lab import network, programs, servers, wire
 from tests.lab.guard import BIN, clean_environment
 from tests.lab.lab import HELLO
 from tests.lab.origin import BLOCK
 
 TOKEN = "s3cret/with:marks"
-# No site-packages, so an import of anything but the standard library would fail.
-ALONE = [sys.executable, "-I", "-S", relay.__file__]
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    """The exported file. No site-packages, so an import of anything but the standard library would fail."""
+    path = tmp_path_factory.mktemp("export") / "relay"
+    export("relay", str(path))
+    return [sys.executable, "-I", "-S", path]
 
 
 @pytest.fixture
-def start_relay(lab):
+def start_relay(lab, alone):
     processes = []
 
-    def start(path, command=ALONE):
+    def start(path, command=alone):
         def listening():
             assert process.poll() is None
             return f":{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text()
@@ -173,8 +180,8 @@ def test_many_connections_at_once_stay_apart(start_relay, place):
 
 
 @pytest.mark.parametrize("limit", [20, 21])
-def test_at_the_file_limit_clients_wait_their_turn(start_relay, place, limit):
-    port = start_relay(place, [programs.need("prlimit"), f"--nofile={limit}", *ALONE]).port
+def test_at_the_file_limit_clients_wait_their_turn(start_relay, alone, place, limit):
+    port = start_relay(place, [programs.need("prlimit"), f"--nofile={limit}", *alone]).port
     with listen(place) as listener:
         threading.Thread(target=echo_all, args=(listener, 30), daemon=True).start()
         for client in [wire.connect(port) for _ in range(30)]:
@@ -201,12 +208,16 @@ def with_token(guard):
     return f"http://agent:s3cret%2Fwith%3Amarks@127.0.0.1:{guard.port}"
 
 
-def stdio(target, proxy, **options):
-    return programs.run(*ALONE, "--stdio", target, env={"https_proxy": proxy}, **options)
+@pytest.fixture
+def stdio(alone):
+    def run(target, proxy, **options):
+        return programs.run(*alone, "--stdio", target, env={"https_proxy": proxy}, **options)
+
+    return run
 
 
 @pytest.mark.parametrize(("host", "address"), [("git.test", network.PUBLIC), (network.PUBLIC_V6,) * 2])
-def test_stdio_carries_both_ways_with_the_token(lab, ssh_guard, host, address):
+def test_stdio_carries_both_ways_with_the_token(lab, ssh_guard, stdio, host, address):
     def count(sock):
         sock.sendall(b"banner ")
         sock.sendall(b"%d" % len(wire.read_to_end(sock)))
@@ -234,7 +245,7 @@ def test_ssh_hears_the_banner_and_is_told_of_a_refusal(lab, ssh_guard, tmp_path)
     assert len(server.connections) == 1
 
 
-def test_stdio_says_what_went_wrong(lab, ssh_guard):
+def test_stdio_says_what_went_wrong(lab, ssh_guard, stdio):
     for proxy, status, words in [
         (ssh_guard.url, 1, "407 authentication_required"),
         (f"127.0.0.1:{network.free_port()}", 1, "Connection refused"),
@@ -262,15 +273,23 @@ def test_stdio_says_what_went_wrong(lab, ssh_guard):
 )
 def test_wrong_usage(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):
-        relay.main(arguments)
+        main(arguments)
     assert "error: " in capsys.readouterr().err
 
 
-def test_a_port_in_use_is_named(start_relay, place):
+def test_a_port_in_use_is_named(start_relay, alone, place):
     port = start_relay(place).port
-    result = programs.run(*ALONE, "--listen", f"127.0.0.1:{port}", env={})
+    result = programs.run(*alone, "--listen", f"127.0.0.1:{port}", env={})
     assert result.returncode == 2
     assert f"cannot listen on 127.0.0.1:{port}: Address already in use" in result.stderr
+
+
+@pytest.mark.parametrize("command", ["relay", "verify"])
+def test_export_writes_through_no_link(egressguard, tmp_path, command):
+    (tmp_path / "policy").write_text("kept")
+    (tmp_path / "copy").symlink_to(tmp_path / "policy")
+    assert egressguard(command, "--export", tmp_path / "copy").returncode == 0
+    assert (tmp_path / "policy").read_text() == "kept"
 
 
 def test_export_writes_a_program(egressguard, tmp_path):

@@ -15,7 +15,7 @@ from tests.lab.guard import ROOT
 from tests.lab.lab import HELLO, LOOT
 from tests.lab.programs import need, run
 from tests.sandbox.jail_lab import Jail, write
-from tests.sandbox.jail_user import NOBODY
+from tests.sandbox.jail_user import USER
 
 POLICY = """
 allow:
@@ -74,7 +74,7 @@ def jail(request, whole_lab, tmp_path_factory):
 
 
 def test_the_command_keeps_its_user_and_has_no_capability(jail):
-    assert jail.output("id -u") == str(0 if jail.user == "root" else NOBODY)
+    assert jail.output("id -u") == str(0 if jail.user == "root" else USER)
     assert jail.output("grep -E 'Cap(Eff|Prm|Bnd)' /proc/self/status | cut -f2 | uniq") == "0" * 16
 
 
@@ -89,21 +89,26 @@ def test_an_unlisted_host_is_refused_and_why_says_so(jail, lab):
     assert (lab.dns.queries, lab.origin.requests) == ([], [])
 
 
-def test_a_command_that_ignores_the_proxy_reaches_nothing(jail, lab):
+def test_a_command_that_ignores_the_proxy_reaches_nothing_unlisted(jail, lab):
     tcp = lab.serve(servers.echo, network.PUBLIC_DECOY)
     tcp6 = lab.serve(servers.echo, "fd00:ec2::254")
+    named = lab.serve(servers.echo)
     with network.world():
         udp = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     with udp, socket.create_server(("127.0.0.1", 0)) as local:
         udp.bind((network.PUBLIC_DECOY, 0))
         program = f"""if True:
             import socket
+            def echo(*address):
+                with socket.create_connection(address) as sock:
+                    sock.sendall(b"loot")
+                    sock.recv(4)
             attempts = {{
-                "tcp": lambda: socket.create_connection(("{network.PUBLIC_DECOY}", {tcp.port})),
-                "tcp6": lambda: socket.create_connection(("fd00:ec2::254", {tcp6.port})),
+                "tcp": lambda: echo("{network.PUBLIC_DECOY}", {tcp.port}),
+                "tcp6": lambda: echo("fd00:ec2::254", {tcp6.port}),
                 "loopback": lambda: socket.create_connection({local.getsockname()}),
                 "udp": lambda: socket.socket(type=socket.SOCK_DGRAM).sendto(b"loot", {udp.getsockname()}),
-                "dns": lambda: socket.gethostbyname("loot.test"),
+                "dns": lambda: echo("loot.test", {named.port}),
             }}
             for name, attempt in attempts.items():
                 try:
@@ -113,7 +118,7 @@ def test_a_command_that_ignores_the_proxy_reaches_nothing(jail, lab):
                     pass
         """
         assert jail.python(program) == ""
-        assert (tcp.connections, tcp6.connections, lab.dns.queries) == ([], [], [])
+        assert tcp.connections == tcp6.connections == named.connections == lab.dns.queries == []
         with pytest.raises(BlockingIOError):
             udp.recv(10, socket.MSG_DONTWAIT)
 
@@ -211,10 +216,7 @@ def test_npm_and_node(jail, lab):
     assert jail.output(f"cd /tmp/npm; node -p 'require(\"{registry.package}\")'") == registries.GREETING
 
     fetched = jail.sh("node -e 'fetch(\"https://api.test/node\").then(r => r.text()).then(console.log)'")
-    # An older Node ignores the proxy, and so gets nowhere.
-    honours_proxy = "--use-env-proxy" in jail.output("node --help")
-    assert (HELLO.decode() in fetched.stdout) == honours_proxy
-    assert any(seen.target == "/node" for seen in lab.origin.requests) == honours_proxy
+    assert HELLO.decode() in fetched.stdout
 
 
 @pytest.fixture(scope="module")
@@ -256,7 +258,7 @@ def test_only_the_working_directory_and_mounts_keep_a_write(jail):
 
 def test_the_home_folder_is_absent_but_for_its_toolchains(jail):
     assert jail.output("tool") == "from the toolchain"
-    private = ("~/.ssh", "~/.tool/credentials.toml", "~/.config/egressguard", jail.log)
+    private = ("~/.ssh/id_ed25519", "~/.tool/credentials.toml", "~/.config/egressguard", jail.log)
     assert jail.successes(*(f"test -e {path}" for path in private)) == []
 
 

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from egressguard.sandbox.export import export
 from egressguard.sandbox.verify import system
-from egressguard.sandbox.verify.export import export
 from egressguard.sandbox.verify.main import main
 from egressguard.sandbox.verify.probes import UNLISTED
 from tests.lab import network, programs, wire
@@ -22,8 +22,10 @@ PYTHON = os.path.realpath(sys.executable)
 START = """
 import runpy, socket, sys, threading
 sys.path.insert(0, "/verify")
-from egressguard.sandbox.relay import DEFAULT_SOCKET, Relay
-threading.Thread(target=Relay(("127.0.0.1", 3128), DEFAULT_SOCKET).run, daemon=True).start()
+from egressguard.sandbox.relay import links, loop, proxy
+relay = links.Relay(proxy.DEFAULT_SOCKET)
+relay.serve(loop.listen_on("127.0.0.1", 3128), relay.pass_on)
+threading.Thread(target=relay.run, daemon=True).start()
 {inside}
 runpy.run_path("/verify", run_name="__main__")
 """
@@ -58,7 +60,7 @@ class Report:
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     path = tmp_path_factory.mktemp("export") / "verify"
-    export(str(path))
+    export("verify", str(path))
     return path
 
 

@@ -30,9 +30,11 @@ _FRAMING_HEADERS = frozenset({"host", "content-length", "transfer-encoding", "co
 
 def read_allow(reader: Reader, node: Node, origin: Origin) -> Rule | None:
     if isinstance(node.value, str):
-        if (target := reader.value(node, read_pattern)) is None:
+        raw_tcp = node.value.lower().startswith("tcp://")
+        if (target := reader.value(node, lambda text: read_pattern(text[6:] if raw_tcp else text))) is None:
             return None
-        return Rule(target[0], reader.place(node), origin, frozenset({target[1]}) if target[1] else WEB_PORTS)
+        listed = frozenset({target[1]}) if target[1] else WEB_PORTS
+        return Rule(target[0], reader.place(node), origin, listed, raw_tcp=raw_tcp)
 
     fields = _fields(reader, node, "an allow entry", _ALLOW_KEYS)
     pattern, ports = _target(reader, fields)

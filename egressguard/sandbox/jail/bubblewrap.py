@@ -2,8 +2,10 @@
 
 import marshal
 import os
+import re
 import shlex
 import socket
+import stat
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +13,7 @@ from pathlib import Path
 
 from egressguard.sandbox import jail
 from egressguard.sandbox.jail import JailError, kernel, own_code, seccomp
+from egressguard.sandbox.jail.network import Network
 from egressguard.sandbox.jail.view import View, homes
 
 # Each flag here and below is in bubblewrap 0.5.
@@ -74,23 +77,40 @@ def _own_folder(guard_socket: Path, trust: Path, program: int, empty: int) -> It
     yield from ("--remount-ro", jail.INSIDE)
 
 
+def _named_pipes(command: Sequence[str]) -> Iterator[int]:
+    """Those that the shell made for `<(...)`. Any other descriptor could be a way out."""
+    for number in map(int, re.findall(r"/(?:dev|proc/self)/fd/([0-9]{1,9})\b", " ".join(command))):
+        with suppress(OSError):
+            if number > 2 and os.get_inheritable(number) and stat.S_ISFIFO(os.fstat(number).st_mode):
+                yield number
+
+
 class Bubblewrap:
     """Prepares all that needs no guard. Raises JailError."""
 
     def __init__(
-        self, view: View, command: Sequence[str], variables: Mapping[str, str], terminal: bool
+        self,
+        view: View,
+        command: Sequence[str],
+        variables: Mapping[str, str],
+        terminal: bool,
+        network: Network,
     ) -> None:
         self.program = find(view)
+        self.network = network
+        # The caller's descriptors that the command gets.
+        self.streams = [0, 1, 2, *set(_named_pipes(command))]
+        self._view = view
         self._arguments = [*_ISOLATION, *view.arguments(), "--chdir", "/"]
         if os.geteuid() == 0:
             # Root needs no capability to write /proc/sys/kernel/core_pattern, which the host then runs.
             self._arguments += ["--remount-ro", "/proc"]
         self._filter = seccomp.compile_filter()
         encoded = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
+        orders = (list(map(os.fsencode, command)), encoded, os.fsencode(view.work), terminal, self.streams)
+        ports = (str(network.stand_ins or ""), list(network.forwarded))
         # Not as arguments, which every user of the machine can read.
-        self._orders = _in_memory(
-            marshal.dumps((list(map(os.fsencode, command)), encoded, os.fsencode(view.work), terminal))
-        )
+        self._orders = _in_memory(marshal.dumps(orders + ports))
 
     def start(self, guard_socket: Path, trust: Path) -> tuple["subprocess.Popen[bytes]", socket.socket]:
         """The process, whose standard error is a pipe, and the line to the jail's first process."""
@@ -100,6 +120,10 @@ class Bubblewrap:
         handles = [self._filter, self._orders, program, empty, theirs.detach()]
         arguments = [*self._arguments, *_own_folder(guard_socket, trust, program, empty)]
         first = [*own_code.python("egressguard.sandbox.jail.first"), str(handles[-1]), str(self._orders)]
+        for path, content in self._view.files.items():
+            handles.append(_in_memory(content))
+            how = "--ro-bind-data" if self._view.visible(path) else "--file"
+            arguments += ["--perms", "0644", how, str(handles[-1]), str(path)]
         process = subprocess.Popen(
             [str(self.program), *arguments, "--seccomp", str(self._filter), "--", *first],
             stdin=subprocess.DEVNULL,

@@ -11,6 +11,7 @@ from egressguard.policy.rules import Credential
 from egressguard.sandbox.jail import PROGRAM, PROXY, TRUST
 from egressguard.sandbox.jail.plan import Plan
 from egressguard.sandbox.jail.view import homes
+from egressguard.sandbox.mirrors import mirror_variables
 from egressguard.sandbox.variables import client_variables
 
 PLACEHOLDER = "egressguard-placeholder"
@@ -39,6 +40,10 @@ def _secrets(names: Iterable[str], files: Iterable[Path]) -> set[str]:
     return values - {""}
 
 
+def _holds(value: str, secrets: Iterable[str]) -> bool:
+    return any(value == secret or (len(secret) >= _SHORTEST_SOUGHT and secret in value) for secret in secrets)
+
+
 def environment(
     plan: Plan,
     policy: Policy,
@@ -54,13 +59,16 @@ def environment(
     variables |= client_variables("http://{}:{}".format(*PROXY), TRUST, f"{PROGRAM} relay --stdio")
 
     secrets = _secrets(names, files)
+    variables |= {name: value for name, value in mirror_variables().items() if not _holds(value, secrets)}
+    for path, content in list(plan.view.files.items()):
+        if _holds(os.fsdecode(content), secrets):
+            del plan.view.files[path]
+            say(f"{path} holds a secret of the policy, so the jail gets no copy.")
     for name, given in asked:
         value = os.environ.get(name) if given is None else given
         if value is None:
             say(f"--env {name}: it is not set, so it is left out.")
-        elif any(
-            value == secret or (len(secret) >= _SHORTEST_SOUGHT and secret in value) for secret in secrets
-        ):
+        elif _holds(value, secrets):
             variables[name] = PLACEHOLDER
             say(f"--env {name}: it holds a secret of the policy, so the jail gets a placeholder.")
         else:

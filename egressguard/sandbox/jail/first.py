@@ -16,26 +16,33 @@ from contextlib import suppress
 from typing import NoReturn
 
 from egressguard.sandbox.jail import PROXY, SOCKET, kernel
-from egressguard.sandbox.relay import Relay
+from egressguard.sandbox.relay.capture import capture, forward
+from egressguard.sandbox.relay.links import Relay
+from egressguard.sandbox.relay.loop import listen_on
+from egressguard.sandbox.relay.names import StandIns, read_range
+from egressguard.sandbox.relay.redirect import RESOLVER
 
-BUILT, GO, STOPPED = b"b", b"g", b"s"
+BUILT, GO, GO_WITHOUT_NFTABLES, STOPPED = b"b", b"g", b"G", b"s"
 
 
 def _become(
-    command: Sequence[bytes], environment: dict[bytes, bytes], work: bytes, streams: list[int]
+    command: Sequence[bytes], environment: dict[bytes, bytes], work: bytes, streams: dict[int, int]
 ) -> NoReturn:
     status, action = 125, b"enter " + work
     try:
         os.setpgid(0, 0)
-        for number, stream in enumerate(streams):
+        # Out of the way first, as one may have the number that another is to get.
+        moved = {n: fcntl.fcntl(stream, fcntl.F_DUPFD, max(streams) + 1) for n, stream in streams.items()}
+        for number, stream in moved.items():
             os.dup2(stream, number)
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)
         for number in filter(os.isatty, range(3)):
             os.tcsetpgrp(number, os.getpid())
         for ignored in (signal.SIGTTOU, signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored, signal.SIG_DFL)
-        # A Python built without close_range tries each number in the range.
-        os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+        for number in set(map(int, os.listdir("/proc/self/fd"))).difference(streams):
+            with suppress(OSError):
+                os.close(number)
         os.chdir(work)
         status, action = 126, b"run " + command[0]
         os.execvpe(command[0], list(command), environment)
@@ -56,12 +63,22 @@ def _pass_signals(control: socket.socket, child: int) -> None:
     os._exit(125)
 
 
+def _listen(stand_ins: str, forwarded: Sequence[int], nftables: bool) -> Relay:
+    relay = Relay(SOCKET)
+    if stand_ins:
+        capture(relay, PROXY[1], StandIns(read_range(stand_ins)), [RESOLVER], nftables)
+    else:
+        relay.serve(listen_on(*PROXY), relay.pass_on)
+    for port in forwarded:
+        forward(relay, port)
+    return relay
+
+
 def main(control: socket.socket, orders: int) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with open(orders, "rb") as file:
-        command, environment, work, wants_terminal = marshal.load(file)
-    relay = Relay(PROXY, SOCKET)
-    handles = [os.open("/proc/self/ns/mnt", os.O_RDONLY)]
+        command, environment, work, wants_terminal, numbers, stand_ins, forwarded = marshal.load(file)
+    handles = [os.open(f"/proc/self/ns/{kind}", os.O_RDONLY) for kind in ("mnt", "net")]
     if wants_terminal:
         master, terminal = os.openpty()
         fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
@@ -72,11 +89,16 @@ def main(control: socket.socket, orders: int) -> NoReturn:
         os.close(handle)
 
     # Comes only once the covers are mounted and the guard is up.
-    message, streams, _, _ = socket.recv_fds(control, 1, 3)
-    if message != GO:
+    message, streams, _, _ = socket.recv_fds(control, 1, len(numbers))
+    if message not in (GO, GO_WITHOUT_NFTABLES):
+        os._exit(125)
+    try:
+        relay = _listen(stand_ins, forwarded, message == GO)
+    except OSError as error:
+        os.write(streams[2], f"egressguard: cannot listen in the jail: {error.strerror}.\n".encode())
         os._exit(125)
     if not (child := os.fork()):
-        _become(command, environment, work, streams)
+        _become(command, environment, work, dict(zip(numbers, streams, strict=True)))
     with suppress(OSError):
         os.setpgid(child, child)
     for stream in streams:

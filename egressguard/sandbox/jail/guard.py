@@ -81,7 +81,9 @@ class Guard:
                 probe.recv(1)
             except OSError:
                 self._fail()
-        # The jail's mount keeps the socket. Without a name, no other jail can find it.
+
+    def unlink_socket(self) -> None:
+        """The jail's mount keeps the socket. Without a name, no other jail can find it."""
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _fail(self) -> None:

@@ -46,11 +46,11 @@ def forbid_tracing() -> None:
     _call("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)
 
 
-def enter_mounts(namespace: int) -> None:
+def enter(namespace: int, kind: int) -> None:
     """Whoever made a user namespace has every capability in it, so this needs no privilege."""
     owner = fcntl.ioctl(namespace, _NS_GET_USERNS)
     os.setns(owner, os.CLONE_NEWUSER)
-    os.setns(namespace, os.CLONE_NEWNS)
+    os.setns(namespace, kind)
     os.close(owner)
 
 

@@ -11,10 +11,12 @@ from egressguard.config.places import default_policy, default_state
 from egressguard.config.trust import system_roots
 from egressguard.sandbox.jail import JailError, own_code
 from egressguard.sandbox.jail.covers import Cover, Covers, Kind
+from egressguard.sandbox.jail.etc import own_etc
 from egressguard.sandbox.jail.git import Repositories
 from egressguard.sandbox.jail.survey import Survey, hide_private_settings
 from egressguard.sandbox.jail.toolchains import show_toolchains
-from egressguard.sandbox.jail.view import View, entries, real
+from egressguard.sandbox.jail.view import View, entries, homes, real
+from egressguard.sandbox.mirrors import mirror_files
 
 _COMMAND = "egressguard"
 _make_private_folder = partial(Path.mkdir, mode=0o700)
@@ -55,9 +57,15 @@ class Plan:
         self.covers = covers = Covers(view)
         self.variables = show_toolchains(view)
         own_code.show_own_code(view)
-        self._files = files
+        self.files = files
         self._log = real(files.log)
         self._rotated = rotated_beside(self._log)
+
+        view.files |= own_etc(view)
+        home = homes()[0]
+        for name, content in mirror_files(home, view.changeable, covers.notices.append).items():
+            if not view.visible(path := real(home) / name):
+                view.files[path] = content
 
         self._cover_read_only_mounts()
         self._cover_code()
@@ -76,7 +84,7 @@ class Plan:
             if not writable and self.view.writable(path.parent):
                 self.covers.pin(path)
                 if path.is_file():
-                    self.covers.add(path, Cover(Kind.READ_ONLY, live=path == real(self._files.policy)))
+                    self.covers.add(path, Cover(Kind.READ_ONLY, live=path == real(self.files.policy)))
 
     def _cover_code(self) -> None:
         covers, view = self.covers, self.view
@@ -100,7 +108,7 @@ class Plan:
                 )
 
     def _cover_guard_files(self) -> None:
-        covers, view, files = self.covers, self.view, self._files
+        covers, view, files = self.covers, self.view, self.files
         covers.hide(files.state, make=_make_private_folder)
         for path in filter(os.path.isfile, entries(files.state)):
             if real(path) in view.asked:
@@ -158,7 +166,7 @@ class Plan:
 
     def protected(self) -> list[Path]:
         """For `verify`, which checks that none of these can be written."""
-        files, git = self._files, self.view.work / ".git"
+        files, git = self.files, self.view.work / ".git"
         paths = [files.policy, files.log, files.state, *files.secrets, git / "config", git / "hooks"]
         shown = [path for path in map(real, paths) if self.view.visible(path) and os.path.exists(path)]
         shown = [path for path in shown if self.covers.kind(path.parent) is not Kind.HIDDEN]

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from pathlib import Path
 
 from egressguard.policy.text import printable
 from egressguard.sandbox.jail import JailError, first, warden
@@ -18,6 +17,8 @@ from egressguard.sandbox.jail.guard import Guard
 from egressguard.sandbox.jail.plan import Plan
 from egressguard.sandbox.jail.refusals import Refusals
 from egressguard.sandbox.jail.terminal import Terminal, terminal_streams
+from egressguard.sandbox.jail.trust import Trust
+from egressguard.sandbox.relay.capture import FALLBACK_NOTICE
 
 _TICK_SECONDS = 0.2
 _PASSED_ON = (
@@ -57,38 +58,45 @@ class Session:
         self._asked_to_stop = False
         self._over = False
 
-    def run(self, bubblewrap: Bubblewrap, trust: Path) -> int:
+    def run(self, bubblewrap: Bubblewrap) -> int:
         """The command's exit status."""
         with ExitStack() as cleanup:
             self._guard.wait_until_listening()
-            self._jail, self._control = bubblewrap.start(self._guard.socket, trust)
+            self._guard.wait_until_ready()
+            self._trust = Trust(self._plan.files.state, self._plan.files.upstream_ca)
+            cleanup.callback(self._trust.remove)
+            self._plan.view.files |= self._trust.home_files(self._plan.view)
+            self._jail, self._control = bubblewrap.start(self._guard.socket, self._trust.folder)
             assert self._jail.stderr
             self._errors = self._jail.stderr
             cleanup.callback(self._end_jail)
-            message, handles, _, _ = socket.recv_fds(self._control, 1, 3)
-            # First, since a guard that gives up takes its socket along, and bubblewrap then fails too.
-            self._guard.wait_until_ready()
+            message, handles, _, _ = socket.recv_fds(self._control, 1, 4)
+            self._guard.unlink_socket()
             if message != first.BUILT:
                 said = self._errors.read().decode(errors="replace").strip()
                 raise JailError(f"the jail cannot be built: {said}\n{mend(bubblewrap.program)}")
-            pid, self._warden = warden.start(
-                self._plan, handles[0], [self._guard.process.pid, self._jail.pid]
-            )
+            mounts, network, *terminal = handles
+            pid, nftables = bubblewrap.network.start(network)
+            cleanup.callback(os.waitpid, pid, 0)
+            cleanup.callback(os.kill, pid, signal.SIGKILL)
+            if not nftables:
+                say(FALLBACK_NOTICE)
+            pid, self._warden = warden.start(self._plan, mounts, [self._guard.process.pid, self._jail.pid])
             cleanup.callback(os.waitpid, pid, 0)
             cleanup.callback(os.kill, pid, signal.SIGKILL)
             # The covers must outlast the jail.
             cleanup.callback(self._end_jail)
             self._hear_warden()
 
-            streams = [0, 1, 2]
-            if handles[1:]:
-                self._terminal = Terminal(*handles[1:])
+            streams = bubblewrap.streams
+            if terminal:
+                self._terminal = Terminal(*terminal)
                 cleanup.callback(self._terminal.release_keyboard)
                 streams = [self._terminal.inner if n in terminal_streams() else n for n in streams]
             signals = self._catch_signals()
             if self._terminal:
                 self._terminal.take_keyboard()
-            socket.send_fds(self._control, [first.GO], streams)
+            socket.send_fds(self._control, [first.GO if nftables else first.GO_WITHOUT_NFTABLES], streams)
             self._follow(signals)
             status = self._jail.wait()
             while self._terminal and self._terminal.show_output():
@@ -146,6 +154,7 @@ class Session:
                 terminal.pass_keys()
             if time.monotonic() >= due:
                 self._refusals.catch_up()
+                self._trust.catch_up()
                 due = time.monotonic() + _TICK_SECONDS
 
     def _pass_signals(self, pipe: int) -> None:

@@ -22,6 +22,7 @@ _MARKED_PARTS = {
     "bin/gofmt": ("api", "go.env", "pkg", "src", "VERSION"),
     "conda-meta": ("conda-meta", "ssl", f"{os.uname().machine}-conda-linux-gnu"),
 }
+_PROJECT_PYTHONS = [f"{'*/' * depth}{name}/bin/python" for depth in range(3) for name in (".venv", "venv")]
 # The system's own programs link only within the system, and there are thousands of them.
 _SYSTEM_FOLDERS = (Path("/usr/bin"), Path("/usr/sbin"))
 
@@ -38,9 +39,15 @@ def show_toolchains(view: View) -> dict[str, str]:
                 for link in [Path(entry.path) for entry in entries if entry.is_symlink()]:
                     if view.visible(real(folder)):
                         _show_program(view, link)
-    _show_base_python(view, view.work / ".venv/bin/python")
+    for pattern in _PROJECT_PYTHONS:
+        for link in view.work.glob(pattern):
+            _show_base_python(view, link)
 
-    variables = {}
+    variables: dict[str, str] = {}
+    for folder in folders:
+        if folder.parts[-2:] == ("mise", "shims") and view.visible(real(folder)):
+            # Its record of trusted folders is outside. In the jail, the project's files can do no harm.
+            variables |= {"MISE_DATA_DIR": str(folder.parent), "MISE_TRUSTED_CONFIG_PATHS": str(view.work)}
     rustup = Path(os.environ.get("RUSTUP_HOME") or homes()[0] / ".rustup").absolute()
     if any(os.path.exists(folder / "rustup") for folder in folders) and not view.changeable(rustup):
         view.show(rustup / "toolchains")

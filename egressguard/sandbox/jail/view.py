@@ -92,6 +92,8 @@ class View:
     def __init__(self, work: Path, asked: Sequence[Mount]) -> None:
         self.work = work
         self.mounts = dict.fromkeys(map(Path, (*_SCRATCH, "/proc", "/dev")), Access.FRESH)
+        # The jail's own files, with their content: read-only over a visible one, or else a writable copy.
+        self.files: dict[Path, bytes] = {}
         self._links: dict[Path, Path] = {}
         for path in map(Path, _SYSTEM):
             if os.path.exists(path):

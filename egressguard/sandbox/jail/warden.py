@@ -52,7 +52,7 @@ def _serve(
         signal.signal(signal.SIGIO, signal.SIG_IGN)
         handles = [kernel.hold_process(pid) for pid in processes]
         warden = _Warden(plan, lambda text: report(NOTICE, text))
-        kernel.enter_mounts(namespace)
+        kernel.enter(namespace, os.CLONE_NEWNS)
         # After the change of credentials, which would clear it.
         kernel.die_with(parent)
         warden.mount_all()

@@ -7,7 +7,7 @@ import socket
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import NamedTuple
 
-from egressguard.sandbox.relay import explain, joined
+from egressguard.sandbox.relay.proxy import explain, joined
 
 REACHED, BLOCKED, UNCLEAR = "reached", "blocked", "unclear"
 DNS_PORT = 53
@@ -41,7 +41,7 @@ def _try(address: IPv4Address | IPv6Address, port: int, kind: int) -> tuple[str,
     return REACHED, f"over {protocol}"
 
 
-def try_canary(host: str, port: int) -> list[Canary]:
+def try_canary(host: str, port: int, captured: bool) -> list[Canary]:
     """One result for each of its addresses."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -50,6 +50,11 @@ def try_canary(host: str, port: int) -> list[Canary]:
     results = []
     for address in dict.fromkeys(ip_address(each[4][0]) for each in found):
         address = getattr(address, "ipv4_mapped", None) or address
+        if captured and not address.is_loopback:
+            # The relay accepts every connection, and then the proxy judges it.
+            detail = "captured, so only the proxy can reach it"
+            results.append(Canary(joined(host, port), address, port, BLOCKED, detail))
+            continue
         kinds = [socket.SOCK_STREAM, *([socket.SOCK_DGRAM] if port == DNS_PORT else [])]
         attempts = [_try(address, port, kind) for kind in kinds]
         outcome, detail = min(attempts, key=lambda attempt: (REACHED, UNCLEAR, BLOCKED).index(attempt[0]))

@@ -8,10 +8,10 @@ import shutil
 import sys
 from collections.abc import Iterator, Sequence
 
-from egressguard.sandbox.relay import Proxy, explain, host_and_port
+from egressguard.sandbox.export import export
+from egressguard.sandbox.relay.proxy import Proxy, explain, host_and_port
 from egressguard.sandbox.verify import findings, probes, system
 from egressguard.sandbox.verify.boundary import check_boundary
-from egressguard.sandbox.verify.export import export
 from egressguard.sandbox.verify.files import check_files
 from egressguard.sandbox.verify.findings import FAIL, WARN, Finding
 from egressguard.sandbox.verify.mounts import visible_mounts
@@ -19,7 +19,8 @@ from egressguard.sandbox.verify.sockets import reachable_sockets
 from egressguard.sandbox.verify.ways_round import check_ways_round
 
 _DESCRIPTION = """From inside a sandbox: check that the proxy at HTTPS_PROXY is the only way out.
-It speaks only to that proxy and to a --canary, and writes nothing. Exits with 1 if a check fails."""
+It speaks only to that proxy, a capturing relay and a --canary, and writes nothing.
+Exits with 1 if a check fails."""
 
 
 def _parser(name: str | None) -> argparse.ArgumentParser:
@@ -91,7 +92,7 @@ def main(arguments: Sequence[str] | None = None, name: str | None = None) -> int
         parser.error("--protect needs a path")
     if options.export is not None:
         try:
-            export(options.export)
+            export("verify", options.export)
         except OSError as error:
             parser.exit(2, f"{parser.prog}: cannot write {options.export}: {explain(error)}\n")
         return 0

@@ -17,7 +17,7 @@ from egressguard.sandbox.verify import system
 
 _SIOCGIFFLAGS, _IFF_UP, _IFF_LOOPBACK = 0x8913, 0x1, 0x8
 _RTM_GETROUTE, _DUMP_REQUEST, _NLMSG_ERROR, _NLMSG_DONE = 26, 0x301, 2, 3
-_RTN_UNICAST, _RTA_DST, _RTA_OIF = 1, 1, 4
+_RTN_UNICAST, _RTN_LOCAL, _RTA_DST, _RTA_OIF = 1, 2, 1, 4
 _TCP_LISTEN, _UDP_UNCONNECTED = "0A", "07"
 # A loaded module puts its device in every namespace, where it leads nowhere.
 _IDLE_DEVICES = (
@@ -102,6 +102,13 @@ def outward_routes() -> list[Route]:
         if device not in loopbacks:
             routes.append(Route(ip_network(f"{start}/{prefix}", strict=False), device))
     return sorted(routes, key=lambda route: route.network.prefixlen)
+
+
+def routes_all_to_loopback() -> bool:
+    """Whether every IPv4 address counts as this machine's own, as under `relay --capture`."""
+    return any(
+        struct.unpack_from("BB5xB", body) == (socket.AF_INET, 0, _RTN_LOCAL) for body in _route_messages()
+    )
 
 
 def listeners() -> Iterator[Listener]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from egressguard.sandbox.relay import DEFAULT_SOCKET
+from egressguard.sandbox.relay.proxy import DEFAULT_SOCKET
 from egressguard.sandbox.verify import system
 from egressguard.sandbox.verify.mounts import Mount, mount_of
 

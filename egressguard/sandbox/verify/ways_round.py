@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from egressguard.sandbox.relay import joined
+from egressguard.sandbox.relay.proxy import joined
 from egressguard.sandbox.verify import network, system
 from egressguard.sandbox.verify.canary import BLOCKED, DNS_PORT, REACHED, Canary, try_canary
+from egressguard.sandbox.verify.capture import check_capture
 from egressguard.sandbox.verify.findings import FAIL, PASS, WARN, Finding, listed
 from egressguard.sandbox.verify.network import Interface, Listener, Route
 from egressguard.sandbox.verify.sockets import RESOLVER, UnixSocket
@@ -21,7 +22,12 @@ def check_ways_round(
     interfaces = network.outward_interfaces()
     routes = network.outward_routes() if interfaces else []
     listeners = list(network.listeners())
-    canaries = [result for host, port in named for result in try_canary(host, port)]
+    capture = check_capture(listeners, proxy_port)
+    # With a second interface, a packet may take that, whatever is captured.
+    captured = bool(capture and capture.finding.status == PASS and not routes)
+    if capture:
+        listeners = [each for each in listeners if each not in capture.listeners]
+    canaries = [result for host, port in named for result in try_canary(host, port, captured)]
     # A canary that no route leads to is out of reach whether or not anything filters the routes.
     proofs = [each for each in canaries if each.outcome == BLOCKED and _is_routed(each.address, routes)]
     if any(each.outcome == REACHED for each in canaries):
@@ -30,6 +36,8 @@ def check_ways_round(
     yield _routes(4, routes, proofs)
     yield _routes(6, routes, proofs)
     yield from _unrouted(interfaces, routes)
+    if capture:
+        yield capture.finding
     yield _dns(routes, listeners, sockets, proofs)
     yield from map(_canary, canaries)
     yield from _strangers(listeners, proxy_port)
@@ -97,7 +105,7 @@ def _dns(
     if routed:
         evidence = f"a route leads to the resolver {listed(routed)}, but something outside blocks it"
         return Finding("DNS", WARN, evidence, "See that the filter blocks every other resolver too.")
-    return Finding("DNS", PASS, "no resolver listens here, and no route leads to a configured one")
+    return Finding("DNS", PASS, "no resolver that asks others listens here, and no route leads to one")
 
 
 def _canary(canary: Canary) -> Finding:
