@@ -16,12 +16,15 @@ import orjson
 
 from egressguard.audit import rotation
 from egressguard.audit.record import Record, event_record
+from egressguard.audit.stream import LineStream
 
 logger = logging.getLogger(__name__)
 
 # How often a busy guard looks whether the file has been moved. Looking costs as much as writing.
 _LOOK_SECONDS = 0.01
 _OPEN_TRIES = 3
+# Opening a pipe or a terminal must not wait, or make that terminal ours.
+_NO_WAIT = os.O_NONBLOCK | os.O_NOCTTY
 
 
 def encode(record: Record) -> bytes:
@@ -45,7 +48,9 @@ class DecisionLog:
         self._rotate_at = rotate_at
         self._budget = budget
         self._fd = -1
-        # None for a pipe or a device, which is neither reopened nor rotated.
+        # In place of `_fd`, for a pipe, terminal or socket.
+        self._stream: LineStream | None = None
+        # None for a stream or standard output, which is neither reopened nor rotated.
         self._inode: int | None = None
         self._torn = False
         self._look_again_at = 0.0
@@ -53,13 +58,13 @@ class DecisionLog:
         self._lost = 0
         self._untidy = False
         if path is None:
-            self._fd = os.dup(sys.stdout.fileno())
+            self._adopt(os.dup(sys.stdout.fileno()))
         else:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._open()
 
     def write(self, record: Record) -> bool:
-        """Whether the record is now in the file."""
+        """Whether the record is now in the log. It never waits for a reader."""
         try:
             self._append(encode(record))
         except OSError as error:
@@ -77,6 +82,9 @@ class DecisionLog:
         self._room -= len(line)
         if self._inode is not None and (self._room < 0 or time.monotonic() >= self._look_again_at):
             self._follow_path()
+        if self._stream:
+            self._stream.write(line)
+            return
         if self._torn:
             line = b"\n" + line
         while (written := os.write(self._fd, line)) < len(line):
@@ -104,8 +112,15 @@ class DecisionLog:
         fd, status = _open_and_hold(self._name)
         regular = stat.S_ISREG(status.st_mode)
         self.close()
-        self._fd, self._inode, self._untidy = fd, status.st_ino if regular else None, regular
+        self._adopt(fd)
+        self._inode, self._untidy = status.st_ino if regular else None, regular
         self._torn = regular and _ends_in_a_torn_line(fd)
+
+    def _adopt(self, fd: int) -> None:
+        if stat.S_ISREG(os.fstat(fd).st_mode):
+            self._fd = fd
+        else:
+            self._stream = LineStream(fd)
 
     def _rotate(self) -> None:
         assert self._path
@@ -151,19 +166,26 @@ class DecisionLog:
             logger.warning("cannot keep the log to its budget (%s)", error.strerror)
 
     def close(self) -> None:
+        if self._stream:
+            self._stream.close()
+            self._stream = None
         if self._fd >= 0:
             os.close(self._fd)
             self._fd = -1
 
 
+def _create(name: str, flags: int) -> int:
+    return os.open(name, flags | _NO_WAIT, 0o640)
+
+
 def _open_and_hold(name: bytes) -> tuple[int, os.stat_result]:
     """The shared lock keeps another guard from compressing and deleting the file under us."""
     for _ in range(_OPEN_TRIES):
-        with open(name, "a+b", buffering=0, opener=lambda path, flags: os.open(path, flags, 0o640)) as file:
+        with open(name, "a+b", buffering=0, opener=_create) as file:
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode):
                 # Were we a reader of our own pipe, we would never learn that the real one has gone.
-                return os.open(name, os.O_WRONLY), status
+                return os.open(name, os.O_WRONLY | _NO_WAIT), status
             with suppress(BlockingIOError):
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 if os.fstat(file.fileno()).st_nlink:

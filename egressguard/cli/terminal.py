@@ -3,6 +3,7 @@
 import logging
 import os
 import queue
+import select
 import sys
 import threading
 import time
@@ -14,6 +15,7 @@ from egressguard.audit.record import Record
 from egressguard.policy.text import printable
 
 _MOST_QUEUED = 256
+_SECONDS_TO_FINISH = 1
 _MOST_REFUSALS_A_SECOND = 20
 _COLOURS = {"deny": "red", "would_deny": "yellow", "error": "magenta"}
 
@@ -24,12 +26,17 @@ class Terminal(logging.Handler):
         self._lines: queue.Queue[str | None] = queue.Queue(_MOST_QUEUED)
         self._second = 0
         self._shown = 0
+        self._dropped = 0
+        # Python would print its warnings straight to standard error, and wait there.
+        logging.captureWarnings(True)
         self._writer = threading.Thread(target=self._write, daemon=True)
         self._writer.start()
 
     def say(self, line: str) -> None:
-        with suppress(queue.Full):
+        try:
             self._lines.put_nowait(line)
+        except queue.Full:
+            self._dropped += 1
 
     def emit(self, record: logging.LogRecord) -> None:
         level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
@@ -56,11 +63,26 @@ class Terminal(logging.Handler):
         self.say(f"{time.strftime('%H:%M:%S')} {decision} {printable(' '.join(filter(None, facts)))}")
 
     def _write(self) -> None:
+        reported = 0
         while (line := self._lines.get()) is not None:
-            with suppress(OSError):
-                os.write(sys.stderr.fileno(), f"{line}\n".encode(errors="backslashreplace"))
+            _print(line)
+            if self._lines.empty() and (dropped := self._dropped - reported):
+                reported += dropped
+                _print(f"warning: {dropped:,} messages were dropped while standard error was not read")
 
     def finish(self) -> None:
+        deadline = time.monotonic() + _SECONDS_TO_FINISH
         with suppress(queue.Full):
-            self._lines.put(None, timeout=1)
-        self._writer.join(1)
+            self._lines.put(None, timeout=_SECONDS_TO_FINISH)
+        self._writer.join(deadline - time.monotonic())
+
+
+def _print(line: str) -> None:
+    """Not through `sys.stderr`, whose lock a stalled write would still hold when Python exits."""
+    data = f"{line}\n".encode(errors="backslashreplace")
+    with suppress(OSError):
+        while data:
+            try:
+                data = data[os.write(sys.stderr.fileno(), data) :]
+            except BlockingIOError:
+                select.select([], [sys.stderr], [])

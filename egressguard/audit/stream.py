@@ -1,0 +1,98 @@
+"""Writing lines to a pipe, terminal or socket without waiting for its reader."""
+
+import errno
+import fcntl
+import os
+import select
+import socket
+import stat
+import time
+from contextlib import suppress
+
+# Room for some 2,000 records, so that a reader that is briefly busy causes no refusal.
+_PIPE_SIZE = 1024 * 1024
+# A terminal turns a writer away for the instant that another is printing. This is the most wait in a second.
+_TERMINAL_WAIT = 0.01
+
+
+class LineStream:
+    """Takes over a descriptor. Its reader gets whole lines, however much of one it had room for."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._socket: socket.socket | None = None
+        self._was_blocking = False
+        self._unsent = b""
+        self._stalled = False
+        self._is_terminal = os.isatty(fd)
+        self._second = 0
+        self._waited = 0.0
+        if stat.S_ISSOCK(os.fstat(fd).st_mode):
+            self._socket = socket.socket(fileno=fd)
+        elif os.get_blocking(fd):
+            self._stop_blocking()
+        if hasattr(fcntl, "F_SETPIPE_SZ"):
+            with suppress(OSError):
+                fcntl.fcntl(self._fd, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
+        self._poll = select.poll()
+        self._poll.register(self._fd, select.POLLOUT)
+
+    def _stop_blocking(self) -> None:
+        """An inherited descriptor shares its mode with the shell and our siblings, so open it anew."""
+        try:
+            own = os.open(f"/proc/self/fd/{self._fd}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        except OSError:
+            self._was_blocking = True
+            os.set_blocking(self._fd, False)
+        else:
+            os.close(self._fd)
+            self._fd = own
+
+    def write(self, line: bytes) -> None:
+        """Raises OSError unless all of the line went out. The rest of a begun line precedes the next."""
+        try:
+            # A full pipe may still take a short line, which must not pass for a recovery.
+            if self._stalled and not self._poll.poll(0):
+                raise BlockingIOError
+            self._flush()
+            written = self._send(line)
+            self._unsent = line[written:]
+            self._flush()
+        except BlockingIOError:
+            self._stalled = True
+            raise BlockingIOError(errno.EAGAIN, "its reader is not keeping up") from None
+        self._stalled = False
+
+    def _flush(self) -> None:
+        while self._unsent:
+            self._unsent = self._unsent[self._send(self._unsent) :]
+
+    def _send(self, data: bytes) -> int:
+        if self._socket:
+            return self._socket.send(data, socket.MSG_DONTWAIT)
+        while True:
+            try:
+                return os.write(self._fd, data)
+            except BlockingIOError:
+                if not self._is_terminal or not self._wait_briefly():
+                    raise
+
+    def _wait_briefly(self) -> bool:
+        began = time.monotonic()
+        if int(began) != self._second:
+            self._second, self._waited = int(began), 0.0
+        if self._waited >= _TERMINAL_WAIT:
+            return False
+        self._poll.poll(1)
+        self._waited += time.monotonic() - began
+        return True
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._flush()
+        if self._was_blocking:
+            os.set_blocking(self._fd, True)
+        if self._socket:
+            self._socket.close()
+        else:
+            os.close(self._fd)
