@@ -54,7 +54,7 @@ spec:
             timeoutSeconds: 5
           # Not /healthz, which also fails while the log is unwritable. A restart would not mend that.
           livenessProbe:
-            httpGet: {path: /metrics, port: admin}
+            httpGet: {path: /livez, port: admin}
             periodSeconds: 20
             timeoutSeconds: 10
           lifecycle:

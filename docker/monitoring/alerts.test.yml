@@ -70,6 +70,21 @@ tests:
               summary: Client noisy was refused over 100 times in 5 minutes
               description: The policy lacks a host, or the agent is probing. `egressguard log` shows which.
 
+  - name: a surge that comes with a series' first scrape fires, and ends five minutes later
+    interval: 1m
+    input_series:
+      - series: egressguard_decisions_total{instance="a", client="noisy", decision="deny"}
+        values: _x10 500x20
+    alert_rule_test:
+      - alertname: EgressguardRefusalSurge
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, client: noisy}
+            exp_annotations:
+              summary: Client noisy was refused over 100 times in 5 minutes
+              description: The policy lacks a host, or the agent is probing. `egressguard log` shows which.
+      - {alertname: EgressguardRefusalSurge, eval_time: 16m}
+
   - name: a policy that stays invalid fires, and a slip while editing does not
     interval: 1m
     input_series:

@@ -17,8 +17,15 @@ groups:
           summary: Client {{ $labels.client }} tried to reach a cloud metadata address
           description: The guard {{ $labels.instance }} refused it. Read the decision log around that time.
 
+      # With many clients, most series appear with their first event. All of a new series' count is recent.
       - alert: EgressguardRefusalSurge
-        expr: sum by (client) (increase(egressguard_decisions_total{decision="deny"}[5m])) > 100
+        expr: |
+          sum by (client) (
+              egressguard_decisions_total{decision="deny"}
+              unless last_over_time(egressguard_decisions_total{decision="deny"}[1h] offset 5m)
+            or
+              increase(egressguard_decisions_total{decision="deny"}[5m])
+          ) > 100
         for: 1m
         labels:
           severity: warning

@@ -1,18 +1,14 @@
 """Prometheus metrics. No label holds text that a client chose."""
 
+import asyncio
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, batched, chain
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.metrics_core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client.metrics_core import GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from egressguard.audit.record import Record
@@ -24,6 +20,24 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Stands for a field that is null in the log.
 NONE = "none"
 _BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+_SERIES_AT_ONCE = 500
+
+# `increase()` misses the first event of a series that appears with it, so series start at 0.
+# Each of these is a decision, a reason and an address class.
+_ADDRESS_REFUSALS = (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED, Reason.ADDRESS_NOT_ALLOWED)
+_EVERY_SERIES: tuple[tuple[str, str, str], ...] = (
+    (Decision.ALLOW, NONE, AddressClass.PUBLIC),
+    *((reason.decision, reason, NONE) for reason in Reason),
+    *((Decision.WOULD_DENY, reason, AddressClass.PUBLIC) for reason in Reason if reason in REPORTABLE),
+    *((Decision.DENY, reason, kind) for reason in _ADDRESS_REFUSALS for kind in AddressClass),
+)
+# With more clients than this, only the refusals that the alerts are mostly about start at 0.
+_FEW_CLIENTS = 25
+_MAIN_SERIES = (
+    (Decision.DENY, Reason.HOST_NOT_ALLOWED, NONE),
+    (Decision.DENY, Reason.HOST_NOT_ALLOWED, AddressClass.METADATA),
+    (Decision.DENY, Reason.ADDRESS_NOT_ALLOWED, AddressClass.METADATA),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,59 +73,55 @@ class Histogram:
 class Metrics(Collector):
     """Counts in plain dicts, which cost a tenth of the client library's locked counters."""
 
+    # What the scrape under way has read from the guard.
+    _now: Snapshot
+
     def __init__(self, snapshot: Callable[[], Snapshot]) -> None:
         self._snapshot = snapshot
         self._decisions: dict[tuple[str, str, str, str], int] = defaultdict(int)
         self._rules: dict[str, int] = defaultdict(int)
         self._bytes: dict[tuple[str, str], int] = defaultdict(int)
+        self._clients: dict[str, None] = {}
+        self._rule_labels: Container[str] | None = None
+        self._rendering = asyncio.Lock()
         self._registry = CollectorRegistry(auto_describe=False)
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
         self.dns_seconds = Histogram("egressguard_dns_seconds", "DNS look-ups that missed the cache.")
         self.connect_seconds = Histogram("egressguard_connect_seconds", "Dials that succeeded.")
 
-    def declare(self, clients: Iterable[str]) -> None:
-        """Start series at 0: `increase()` misses the first event of a series that appears with it."""
-        for client in clients:
-            self.count_bytes(client, 0, 0)
-            self._decisions[Decision.ALLOW, NONE, client, AddressClass.PUBLIC] += 0
-            for reason in Reason:
-                self._decisions[reason.decision, reason, client, NONE] += 0
-                if reason in REPORTABLE:
-                    self._decisions[Decision.WOULD_DENY, reason, client, AddressClass.PUBLIC] += 0
-            for reason in (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED, Reason.ADDRESS_NOT_ALLOWED):
-                for kind in AddressClass:
-                    self._decisions[Decision.DENY, reason, client, kind] += 0
+    def declare(self, clients: Iterable[str], rule_labels: Container[str] | None = None) -> None:
+        """Name the clients, and the entries, of the policy now in force. The series of any others go."""
+        self._clients, self._rule_labels = dict.fromkeys(clients), rule_labels
+        _keep(self._decisions, lambda key: self._label(key[2]) == key[2])
+        _keep(self._bytes, lambda key: self._label(key[1]) == key[1])
+        _keep(self._rules, self._is_current)
+
+    def _label(self, client: str | None) -> str:
+        """A removed client's connections end after its series went, and must not bring them back."""
+        return client if client and (client in self._clients or not self._clients) else NONE
+
+    def _is_current(self, rule: str) -> bool:
+        return self._rule_labels is None or rule in self._rule_labels
 
     def count_decision(self, record: Record) -> None:
         self._decisions[
             record["decision"],
             record["reason"] or NONE,
-            record["client"] or NONE,
+            self._label(record["client"]),
             record["address_class"] or NONE,
         ] += 1
-        if record["rule"]:
+        if record["rule"] and self._is_current(record["rule"]):
             self._rules[record["rule"]] += 1
 
     def count_bytes(self, client: str, up: int, down: int) -> None:
+        client = self._label(client)
         self._bytes["up", client] += up
         self._bytes["down", client] += down
 
     def collect(self) -> Iterator[Metric]:
-        now = self._snapshot()
-        moved = Counter(self._bytes)
-        moved.update(now.in_flight)
-        yield _counter(
-            "egressguard_decisions",
-            "Decision records.",
-            ("decision", "reason", "client", "address_class"),
-            self._decisions.items(),
-        )
-        rules = (((rule,), count) for rule, count in self._rules.items())
-        yield _counter("egressguard_rule_matches", "Decisions by the entry that made them.", ("rule",), rules)
-        yield _counter(
-            "egressguard_bytes", "Bytes to and from origins.", ("direction", "client"), moved.items()
-        )
+        """The metrics that have few series."""
+        now = self._now
         yield self.dns_seconds.family()
         yield self.connect_seconds.family()
         yield GaugeMetricFamily("egressguard_open_connections", "Client connections.", now.open_connections)
@@ -122,13 +132,58 @@ class Metrics(Collector):
         yield GaugeMetricFamily("egressguard_log_writable", "0 while writes fail.", int(now.log_writable))
 
     async def render(self) -> bytes:
-        return generate_latest(self._registry)
+        """One scrape at a time, and in pieces with traffic served between them."""
+        async with self._rendering:
+            self._now = self._snapshot()
+            pieces = [generate_latest(self._registry)]
+            for lines in batched(self._counter_lines(self._now), _SERIES_AT_ONCE):
+                pieces.append("".join(lines).encode())
+                await asyncio.sleep(0)
+            return b"".join(pieces)
+
+    def _counter_lines(self, now: Snapshot) -> Iterator[str]:
+        # Copied before the first pause, as counting goes on.
+        clients, decisions, rules = list(self._clients), dict(self._decisions), dict(self._rules)
+        moved = Counter(self._bytes)
+        for (direction, client), count in now.in_flight.items():
+            moved[direction, self._label(client)] += count
+        started = _EVERY_SERIES if len(clients) <= _FEW_CLIENTS else _MAIN_SERIES
+        yield from _counter(
+            "egressguard_decisions_total",
+            "Decision records.",
+            'address_class="{3}",client="{2}",decision="{0}",reason="{1}"',
+            decisions,
+            ((decision, reason, client, kind) for client in clients for decision, reason, kind in started),
+        )
+        yield from _counter(
+            "egressguard_rule_matches_total",
+            "Decisions by the entry that made them.",
+            'rule="{0}"',
+            rules,
+        )
+        yield from _counter(
+            "egressguard_bytes_total",
+            "Bytes to and from origins.",
+            'client="{1}",direction="{0}"',
+            moved,
+            ((direction, client) for client in clients for direction in ("up", "down")),
+        )
 
 
-def _counter(
-    name: str, meaning: str, labels: tuple[str, ...], series: Iterable[tuple[tuple[str, ...], int]]
-) -> Metric:
-    family = CounterMetricFamily(name, meaning, labels=labels)
-    for values, count in series:
-        family.add_metric([str(value) for value in values], count)
-    return family
+def _keep[K](counts: dict[K, int], wanted: Callable[[K], bool]) -> None:
+    for key in [key for key in counts if not wanted(key)]:
+        del counts[key]
+
+
+def _counter[K: str | tuple[str, ...]](
+    name: str, meaning: str, labels: str, counts: Mapping[K, int], from_zero: Iterable[K] = ()
+) -> Iterator[str]:
+    """The client library can only render a metric all at once, and this one may have thousands of series."""
+    yield f"# HELP {name} {meaning}\n# TYPE {name} counter\n"
+    for key in chain(counts, (key for key in from_zero if key not in counts)):
+        values = map(_escaped, [key] if isinstance(key, str) else key)
+        yield f"{name}{{{labels.format(*values)}}} {counts.get(key, 0)}.0\n"
+
+
+def _escaped(value: str) -> str:
+    return value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")

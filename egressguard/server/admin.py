@@ -13,7 +13,7 @@ import h11
 
 logger = logging.getLogger(__name__)
 
-_MOST_CONNECTIONS = 64
+MOST_CONNECTIONS = 64
 _LONGEST_HEAD = 16 * 1024
 _SECONDS_TO_ASK = 5
 _SECONDS_TO_READ = 30
@@ -38,9 +38,14 @@ class AdminResponse:
 type Route = Callable[[AdminRequest], Awaitable[AdminResponse]]
 
 
+async def _alive(_request: AdminRequest) -> AdminResponse:
+    """For a liveness probe: the serving loop answers, which is all that a restart could mend."""
+    return AdminResponse(b"ok\n")
+
+
 class AdminServer:
     def __init__(self) -> None:
-        self.routes: dict[str, Route] = {}
+        self.routes: dict[str, Route] = {"/livez": _alive}
         self._waiting: dict[asyncio.StreamWriter, None] = {}
 
     async def serve(self, listener: socket.socket) -> None:
@@ -55,7 +60,7 @@ class AdminServer:
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # The oldest gives way, so that idle connections cannot lock the scraper out.
-        if len(self._waiting) >= _MOST_CONNECTIONS:
+        if len(self._waiting) >= MOST_CONNECTIONS:
             oldest = next(iter(self._waiting))
             del self._waiting[oldest]
             oldest.transport.abort()
