@@ -3,8 +3,14 @@
 import asyncio
 import hashlib
 import logging
+import queue
+import threading
+import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 from egressguard.config.loading import REFUSE_EVERYTHING, policy_from, read_file
 from egressguard.config.places import default_policy
@@ -13,6 +19,7 @@ from egressguard.config.settings import Settings
 from egressguard.policy.model import Policy
 from egressguard.policy.problems import Place, PolicyError, Problem
 from egressguard.server.collector import exempt_from_collection
+from egressguard.server.watch import Watch
 
 logger = logging.getLogger(__name__)
 
@@ -26,16 +33,24 @@ class PolicyFile:
     def __init__(self, settings: Settings, prepare: Callable[[Policy], None]) -> None:
         """`prepare` makes what a policy needs, such as the CA, before it comes into force. It may raise."""
         self.path = settings.policy or default_policy()
-        # The default file may be missing until the user writes one. Once seen, it may not vanish.
-        self.absent = settings.policy is None and not self.path.exists()
         # Why the file on disk is not the policy in force.
         self.error: PolicyError | None = None
         self.file_sha256: str | None = None
+        # The names of the entries of the last policy that was returned, for the metrics.
+        self.rule_labels: frozenset[str] = frozenset()
+        self._watch = Watch(self.path, absent=settings.policy is None and not self.path.exists())
+        self._worker = _Worker()
+        weakref.finalize(self, self._watch.close)
         self._flags = settings.flags
         self._prepare = prepare
         self._seen: bytes | Problem = b""
         self._forced = False
         self._retry_at: float | None = None
+
+    @property
+    def absent(self) -> bool:
+        """Whether the default file has yet to be written."""
+        return self._watch.absent
 
     def load(self) -> Policy:
         """Raises PolicyError."""
@@ -47,23 +62,20 @@ class PolicyFile:
         self._forced = True
 
     async def changed(self) -> Policy | PolicyError:
-        """Wait for the next change. A new policy is returned only once its content has stood still."""
+        """Wait for the next change. A new policy is returned only once the file is known to be whole."""
         loop = asyncio.get_running_loop()
-        previous = None
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            content = await asyncio.to_thread(self._read)
-            # Half of a file can be a valid policy that lacks its `deny`.
-            settled, previous = content == previous, content
+            content = await self._read()
             retry = self._retry_at is not None and loop.time() >= self._retry_at
             news = self._forced or content != self._seen
-            if not settled or not (news or retry):
+            if content is None or not (news or retry):
                 continue
             self._seen, self._forced, self._retry_at = content, False, None
             try:
                 if isinstance(content, Problem):
                     raise PolicyError([content])
-                policy = await asyncio.to_thread(self._build, content)
+                policy = await self._worker.run(partial(self._build, content))
             except PolicyError as error:
                 if isinstance(error, _NotReady):
                     self._retry_at = loop.time() + _RETRY_SECONDS
@@ -74,15 +86,15 @@ class PolicyFile:
                 self.error = None
                 return policy
 
-    def _read(self) -> bytes | Problem:
-        """The file's content, or why there is none."""
-        if self.absent and not self.path.exists():
-            return REFUSE_EVERYTHING
-        self.absent = False
+    async def _read(self) -> bytes | Problem | None:
         try:
-            return read_file(self.path)
-        except PolicyError as error:
-            return error.problems[0]
+            current = await self._worker.run(self._watch.read)
+        except OSError:
+            current = self._watch.read_with_spare()
+        try:
+            return await self._worker.run(partial(self._watch.whole, current, self._seen))
+        finally:
+            self._watch.advance(current)
 
     def _build(self, content: bytes) -> Policy:
         self.file_sha256 = hashlib.sha256(content).hexdigest()
@@ -90,6 +102,7 @@ class PolicyFile:
             with exempt_from_collection() if len(content) > _LARGE else nullcontext():
                 policy = policy_from(content, str(self.path), self._flags)
                 self._make_ready(policy)
+                self.rule_labels = _rule_labels(policy)
         except PolicyError:
             raise
         except Exception as error:
@@ -105,6 +118,42 @@ class PolicyFile:
             self._prepare(policy)
         except PolicyError as error:
             raise _NotReady(error.problems) from None
+
+
+def _rule_labels(policy: Policy) -> frozenset[str]:
+    denials = (rule.label for scope in policy.scopes for rule in scope.own_deny)
+    return frozenset((*(rule.label for rule in policy.rules), *denials))
+
+
+class _Worker:
+    """A thread for reloading alone. The loop's shared pool can be busy, and would hold up the exit."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=_work, args=(self._jobs,), name="reload", daemon=True)
+        weakref.finalize(self, self._jobs.put, None)
+
+    async def run[T](self, job: Callable[[], T]) -> T:
+        if self._thread.ident is None:
+            self._thread.start()
+        outcome: Future[T] = Future()
+        self._jobs.put(partial(_fulfil, outcome, job))
+        return await asyncio.wrap_future(outcome)
+
+
+def _work(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+    while job := jobs.get():
+        job()
+        # Or the idle thread would keep the job's result alive.
+        del job
+
+
+def _fulfil(outcome: Future[Any], job: Callable[[], object]) -> None:
+    if outcome.set_running_or_notify_cancel():
+        try:
+            outcome.set_result(job())
+        except Exception as error:
+            outcome.set_exception(error)
 
 
 class _NotReady(PolicyError):
