@@ -7,13 +7,12 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from egressguard.policy.hosts import Host
-from egressguard.policy.problems import Place, PolicyError, Problem
+from egressguard.proxy.ca_file import Key, is_root, read_ca_file
 
 # Holds the key and the certificate, so that both appear at once or not at all.
 KEY_FILE = "ca-key.pem"
@@ -21,6 +20,7 @@ _CA_LIFETIME = timedelta(days=3650)
 _LEAF_LIFETIME = timedelta(days=7)
 # A sandbox's clock may be behind, as after a restored snapshot.
 _BACKDATED = timedelta(days=2)
+_ABOUT_THE_ISSUER = (x509.AuthorityKeyIdentifier, x509.AuthorityInformationAccess, x509.CRLDistributionPoints)
 
 
 class Authority:
@@ -30,11 +30,16 @@ class Authority:
         path = state / KEY_FILE
         if not path.exists():
             _create(path)
-        self._key, self._certificate = _load(path)
+        self._key, lineage = read_ca_file(path)
+        self._certificate = lineage[0]
+        # What a handshake sends after the leaf. Empty unless the CA is an intermediate.
+        self.chain: list[x509.Certificate] = [each for each in lineage if not is_root(each)]
         self._key_id = self._certificate.extensions.get_extension_for_class(x509.SubjectKeyIdentifier).value
         # Leaves have a key of their own, so the CA's key is never used in a handshake with a sandbox.
         self.leaf_key = ec.generate_private_key(ec.SECP256R1())
-        self.pem = self._certificate.public_bytes(serialization.Encoding.PEM)
+        # What a sandbox must trust.
+        trusted = lineage if is_root(lineage[-1]) else [_as_root(self._certificate, self._key)]
+        self.pem = b"".join(each.public_bytes(serialization.Encoding.PEM) for each in trusted)
 
     def issue(self, host: Host) -> x509.Certificate:
         now = datetime.now(UTC)
@@ -54,6 +59,24 @@ class Authority:
             )
             .sign(self._key, hashes.SHA256())
         )
+
+
+def _as_root(intermediate: x509.Certificate, key: Key) -> x509.Certificate:
+    """The same name, key and constraints, self-signed. Node and others trust only a chain that ends so."""
+    builder = x509.CertificateBuilder(
+        issuer_name=intermediate.subject,
+        subject_name=intermediate.subject,
+        public_key=key.public_key(),
+        serial_number=int.from_bytes(intermediate.fingerprint(hashes.SHA256())[:16]),
+        not_valid_before=intermediate.not_valid_before_utc,
+        not_valid_after=intermediate.not_valid_after_utc,
+    )
+    for extension in intermediate.extensions:
+        if not isinstance(extension.value, _ABOUT_THE_ISSUER):
+            builder = builder.add_extension(extension.value, extension.critical)
+    # The same bytes at every start, so that guards that share the folder do not rewrite each other's bundles.
+    deterministic = True if isinstance(key, ec.EllipticCurvePrivateKey) else None
+    return builder.sign(key, hashes.SHA256(), ecdsa_deterministic=deterministic)
 
 
 def _builder(subject: x509.Name, key: ec.EllipticCurvePrivateKey, until: datetime) -> x509.CertificateBuilder:
@@ -102,33 +125,3 @@ def _create(path: Path) -> None:
         # A link fails if the name is taken, so guards that start together end up with one CA.
         with suppress(FileExistsError):
             os.link(file.name, path)
-
-
-def _load(path: Path) -> tuple[ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey, x509.Certificate]:
-    def unfit(why: str, mend: str = "Replace it, or remove it to have a new CA made") -> PolicyError:
-        return PolicyError([Problem(Place(str(path)), f"this CA cannot be used: {why}", mend)])
-
-    if path.stat().st_mode & 0o027:
-        raise unfit("others can read or change its key", "Run chmod 600 on it")
-    pem = path.read_bytes()
-    try:
-        key = serialization.load_pem_private_key(pem, None)
-        certificate = x509.load_pem_x509_certificate(pem)
-        extensions = {type(extension.value): extension for extension in certificate.extensions}
-    except (ValueError, TypeError, UnsupportedAlgorithm):
-        raise unfit("the file must hold an unencrypted PEM key and its certificate") from None
-    if not isinstance(key, ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey):
-        raise unfit("its key is neither EC nor RSA")
-    if key.public_key() != certificate.public_key():
-        raise unfit("the key does not belong to the certificate")
-    # Python 3.13 and other strict clients insist on all of these.
-    constraints, usage = extensions.get(x509.BasicConstraints), extensions.get(x509.KeyUsage)
-    if not (constraints and constraints.critical and constraints.value.ca):
-        raise unfit("it lacks critical basic constraints that say CA")
-    if not (usage and usage.value.key_cert_sign):
-        raise unfit("its key usage does not include signing certificates")
-    if x509.SubjectKeyIdentifier not in extensions:
-        raise unfit("it has no subject key identifier")
-    if not certificate.not_valid_before_utc <= datetime.now(UTC) < certificate.not_valid_after_utc:
-        raise unfit("it has expired, or is not yet valid")
-    return key, certificate

@@ -7,6 +7,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
+from tests.lab import authorities
+
 POLICY = "allow: [{host: read.test, methods: [GET]}]"
 SIGNS_CERTIFICATES = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
 
@@ -48,3 +50,13 @@ def test_a_ca_that_strict_clients_would_reject_stops_the_start(start_guard, tmp_
     guard = start_guard(POLICY, state=tmp_path, start=False).launch()
     assert guard.process.wait(60) == 2
     assert complaint in guard.output and "Traceback" not in guard.output
+
+
+@pytest.mark.parametrize("in_the_file", [3, 2, 1], ids=["whole chain", "no root", "alone"])
+def test_an_intermediate_is_trusted_through_the_bundle(start_guard, clients_of, tmp_path, in_the_file):
+    ca = authorities.Ca(authorities.Ca(authorities.Ca()))
+    authorities.supply_ca(tmp_path, ca, ca.lineage[:in_the_file])
+    clients = clients_of(start_guard(POLICY, state=tmp_path))
+    for client in ("node", "python", "curl", "wget", "java"):
+        done = getattr(clients, client)("read.test")
+        assert done.returncode == 0, (client, done.stderr)

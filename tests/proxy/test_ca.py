@@ -5,10 +5,13 @@ import pytest
 import trustme
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from egressguard.policy.problems import PolicyError
 from egressguard.proxy.ca import KEY_FILE, Authority
 from tests.lab import network, wire
+from tests.lab.authorities import Ca, supply_ca
 from tests.lab.lab import HELLO
 
 LONG_NAME = "a" * 60 + ".long.test"
@@ -79,3 +82,48 @@ def test_an_unfit_ca_is_reported_with_the_cause(tmp_path):
         supply(tmp_path, pem, mode)
         with pytest.raises(PolicyError, match=cause):
             Authority(tmp_path)
+
+
+FOR_CLIENTS = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
+STRANGE = x509.UnrecognizedExtension(x509.ObjectIdentifier("1.3.9999.1"), b"\x05\x00")
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: Ca(key=rsa.generate_private_key(65537, 1024)), "1024 bits"),
+        (lambda: Ca(key=ec.generate_private_key(ec.SECP256K1())), "secp256k1"),
+        (lambda: Ca(more=[FOR_CLIENTS]), "serverAuth"),
+        (lambda: Ca(more=[STRANGE]), "1.3.9999.1 is marked critical"),
+        (lambda: Ca(days=-1), "expired"),
+        (lambda: Ca(Ca(), names_issuers_key=False), "authority key identifier"),
+        (lambda: Ca(Ca(days=-1)), "issuer .* expired"),
+        (lambda: Ca(Ca(more=[FOR_CLIENTS])), "issuer .* serverAuth"),
+        (lambda: Ca(Ca(key=rsa.generate_private_key(65537, 1024))), "issuer .* 1024 bits"),
+        (lambda: Ca(Ca(Ca(path_length=1))), "issuer .* path length"),
+    ],
+)
+def test_a_ca_that_clients_would_reject_is_refused(tmp_path, make, cause):
+    ca = make()
+    supply_ca(tmp_path, ca, ca.lineage)
+    with pytest.raises(PolicyError, match=cause):
+        Authority(tmp_path)
+
+
+def test_the_chain_is_found_in_any_order_and_leaves_out_the_root_and_strangers(tmp_path):
+    ca = Ca(Ca(Ca()))
+    supply_ca(tmp_path, ca, [Ca().certificate, *reversed(ca.lineage)])
+    authority = Authority(tmp_path)
+    assert authority.chain == ca.lineage[:2]
+    assert x509.load_pem_x509_certificates(authority.pem) == ca.lineage
+    assert Authority(tmp_path / "made").chain == []
+
+
+def test_an_intermediate_without_its_root_is_published_as_one_with_its_constraints(tmp_path):
+    names = x509.NameConstraints([x509.DNSName("a.test")], None)
+    ca = Ca(Ca(), more=[names])
+    supply_ca(tmp_path, ca, [ca.certificate])
+    (published,) = x509.load_pem_x509_certificates(Authority(tmp_path).pem)
+    published.verify_directly_issued_by(published)
+    assert published.extensions.get_extension_for_class(x509.NameConstraints).value == names
+    assert Authority(tmp_path).pem == Authority(tmp_path).pem
