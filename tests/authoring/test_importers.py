@@ -1,12 +1,15 @@
 import json
 import textwrap
+from ipaddress import ip_address
 
 import pytest
 
 from egressguard.authoring.importers.detect import convert
 from egressguard.config.loading import policy_from
 from egressguard.policy.dry_run import dry_run, read_question
+from egressguard.policy.identity import Source, identify
 from egressguard.policy.problems import PolicyError
+from egressguard.policy.reasons import Reason
 
 SMOKESCREEN = """\
 version: v1
@@ -228,18 +231,110 @@ def test_squids_order_and_conditions_never_widen_the_list(converted, lines, allo
     assert result.allowed(*SQUID_URLS) == allowed
 
 
-def test_a_squid_source_becomes_a_client(converted):
-    result = converted("""\
-        acl lan src 10.1.0.0/16
-        acl desk src 10.1.2.3
-        acl a dstdomain a.test
-        acl b dstdomain b.test
-        http_access allow lan a
-        http_access allow desk b
-        """)
-    assert list(result.policy.clients) == ["lan"]
-    assert result.allowed("a.test", "b.test", client="lan") == ["a.test"]
-    assert result.reports("dropped", 4, "the condition 'desk' (src)")
+def hosts_for(result, address, listener="main"):
+    """What a caller gets, or None if it is refused."""
+    client = identify(result.policy, Source(listener, address and ip_address(address)), None)
+    if isinstance(client, Reason):
+        return None
+    return "".join(host[0] for host in result.allowed("a.test", "b.test", client=client))
+
+
+SQUID_SOURCES = """\
+acl lan src 10.1.0.0/255.255.0.0
+acl desk src 10.1.2.3
+acl localnet src 0.0.0.1-0.255.255.255 10.0.0.0/8 127.0.0.1 fc00::/7
+acl named src build.corp.test
+acl a dstdomain a.test
+acl b dstdomain b.test
+"""
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        # For 10.1.2.3, 10.1.9.9, 127.0.0.1, 11.0.0.1 and a jail.
+        ("allow lan a", ["a", "a", None, None, "a"]),
+        ("allow lan a; allow desk b", ["ab", "a", None, None, "a"]),
+        ("allow localhost a; allow localnet a", ["a", "a", "a", None, "a"]),
+        ("allow localhost b; allow localnet a", ["a", "a", "ab", None, "ab"]),
+        ("deny !localnet; allow lan a; allow b", ["ab", "ab", "b", None, "b"]),
+        ("deny CONNECT !localnet; allow a", ["a", "a", "a", None, "a"]),
+        ("allow lan !desk a", [None, "a", None, None, "a"]),
+        ("allow desk a; deny desk; allow b", ["a", "b", "b", "b", "b"]),
+        ("deny lan; allow a", ["", "", "a", "a", "a"]),
+        ("allow a; allow localhost b", ["a", "a", "ab", "a", "a"]),
+        ("allow named a; allow b", ["b"] * 5),
+        ("deny named; allow a", [""] * 5),
+    ],
+)
+def test_each_squid_source_keeps_its_hosts(converted, lines, expected):
+    result = converted(SQUID_SOURCES + "".join(f"http_access {line}\n" for line in lines.split("; ")))
+    found = [hosts_for(result, address) for address in ("10.1.2.3", "10.1.9.9", "127.0.0.1", "11.0.0.1")]
+    assert [*found, hosts_for(result, None, "run")] == expected
+
+
+SQUID_TLS = """\
+acl sni ssl::server_name --client-requested .a.test none
+acl one ssl::server_name x.a.test
+acl web dstdomain b.test x.a.test
+acl undecrypted ssl::server_name "/no/such/list"
+acl words ssl::server_name_regex secret
+acl tls port 443
+acl step1 at_step SslBump1
+acl step2 at_step SslBump2
+acl step3 at_step SslBump3
+"""
+BY_SNI = ["a.test:443", "x.a.test:443"]
+
+
+@pytest.mark.parametrize(
+    ("access", "bump", "allowed"),
+    [
+        ("allow CONNECT sni tls", "", BY_SNI),
+        ("deny one; allow sni", "", ["a.test:443"]),
+        ("allow tls", "peek step1; splice sni; terminate all", BY_SNI),
+        ("allow all", "peek step1; terminate !sni; splice all", BY_SNI),
+        ("allow tls", "peek step1 all; peek step2 sni; splice step3 all; terminate step2 all", BY_SNI),
+        ("allow tls", "peek all; terminate one; splice words; splice sni; terminate all", ["a.test:443"]),
+        ("allow web", "peek step1; splice sni; terminate all", ["x.a.test:443", "x.a.test:80"]),
+        ("allow web", "peek step1; terminate one; splice all", ["b.test:443"]),
+        ("allow all", "peek step1; splice sni; splice undecrypted; bump all", []),
+        ("allow all", "peek step1; terminate words; splice sni; terminate all", []),
+        ("allow CONNECT", "peek step1; bump sni; terminate all", []),
+        ("deny all", "peek step1; splice sni; terminate all", []),
+    ],
+)
+def test_squids_server_names(converted, access, bump, allowed):
+    lines = [f"http_access {line}" for line in access.split("; ")]
+    lines += [f"ssl_bump {line}" for line in bump.split("; ") if line]
+    assert converted(SQUID_TLS + "\n".join(lines)).allowed(*SQUID_URLS) == allowed
+
+
+@pytest.mark.parametrize(
+    ("regex", "allowed"),
+    [
+        (r"url_regex ^https?://[0-9]+\.[0-9]+\.[0-9]+\.[0-9]+", ["a.test"]),
+        (r"dstdom_regex ^([0-9]{1,3}\.){3}[0-9]{1,3}$ ^\[?[0-9a-fA-F:]+\]?$", ["a.test"]),
+        (r"dstdom_regex ^[0-9]+", []),
+        (r"dstdom_regex ^[a-z]+\.", []),
+    ],
+)
+def test_a_squid_denial_of_bare_addresses_costs_no_name(converted, regex, allowed):
+    lines = "http_access deny bare\nhttp_access allow ok"
+    result = converted(f"acl bare {regex}\nacl ok dstdomain a.test 11.0.0.1\n{lines}")
+    assert result.allowed("a.test", "11.0.0.1") == allowed
+
+
+def test_squids_files_are_found_beside_the_configuration(converted, tmp_path):
+    (tmp_path / "conf.d").mkdir()
+    (tmp_path / "list").write_text(".a.test\n")
+    (tmp_path / "conf.d" / "no").write_text("no.a.test\n")
+    (tmp_path / "conf.d" / "1.conf").write_text('acl no dstdomain "/no/squid/conf.d/no"\nhttp_access deny no')
+    result = converted(
+        'acl ok dstdomain "/no/squid/list"\ninclude /no/squid/conf.d/*.conf\nhttp_access allow ok'
+    )
+    assert result.allowed("x.a.test", "no.a.test") == ["x.a.test"]
+    assert result.reports("changed", 1, "was read in its place")
 
 
 def test_squids_files_are_followed(converted, tmp_path):

@@ -1,6 +1,8 @@
 """What the converters share."""
 
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NoReturn
 
@@ -8,8 +10,10 @@ from egressguard.authoring.editing.spelling import Fields, target_fields
 from egressguard.authoring.init.draft import Draft, Entry, Section
 from egressguard.authoring.lint.wording import oddly_spelled
 from egressguard.policy.addresses import AddressClass, classify, needs_exact_entry
-from egressguard.policy.file.document import Node, Pairs
+from egressguard.policy.file.document import MOST_ENTRIES, Node, Pairs
+from egressguard.policy.file.schema import NAME
 from egressguard.policy.hosts import Hostname
+from egressguard.policy.model import DEFAULT_CLIENT
 from egressguard.policy.patterns import Pattern, read_pattern, show
 from egressguard.policy.problems import BadValue, Place, PolicyError, Problem
 from egressguard.policy.text import quoted
@@ -47,6 +51,29 @@ def allow_entry(
     if objection:
         draft.remark(DROPPED, place, f"{show(pattern)} is commented out: {objection}.")
     section.allow.append(Entry(fields, objection, bool(objection)))
+    check_size(len(section.allow), place)
+
+
+def check_size(entries: int, place: Place) -> None:
+    if entries > MOST_ENTRIES:
+        refuse(place, f"the policy would have more than {MOST_ENTRIES:,} entries", "Use wildcards or ranges")
+
+
+class ClientNames:
+    """Turns another tool's names into valid ones, each different from the rest."""
+
+    def __init__(self, *reserved: str) -> None:
+        self._taken = {DEFAULT_CLIENT, *reserved}
+        self._tries: Counter[str] = Counter()
+
+    def take(self, written: str) -> str:
+        unaccented = unicodedata.normalize("NFKD", written).encode("ascii", "ignore").decode()
+        name = stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", unaccented).strip("-_.")[:50] or "service"
+        while name.lower() in self._taken or not NAME.fullmatch(name):
+            self._tries[stem.lower()] += 1
+            name = f"{stem}-{self._tries[stem.lower()] + 1}"
+        self._taken.add(name.lower())
+        return name
 
 
 def deny_entry(draft: Draft, place: Place, pattern: Pattern, port: int | None, note: str = "") -> None:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from egressguard.authoring.importers import plain, sandbox_runtime, smokescreen, squid
-from egressguard.authoring.importers.common import refuse
+from egressguard.authoring.importers.common import check_size, refuse
 from egressguard.authoring.init.draft import Draft
 from egressguard.config.loading import read_file
 from egressguard.policy.file.document import Pairs, decode, parse
@@ -25,6 +25,13 @@ def _as_yaml(text: str) -> str:
 
 def convert(path: Path) -> Draft:
     """Raises PolicyError."""
+    draft = _convert(path)
+    sections = (draft.top, *draft.clients.values())
+    check_size(sum(len(section.allow) + len(section.deny) for section in sections), Place(str(path)))
+    return draft
+
+
+def _convert(path: Path) -> Draft:
     file = str(path)
     try:
         data = read_file(path)

@@ -25,7 +25,7 @@ _HEADING_OF_DENIALS = re.compile(
     r"^\W*(?:deny|denied|blocked|block(?=\W*$)|rejected)\b|\b(?:block|deny|black)[ -]?list", re.I
 )
 # With a / or # in a password, a part of it would pass for the host.
-_PAGE = re.compile(r"((?:https?://)?(?:[^/@]*@)?[^/?#@]+)(?!.*[^/]@|/@[^/]*[.:])[/?#].", re.I)
+_PAGE = re.compile(r"((?:https?://)?(?:[^/@]*@)?[^/?#@]++)(?!.*[^/]@|/@[^/]*[.:])[/?#].", re.I)
 _HOLDS_NO_SECRET = re.compile(r"[^@/?#]*(?:/[0-9]{1,3})?")
 _PORTS = "the list does not say which ports it means. A host without one gets HTTP and TLS on 80 and 443."
 

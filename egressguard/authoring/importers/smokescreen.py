@@ -1,7 +1,7 @@
 """A Smokescreen ACL."""
 
-import re
-import unicodedata
+from collections.abc import Callable
+from functools import cache
 
 from egressguard.authoring.editing.spelling import target_fields
 from egressguard.authoring.importers.common import (
@@ -9,6 +9,7 @@ from egressguard.authoring.importers.common import (
     CHANGED,
     DROPPED,
     NARROWER,
+    ClientNames,
     Tree,
     allow_entry,
     deny_entry,
@@ -17,9 +18,8 @@ from egressguard.authoring.importers.common import (
 )
 from egressguard.authoring.init.draft import Draft, Section
 from egressguard.policy.file.document import Node
-from egressguard.policy.file.schema import NAME
 from egressguard.policy.hosts import Hostname
-from egressguard.policy.index import HostIndex
+from egressguard.policy.index import HostIndex, SortedPatterns
 from egressguard.policy.model import DEFAULT_CLIENT
 from egressguard.policy.patterns import Pattern, Wildcard, show
 from egressguard.policy.problems import Place
@@ -39,6 +39,7 @@ def convert(root: Node, file: str) -> Draft:
 
 class _Converter(Tree):
     _denied: HostIndex[Pattern]
+    _first_under: Callable[[Pattern], list[Pattern]]
 
     def convert(self, root: Node) -> Draft:
         draft, top = self.draft, self.mapping(root)
@@ -52,17 +53,19 @@ class _Converter(Tree):
         self._allow(draft.top, top.get("global_allow_list"), unused)
 
         names: dict[str, str] = {}
+        client_names = ClientNames()
         for node in services:
             written = self.text(self.mapping(node).get("name"))
             if not written or written in names:
                 refuse(self.place(node), "this service's name is missing or repeated", "Give it its own")
-            name = names[written] = self._client_name(written)
+            name = names[written] = client_names.take(written)
             draft.clients[name] = self._rule(node, Section(sources=[f"listener:{name}"]))
             draft.remark(
                 CHANGED,
                 self.place(node),
                 f"the service {quoted(written)} was known by its certificate or role. Here it is whoever "
-                f"reaches `serve --listen {name}=ADDRESS`. Or name its address in `from`.",
+                f"reaches `serve --listen {name}=ADDRESS`, or a jail with `run --client {name}`. "
+                "Or name its address in `from`.",
             )
         if default and services:
             draft.clients[DEFAULT_CLIENT] = self._rule(default, Section())
@@ -71,13 +74,6 @@ class _Converter(Tree):
         draft.remark(NARROWER, self.file, ANY_PORT)
         draft.remark(DROPPED, self.file, _FLAGS)
         return draft
-
-    def _client_name(self, written: str) -> str:
-        unaccented = unicodedata.normalize("NFKD", written).encode("ascii", "ignore").decode()
-        name = re.sub(r"[^A-Za-z0-9_.-]+", "-", unaccented).strip("-_.")[:50] or "service"
-        taken = {DEFAULT_CLIENT, *map(str.lower, self.draft.clients)}
-        candidates = (name if number == 1 else f"{name}-{number}" for number in range(1, len(taken) + 3))
-        return next(each for each in candidates if each.lower() not in taken and NAME.fullmatch(each))
 
     def _deny(self, node: Node | None) -> None:
         covered: dict[Pattern, Pattern] = {}
@@ -88,6 +84,8 @@ class _Converter(Tree):
             if isinstance(pattern, Hostname):
                 covered[Wildcard(f"*.{pattern}")] = pattern
         self._denied = HostIndex(covered)
+        denied = SortedPatterns(set(covered.values()))
+        self._first_under = cache(lambda pattern: denied.under(pattern)[:1])
 
     def _rule(self, node: Node, section: Section) -> Section:
         fields = self.mapping(node)
@@ -124,8 +122,7 @@ class _Converter(Tree):
     def _report_lost_precedence(self, place: Place, pattern: Pattern) -> None:
         over = self._denied.covering(Hostname(pattern) if isinstance(pattern, str) else pattern[0])
         if isinstance(pattern, Wildcard) and not over:
-            hosts = (str(entry.fields["host"]) for entry in self.draft.top.deny)
-            over = [Hostname(host) for host in hosts if host.endswith(pattern[1:])]
+            over = self._first_under(pattern)
         if over:
             self.draft.remark(
                 NARROWER,

@@ -1,41 +1,33 @@
-"""A Squid configuration built on `dstdomain`.
+"""A Squid configuration built on `dstdomain` or `ssl::server_name`.
 
 Squid takes the first line that applies, and a policy has no order. So each `deny` line becomes a condition on
 the `allow` lines below it. Where a condition cannot be expressed, what depends on it is commented out.
 """
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from egressguard.authoring.editing.spelling import target_fields
+from egressguard.authoring.importers import squid_ports
 from egressguard.authoring.importers.common import (
     CHANGED,
     DROPPED,
     NARROWER,
     PRIVATE_NAMES,
     WIDER,
-    allow_entry,
     deny_entry,
-    read_simple,
-    refuse,
-    shown,
 )
-from egressguard.authoring.importers.squid_config import Access, Acl, Config, Term
-from egressguard.authoring.init.draft import Draft, Entry, Section
-from egressguard.policy.addresses import Network
-from egressguard.policy.file.schema import NAME
+from egressguard.authoring.importers.squid_clients import Grant, write_entries, write_grants
+from egressguard.authoring.importers.squid_config import NAMES, Access, Config, Term
+from egressguard.authoring.importers.squid_hosts import HostLists, Hosts, TlsFilter
+from egressguard.authoring.importers.squid_sources import Sources
+from egressguard.authoring.init.draft import Draft, Entry
 from egressguard.policy.hosts import Hostname
-from egressguard.policy.index import HostIndex
-from egressguard.policy.patterns import Pattern, Wildcard, read_network, show
-from egressguard.policy.problems import BadValue, Place
-from egressguard.policy.rules import WEB_PORTS
+from egressguard.policy.patterns import Pattern, Wildcard, show
+from egressguard.policy.problems import Place
 from egressguard.policy.text import quoted
 
-type Hosts = dict[Pattern, Place]
-
-_MOST_PORTS = 16
-_PORT_RANGE = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?")
+_DESTINATIONS = (*NAMES, "dst")
 # Directives that can refuse what `http_access` lets through.
 _FILTERS = re.compile(
     r"(?:http_reply|adapted_http|adaptation|miss)_access|url_rewrite_program|ssl_bump|cache_peer"
@@ -44,22 +36,32 @@ _FILTERS = re.compile(
 
 
 def convert(text: str, path: Path) -> Draft:
-    return _Converter(Config(text, path), str(path)).convert()
+    draft = Draft(f"Converted from the Squid configuration {path}.")
+    return _Converter(Config(text, path, draft), draft).convert()
 
 
 class _Converter:
-    def __init__(self, config: Config, file: str) -> None:
+    def __init__(self, config: Config, draft: Draft) -> None:
         self._config = config
-        self._file = file
-        self._draft = Draft(f"Converted from the Squid configuration {file}.")
-        # What the deny lines so far demand of every later allow line.
-        self._conditions: list[tuple[Place, Term]] = []
-        self._port_denials: list[Access] = []
+        self._draft = draft
+        self._lists = HostLists(config, draft)
+        self._tls = TlsFilter(config, self._lists)
+        self._sources = Sources(config)
+        # What the deny lines so far leave for the allow lines below: ports, callers and hosts.
+        self._ports = squid_ports.Ports(config, draft)
+        self._callers = self._sources.everyone
+        self._hosts: Hosts | None = None
+        self._names_only = False
+        # Why the allow lines below are commented out, if they are.
         self._obstacle = ""
-        self._allowed: list[Hosts] = []
-        # With the line, and how many of `_allowed` came before it.
+        # Each grant with its callers, and those that are commented out with the reason.
+        self._grants: dict[Grant, int] = {}
+        self._held: dict[Grant, str] = {}
+        # The number of the `http_access` line at hand, and the first and last that allow each list.
+        self._number = 0
+        self._allowed: dict[Hosts, tuple[int, int]] = {}
+        # With the line's place and number.
         self._denied: list[tuple[Hosts, Place, int]] = []
-        self._networks: dict[str, list[Network]] = {}
 
     def convert(self) -> Draft:
         draft, lines = self._draft, self._config.access
@@ -68,6 +70,7 @@ class _Converter:
             lines = [*lines, Access(lines[-1].place, True, ())]
         ended = None
         for line in lines:
+            self._number += 1
             terms = [term for term in line.terms if term.acl.kind != "all" or term.negated]
             if ended or any(term.acl.kind == "all" for term in terms):
                 if line.terms:
@@ -76,209 +79,160 @@ class _Converter:
             if line.allows:
                 self._allow(line.place, terms)
             else:
-                self._deny(line, terms)
+                self._deny(line.place, terms)
             ended = None if terms else line.place
+        write_grants(draft, self._config, self._sources, self._grants)
+        for grant, objection in self._held.items():
+            write_entries(draft, self._config, draft.top, [grant], objection)
         self._write_denials()
         self._report_the_rest()
-        if draft.clients and any(not entry.held for entry in draft.top.allow):
-            draft.clients["default"] = Section()
         return draft
 
     def _report_the_rest(self) -> None:
         draft, config = self._draft, self._config
-        used = {id(term.acl) for line in config.access for term in line.terms}
+        filters_tls = bool(self._tls.only or self._tls.denied.places)
+        used = config.used | {term.acl for rule in config.bump for term in rule.terms if filters_tls}
         for name, acl in config.acls.items():
-            if acl.kind == "dstdomain" and id(acl) not in used:
+            if acl.kind in NAMES and acl not in used and not acl.unreadable:
                 objection = f"no `http_access` line uses {quoted(name)}, so it granted nothing"
-                for pattern, place in self._hosts(acl).items():
-                    allow_entry(draft, draft.top, place, pattern, target_fields(pattern), objection)
+                write_entries(draft, config, draft.top, [Grant(self._lists.of(acl), ())], objection)
         for directive, place in config.others.items():
-            if _FILTERS.fullmatch(directive):
+            if directive == "ssl_bump" and filters_tls and not self._tls.decrypts:
+                draft.remark(CHANGED, place, "the hosts that `ssl_bump` lets through are now entries.")
+            elif _FILTERS.fullmatch(directive):
                 draft.remark(WIDER, place, f"`{directive}` is not carried over. What it refused now passes.")
         if others := [name for name in config.others if not _FILTERS.fullmatch(name)]:
-            draft.remark(DROPPED, self._file, f"settings that are not access rules: {', '.join(others)}.")
-        draft.remark(NARROWER, self._file, PRIVATE_NAMES)
+            draft.remark(DROPPED, config.file, f"settings that are not access rules: {', '.join(others)}.")
+        draft.remark(NARROWER, config.file, PRIVATE_NAMES)
         message = "a bare address could match by its reverse DNS name, and a tunnel could carry any protocol."
         draft.remark(
-            NARROWER, self._file, f"{message} Here it must be listed, and SSH needs `protocol: tcp`."
+            NARROWER, config.file, f"{message} Here it must be listed, and SSH needs `protocol: tcp`."
         )
 
-    def _deny(self, line: Access, terms: list[Term]) -> None:
-        hosts = [term for term in terms if term.acl.kind in ("dstdomain", "dst")]
-        named = [term for term in hosts if not term.negated]
+    def _deny(self, place: Place, terms: list[Term]) -> None:
         if not terms or any(term.acl.kind == "guarded" and not term.negated for term in terms):
             return
-        if all(term.acl.kind in ("port", "method") for term in terms):
-            self._port_denials.append(line)
+        hosts = [term for term in terms if term.acl.kind in _DESTINATIONS]
+        sources = [term for term in terms if self._sources.knows(term)]
+        ports = [term for term in terms if term.acl.kind in squid_ports.KINDS]
+        # Where a line mixes kinds, we deny by one kind alone, which refuses more and never less.
+        if named := [term for term in hosts if not term.negated]:
+            self._deny_hosts(place, named[0])
+            carried = 1
+        elif hosts and hosts[0].acl.kind in NAMES:
+            self._hosts = self._lists.common(self._lists.of(hosts[0].acl), self._hosts)
+            carried = 1
+        elif any(term.acl.matches_only_addresses and not term.negated for term in terms):
+            message = "this refused bare addresses. So none that the lines below it list is carried over."
+            self._draft.remark(CHANGED, place, message)
+            self._names_only = True
             return
-        if named:
-            self._deny_hosts(line.place, named[0].acl)
-        elif hosts or len(terms) == 1:
-            self._conditions.append((line.place, (hosts or terms)[0].opposite()))
+        elif len(sources) + len(ports) < len(terms):
+            self._obstacle = self._obstacle or f"the deny line at {place} cannot be carried over"
+            self._draft.remark(DROPPED, place, "this line cannot be carried over.")
+            return
+        elif ports and not any(term.negated for term in sources):
+            self._ports.deny(place, ports)
+            carried = len(ports)
         else:
-            self._obstacle = f"the deny line at {line.place} cannot be carried over"
-            self._draft.remark(DROPPED, line.place, "this line cannot be carried over.")
-        if hosts and len(terms) > 1:
-            self._draft.remark(NARROWER, line.place, "this now denies whatever its other conditions say.")
+            self._callers &= ~self._sources.matching(sources)
+            carried = len(sources)
+        if carried < len(terms):
+            self._draft.remark(NARROWER, place, "this now denies whatever its other conditions say.")
 
-    def _deny_hosts(self, line: Place, acl: Acl) -> None:
-        self._denied.append((self._hosts(acl, denying=True), line, len(self._allowed)))
+    def _deny_hosts(self, line: Place, term: Term) -> None:
+        self._denied.append((self._lists.of(term.acl, denying=True), line, self._number))
+
+    def _allow(self, place: Place, terms: list[Term]) -> None:
+        if any(term.acl.kind == "guarded" and not term.negated for term in terms):
+            self._draft.remark(DROPPED, place, "Squid's own pages and loopback are not carried over.")
+            return
+        hosts = self._hosts
+        for term in terms:
+            if term.acl.kind in NAMES and not term.negated:
+                hosts = self._lists.common(self._lists.of(term.acl), hosts)
+        if hosts is None:
+            what = "this line allows" if terms else "with this as the last line to apply, Squid allows"
+            unlisted = "hosts that it does not list" + (", over plain HTTP" if self._tls.only else "")
+            message = f"{what} {unlisted}. A policy cannot: find them with `mode: report`."
+            self._draft.remark(NARROWER, place, message)
+            if self._tls.only is None:
+                return
+
+        objection = self._objection(place, terms)
+        ports = self._ports.allowed(place, [term for term in terms if term.acl.kind in squid_ports.KINDS])
+        callers = self._callers & self._sources.matching(filter(self._sources.knows, terms))
+        if not ports:
+            objection = objection or "its methods or ports cannot be carried over"
+        elif hosts is None and self._tls.decrypts and any(term.acl.kind == "method" for term in terms):
+            objection = objection or "Squid decrypted the tunnel, and other lines judged its requests"
+        elif not callers:
+            objection = objection or "the deny lines above it leave it no source"
+        for grant in self._limited_by_tls(hosts, ports):
+            if self._names_only:
+                grant = Grant(grant.hosts.names, grant.ports)
+            if objection:
+                self._held.setdefault(grant, objection)
+            else:
+                self._grants[grant] = self._grants.get(grant, 0) | callers
+                first, _ = self._allowed.get(grant.hosts, (self._number, 0))
+                self._allowed[grant.hosts] = (first, self._number)
+
+    def _objection(self, place: Place, terms: list[Term]) -> str:
+        """Why the line's hosts are commented out, if they are. Its exceptions become denials."""
+        objection = self._obstacle
+        for term in terms:
+            kind = term.acl.kind
+            if kind in _DESTINATIONS and term.negated:
+                self._deny_hosts(place, term)
+                self._draft.remark(NARROWER, place, f"the exception {term} now denies for every line.")
+            elif kind not in (*NAMES, *squid_ports.KINDS, "guarded") and not self._sources.knows(term):
+                objection = objection or f"the condition {term} ({kind}) at {place} cannot be carried over"
+        return objection
+
+    def _limited_by_tls(self, hosts: Hosts | None, ports: list[int]) -> list[Grant]:
+        """`ssl_bump` judges tunnels, so plain HTTP on port 80 is left to `http_access` alone."""
+        if self._tls.only is None:
+            return [Grant(hosts, tuple(ports))] if hosts else []
+        grants = [Grant(hosts, (80,))] if hosts and 80 in ports else []
+        if ports != [80]:
+            tunnels = tuple(port for port in ports if port != 80)
+            grants.append(Grant(self._lists.common(self._tls.only, hosts), tunnels))
+        return grants
 
     def _write_denials(self) -> None:
+        # For each allowed pattern, the numbers of the first and the last line that allow it.
+        first: dict[Pattern, int] = {}
+        last: dict[Pattern, int] = {}
+        for hosts, (start, end) in self._allowed.items():
+            for pattern in hosts.places:
+                first[pattern] = min(first.get(pattern, start), start)
+                last[pattern] = max(last.get(pattern, end), end)
+        allowed = Hosts(dict.fromkeys(first, Place(self._config.file)))
+
         for denied, line, position in self._denied:
-            earlier = [each for hosts in self._allowed[:position] for each in _common(hosts, denied)]
+            earlier, later = [], False
+            for pattern in denied.places:
+                over, under = allowed.over(pattern), allowed.under(pattern)
+                self._config.count_work(4 + len(under), line)
+                later = later or any(last[each] >= position for each in (*over, *under))
+                earlier += [each for each in under if first[each] < position]
+                if any(first[each] < position for each in over):
+                    earlier.append(pattern)
             # Any allowed name could resolve into a denied range, so a range is always kept.
-            only_names = all(isinstance(pattern, str) for pattern in denied)
-            if earlier and only_names and not any(_common(each, denied) for each in self._allowed[position:]):
+            if earlier and not later and all(isinstance(pattern, str) for pattern in denied.places):
                 message = "left out: no line below allows its hosts, and here it would defeat a line above."
                 self._draft.remark(CHANGED, line, message)
                 continue
             for pattern in earlier:
                 message = f"an earlier line allowed {show(pattern)}. Here `deny` wins whatever the order."
                 self._draft.remark(NARROWER, line, message)
-            for pattern, place in denied.items():
-                if isinstance(pattern, Hostname) and Wildcard(f"*.{pattern}") in denied:
-                    self._draft.top.deny.append(Entry(target_fields(pattern)))
-                elif not (isinstance(pattern, Wildcard) and pattern.suffix in denied):
-                    deny_entry(self._draft, place, pattern, None)
+            self._write_denial(denied)
+        self._write_denial(self._tls.denied)
 
-    def _allow(self, place: Place, own: list[Term]) -> None:
-        if any(term.acl.kind == "guarded" and not term.negated for term in own):
-            self._draft.remark(DROPPED, place, "Squid's own pages and loopback are not carried over.")
-            return
-        terms = [(place, term) for term in own] + self._conditions
-        lists = [self._hosts(t.acl) for _, t in terms if t.acl.kind == "dstdomain" and not t.negated]
-        if not lists:
-            what = "this line allows" if own else "with this as the last line to apply, Squid allows"
-            message = f"{what} hosts that it does not list. A policy cannot: find them with `mode: report`."
-            self._draft.remark(NARROWER, place, message)
-            return
-        hosts = lists[0]
-        for other in lists[1:]:
-            hosts = _common(hosts, other)
-
-        objection, section = self._obstacle, self._draft.top
-        for where, term in terms:
-            kind = term.acl.kind
-            if kind in ("dstdomain", "dst") and term.negated:
-                self._deny_hosts(where, term.acl)
-                self._draft.remark(NARROWER, where, f"the exception {term} now denies for every line.")
-            elif kind == "src" and not term.negated and (client := self._client(term, section)):
-                section = client
-            elif kind not in ("dstdomain", "port", "method") and not (kind == "guarded" and term.negated):
-                objection = objection or f"the condition {term} ({kind}) at {where} cannot be carried over"
-        ports = self._ports(place, own)
-        if not ports:
-            objection = objection or "its methods or ports cannot be carried over"
-        for pattern, where in hosts.items():
-            fields = target_fields(pattern) | ({"ports": ports} if ports and ports != [80, 443] else {})
-            allow_entry(self._draft, section, where, pattern, fields, objection)
-        if not objection:
-            self._allowed.append(hosts)
-
-    def _client(self, term: Term, so_far: Section) -> Section | None:
-        """The client for a `src` ACL. None if it cannot be one, since no two may match the same caller."""
-        name, clients = term.name.lower(), self._draft.clients
-        if name not in clients and so_far is self._draft.top:
-            try:
-                networks = [read_network(value) for _, value in term.acl.values]
-            except BadValue:
-                return None
-            taken = (network for each in self._networks.values() for network in each)
-            if name == "default" or not NAME.fullmatch(name) or not networks:
-                return None
-            if any(other.overlaps(network) for other in taken for network in networks):
-                return None
-            self._networks[name] = networks
-            clients[name] = Section(sources=[show(network) for network in networks])
-            self._draft.remark(CHANGED, term.acl.place, f"the source {term} is now the client {name}.")
-        return clients.get(name) if so_far is self._draft.top or so_far is clients.get(name) else None
-
-    def _ports(self, place: Place, own: list[Term]) -> list[int]:
-        terms = [term for term in own if term.acl.kind in ("port", "method")]
-        named = [port for t in terms if t.acl.kind == "port" and not t.negated for port in _port_set(t.acl)]
-        candidates = set(named)
-        if not named or len(candidates) > _MOST_PORTS:
-            candidates = set(WEB_PORTS)
-            message = "of the ports that a line left open, only 80 and 443 are kept. Add others with `ports`."
-            self._draft.remark(NARROWER, self._file, message)
-
-        def passes(port: int, method: str) -> bool:
-            return all(_holds(term, port, method) for term in terms) and not any(
-                all(_holds(term, port, method) for term in line.terms) for line in self._port_denials
-            )
-
-        lines = (terms, *(line.terms for line in self._port_denials))
-        methods = {
-            value.upper()
-            for each in lines
-            for t in each
-            if t.acl.kind == "method"
-            for _, value in t.acl.values
-        }
-        ports = []
-        for port in sorted(candidates):
-            plain = all(passes(port, method) for method in (methods | {"any other"}) - {"CONNECT"})
-            if passes(port, "CONNECT") or (plain and port != 443):
-                ports.append(port)
-                if not passes(port, "CONNECT"):
-                    message = (
-                        f"port {port} took plain HTTP only. Here TLS to an allowed host passes there too."
-                    )
-                    self._draft.remark(WIDER, self._file, message)
-            elif any(passes(port, method) for method in methods):
-                self._draft.remark(NARROWER, place, f"port {port} is left out. Add it with `methods`.")
-        return ports
-
-    def _hosts(self, acl: Acl, *, denying: bool = False) -> Hosts:
-        found: Hosts = {}
-        for place, value in acl.values:
-            try:
-                found |= dict.fromkeys(_patterns(acl.kind, value), place)
-            except BadValue:
-                if denying and not (acl.kind == "dstdomain" and "*" in value):
-                    message = f"{shown(value)} cannot be carried over, and a denial is never left out"
-                    refuse(place, message, "Write a domain, an address or a CIDR range")
-                hint = " Squid has no * wildcard; it writes .example.org." if "*" in value else ""
-                self._draft.remark(DROPPED, place, f"{shown(value)} matched no host in Squid.{hint}")
-        return found
-
-
-def _patterns(kind: str, value: str) -> Iterator[Pattern]:
-    if kind == "dst":
-        yield read_network(value)
-        return
-    pattern, port = read_simple(value.removeprefix("."))
-    if port or isinstance(pattern, Wildcard):
-        raise BadValue("not a domain", "Write a domain")
-    yield pattern
-    if value.startswith(".") and isinstance(pattern, str):
-        yield Wildcard(f"*.{pattern}")
-
-
-def _common(first: Hosts, second: Hosts) -> Hosts:
-    """The patterns that match what both match."""
-    found: Hosts = {}
-    for one, other in ((first, second), (second, first)):
-        index = HostIndex(other)
-        found |= {each: place for each, place in one.items() if each in other or index.wider_than(each)}
-    return found
-
-
-def _port_set(acl: Acl) -> set[int]:
-    ports: set[int] = set()
-    for place, value in acl.values:
-        if not (match := _PORT_RANGE.fullmatch(value)):
-            refuse(
-                place, f"{quoted(value)} is not a port or a range of ports", "Write it like 443 or 8000-8100"
-            )
-        ports.update(range(max(int(match[1]), 1), min(int(match[2] or match[1]), 65535) + 1))
-    return ports
-
-
-def _holds(term: Term, port: int, method: str) -> bool:
-    if term.acl.kind == "port":
-        return (port in _port_set(term.acl)) != term.negated
-    return (
-        term.acl.kind == "all" or any(value.upper() == method for _, value in term.acl.values)
-    ) != term.negated
+    def _write_denial(self, denied: Hosts) -> None:
+        for pattern, place in denied.places.items():
+            if isinstance(pattern, Hostname) and Wildcard(f"*.{pattern}") in denied.places:
+                self._draft.top.deny.append(Entry(target_fields(pattern)))
+            elif not (isinstance(pattern, Wildcard) and pattern.suffix in denied.places):
+                deny_entry(self._draft, place, pattern, None)
