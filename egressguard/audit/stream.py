@@ -29,7 +29,7 @@ class LineStream:
         self._waited = 0.0
         if stat.S_ISSOCK(os.fstat(fd).st_mode):
             self._socket = socket.socket(fileno=fd)
-        elif os.get_blocking(fd):
+        else:
             self._stop_blocking()
         if hasattr(fcntl, "F_SETPIPE_SZ"):
             with suppress(OSError):
@@ -42,7 +42,7 @@ class LineStream:
         try:
             own = os.open(f"/proc/self/fd/{self._fd}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
         except OSError:
-            self._was_blocking = True
+            self._was_blocking = os.get_blocking(self._fd)
             os.set_blocking(self._fd, False)
         else:
             os.close(self._fd)
