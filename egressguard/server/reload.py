@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from egressguard.config.loading import REFUSE_EVERYTHING, policy_from, read_file
+from egressguard.config.loading import policy_from
 from egressguard.config.places import default_policy
 from egressguard.config.secrets import missing_secrets
 from egressguard.config.settings import Settings
@@ -54,7 +54,12 @@ class PolicyFile:
 
     def load(self) -> Policy:
         """Raises PolicyError."""
-        self._seen = REFUSE_EVERYTHING if self.absent else read_file(self.path)
+        first = self._watch.read_with_spare()
+        if isinstance(first.content, Problem):
+            raise PolicyError([first.content])
+        # This takes the spare descriptors, before any client can connect.
+        self._watch.advance(first)
+        self._seen = first.content
         return self._build(self._seen)
 
     def force(self) -> None:
