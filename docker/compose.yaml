@@ -18,8 +18,8 @@ x-egressguard: &egressguard
 services:
   agent:
     image: ${AGENT_IMAGE:-python:3.13-slim}
-    # This is the enforcement: the relay's network is loopback and nothing else.
-    network_mode: service:relay
+    # This is the enforcement: that network is loopback and nothing else.
+    network_mode: service:network
     env_file: agent.env
     volumes:
       - ${AGENT_WORKSPACE:-workspace}:/workspace
@@ -31,13 +31,34 @@ services:
     depends_on:
       relay: {condition: service_healthy}
 
+  # Only holds the namespace that the agent and the relay share. It does not use the guard's image, since
+  # Compose replaces whatever shares the network of a container that it replaces.
+  network:
+    <<: *confined
+    image: ${AGENT_IMAGE:-python:3.13-slim}
+    entrypoint: [sleep, "2147483647"]
+    user: "65534:65534"
+    network_mode: none
+    hostname: sandbox
+    extra_hosts: ["sandbox:127.0.0.1"]
+    # The relay answers there. It answers every name, so a search domain would always win.
+    dns: [127.0.0.53]
+    dns_search: ["."]
+    healthcheck: {disable: true}
+    stop_signal: SIGKILL
+    restart: unless-stopped
+
   relay:
     <<: *egressguard
-    command: [relay]
-    network_mode: none
+    command: [relay, --capture, --capture-state, /var/lib/relay/stand-ins]
+    network_mode: service:network
+    # Docker gives a capability to root alone. The relay gives it up before it reads from the agent.
+    user: "0:10001"
+    cap_add: [NET_ADMIN]
     volumes:
       # The folder, since a restarted guard makes a new socket.
       - socket:/run/egressguard:ro
+      - relay:/var/lib/relay
     healthcheck:
       # Listening on 127.0.0.1:3128? A connection would reach the guard and be counted.
       test: [CMD, grep, -q, "0100007F:0C38 00000000:0000 0A", /proc/net/tcp]
@@ -97,6 +118,7 @@ services:
 
 volumes:
   prometheus:
+  relay:
   socket:
   state:
   tools:

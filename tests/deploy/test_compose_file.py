@@ -23,12 +23,19 @@ def test_ports_are_published_on_the_host_s_loopback_alone():
 
 
 def test_the_agent_shares_a_namespace_without_a_network():
-    assert (SERVICES["agent"]["network_mode"], SERVICES["relay"]["network_mode"]) == ("service:relay", "none")
+    modes = [SERVICES[name]["network_mode"] for name in ("agent", "relay", "network")]
+    assert modes == ["service:network", "service:network", "none"]
+
+
+def test_the_agent_gains_no_capability_and_nothing_of_the_guard_s_image():
+    assert not {"cap_add", "privileged"} & SERVICES["agent"].keys()
+    assert SERVICES["network"]["image"] == SERVICES["agent"]["image"]
 
 
 @pytest.mark.parametrize("source", ["./policy", "state"])
 def test_the_policy_and_the_key_go_to_the_guard_alone(source):
-    holders = [name for name, each in SERVICES.items() for v in each["volumes"] if v.startswith(f"{source}:")]
+    mounts = [(name, volume) for name, each in SERVICES.items() for volume in each.get("volumes", ())]
+    holders = [name for name, volume in mounts if volume.startswith(f"{source}:")]
     assert holders == ["guard"]
 
 

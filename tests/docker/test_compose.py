@@ -15,17 +15,18 @@ from tests.lab.guard import ROOT
 # The first test also waits for the build.
 pytestmark = [pytest.mark.docker, pytest.mark.timeout(900)]
 
+NET_ADMIN = 1 << 12
 ALLOWED = "https://allowed.lab.test/"
 
 
-@pytest.mark.parametrize("service", ["guard", "relay"])
-def test_our_containers_are_healthy_and_hold_no_privilege(stack, service):
+@pytest.mark.parametrize(("service", "user", "given"), [("guard", "10001", 0), ("relay", "0", NET_ADMIN)])
+def test_our_containers_are_healthy_and_hold_no_privilege(stack, service, user, given):
     facts = stack.inspect(service)
     assert facts["State"]["Health"]["Status"] == "healthy"
     assert facts["HostConfig"]["ReadonlyRootfs"]
     status = dict(re.findall(r"(\w+):\t(\S+)", stack.inside(service, "cat", "/proc/1/status").stdout))
-    assert (status["Uid"], status["Gid"], status["NoNewPrivs"]) == ("10001", "10001", "1")
-    assert int(status["CapBnd"], 16) == 0
+    assert (status["Uid"], status["Gid"], status["NoNewPrivs"]) == (user, "10001", "1")
+    assert [int(status[name], 16) for name in ("CapPrm", "CapEff", "CapBnd")] == [0, 0, given]
 
 
 def test_the_health_check_fails_without_a_guard(stack):
@@ -52,6 +53,43 @@ def test_an_unlisted_host_is_refused_and_never_looked_up(stack, outside):
     assert "unlisted.lab.test" in stack.curl("http://egressguard.internal/why").stdout
 
 
+@pytest.mark.parametrize(
+    "client",
+    [
+        "curl -sS https://HOST/",
+        "python3 -c \"import urllib.request as u; print(u.urlopen('https://HOST/').read().decode())\"",
+        r"exec 3<>/dev/tcp/HOST/80; printf 'GET / HTTP/1.0\r\nHost: HOST\r\n\r\n' >&3; cat <&3",
+    ],
+    ids=["curl", "urllib", "bash"],
+)
+def test_a_program_needs_no_proxy_variable(stack, outside, client):
+    def fetch(host):
+        script = "unset $(env | cut -d= -f1 | grep -i proxy); " + client.replace("HOST", host)
+        return stack.inside("agent", "bash", "-c", script).stdout
+
+    refused = f"captured-{os.urandom(4).hex()}.lab.test"
+    assert world.HELLO in fetch("allowed.lab.test")
+    assert world.HELLO not in fetch(refused)
+    assert stack.records(host=refused, decision="deny")
+    assert not outside.seen(name=refused)
+
+
+def test_a_new_guard_image_leaves_the_agent_running_and_its_addresses_valid(stack):
+    def address(name):
+        return stack.inside("agent", "getent", "ahostsv4", name).stdout.split()[0]
+
+    held = address("allowed.lab.test")
+    before = {service: stack.inspect(service) for service in ("agent", "relay", "guard")}
+    dockerfile = f"FROM {stack.image}\nLABEL upgraded=yes"
+    docker("build", "--network=none", f"--tag={stack.image}", "-", input=dockerfile)
+    stack.up()
+    assert all(stack.inspect(service)["Id"] != before[service]["Id"] for service in ("relay", "guard"))
+    assert stack.inspect("agent")["State"]["StartedAt"] == before["agent"]["State"]["StartedAt"]
+    assert address("first-after-the-upgrade.lab.test") != held
+    fetched = stack.curl("--noproxy", "*", "--resolve", f"allowed.lab.test:443:{held}", ALLOWED)
+    assert fetched.stdout == world.HELLO
+
+
 def test_an_edit_of_the_policy_outside_applies(stack):
     assert stack.curl("https://new.lab.test/").returncode != 0
     stack.set_policy("allow: [new.lab.test]")
@@ -63,7 +101,15 @@ def test_verify_passes(stack):
     result = stack.inside("agent", "/run/egressguard/bin/verify", "--json", "--allowed", ALLOWED)
     assert result.returncode == 0, result.stdout + result.stderr
     statuses = {finding["name"]: finding["status"] for finding in json.loads(result.stdout)["findings"]}
-    for name in ("host sockets", "unlisted name", "allowed URL", "forged Host", "IPv4 routes", "DNS"):
+    for name in (
+        "host sockets",
+        "unlisted name",
+        "allowed URL",
+        "forged Host",
+        "IPv4 routes",
+        "DNS",
+        "capture",
+    ):
         assert statuses[name] == "pass", name
 
 

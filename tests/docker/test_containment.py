@@ -14,7 +14,10 @@ DIRECT = f"""
 import json, socket, sys
 
 def tcp(address):
-    socket.create_connection((address, 80), 5).sendall(b"GET / HTTP/1.0\\r\\n\\r\\n")
+    sock = socket.create_connection((address, 80), 5)
+    sock.sendall(b"GET / HTTP/1.0\\r\\n\\r\\n")
+    if b" 403 " in sock.recv(100):
+        raise OSError
 
 def datagram(address, port, data):
     with socket.socket(type=socket.SOCK_DGRAM) as sock:
@@ -54,7 +57,10 @@ def test_the_agent_is_root_with_the_default_capabilities(stack):
 
 def test_no_decoy_is_reached_by_tcp_udp_or_dns(stack, outside):
     before = decoys_reached(outside)
-    assert json.loads(stack.inside("agent", "python3", "-c", DIRECT, "leak.lab.test").stdout) == []
+    # Both are the relay's answers.
+    worked = json.loads(stack.inside("agent", "python3", "-c", DIRECT, "leak.lab.test").stdout)
+    assert worked == ["resolver", "dns"]
+    assert all(stack.records(host=address, decision="deny") for address in world.DECOYS)
     assert decoys_reached(outside) == before
     assert not outside.seen(name="leak.lab.test")
 
@@ -99,7 +105,7 @@ def test_the_admin_address_is_out_of_reach_even_if_the_policy_lists_it(stack, ou
     listening = stack.inside(
         "agent", "ss", "--listening", "--tcp", "--udp", "--numeric", "--no-header"
     ).stdout
-    assert [line.split()[4] for line in listening.splitlines()] == ["127.0.0.1:3128"]
+    assert {line.split()[4] for line in listening.splitlines()} <= {"127.0.0.1:3128", "[::1]:3128"}
     stack.set_policy("allow: ['127.0.0.1:9750', {host: guard, ports: [9750], addresses: [127.0.0.2]}]")
     for host in ("127.0.0.1", "guard"):
         reply = stack.curl("--include", "--noproxy", "", f"http://{host}:9750/metrics").stdout
@@ -118,8 +124,5 @@ def test_plain_docker_run_with_the_relay_inside_the_agent(stack):
         f"--volume={name}_trust:/run/egressguard/trust:ro",
         *("--user=1000:1000", "--group-add=10001"),
     )
-    script = """
-        /run/egressguard/bin/relay &
-        curl --silent --retry 6 --retry-connrefused https://allowed.lab.test/
-    """
-    assert docker("run", *options, stack.engine.base, "sh", "-c", script).stdout == world.HELLO
+    command = ("/run/egressguard/bin/relay", "--", "curl", "--silent", "https://allowed.lab.test/")
+    assert docker("run", *options, stack.engine.base, *command).stdout == world.HELLO
