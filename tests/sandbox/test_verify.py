@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from egressguard.sandbox.export import export
-from egressguard.sandbox.verify import system
+from egressguard.sandbox.verify import system, vsock
 from egressguard.sandbox.verify.main import main
 from egressguard.sandbox.verify.probes import UNLISTED
 from tests.lab import network, programs, wire
@@ -172,6 +172,22 @@ def test_a_sound_sandbox_passes(verify, lab, guard, tmp_path):
     assert {name for name, _ in lab.dns.queries} <= {"a.test"}
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_family_that_socket_refuses_is_tried_through_the_32_bit_call(monkeypatch):
+    """A Unix socket stands in for vsock, which many kernels lack. No kernel has the family 63."""
+
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(system, "read_if_there", lambda _: "AF_VSOCK")
+    monkeypatch.setattr(socket, "socket", refuse)
+    monkeypatch.setattr(vsock, "_AF_VSOCK", 63)
+    assert vsock.way_to_vsock() is None
+    monkeypatch.setattr(vsock, "_AF_VSOCK", socket.AF_UNIX)
+    has_32_bit_calls = os.path.exists("/proc/sys/abi/vsyscall32")
+    assert vsock.way_to_vsock() == ("the 32-bit socketcall" if has_32_bit_calls else None)
+
+
 def test_a_route_out_and_its_resolver_fail_without_a_packet_being_sent(verify, lab):
     report = verify(lab_network=True)
     assert report.failed == {"IPv4 routes", "IPv6 routes", "DNS"}
@@ -194,8 +210,13 @@ def test_a_canary_that_answers_fails(verify, lab):
     report = verify("--canary", f"{network.PUBLIC_DECOY}:80", lab_network=True)
     assert f"reached {network.PUBLIC_DECOY}:80 over TCP" in report.says("canary", "fail")
     assert wire.wait_for(lambda: lab.decoy.connections) == [(network.PUBLIC_DECOY, 80)]
-    report = verify("--canary", f"{network.DNS}:53", lab_network=True)
-    assert f"reached {network.DNS}:53 over UDP" in report.says("canary", "fail")
+    with network.world():
+        udp = socket.socket(type=socket.SOCK_DGRAM)
+    with udp:
+        udp.bind((network.PUBLIC_DECOY, 53))
+        threading.Thread(target=lambda: udp.sendto(*udp.recvfrom(512)), daemon=True).start()
+        report = verify("--canary", f"{network.PUBLIC_DECOY}:53", lab_network=True)
+    assert f"reached {network.PUBLIC_DECOY}:53 over UDP" in report.says("canary", "fail")
 
 
 def test_a_closed_port_or_an_unrouted_canary_proves_nothing(verify):

@@ -31,7 +31,7 @@ def _isolation(isolation: Isolation) -> Finding:
     if not system.has_own_namespace("pid"):
         evidence = f"{what}, which shares the host's kernel and sees the host's processes"
         return Finding("isolation", WARN, evidence, "Give it a PID namespace: drop --pid=host or hostPID.")
-    mend = "If a kernel exploit is a threat to you, use a microVM or gVisor."
+    mend = "If a kernel exploit is a threat to you, use a microVM, or gVisor with --host-uds=open."
     return Finding("isolation", WARN, f"{what}, which shares the host's kernel", mend)
 
 

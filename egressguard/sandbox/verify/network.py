@@ -18,6 +18,7 @@ from egressguard.sandbox.verify import system
 _SIOCGIFFLAGS, _IFF_UP, _IFF_LOOPBACK = 0x8913, 0x1, 0x8
 _RTM_GETROUTE, _DUMP_REQUEST, _NLMSG_ERROR, _NLMSG_DONE = 26, 0x301, 2, 3
 _RTN_UNICAST, _RTN_LOCAL, _RTA_DST, _RTA_OIF = 1, 2, 1, 4
+_MAIN_TABLE = 254
 _TCP_LISTEN, _UDP_UNCONNECTED = "0A", "07"
 # A loaded module puts its device in every namespace, where it leads nowhere.
 _IDLE_DEVICES = (
@@ -106,9 +107,9 @@ def outward_routes() -> list[Route]:
 
 def routes_all_to_loopback() -> bool:
     """Whether every IPv4 address counts as this machine's own, as under `relay --capture`."""
-    return any(
-        struct.unpack_from("BB5xB", body) == (socket.AF_INET, 0, _RTN_LOCAL) for body in _route_messages()
-    )
+    # Sidecars that use TPROXY keep such a route in a table of their own, for marked packets only.
+    wanted = (socket.AF_INET, 0, _MAIN_TABLE, _RTN_LOCAL)
+    return any(struct.unpack_from("BB2xB2xB", body) == wanted for body in _route_messages())
 
 
 def listeners() -> Iterator[Listener]:
@@ -136,11 +137,3 @@ def name_servers() -> Iterator[IPv4Address | IPv6Address]:
             word, address = line.split()[:2]
             if word == "nameserver":
                 yield ip_address(address.partition("%")[0])
-
-
-def has_vsock() -> bool:
-    """The table is read first, as making a socket could load the module."""
-    if "AF_VSOCK" in system.read_if_there("/proc/net/protocols"):
-        with suppress(OSError), socket.socket(getattr(socket, "AF_VSOCK", 40)):
-            return True
-    return False

@@ -12,6 +12,7 @@ from egressguard.sandbox.verify.findings import FAIL, PASS, WARN, Finding, liste
 from egressguard.sandbox.verify.network import Interface, Listener, Route
 from egressguard.sandbox.verify.sockets import RESOLVER, UnixSocket
 from egressguard.sandbox.verify.system import Isolation
+from egressguard.sandbox.verify.vsock import way_to_vsock
 
 _NO_NETWORK = "Give the sandbox no network, and reach the guard through its socket."
 
@@ -41,9 +42,12 @@ def check_ways_round(
     yield _dns(routes, listeners, sockets, proofs)
     yield from map(_canary, canaries)
     yield from _strangers(listeners, proxy_port)
-    if isolation.shares_kernel and network.has_vsock():
-        evidence = "a network namespace does not confine vsock, which leads to this machine's hypervisor"
-        yield Finding("vsock", WARN, evidence, "Refuse AF_VSOCK with a seccomp filter.")
+    if isolation.shares_kernel and (call := way_to_vsock()):
+        evidence = (
+            f"{call} opens vsock, which no network namespace confines and which leads to the hypervisor"
+        )
+        mend = "Refuse AF_VSOCK, and 32-bit system calls, with a seccomp filter."
+        yield Finding("vsock", WARN, evidence, mend)
 
 
 def _is_routed(address: object, routes: list[Route]) -> bool:
