@@ -22,6 +22,19 @@ def state(tmp_path, monkeypatch):
     return tmp_path / "state"
 
 
+def test_the_roots_are_the_operating_systems_and_not_pythons_own(tmp_path, monkeypatch):
+    usual, pythons = tmp_path / "os.pem", tmp_path / "conda.pem"
+    usual.touch()
+    pythons.touch()
+    paths = ssl.get_default_verify_paths()._replace(cafile=str(pythons), openssl_cafile=str(pythons))
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setattr(ssl, "get_default_verify_paths", lambda: paths)
+    monkeypatch.setattr(trust, "_USUAL_BUNDLES", [str(usual)])
+    assert trust.system_roots() == usual
+    usual.unlink()
+    assert trust.system_roots() == pythons
+
+
 def forms(state):
     """The certificates of the bundle, and those of Java's store."""
     store = pkcs12.load_pkcs12((state / "public/truststore.p12").read_bytes(), None)
