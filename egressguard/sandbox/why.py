@@ -1,8 +1,7 @@
 """Asking the guard, from inside a sandbox, what it has refused."""
 
-from egressguard.sandbox.relay.proxy import Head, Proxy, explain
+from egressguard.sandbox.relay.proxy import GUARD_HOST, Head, Proxy, explain
 
-_HOST = "egressguard.internal"
 _MOST_BODY = 1024 * 1024
 
 
@@ -13,8 +12,9 @@ class NoAnswer(Exception):
 def recent_refusals(proxy: Proxy, as_json: bool) -> str:
     """The guard's own text or JSON."""
     accept = f"Accept: {'application/json' if as_json else 'text/plain'}\r\nConnection: close\r\n"
+    url = f"http://{GUARD_HOST}/why"
     try:
-        with proxy.send("GET", f"http://{_HOST}/why", _HOST, 20, accept) as sock, sock.makefile("rb") as body:
+        with proxy.send("GET", url, GUARD_HOST, 20, accept) as sock, sock.makefile("rb") as body:
             head = Head(sock)
             if head.status == 200:
                 return body.read(_MOST_BODY).decode(errors="replace")

@@ -1,5 +1,6 @@
 import hashlib
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from egressguard.sandbox.export import export
+from egressguard.sandbox.relay import links, loop
 from egressguard.sandbox.relay.main import main
 from tests.lab import network, programs, servers, wire
 from tests.lab.guard import BIN, clean_environment
@@ -159,6 +161,49 @@ def test_a_broken_guard_connection_does_not_look_like_a_clean_end(pair):
         client.recv(1)
 
 
+def test_where_no_half_close_is_passed_on_clients_that_left_free_their_slots(lab, place, monkeypatch):
+    """As on Firecracker's vsock: the guard's end stays open, since it never learns of the client's end."""
+
+    def is_closed(sock):
+        poll = select.poll()
+        poll.register(sock, 0)
+        return bool(poll.poll(0))
+
+    relay, listener = links.Relay(str(place)), loop.listen_on("127.0.0.1", 0)
+    relay.passes_half_close = False
+    relay.serve(listener, relay.pass_on)
+    threading.Thread(target=relay.run, daemon=True).start()
+    with listen(place) as server, ExitStack() as stack:
+        held = []
+        for _ in range(100):
+            client = stack.enter_context(wire.connect(listener.getsockname()[1]))
+            client.shutdown(socket.SHUT_WR)
+            held.append(stack.enter_context(accept(server)))
+        wire.wait_for(lambda: sum(not is_closed(sock) for sock in held) <= 64, 5)
+        held[-1].sendall(b"late answer")
+        assert wire.read_exactly(client, 11) == b"late answer"
+        monkeypatch.setattr(links, "_HALF_CLOSED_SECONDS", 0)
+        wire.wait_for(lambda: all(map(is_closed, held)))
+
+
+def test_a_command_starts_once_the_relay_listens_and_the_relay_ends_with_it(start_guard, egressguard, place):
+    def relayed(*command):
+        return egressguard("relay", "--socket", place, "--listen", f"127.0.0.1:{port}", "--", *command)
+
+    def is_free():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) != 0
+
+    start_guard("allow: [a.test]", listen=f"unix:{place}")
+    port = network.free_port()
+    done = relayed("sh", "-c", f'curl -sS -x 127.0.0.1:{port} a.test; echo "$@"; exit 3', "-", "--", "-h")
+    assert (done.returncode, done.stdout, done.stderr) == (3, f"{HELLO.decode()}-- -h\n", "")
+    wire.wait_for(is_free, what="the relay to end")
+    done = relayed("no-such-program")
+    assert done.returncode == 127
+    assert "cannot run no-such-program" in done.stderr
+
+
 def echo_all(listener, count):
     for _ in range(count):
         threading.Thread(target=echo_one, args=(accept(listener),), daemon=True).start()
@@ -268,6 +313,11 @@ def test_stdio_says_what_went_wrong(lab, ssh_guard, stdio):
         ["--stdio", "git.test:22", "--listen", "127.0.0.1:1"],
         ["--listen", "127.0.0.1:70000"],
         ["--vsock", "-1"],
+        ["--"],
+        ["--stdio", "git.test:22", "--", "true"],
+        ["--capture-range", "28.0.0.0/8"],
+        ["--capture", "--capture-range", "127.0.0.0/8"],
+        ["--capture", "--listen", "0.0.0.0:3128"],
         ["--vsock", "1", "--socket", "s"],
     ],
 )

@@ -11,7 +11,7 @@ from contextlib import suppress
 from egressguard.sandbox.relay.links import PATIENCE, PIECE, Link, Relay, reset_on_close
 from egressguard.sandbox.relay.loop import READ, End, listen_on
 from egressguard.sandbox.relay.names import StandIns, answer
-from egressguard.sandbox.relay.proxy import MOST_HEAD, joined
+from egressguard.sandbox.relay.proxy import GUARD_HOST, MOST_HEAD, joined
 
 # Without nftables, these are captured by listening on them.
 FALLBACK_PORTS = (22, 80, 443)
@@ -32,13 +32,15 @@ class Tunnel(Link):
 
     def __init__(self, relay: Relay, client: socket.socket, host: str, port: int) -> None:
         super().__init__(relay, client)
-        self._target, self._port = joined(host, port), port
+        target = joined(host, port)
+        self._request = f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{relay.login}\r\n".encode()
+        self._port = port
         self._answer = b""
 
     def connected(self) -> None:
         # A guard that has closed already may have said why.
         with suppress(OSError):
-            self.server.sock.send(f"CONNECT {self._target} HTTP/1.1\r\nHost: {self._target}\r\n\r\n".encode())
+            self.server.sock.send(self._request)
         self.loop.watch(self.server, READ, self._read_answer)
         self.loop.watch(self.client, READ, self._see_if_client_left)
 
@@ -98,6 +100,22 @@ class Tunnel(Link):
         expire()
 
 
+class _GuardRequest(Link):
+    """The guard answers for its own name only to a proxy request, whose target is a whole URL."""
+
+    def connected(self) -> None:
+        self.loop.watch(self.client, READ, self._rewrite)
+
+    def _rewrite(self, client: End, _events: int) -> None:
+        try:
+            first = client.sock.recv(PIECE).replace(b" /", f" http://{GUARD_HOST}/".encode(), 1)
+        except OSError:
+            self.reset()
+        else:
+            self.server.owed = first.replace(b"\r\n", f"\r\n{self._relay.login}".encode(), 1)
+            self.copy()
+
+
 def _original_destination(client: socket.socket) -> tuple[str, int]:
     """Where the client was connecting before the kernel redirected it."""
     try:
@@ -121,9 +139,12 @@ def capture(
     def accept(client: socket.socket) -> None:
         address, wanted = _original_destination(client)
         own = address.startswith("127.") or address == "::1"
+        host = stand_ins.host(address)
         if own and wanted == port:
             relay.pass_on(client)
-        elif not own and (host := stand_ins.host(address)):
+        elif (host, wanted) == (GUARD_HOST, 80):
+            _GuardRequest(relay, client).dial()
+        elif host and not own:
             Tunnel(relay, client, host, wanted).dial()
         else:
             reset_on_close(client)

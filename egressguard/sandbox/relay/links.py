@@ -31,6 +31,8 @@ class Relay(Loop):
         else:
             self.family, self.address = socket.AF_UNIX, guard
         self.name = f"vsock port {guard}" if isinstance(guard, int) else guard
+        # A header line with the sandbox's token, for the requests that the relay writes itself.
+        self.login = ""
         self.passes_half_close = not isinstance(guard, int)
         # When each last carried bytes, the longest silent first.
         self.half_closed: dict[Link, float] = {}

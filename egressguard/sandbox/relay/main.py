@@ -22,6 +22,7 @@ from egressguard.sandbox.relay.names import DEFAULT_RANGE, StandIns, name_server
 from egressguard.sandbox.relay.proxy import (
     DEFAULT_LISTEN,
     DEFAULT_SOCKET,
+    PROXY_VARIABLES,
     Head,
     Proxy,
     escaped,
@@ -102,6 +103,8 @@ def _start_capture(relay: Relay, port: int, options: argparse.Namespace) -> None
         ) from None
     if not nftables:
         _say(FALLBACK_NOTICE)
+    if any(map(os.environ.get, PROXY_VARIABLES)):
+        relay.login = Proxy().login
     capture(relay, port, stand_ins, servers, nftables)
 
 
@@ -117,7 +120,6 @@ def _drop_capabilities() -> None:
 
 def _become(command: Sequence[str]) -> None:
     """The command takes this process, with its id and signals. Returns in a child, to be the relay."""
-    parent = os.getpid()
     if os.fork():
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
@@ -127,6 +129,8 @@ def _become(command: Sequence[str]) -> None:
             status = 127 if isinstance(error, FileNotFoundError) else 126
             os._exit(_say(f"cannot run {escaped(command[0])}: {explain(error)}", status))
 
+
+def _end_with(parent: int) -> None:
     def follow() -> None:
         while os.getppid() == parent:
             time.sleep(0.05)
@@ -145,10 +149,14 @@ def _serve(listen: tuple[str, int], options: argparse.Namespace) -> None:
         _start_capture(relay, listen[1], options)
     else:
         relay.serve(listen_on(*listen), relay.pass_on)
+    first = os.getpid()
     if options.command:
         _become(options.command)
+    # Before another thread starts, since each has capabilities of its own.
     if options.capture:
         _drop_capabilities()
+    if options.command:
+        _end_with(first)
     relay.run()
 
 
@@ -211,7 +219,7 @@ def main(arguments: Sequence[str] | None = None, name: str | None = None) -> int
             export("relay", options.export)
         else:
             _serve(listen, options)
-    except ValueError as error:
+    except (ValueError, ImportError) as error:
         return _say(str(error), 2)
     except OSError as error:
         action = f"write {options.export}" if options.export else f"listen on {joined(*listen)}"

@@ -12,6 +12,8 @@ from urllib.parse import unquote_to_bytes, urlsplit
 DEFAULT_SOCKET = "/run/egressguard/proxy.sock"
 DEFAULT_LISTEN = "127.0.0.1:3128"
 PROXY_VARIABLES = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy")
+# The guard answers for this name itself.
+GUARD_HOST = "egressguard.internal"
 MOST_HEAD = 64 * 1024
 
 
@@ -61,10 +63,10 @@ class Proxy:
             url = None
         if not url or url.scheme != "http":
             raise ValueError(f"{name} is not a URL like http://{DEFAULT_LISTEN}")
-        self._login = ""
+        self.login = ""
         if url.username or url.password:
             pair = unquote_to_bytes(os.fsencode(f"{url.username}:{url.password or ''}"))
-            self._login = f"Proxy-Authorization: Basic {base64.b64encode(pair).decode()}\r\n"
+            self.login = f"Proxy-Authorization: Basic {base64.b64encode(pair).decode()}\r\n"
 
     def __str__(self) -> str:
         return joined(*self.address)
@@ -74,7 +76,7 @@ class Proxy:
         sock = socket.create_connection(self.address, timeout)
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            sock.sendall(f"{method} {target} HTTP/1.1\r\nHost: {host}\r\n{self._login}{more}\r\n".encode())
+            sock.sendall(f"{method} {target} HTTP/1.1\r\nHost: {host}\r\n{self.login}{more}\r\n".encode())
         except OSError:
             sock.close()
             raise
