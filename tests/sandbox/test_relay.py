@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from egressguard.sandbox.export import export
-from egressguard.sandbox.relay import links, loop
+from egressguard.sandbox.relay import capture, links, loop
 from egressguard.sandbox.relay.main import main
 from tests.lab import network, programs, servers, wire
 from tests.lab.guard import BIN, clean_environment
@@ -184,6 +184,38 @@ def test_where_no_half_close_is_passed_on_clients_that_left_free_their_slots(lab
         assert wire.read_exactly(client, 11) == b"late answer"
         monkeypatch.setattr(links, "_HALF_CLOSED_SECONDS", 0)
         wire.wait_for(lambda: all(map(is_closed, held)))
+
+
+@pytest.fixture
+def tunnel(lab, place):
+    """A client of a forwarded port, and the guard's end, which has heard the CONNECT and not yet answered."""
+    relay, port = links.Relay(str(place)), network.free_port()
+    capture.forward(relay, port)
+    threading.Thread(target=relay.run, daemon=True).start()
+    with listen(place) as listener, wire.connect(port) as client, accept(listener) as guard:
+        assert wire.read_until(guard, b"\r\n\r\n").startswith(b"CONNECT 127.0.0.1:%d HTTP/1.1\r\n" % port)
+        yield client, guard
+
+
+@pytest.mark.parametrize("early", [b"", b"question", BLOCK[1:100_000]], ids=["none", "some", "much"])
+def test_what_a_captured_client_sends_early_and_its_half_close_follow_the_answer(tunnel, early):
+    client, guard = tunnel
+    client.sendall(early)
+    client.shutdown(socket.SHUT_WR)
+    assert select.select([guard], [], [], 0.2)[0] == []
+    guard.sendall(b"HTTP/1.1 200 OK\r\n\r\nbanner")
+    assert wire.read_to_end(guard) == early
+    guard.close()
+    assert wire.read_to_end(client) == b"banner"
+
+
+@pytest.mark.parametrize("early", [b"\x16\x03\x01", b"GET / HTTP/1.1\r\n"])
+def test_the_guard_learns_that_a_waiting_client_has_left(tunnel, early, monkeypatch):
+    monkeypatch.setattr(capture, "_HALF_CLOSED_SECONDS", 0.1)
+    client, guard = tunnel
+    client.sendall(early)
+    client.close()
+    assert wire.read_to_end(guard) == b""
 
 
 def test_a_command_starts_once_the_relay_listens_and_the_relay_ends_with_it(start_guard, egressguard, place):

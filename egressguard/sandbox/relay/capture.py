@@ -22,38 +22,57 @@ FALLBACK_NOTICE = (
 
 _SO_ORIGINAL_DST = 80
 _HTTP_REQUEST = re.compile(rb"[A-Z-]+ (?:/|\* HTTP/1|http://)")
+_TLS = b"\x16"
 _TLS_ACCESS_DENIED, _TLS_INTERNAL_ERROR = b"\x15\x03\x03\x00\x02\x02\x31", b"\x15\x03\x03\x00\x02\x02\x50"
 # How long a refused client gets to show its protocol. One that waits for the server shows none.
 _FIRST_BYTES_SECONDS = 0.25
+# How long the guard gets to answer for a client that has stopped sending.
+_HALF_CLOSED_SECONDS = 5.0
 
 
 class Tunnel(Link):
-    """Asks the guard for `host` and `port`, and reads nothing of the client's until it has the answer."""
+    """Asks the guard for `host` and `port`, and holds the client's bytes until it has the answer."""
 
     def __init__(self, relay: Relay, client: socket.socket, host: str, port: int) -> None:
         super().__init__(relay, client)
         target = joined(host, port)
         self._request = f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{relay.login}\r\n".encode()
         self._port = port
-        self._answer = b""
+        self._answer = self._held = b""
+        self._answered = False
 
     def connected(self) -> None:
         # A guard that has closed already may have said why.
         with suppress(OSError):
             self.server.sock.send(self._request)
         self.loop.watch(self.server, READ, self._read_answer)
-        self.loop.watch(self.client, READ, self._see_if_client_left)
+        self.loop.watch(self.client, READ, self._hold)
 
-    def _see_if_client_left(self, client: End, _events: int) -> None:
-        """The guard may take long, as when it asks a person."""
+    def _hold(self, client: End, _events: int) -> None:
+        """Reading on shows when the client leaves, which withdraws a question that waits for a person."""
+
+        def give_up() -> None:
+            if self._answered:
+                return
+            if time.monotonic() < deadline:
+                self.loop.later.append(give_up)
+            else:
+                self.reset()
+
         try:
-            if not client.sock.recv(1, socket.MSG_PEEK):
-                self.server.sock.shutdown(socket.SHUT_WR)
-            self.loop.watch(client, 0, self._see_if_client_left)
+            data = client.sock.recv(MOST_HEAD)
         except BlockingIOError:
-            pass
+            return
         except OSError:
             self.reset()
+            return
+        self._held += data
+        if not data or len(self._held) >= MOST_HEAD:
+            self.loop.watch(client, 0, self._hold)
+        if not data:
+            # It may only have finished sending, though not in the middle of a TLS handshake.
+            deadline = time.monotonic() + (0 if self._held.startswith(_TLS) else _HALF_CLOSED_SECONDS)
+            give_up()
 
     def _read_answer(self, guard: End, _events: int) -> None:
         try:
@@ -66,21 +85,23 @@ class Tunnel(Link):
         head, whole, rest = self._answer.partition(b"\r\n\r\n")
         length = re.search(rb"(?i)\ncontent-length: *(\d{1,9})", head)
         if whole and head[9:10] == b"2":
-            self.client.owed, self._answer = rest, b""
+            self._answered = True
+            self.client.owed, self.server.owed = rest, self._held
+            self._answer = self._held = b""
             self.copy()
         elif not data or len(self._answer) > MOST_HEAD or (whole and length and len(rest) >= int(length[1])):
             self.drop_guard()
             self.refuse(self._answer)
 
     def refuse(self, answer: bytes) -> None:
-        waiting = True
+        waiting = self._answered = True
 
         def reply(client: End, _events: int) -> None:
             nonlocal waiting
-            waiting, first = False, b""
+            waiting, first = False, self._held
             with suppress(OSError):
-                first = client.sock.recv(64)
-            if first.startswith(b"\x16"):
+                first += client.sock.recv(64)
+            if first.startswith(_TLS):
                 Link.refuse(self, _TLS_ACCESS_DENIED if answer[9:10] == b"4" else _TLS_INTERNAL_ERROR)
             elif answer and _HTTP_REQUEST.match(first):
                 head, blank, body = answer.partition(b"\r\n\r\n")
@@ -89,7 +110,7 @@ class Tunnel(Link):
                 self.reset()
 
         def expire() -> None:
-            if waiting and time.monotonic() < deadline:
+            if waiting and not self._held and time.monotonic() < deadline:
                 self.loop.later.append(expire)
             elif waiting:
                 reply(self.client, READ)
