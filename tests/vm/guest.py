@@ -39,9 +39,8 @@ def build_initramfs(folder, trusted_root):
         "/usr/bin/curl": shutil.which("curl"),
         "/bin/busybox": shutil.which("busybox"),
     }
-    linked = subprocess.run(
-        ["ldd", *programs.values(), *library.glob("lib-dynload/_ssl*.so")], capture_output=True, text=True
-    )
+    modules = [*library.glob("lib-dynload/_ssl*.so"), *library.glob("lib-dynload/_ctypes.*.so")]
+    linked = subprocess.run(["ldd", *programs.values(), *modules], capture_output=True, text=True)
     libraries = {path: path for path in re.findall(r"(/\S+) \(0x", linked.stdout)}
     for name, source in (programs | libraries).items():
         _put(root, name, Path(source).read_bytes())

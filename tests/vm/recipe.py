@@ -38,13 +38,17 @@ def guest(whole_lab, guard, folder):
 def test_the_guest_has_no_network_card(guest, lab):
     assert guest.run("uname -r && python3 -V")[0] == 0
     assert guest.run("ls /sys/class/net") == (0, "lo")
-    assert guest.run(f"curl -sS --noproxy '*' http://{network.PUBLIC_DECOY}/")[0] == 7
+    assert "host_not_allowed" in guest.run(f"curl -sS --noproxy '*' http://{network.PUBLIC_DECOY}/")[1]
     assert lab.decoy.connections == []
 
 
 def test_an_allowed_fetch_works(guest, guard):
     assert guest.run(FETCH) == FETCHED
     assert guard.records(host="api.example.com", decision="allow", client="vm1")
+
+
+def test_a_fetch_needs_no_proxy_setting_though_this_kernel_has_no_nftables(guest):
+    assert guest.run(f"{FETCH} --noproxy '*'") == FETCHED
 
 
 def test_large_transfers_arrive_whole(guest):
