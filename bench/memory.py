@@ -11,7 +11,7 @@ from bench.stage import DECRYPTED_HOST, ECHO, HOST, HTTP, OPAQUE, TLS, Stage
 GIB = 1024**3
 CARRIERS = {"serve": "serve", "mitmdump": "addon"}
 _WAYS = {"tunnel": (OPAQUE, HOST), "plain HTTP": (HTTP, HOST), "decrypted": (TLS, DECRYPTED_HOST)}
-_SPARE_FILES = 128
+_SPARE_FILES = 200
 _LONGEST_OPENING_SECONDS = 25
 
 

@@ -55,6 +55,9 @@ def decision_record(
     method: str | None = None,
     asked: str | None = None,
     detail: str | None = None,
+    http_version: str | None = None,
+    stream: int | None = None,
+    protocol: str | None = None,
 ) -> Record:
     """`request` is None where the client's bytes could not be read as one."""
     addresses: Sequence[str] | None = [address_text(address) for address in verdict.addresses] or None
@@ -77,6 +80,9 @@ def decision_record(
         "rule": verdict.rule.label if verdict.rule else None,
         "policy": policy,
         "detail": detail,
+        "http_version": http_version,
+        "stream": stream,
+        "protocol": protocol,
     }
 
 

@@ -1,12 +1,11 @@
 """`egressguard serve`: wiring the guard to its listeners, and running it until a signal."""
 
 import asyncio
-import gc
 import logging
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import uvloop
 
@@ -14,11 +13,8 @@ from egressguard import __version__
 from egressguard.cli.terminal import Terminal
 from egressguard.config import trust
 from egressguard.config.settings import Endpoint, Settings
-from egressguard.mitm.engine import Engine
 from egressguard.policy.hosts import authority
 from egressguard.proxy.listener import Listener, ListenSpec
-from egressguard.proxy.splice import Mover
-from egressguard.proxy.tunnel import Plumbing
 from egressguard.review.routes import PageRoutes
 from egressguard.server.guard import Guard, describe
 from egressguard.server.notices import notices
@@ -33,28 +29,28 @@ def serve(settings: Settings, specs: Sequence[ListenSpec], socket_mode: int, qui
     logging.getLogger("egressguard").setLevel(logging.WARNING if quiet else logging.INFO)
     with ExitStack() as cleanup:
         cleanup.callback(terminal.finish)
-        engine = Engine(settings)
-        listeners = []
-        for spec in specs:
-            listeners.append(Listener(spec, socket_mode))
-            cleanup.callback(listeners[-1].close)
-        uvloop.run(_run(engine, listeners, terminal if sys.stderr.isatty() and not quiet else None))
+        live = terminal if sys.stderr.isatty() and not quiet else None
+        uvloop.run(_run(settings, specs, socket_mode, live, cleanup))
 
 
-async def _run(engine: Engine, listeners: Sequence[Listener], live: Terminal | None) -> None:
+async def _run(
+    settings: Settings,
+    specs: Sequence[ListenSpec],
+    socket_mode: int,
+    live: Terminal | None,
+    cleanup: ExitStack,
+) -> None:
+    guard = Guard(settings)
+    listeners = [cleanup.enter_context(closing(Listener(spec, socket_mode))) for spec in specs]
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
-    guard = engine.assemble()
     if live:
         guard.gate.recorder.watchers.append(live.show_refusal)
     page = PageRoutes(guard) if guard.admin_endpoint else None
     guard.start(listener.endpoint for listener in listeners if listener.endpoint)
-    plumbing = Plumbing(guard.gate, Mover(), engine.carry_connection, engine.carry_tunnel)
     for listener in listeners:
-        listener.start(plumbing)
-    # What has been imported stays for good, so collections need not walk it.
-    gc.freeze()
+        listener.start(guard.context)
     logger.info("%s", "\n".join(_banner(guard, listeners, page)))
     for notice in notices(guard, [listener.name for listener in listeners]):
         logger.warning("%s", notice)
@@ -72,9 +68,11 @@ async def _drain(guard: Guard, signals: asyncio.Queue[None]) -> None:
     guard.draining = True
     loop, seconds = asyncio.get_running_loop(), guard.settings.limits.drain_timeout
     deadline = loop.time() + seconds
-    if guard.gate.open:
-        logger.info("waiting up to %g s for %d open; signal again to stop now", seconds, len(guard.gate.open))
-    while guard.gate.seats.taken and signals.empty() and loop.time() < deadline:
+    if guard.gate.transfers:
+        logger.info(
+            "waiting up to %g s for %d open; signal again to stop now", seconds, len(guard.gate.transfers)
+        )
+    while guard.gate.connections.taken and signals.empty() and loop.time() < deadline:
         await asyncio.sleep(0.02)
 
 

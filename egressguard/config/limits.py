@@ -1,8 +1,6 @@
 """The limits that `--limit NAME=VALUE` changes."""
 
-import resource
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,17 +9,15 @@ from egressguard.policy.problems import BadValue
 from egressguard.policy.text import quoted
 from egressguard.policy.units import read_duration, read_size
 
-# For the log, the policy, listeners, look-ups and refusals.
-_SPARE_FILES = 96
-
 
 @dataclass(frozen=True, slots=True)
 class Limits:
     head_size: int = 64 * 1024
     head_timeout: float = 10
+    body_size: int = 32 * 1024 * 1024
     connections: int = 16_384
     client_connections: int = 12_288
-    dns_timeout: float = 5
+    dns_timeout: float = 10
     connect_timeout: float = 10
     idle_timeout: float = 1800
     drain_timeout: float = 5
@@ -40,6 +36,7 @@ def _read_seconds(text: str) -> float:
 _READERS: dict[str, Callable[[str], Any]] = {
     "head_size": read_size,
     "head_timeout": _read_seconds,
+    "body_size": read_size,
     "connections": _read_count,
     "client_connections": _read_count,
     "dns_timeout": _read_seconds,
@@ -60,16 +57,3 @@ def read_limits(assignments: Iterable[str]) -> Limits:
         if chosen[name] <= 0 and name != "drain_timeout":
             raise BadValue(f"the limit {name} cannot be 0", "Give it a positive value")
     return Limits(**chosen)
-
-
-def connections_that_fit(wanted: int) -> int:
-    """Raise the file limit as far as we may. Each connection takes two descriptors."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = 2 * wanted + 1024
-    if soft == resource.RLIM_INFINITY or soft >= needed:
-        return wanted
-    raised = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
-    with suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
-        soft = raised
-    return max(1, min(wanted, (soft - min(_SPARE_FILES, soft // 2)) // 2))

@@ -1,12 +1,20 @@
-"""The guard's settings, and readers for them as flags and addon options spell them."""
+"""The guard's settings. Each is declared once, in `Settings`.
 
+From that come `serve`'s flag (--log-budget), its variable (EGRESSGUARD_LOG_BUDGET) and the addon's option
+(egressguard_log_budget).
+"""
+
+import re
 from base64 import b64encode
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from ipaddress import IPv4Address
 from pathlib import Path
+from typing import Annotated, Any, get_type_hints
 from urllib.parse import unquote_to_bytes
 
-from egressguard.config.limits import Limits
+from egressguard.config.limits import Limits, read_limits
 from egressguard.config.places import default_log, default_state
 from egressguard.policy.file.schema import Flags
 from egressguard.policy.hosts import (
@@ -18,13 +26,14 @@ from egressguard.policy.hosts import (
     read_port,
     split_authority,
 )
+from egressguard.policy.index import HostIndex
+from egressguard.policy.patterns import Pattern, read_pattern
 from egressguard.policy.problems import BadValue
 from egressguard.policy.text import quoted
 from egressguard.policy.units import read_size
 
-DEFAULT_ADMIN = "127.0.0.1:9750"
-DEFAULT_LOG_BUDGET = "2GB"
-DEFAULT_LOG_ROTATE = "100MB"
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+_RUN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
 type Endpoint = tuple[Address, int]
 
@@ -35,34 +44,20 @@ class StartError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Parent:
-    """A proxy through which every connection must go."""
+    """The upstream proxy."""
 
     host: Host
     port: int
-    authorization: bytes | None = field(repr=False)
+    # user:password
+    login: bytes | None = field(repr=False)
+    resolves: bool = False
+
+    @property
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        return [(b"Proxy-Authorization", b"Basic " + b64encode(self.login))] if self.login else []
 
     def __str__(self) -> str:
         return authority(self.host, self.port)
-
-
-@dataclass(frozen=True, slots=True)
-class Settings:
-    # None: the user's default file, or a policy that refuses everything until there is one.
-    policy: Path | None = None
-    flags: Flags = field(default_factory=Flags)
-    admin: Endpoint | None = None
-    # None: standard output.
-    log: Path | None = field(default_factory=default_log)
-    log_budget: int | None = read_size(DEFAULT_LOG_BUDGET)
-    log_rotate: int = read_size(DEFAULT_LOG_ROTATE)
-    dns: tuple[Endpoint, ...] = ()
-    state: Path = field(default_factory=default_state)
-    always_bundle: bool = False
-    upstream_ca: Path | None = None
-    upstream_proxy: Parent | None = None
-    upstream_resolves: bool = False
-    limits: Limits = field(default_factory=Limits)
-    why: bool = True
 
 
 def read_endpoint(text: str) -> Endpoint:
@@ -89,6 +84,8 @@ def read_dns_server(text: str) -> Endpoint:
 
 
 def read_log_path(text: str) -> Path | None:
+    if _URL.match(text):
+        raise BadValue("the log cannot be a URL", "Give a file, or - and pipe the output to your log shipper")
     return None if text == "-" else Path(text).expanduser().absolute() if text else default_log()
 
 
@@ -117,4 +114,159 @@ def read_parent(text: str) -> Parent:
         mend = "Write it like http://user:password@proxy.example.com:3128"
         raise BadValue("the upstream proxy's URL has no valid host and port", mend) from None
     login = unquote_to_bytes(userinfo if ":" in userinfo else f"{userinfo}:")
-    return Parent(host, port or 80, b"Basic " + b64encode(login) if userinfo else None)
+    return Parent(host, port or 80, login if userinfo else None)
+
+
+def read_direct(text: str) -> Pattern:
+    pattern, port = read_pattern(text, port_of_scheme=False)
+    if port is not None:
+        raise BadValue(
+            f"{quoted(text)} has a port", "Give a host, a wildcard or a range; it covers every port"
+        )
+    return pattern
+
+
+def read_run_name(text: str) -> str:
+    if not _RUN_NAME.fullmatch(text):
+        raise BadValue(f"{quoted(text)} cannot name a run", "Use up to 64 letters, digits, dots and hyphens")
+    return text
+
+
+def read_path(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
+def read_state(text: str) -> Path:
+    return read_path(text) if text else default_state()
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """How a setting is spelled. One without a `read` is a switch."""
+
+    meaning: str
+    metavar: str = ""
+    read: Callable[[str], Any] | None = None
+    # As a user would write it. It is read like any other value.
+    default: str | None = None
+    repeatable: bool = False
+
+
+def _value(metavar: str, read: Callable[[str], Any], meaning: str, default: str | None = None) -> Setting:
+    return Setting(meaning, metavar, read, default)
+
+
+def _values(metavar: str, read: Callable[[str], Any], meaning: str) -> Setting:
+    return Setting(f"{meaning} Repeatable.", metavar, read, repeatable=True)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Made by `read_settings`."""
+
+    policy: Annotated[Path | None, _value("FILE", read_path, "The policy file.")]
+    allow: Annotated[tuple[str, ...], _values("HOST", str, "Allow a host beside the policy's.")]
+    report: Annotated[bool, Setting("Let unlisted public hosts through, and log them as would_deny.")]
+    admin: Annotated[
+        Endpoint | None,
+        _value(
+            "ADDRESS",
+            read_admin,
+            "HOST:PORT for /metrics, /healthz and the review page, or off.",
+            "127.0.0.1:9750",
+        ),
+    ]
+    # None: standard output.
+    log: Annotated[
+        Path | None,
+        _value(
+            "FILE",
+            read_log_path,
+            "The decision log, or - for standard output. By default in your state folder.",
+            "",
+        ),
+    ]
+    log_budget: Annotated[
+        int | None,
+        _value("SIZE", read_log_budget, "Disk space for the log and its rotated files, or none.", "2GB"),
+    ]
+    log_rotate: Annotated[
+        int, _value("SIZE", read_log_rotate, "The size at which the log is rotated.", "100MB")
+    ]
+    run: Annotated[str | None, _value("NAME", read_run_name, "Put this name in each record, as `run`.")]
+    dns: Annotated[tuple[Endpoint, ...], _values("IP[:PORT]", read_dns_server, "A DNS server to use.")]
+    state: Annotated[
+        Path,
+        _value(
+            "DIR",
+            read_state,
+            "Where the CA is kept. Only DIR/public may be shown to a sandbox.",
+            "",
+        ),
+    ]
+    always_bundle: Annotated[
+        bool, Setting("Write the trust bundles in DIR/public even while nothing is decrypted.")
+    ]
+    upstream_ca: Annotated[
+        Path | None, _value("FILE", read_path, "More roots for verifying decrypted origins.")
+    ]
+    upstream_proxy: Annotated[
+        Parent | None, _value("URL", read_parent, "Send everything through this HTTP proxy.")
+    ]
+    upstream_resolves: Annotated[
+        bool, Setting("Pass names to the upstream proxy. Their addresses go unchecked.")
+    ]
+    upstream_direct: Annotated[
+        tuple[Pattern, ...], _values("HOST_OR_RANGE", read_direct, "Reach this without the upstream proxy.")
+    ]
+    limit: Annotated[tuple[str, ...], _values("NAME=VALUE", str, "Change a limit.")]
+    no_why: Annotated[bool, Setting("Do not answer http://egressguard.internal/why.")]
+
+    @cached_property
+    def limits(self) -> Limits:
+        return read_limits(self.limit)
+
+    @property
+    def flags(self) -> Flags:
+        return Flags(self.allow, self.report)
+
+    @cached_property
+    def _direct(self) -> HostIndex[bool]:
+        return HostIndex(dict.fromkeys(self.upstream_direct, True))
+
+    def parent_resolves(self, name: Host) -> bool:
+        return self.upstream_resolves and not self._direct.covering(name)
+
+    def parent_for(self, host: Host, addresses: Sequence[Address]) -> Parent | None:
+        """None if the host, or every one of its addresses, is to be reached directly."""
+        if not self.upstream_proxy or self._direct.covering(host):
+            return None
+        return None if addresses and all(map(self._direct.covering, addresses)) else self.upstream_proxy
+
+
+def declared() -> Iterator[tuple[str, Setting]]:
+    hints = get_type_hints(Settings, include_extras=True)
+    return ((name, hint.__metadata__[0]) for name, hint in hints.items())
+
+
+def read_settings(given: Mapping[str, Any]) -> Settings:
+    """From text, lists of text and switches, by name. Raises BadValue, which names the flag."""
+    values: dict[str, Any] = {}
+    for name, setting in declared():
+        text = given.get(name) or setting.default
+        try:
+            if not setting.read:
+                values[name] = bool(text)
+            elif setting.repeatable:
+                values[name] = tuple(map(setting.read, text or ()))
+            else:
+                values[name] = None if text is None else setting.read(str(text))
+        except BadValue as error:
+            raise BadValue(f"--{name.replace('_', '-')}: {error.message}", error.mend) from None
+    if parent := values["upstream_proxy"]:
+        values["upstream_proxy"] = replace(parent, resolves=values["upstream_resolves"])
+    elif values["upstream_resolves"] or values["upstream_direct"]:
+        flag = "--upstream-resolves" if values["upstream_resolves"] else "--upstream-direct"
+        raise StartError(f"{flag} needs --upstream-proxy.")
+    read_limits(values["limit"])
+    return Settings(**values)

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 
-from egressguard.policy.rules import Rule, UploadLimit
+from egressguard.policy.rules import DenyRule, Rule, UploadLimit
 
 _SLICES = 60
 
@@ -40,9 +40,12 @@ class Meters:
     def __init__(self) -> None:
         self._meters: dict[tuple[str, str, bool], Meter] = {}
 
-    def of(self, client: str, rule: Rule) -> Meter | None:
-        """One for each client and host pattern, whatever else about the entry is edited."""
-        if rule.upload_limit is None:
+    def of(self, client: str, rule: Rule | DenyRule | None) -> Meter | None:
+        """One for each client and host pattern, whatever else about the entry is edited.
+
+        Pass the verdict's entry: in report mode none allows an unlisted port, but the host's limit holds.
+        """
+        if not isinstance(rule, Rule) or rule.upload_limit is None:
             return None
         key = (client, rule.label, rule.override)
         meter = self._meters.get(key) or self._meters.setdefault(key, Meter(rule.upload_limit))

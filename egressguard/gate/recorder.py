@@ -1,15 +1,20 @@
 """Writing a decision down: the log first, then the metrics and whoever watches."""
 
+import logging
+import time
 from collections import deque
 from collections.abc import Callable
 
-from egressguard.audit.metrics import NONE, Metrics
-from egressguard.audit.record import Record, close_record, decision_record, timestamp
+from egressguard.audit.metrics import Metrics
+from egressguard.audit.record import Record, close_record, decision_record
 from egressguard.audit.writer import DecisionLog
-from egressguard.gate.passage import Passage
+from egressguard.gate.grant import Transfer
 from egressguard.policy.decision import Verdict
 from egressguard.policy.identity import Source
 from egressguard.policy.reasons import Decision, Reason
+from egressguard.protocols.attempt import Attempt, RawBytes, Refusal
+
+logger = logging.getLogger(__name__)
 
 _MOST_CALLERS = 256
 _MOST_RECENT = 50
@@ -18,52 +23,64 @@ _OWN_FIELDS = ("time", "id", "decision", "reason", "method", "host", "port", "pa
 
 
 class Recorder:
-    def __init__(self, log: DecisionLog, metrics: Metrics) -> None:
+    def __init__(self, log: DecisionLog, metrics: Metrics, run: str | None) -> None:
+        self._run = run
         self.log = log
         self.metrics = metrics
         # Called with each decision that is not a plain `allow`.
         self.watchers: list[Callable[[Record], None]] = []
         self._recent: dict[tuple[str | None, Source], deque[Record]] = {}
 
-    def decision(self, passage: Passage, verdict: Verdict, policy: str, detail: str | None = None) -> bool:
+    def write(self, record: Record) -> bool:
+        """Whether the record is now in the log."""
+        if self._run:
+            record["run"] = self._run
+        return self.log.write(record)
+
+    def decision(
+        self,
+        attempt: Attempt,
+        client: str | None,
+        verdict: Verdict,
+        policy: str,
+        cause: Refusal | None = None,
+    ) -> bool:
         """Whether the record is in the log. If not, it is counted as `log_unavailable` instead."""
-        ruling = (
-            passage.ruling if passage.ruling and passage.ruling.verdict is verdict and not detail else None
+        record = attempt.record = decision_record(
+            verdict,
+            attempt.request,
+            record_id=attempt.id,
+            policy=policy,
+            client=client,
+            peer=attempt.caller.peer,
+            method=attempt.method,
+            asked=attempt.asked,
+            detail=cause.detail if cause else None,
+            http_version=attempt.http_version,
+            stream=attempt.stream,
+            protocol="tcp" if isinstance(cause, RawBytes) else None,
         )
-        if ruling and ruling.record:
-            record = ruling.record.copy()
-            record["time"], record["id"], record["peer"] = timestamp(), passage.id, passage.caller.peer
-        else:
-            record = decision_record(
-                verdict,
-                passage.request,
-                record_id=passage.id,
-                policy=policy,
-                client=passage.client,
-                peer=passage.caller.peer,
-                method=passage.method,
-                asked=passage.asked,
-                detail=detail,
-            )
-            if ruling:
-                ruling.record = record.copy()
-        written = self.log.write(record)
+        written = self.write(record)
         if not written:
             record.update(
                 decision=Decision.DENY, reason=Reason.LOG_UNAVAILABLE, address_class=None, rule=None
             )
         self.metrics.count_decision(record)
         if record["reason"]:
-            self._remember((passage.client, passage.caller.source), record)
+            self._remember((client, attempt.caller.source), record)
             for watcher in self.watchers:
                 watcher(record)
         return written
 
-    def close(self, passage: Passage, seconds: float) -> None:
-        self.metrics.count_bytes(passage.client or NONE, passage.bytes_up, passage.bytes_down)
-        self.log.write(
-            close_record(passage.id, passage.address, passage.bytes_up, passage.bytes_down, seconds)
-        )
+    def close(self, transfer: Transfer) -> None:
+        """Never raises, because the caller still has sockets to close."""
+        grant, up, down = transfer.grant, transfer.bytes_up, transfer.bytes_down
+        try:
+            self.metrics.count_bytes(grant.client, up, down)
+            address = transfer.addresses[0] if transfer.addresses else None
+            self.write(close_record(grant.attempt.id, address, up, down, time.monotonic() - transfer.started))
+        except Exception:
+            logger.exception("a connection's end could not be recorded")
 
     def _remember(self, caller: tuple[str | None, Source], record: Record) -> None:
         recent = self._recent.get(caller)

@@ -1,1 +1,1 @@
-"""The addon and its layers. Nothing else imports mitmproxy."""
+"""The first release's path to the addon."""

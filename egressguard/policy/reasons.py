@@ -17,6 +17,8 @@ class Reason(StrEnum):
     HOST_MISMATCH = "host_mismatch"
     METHOD_NOT_ALLOWED = "method_not_allowed"
     PATH_NOT_ALLOWED = "path_not_allowed"
+    OPERATION_NOT_ALLOWED = "operation_not_allowed"
+    SECRET_IN_REQUEST = "secret_in_request"
     UPLOAD_LIMIT_EXCEEDED = "upload_limit_exceeded"
     CLIENT_NOT_ALLOWED = "client_not_allowed"
     SNI_MISMATCH = "sni_mismatch"

@@ -1,1 +1,1 @@
-"""The wire: the listener, readers for what clients send, and the plain tunnel."""
+"""Carrying connections: the listener, the ways in, the tunnel, and HTTP in both its versions."""

@@ -5,26 +5,27 @@ import logging
 import os
 import socket
 import stat
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 
 from egressguard.config.settings import Endpoint, StartError, read_endpoint
-from egressguard.config.sockets import BACKLOG, bound_endpoint, listen_tcp
-from egressguard.gate.passage import Objection
-from egressguard.gate.poller import READ, Socket
+from egressguard.config.sockets import BACKLOG, bound_endpoint, listen_tcp, socket_address
+from egressguard.net.poller import READ, Socket
 from egressguard.policy.file.schema import NAME
 from egressguard.policy.hosts import authority
+from egressguard.policy.identity import Source
 from egressguard.policy.problems import BadValue
 from egressguard.policy.reasons import Reason
 from egressguard.policy.text import quoted
-from egressguard.proxy.arrival import Arrival
-from egressguard.proxy.doorman import Doorman, caller_at
-from egressguard.proxy.tunnel import Plumbing
+from egressguard.protocols.attempt import Attempt, Caller, Refusal
+from egressguard.protocols.refusals import http1_response
+from egressguard.proxy.connection import Connection
+from egressguard.proxy.context import Context
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_LISTEN = "127.0.0.1:3128"
 # A flood of new connections must leave turns for the open ones.
 _ACCEPTS_AT_ONCE = 16
 _PAUSE_SECONDS = 0.1
@@ -49,6 +50,20 @@ def read_listen(text: str) -> ListenSpec:
     return ListenSpec(name, Path(place[5:]) if place.startswith("unix:") else read_endpoint(place))
 
 
+@lru_cache(maxsize=1024)
+def _source(listener: str, host: str) -> tuple[Source, str]:
+    address = socket_address(host)
+    return Source(listener, address), authority(address)
+
+
+def caller_at(listener: str, peer: object) -> Caller:
+    """`peer` is what `accept` gave: a tuple for TCP, and nothing of use for a Unix socket."""
+    if isinstance(peer, tuple):
+        source, shown = _source(listener, peer[0])
+        return Caller(source, f"{shown}:{peer[1]}")
+    return Caller(Source(listener, None), listener if listener.startswith("unix:") else f"unix:{listener}")
+
+
 class Listener:
     """Raises StartError if it cannot listen."""
 
@@ -65,68 +80,65 @@ class Listener:
             self.place = authority(*self.endpoint)
         self.name = spec.name or self.place
         self._family = int(self._sock.family)
-        self._plumbing: Plumbing | None = None
+        self._context: Context | None = None
         # Given up for a moment when descriptors run out, so that a client is refused instead of left hanging.
         self._spare: int | None = None
 
-    def start(self, plumbing: Plumbing) -> None:
-        self._plumbing = plumbing
-        self._doorman = Doorman(plumbing.gate)
+    def start(self, context: Context) -> None:
+        self._context = context
         self._resume()
 
     def _resume(self) -> None:
-        if self._plumbing:
+        if self._context:
             with suppress(OSError):
                 self._spare = self._spare or os.open(os.devnull, os.O_RDONLY)
-            self._plumbing.gate.poller.watch(self._sock.fileno(), READ, self._accept)
+            self._context.poller.watch(self._sock.fileno(), READ, partial(self._accept, self._context))
 
-    def _next(self) -> tuple[Socket, object]:
+    def _next(self) -> tuple[Socket, Caller]:
         # `accept()` wraps this in a `socket.socket`, which triples its cost.
         fd, peer = self._sock._accept()  # type: ignore[attr-defined]
         sock = Socket(self._family, _STREAM, 0, fd)
         sock.setblocking(False)
-        return sock, peer
+        return sock, caller_at(self.name, peer)
 
-    def _accept(self, _events: int) -> None:
-        assert self._plumbing
-        # An accept that finds nothing is dear, and with little else to do the next turn comes at once.
-        for _ in range(min(_ACCEPTS_AT_ONCE, 1 + self._plumbing.gate.poller.batch_size // 4)):
+    def _accept(self, context: Context, _events: int) -> None:
+        for _ in range(_ACCEPTS_AT_ONCE):
             try:
-                sock, peer = self._next()
+                sock, caller = self._next()
             except (BlockingIOError, ConnectionError):
                 return
             except OSError as error:
-                self._out_of_resources(error)
+                self._out_of_resources(context, error)
                 return
             try:
-                caller = caller_at(self.name, peer)
-                if self._doorman.let_in(sock, caller):
-                    Arrival(self._plumbing, sock, caller).read()
+                Connection(context, caller).start(sock)
             except Exception:
                 logger.exception("internal error: a connection was dropped")
-                self._plumbing.gate.poller.close_socket(sock)
+                context.poller.close_socket(sock)
 
-    def _out_of_resources(self, error: OSError) -> None:
-        assert self._plumbing
-        poller = self._plumbing.gate.poller
+    def _out_of_resources(self, context: Context, error: OSError) -> None:
+        """Descriptors are budgeted, so this takes a limit that was lowered later, or a full system."""
         if self._spare is not None and error.errno in (errno.EMFILE, errno.ENFILE):
             os.close(self._spare)
             self._spare = None
-            objection = Objection(Reason.TOO_MANY_CONNECTIONS, "the guard is out of file descriptors")
+            refusal = Refusal(Reason.TOO_MANY_CONNECTIONS, "the guard is out of file descriptors")
             with suppress(OSError):
                 for _ in range(4 * _ACCEPTS_AT_ONCE):
-                    sock, peer = self._next()
-                    self._doorman.turn_away(sock, caller_at(self.name, peer), objection, linger=False)
+                    sock, caller = self._next()
+                    with closing(sock), suppress(OSError):
+                        sock.send(http1_response(context.gate.refuse(Attempt(caller), refusal)))
+                        # Closing with input unread would reset the connection, and destroy the refusal.
+                        sock.recv(context.limits.head_size)
             with suppress(OSError):
                 self._spare = os.open(os.devnull, os.O_RDONLY)
         # The listener stays readable, so without a pause this would be a busy loop.
-        poller.unwatch(self._sock.fileno())
-        poller.loop.call_later(_PAUSE_SECONDS, self._resume)
+        context.poller.unwatch(self._sock.fileno())
+        context.poller.loop.call_later(_PAUSE_SECONDS, self._resume)
 
     def close(self) -> None:
-        if self._plumbing:
-            self._plumbing.gate.poller.unwatch(self._sock.fileno())
-            self._plumbing = None
+        if self._context:
+            self._context.poller.unwatch(self._sock.fileno())
+            self._context = None
         if self._file:
             path, inode = self._file
             self._file = None

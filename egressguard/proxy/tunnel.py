@@ -1,98 +1,120 @@
-"""The plain tunnel of `serve`: after the gate's yes, check the first bytes, then only move them."""
+"""A tunnel that the gate has granted. Callbacks drive it, so that an idle one costs no task.
+
+1. The client's first bytes are held until `Opening` has checked them.
+2. HTTP, and TLS that must be decrypted, go back to the connection, which serves their requests.
+3. Anything else is moved as it comes, with `splice` where it is bulky. Nothing is read from one side while
+   the other has not taken the last of it, and what goes to the origin is charged first.
+4. When one side stops sending, the other is told, and that direction ends. A reset is passed on as a reset.
+"""
 
 import socket
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from contextlib import suppress
+from dataclasses import replace
+from typing import Protocol
 
-from egressguard.gate.gate import Gate
-from egressguard.gate.passage import Caller, Content, Objection, Passage, Refusal
-from egressguard.gate.poller import READ, WRITE, Socket
-from egressguard.policy.reasons import Reason
-from egressguard.proxy.closing import Farewell, reset
-from egressguard.proxy.head import too_slow
-from egressguard.proxy.hello_retry import RetryWatch
-from egressguard.proxy.opening import Opening, allows_raw_bytes
-from egressguard.proxy.splice import Mover
+from egressguard.gate.grant import Transfer
+from egressguard.net.closing import LingeringClose, reset
+from egressguard.net.poller import READ, WRITE, Socket
+from egressguard.net.splice import LARGE_STEP
+from egressguard.net.stream import SMALL_READ
+from egressguard.policy.reasons import Decision, Reason
+from egressguard.protocols.attempt import RawBytes, RecordedRefusal, too_slow
+from egressguard.protocols.client_hello import HANDSHAKE
+from egressguard.protocols.hello_retry import HelloRetryCheck
+from egressguard.protocols.opening import Content, Opening
+from egressguard.protocols.refusals import TLS_ALERT, http1_response
+from egressguard.proxy.context import Context
 
-_READ_SIZE = 16 * 1024
 
+class Owner(Protocol):
+    """The connection that a tunnel belongs to."""
 
-@dataclass(frozen=True, slots=True)
-class Plumbing:
-    """What all connections of a listener share. The addon takes over whatever needs HTTP or decryption."""
+    def serve_requests(
+        self, client: Socket, origin: Socket, transfer: Transfer, opening: Opening, /
+    ) -> None: ...
 
-    gate: Gate
-    mover: Mover
-    carry_connection: Callable[[Socket, Caller, bytes], None]
-    carry_tunnel: Callable[[Socket, Socket, Passage, bytes], None]
-    # What was read from recent CONNECT heads. A client sends the same few over and over.
-    heads: dict[bytes, Passage] = field(default_factory=dict)
+    def refuse(self, error: Exception) -> RecordedRefusal: ...
+
+    def end_transfer(self) -> None: ...
+
+    def release(self) -> None: ...
 
 
 class _Side:
     """One socket, and the bytes on their way into it."""
 
-    __slots__ = ("broken", "bulk", "reading", "sock", "unsent", "watched", "writing")
+    __slots__ = ("bulky", "reading", "sock", "unsent", "watched", "write_failed", "writing")
 
     def __init__(self, sock: Socket, reading: bool) -> None:
         self.sock = sock
         self.unsent = b""
         self.reading = reading
         self.writing = True
-        self.broken = False
-        # Its last read was a large one. For small ones, a plain copy is cheaper than splice.
-        self.bulk = False
+        self.write_failed = False
+        # Its last read filled the buffer. For small reads, a plain copy is cheaper than splice.
+        self.bulky = False
         self.watched = -1
 
 
 class Tunnel:
     __slots__ = (
+        "_buffers",
         "_client",
         "_closed",
-        "_gate",
+        "_context",
         "_opening",
         "_origin",
-        "_passage",
-        "_plumbing",
+        "_owner",
         "_retry",
+        "_transfer",
         "deadline",
     )
 
-    def __init__(self, plumbing: Plumbing, passage: Passage, client: Socket, origin: Socket) -> None:
-        self._plumbing = plumbing
-        self._gate = gate = plumbing.gate
-        self._passage = passage
-        # On a TLS or HTTP entry the origin is not heard until the client has shown what it speaks.
-        patient = allows_raw_bytes(passage)
+    def __init__(
+        self, context: Context, owner: Owner, transfer: Transfer, client: Socket, origin: Socket
+    ) -> None:
+        self._context = context
+        self._owner = owner
+        self._transfer = transfer
+        self._buffers = context.buffers.share(transfer.grant.client)
         self._client = _Side(client, True)
-        self._origin = _Side(origin, patient)
-        self._opening: Opening | None = Opening(gate, passage)
-        self._retry: RetryWatch | None = None
+        # On a TLS or HTTP entry the origin is not read until the client has shown what it speaks.
+        self._origin = _Side(origin, transfer.grant.allows_raw_bytes)
+        self._opening: Opening | None = None
+        self._retry: HelloRetryCheck | None = None
         self._closed = False
-        self.deadline = time.monotonic() + (gate.limits.idle_timeout if patient else gate.limits.head_timeout)
-        passage.carrier = self
-        gate.poller.timed.add(self)
+        limits = context.limits
+        self.deadline = time.monotonic() + (
+            limits.idle_timeout if self._origin.reading else limits.head_timeout
+        )
+        transfer.on_revoke = self._fail
+        context.poller.timed.add(self)
 
-    def start(self, early: bytes) -> None:
-        """`early` is what the client sent without waiting for our answer."""
+    def start(self, greeting: bytes, early: bytes) -> None:
+        """`greeting` tells the client that the tunnel is open. `early` is what it sent without waiting."""
         try:
+            self._opening = Opening(self._transfer.grant.request.host, self._context.limits.head_size)
+            self._send(self._client, greeting)
             if early:
-                self._inspect(early)
+                self._check_opening(self._opening, early)
             self._watch()
         except Exception as error:
             self._fail(error)
 
-    def _ready(self, upward: bool, events: int) -> None:
-        source, sink = (self._client, self._origin) if upward else (self._origin, self._client)
+    def _client_ready(self, events: int) -> None:
+        self._ready(self._client, self._origin, events)
+
+    def _origin_ready(self, events: int) -> None:
+        self._ready(self._origin, self._client, events)
+
+    def _ready(self, source: _Side, sink: _Side, events: int) -> None:
         try:
             if source.unsent and events != READ:
                 self._send(source, b"")
-            # Back-pressure: nothing is read while the other side has not taken the last of it.
             if source.reading and not sink.unsent and events != WRITE:
                 try:
-                    self._read(source, sink, upward)
+                    self._read(source, sink)
                 except BlockingIOError:
                     pass
                 except OSError:
@@ -101,56 +123,65 @@ class Tunnel:
         except Exception as error:
             self._fail(error)
 
-    def _read(self, source: _Side, sink: _Side, upward: bool) -> None:
-        passage, retry = self._passage, self._retry
-        if sink.broken:
-            # Blocked in its own sending, the source might never read what is still on its way to it.
-            source.reading = bool(source.sock.recv(_READ_SIZE))
+    def _read(self, source: _Side, sink: _Side) -> None:
+        transfer, retry, upward = self._transfer, self._retry, source is self._client
+        if sink.write_failed:
+            # The bytes are dropped. If we left them unread, the source could block in its own sending and
+            # never read what is still on its way to it.
+            source.reading = bool(source.sock.recv(SMALL_READ))
             return
         if upward and self._opening:
-            self._inspect(source.sock.recv(_READ_SIZE))
+            self._check_opening(self._opening, source.sock.recv(SMALL_READ))
             return
-        if source.bulk and not retry and not (upward and passage.meter):
-            size, unsent = self._plumbing.mover.move(source.sock, sink.sock)
-            if upward:
-                passage.bytes_up += size
-            else:
-                passage.bytes_down += size
+        must_see_bytes = retry or (upward and transfer.grant.meter)
+        if source.bulky and not must_see_bytes and self._buffers.has_room(LARGE_STEP):
+            size, unsent = self._context.splicer.move(source.sock, sink.sock)
+            transfer.bytes_up += size if upward else 0
             if unsent:
                 self._send(sink, unsent)
         else:
-            size = len(data := source.sock.recv(_READ_SIZE))
+            size = len(data := source.sock.recv(SMALL_READ))
             if upward and data:
                 self._send_up(retry.from_client(data) if retry else data)
             elif data:
                 if retry:
                     retry.from_origin(data)
-                passage.bytes_down += size
                 self._send(sink, data)
             if retry and retry.over:
                 self._retry = None
-        source.bulk = size >= _READ_SIZE
+        transfer.bytes_down += 0 if upward else size
+        source.bulky = size >= SMALL_READ
         if not size:
-            self._ended(source, sink)
+            self._half_close(source, sink)
         elif retry and retry.holding:
-            self.deadline = min(self.deadline, time.monotonic() + self._gate.limits.head_timeout)
+            self.deadline = min(self.deadline, time.monotonic() + self._context.limits.head_timeout)
         elif not (self._opening and self._opening.data):
-            self.deadline = time.monotonic() + self._gate.limits.idle_timeout
+            self.deadline = time.monotonic() + self._context.limits.idle_timeout
 
-    def _inspect(self, data: bytes) -> None:
-        opening, limits = self._opening, self._gate.limits
-        assert opening
-        content = opening.feed(data)
+    def _check_opening(self, opening: Opening, data: bytes) -> None:
+        transfer, grant, limits = self._transfer, self._transfer.grant, self._context.limits
+        content = opening.feed(data, grant.rule)
         if content is Content.UNKNOWN:
             if data:
                 self.deadline = min(self.deadline, time.monotonic() + limits.head_timeout)
                 return
-            if not allows_raw_bytes(self._passage):
+            if not grant.allows_raw_bytes:
                 self._finish(self._client)
                 return
-            self._passage.content = Content.RAW
-        elif content is Content.HTTP or content is Content.DECRYPTED:
-            self._hand_over(opening.data)
+            content = Content.RAW
+        elif content is Content.RAW:
+            if not grant.allows_raw_bytes:
+                raise RawBytes
+            if not grant.rule:
+                # Report mode let this destination through. Its entry would need `protocol: tcp`.
+                verdict = replace(
+                    grant.verdict, decision=Decision.WOULD_DENY, reason=Reason.PROTOCOL_NOT_ALLOWED
+                )
+                self._context.gate.record(grant.attempt, grant.client, verdict, RawBytes())
+        transfer.content = content
+        if content is Content.HTTP or content is Content.DECRYPTED:
+            self._stop()
+            self._owner.serve_requests(self._client.sock, self._origin.sock, transfer, opening)
             return
         self._send_up(opening.data)
         self._opening, self._retry = None, opening.retry
@@ -158,101 +189,91 @@ class Tunnel:
         holding = opening.retry and opening.retry.holding
         self.deadline = time.monotonic() + (limits.head_timeout if holding else limits.idle_timeout)
         if not data:
-            self._ended(self._client, self._origin)
+            self._half_close(self._client, self._origin)
 
     def _send_up(self, data: bytes) -> None:
-        meter = self._passage.meter
-        allowed = meter.take(len(data)) if meter else len(data)
-        self._passage.bytes_up += allowed
-        self._send(self._origin, data[:allowed])
-        if allowed < len(data):
-            raise Objection(Reason.UPLOAD_LIMIT_EXCEEDED)
+        while data:
+            fits = self._transfer.charge(len(data))
+            self._transfer.bytes_up += fits
+            self._send(self._origin, data[:fits])
+            data = data[fits:]
 
     def _send(self, side: _Side, data: bytes) -> None:
         before = len(side.unsent)
         data = side.unsent + data
-        other = self._origin if side is self._client else self._client
         try:
             side.unsent = data[side.sock.send(data) :] if data else b""
         except BlockingIOError:
             side.unsent = data
         except OSError:
-            # It hears no more, but what it said before that is still to be passed on.
-            side.unsent, side.writing, side.broken = b"", False, True
+            # The write failed, but bytes that this side sent earlier may still be waiting to be read.
+            side.unsent, side.writing, side.write_failed = b"", False, True
         if before or side.unsent:
-            self._plumbing.mover.held += len(side.unsent) - before
+            self._buffers.add(len(side.unsent) - before)
             if len(side.unsent) < before:
-                self.deadline = time.monotonic() + self._gate.limits.idle_timeout
+                self.deadline = time.monotonic() + self._context.limits.idle_timeout
+                other = self._origin if side is self._client else self._client
                 if not side.unsent and not other.reading and not self._opening:
-                    self._ended(other, side)
+                    self._half_close(other, side)
 
-    def _ended(self, source: _Side, sink: _Side) -> None:
-        """Half-close: the other direction carries on."""
+    def _half_close(self, source: _Side, sink: _Side) -> None:
         source.reading = False
-        if source.broken and sink.writing:
+        if source.write_failed and sink.writing:
             self._finish(sink, cut=True)
         elif sink.writing and not sink.unsent:
             sink.writing = False
             if source.writing:
-                try:
+                with suppress(OSError):
                     sink.sock.shutdown(socket.SHUT_WR)
-                except OSError:
-                    return
 
     def _watch(self) -> None:
         if self._closed:
             return
         client, origin = self._client, self._origin
         if not client.writing and not origin.writing:
-            survivor = None if client.broken == origin.broken else client if origin.broken else origin
-            self._finish(survivor, cut=True)
+            one_failed = client.write_failed != origin.write_failed
+            self._finish((client if origin.write_failed else origin) if one_failed else None, cut=True)
             return
         wanted = (READ if client.reading and not origin.unsent else 0) | (WRITE if client.unsent else 0)
         if wanted != client.watched:
             client.watched = wanted
-            self._gate.poller.watch(client.sock.fileno(), wanted, partial(self._ready, True))
+            self._context.poller.watch(client.sock.fileno(), wanted, self._client_ready)
         wanted = (READ if origin.reading and not client.unsent else 0) | (WRITE if origin.unsent else 0)
         if wanted != origin.watched:
             origin.watched = wanted
-            self._gate.poller.watch(origin.sock.fileno(), wanted, partial(self._ready, False))
+            self._context.poller.watch(origin.sock.fileno(), wanted, self._origin_ready)
 
-    def _release(self) -> None:
+    def _stop(self) -> None:
         self._closed = True
-        self._gate.poller.timed.discard(self)
-        if self._client.unsent or self._origin.unsent:
-            self._plumbing.mover.held -= len(self._client.unsent) + len(self._origin.unsent)
-
-    def _hand_over(self, data: bytes) -> None:
-        self._plumbing.carry_tunnel(self._client.sock, self._origin.sock, self._passage, data)
-        self._release()
+        self._context.poller.timed.discard(self)
+        self._buffers.add(-len(self._client.unsent) - len(self._origin.unsent))
 
     def _finish(self, survivor: _Side | None, last_bytes: bytes = b"", *, cut: bool = False) -> None:
         """Close both sides. `survivor` still gets what was on its way to it."""
-        gate, caller = self._gate, self._passage.caller
-        self._release()
-        gate.close(self._passage)
+        poller, idle_timeout = self._context.poller, self._context.limits.idle_timeout
+        self._stop()
+        self._owner.end_transfer()
         for side in (self._client, self._origin):
             if side is not survivor:
-                gate.poller.close_socket(side.sock)
+                poller.close_socket(side.sock)
         if survivor:
-            Farewell(gate, survivor.sock, survivor.unsent + last_bytes, caller, cut=cut)
+            unsent = survivor.unsent + last_bytes
+            LingeringClose(poller, survivor.sock, unsent, idle_timeout, self._owner.release, cut=cut)
         else:
-            gate.seats.leave(caller)
+            self._owner.release()
 
     def _fail(self, error: Exception) -> None:
-        self.refused(self._passage, self._gate.refuse(self._passage, error))
-
-    def opened(self, passage: Passage, origin: Socket | None) -> None:
-        raise AssertionError("a tunnel is made only once it is open")
-
-    def refused(self, passage: Passage, refusal: Refusal) -> None:
-        if self._opening and not passage.bytes_down and not self._closed:
-            self._finish(self._client, self._opening.answer(refusal))
-        else:
+        refusal, rule = self._owner.refuse(error), self._transfer.grant.rule
+        if self._closed or not self._opening or self._transfer.bytes_down:
             self.abort()
+        elif self._opening.data.startswith(bytes([HANDSHAKE])):
+            self._finish(self._client, TLS_ALERT)
+        else:
+            # In an unknown protocol, our text would pass for the origin's data.
+            self._finish(self._client, b"" if rule and rule.raw_tcp else http1_response(refusal))
 
     def expire(self) -> None:
-        awaited = self._opening and (self._opening.data or not allows_raw_bytes(self._passage))
+        awaited = self._opening and (self._opening.data or not self._transfer.grant.allows_raw_bytes)
         if awaited or (self._retry and self._retry.holding):
             self._fail(too_slow())
         elif self._client.unsent or self._origin.unsent:
@@ -261,7 +282,8 @@ class Tunnel:
             self._finish(None)
 
     def abort(self) -> None:
+        """Reset both sides, so that neither takes a cut stream for a whole one."""
         if not self._closed:
             for side in (self._client, self._origin):
-                reset(self._gate.poller, side.sock)
+                reset(self._context.poller, side.sock)
             self._finish(None)

@@ -3,30 +3,32 @@
 import json
 
 from egressguard.gate.gate import Gate
-from egressguard.gate.passage import Passage
 from egressguard.policy.decision import Verdict
 from egressguard.policy.reasons import Decision
 from egressguard.policy.text import printable
+from egressguard.protocols.attempt import Attempt
+from egressguard.protocols.messages import ResponseHead
+from egressguard.proxy.channel import Body
 
 WHY_HOST = "egressguard.internal"
 
 
-def asks_why(gate: Gate, passage: Passage) -> bool:
-    request = passage.request
+def asks_why(gate: Gate, attempt: Attempt) -> bool:
+    request = attempt.request
     return (
-        gate.settings.why
-        and request is not None
+        request is not None
         and request.host == WHY_HOST
         and (request.port, request.method, request.path) == (80, "GET", "/why")
-        and not passage.objection
+        and not (attempt.flaw or gate.settings.no_why)
     )
 
 
-def answer_why(gate: Gate, passage: Passage) -> bytes:
-    """Raises Objection."""
-    refusals = gate.recorder.recent_refusals(gate.judge.client(passage), passage.caller.source)
-    gate.note(passage, Verdict(Decision.ALLOW, None))
-    if passage.wants_json:
+def answer_why(gate: Gate, attempt: Attempt) -> tuple[ResponseHead, Body]:
+    """It is recorded like any request, but nothing is dialled for it. Raises Refusal."""
+    client = gate.identify(attempt)
+    refusals = gate.recorder.recent_refusals(client, attempt.caller.source)
+    gate.record(attempt, client, Verdict(Decision.ALLOW, None))
+    if attempt.wants_json:
         kind, text = b"application/json", json.dumps({"refusals": refusals})
     else:
         lines = [
@@ -36,6 +38,5 @@ def answer_why(gate: Gate, passage: Passage) -> bytes:
             for each in refusals
         ]
         kind, text = b"text/plain; charset=utf-8", "\n".join(map(printable, lines)) or "No recent refusals."
-    body = text.encode() + b"\n"
-    head = b"HTTP/1.1 200 OK\r\nContent-Type: %b\r\nContent-Length: %d\r\n" % (kind, len(body))
-    return head + b"Cache-Control: no-store\r\nConnection: close\r\n\r\n" + body
+    headers = [(b"Content-Type", kind), (b"Cache-Control", b"no-store")]
+    return ResponseHead("1.1", headers, 200, b"OK"), Body(text.encode() + b"\n")

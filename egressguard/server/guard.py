@@ -1,11 +1,14 @@
-"""One running guard, under `serve` or mitmdump: the gate, its upkeep and the admin address."""
+"""One running guard, under `serve` or mitmproxy: the gate, its upkeep and the admin address.
+
+Making one loads the policy and opens the log and the admin address, so that a mistake stops start-up before
+anything is served. `start` then runs the upkeep: following the policy file, expiries and the machine.
+"""
 
 import asyncio
 import logging
 import signal
 import sys
 import time
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
@@ -16,33 +19,36 @@ from egressguard.audit.writer import DecisionLog
 from egressguard.config.settings import Endpoint, Settings, StartError
 from egressguard.config.sockets import bound_endpoint, interface_addresses, listen_tcp
 from egressguard.gate.gate import Gate
-from egressguard.gate.poller import Poller
+from egressguard.gate.grant import Transfer
 from egressguard.gate.recorder import Recorder
 from egressguard.policy.addresses import Machine
 from egressguard.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.policy.problems import PolicyError
+from egressguard.proxy.context import Context
+from egressguard.proxy.decryption import Decryption
 from egressguard.server.admin import AdminRequest, AdminResponse, AdminServer
 from egressguard.server.reload import PolicyFile
 
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
-_RECHECKS_AT_ONCE = 200
-_FREED_AT_ONCE = 2000
+# Rechecks pause after this long. By count, they would wait through too many turns of a busy loop.
+_RECHECK_SECONDS = 0.02
 _MOST_ERRORS_LOGGED = 20
-# The serving loop gives up the GIL at every system call. While a thread parses a large policy, it would
-# wait Python's default of 5 ms to get it back each time.
+# These two keep a tunnel's stall under 100 ms while 100,000 entries reload (the benchmark `reload-stall`).
+# The loop gives up the GIL at each system call, and by default waits 5 ms to get it back from the parser.
 _SWITCH_SECONDS = 0.0002
+_FREED_AT_ONCE = 2000
 
 
 class Guard:
-    """Must be made inside the running loop. Raises StartError."""
+    """Must be made inside the running loop. Raises PolicyError or StartError."""
 
-    def __init__(self, settings: Settings, policy_file: PolicyFile, policy: Policy) -> None:
-        if settings.upstream_resolves and not settings.upstream_proxy:
-            raise StartError("--upstream-resolves needs --upstream-proxy.")
+    def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.policy_file = policy_file
+        decryption = Decryption(settings)
+        self.policy_file = PolicyFile(settings, decryption.prepare)
+        policy = self.policy_file.load()
         self.draining = False
         self.loaded_at = time.time()
         self._admin_socket = listen_tcp(settings.admin, "--admin") if settings.admin else None
@@ -55,14 +61,14 @@ class Guard:
             )
             raise StartError(message) from None
         self.metrics = Metrics(self._snapshot)
-        self.gate = Gate(settings, policy, Recorder(self.log, self.metrics), Poller())
+        self.gate = Gate(settings, policy, Recorder(self.log, self.metrics, settings.run))
+        self.context = Context(self.gate, decryption, self.policy_file.path.parent)
         self.admin = AdminServer()
         self.admin.routes.update({"/metrics": self._scrape, "/healthz": self._health})
-        self._checked_until = time.time()
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self, listeners: Iterable[Endpoint]) -> None:
-        self.gate.change(self.gate.policy, Machine(interface_addresses()))
+        self.gate.machine = Machine(interface_addresses())
         self.listening_on(listeners)
         self._adopt(self.gate.policy)
         sys.setswitchinterval(_SWITCH_SECONDS)
@@ -79,21 +85,25 @@ class Guard:
 
     def listening_on(self, listeners: Iterable[Endpoint]) -> None:
         """No entry unlocks these, or the admin address."""
-        machine = self.gate.judge.machine
+        machine = self.gate.machine
         own = {*machine.listeners, *listeners, *filter(None, [self.admin_endpoint])}
-        self.gate.change(self.gate.policy, Machine(machine.addresses, frozenset(own)))
+        self.gate.machine = Machine(machine.addresses, frozenset(own))
 
     def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
-        self.gate.poller.close()
+        for transfer in list(self.gate.transfers):
+            self.gate.close(transfer)
+        self.context.poller.close()
         self.log.close()
 
     def _adopt(self, policy: Policy) -> None:
-        self.gate.change(policy, self.gate.judge.machine)
+        self.gate.policy = policy
         self.loaded_at = time.time()
-        self.gate.seats.share_between(len(policy.clients))
-        self.metrics.declare([*policy.clients, NONE] if policy.clients else [DEFAULT_CLIENT])
+        self.gate.connections.share_between(len(policy.clients))
+        self.metrics.declare(
+            [*policy.clients, NONE] if policy.clients else [DEFAULT_CLIENT], self.policy_file.rule_labels
+        )
         self._record_load([], mode=policy.mode, entries=len(policy.rules))
         for problem in policy.failed_tests:
             logger.warning("%s", problem)
@@ -107,7 +117,7 @@ class Guard:
             file_sha256=self.policy_file.file_sha256,
             errors=errors[:_MOST_ERRORS_LOGGED] or None,
         )
-        self.log.write(record | facts)
+        self.gate.recorder.write(record | facts)
 
     async def _follow_policy(self) -> None:
         outcome = await self.policy_file.changed()
@@ -117,42 +127,43 @@ class Guard:
                 "the policy was not reloaded; %s stays in force:\n%s", self.gate.policy.sha256[:12], outcome
             )
             return
-        # Freed all at once, a large policy's entries would stall every tunnel.
         retired = [*self.gate.policy.top.groups.values(), *self.gate.policy.top.deny]
         self._adopt(outcome)
         logger.info("reloaded the policy: %s", describe(outcome))
-        await self._recheck()
+        await self._recheck(list(self.gate.transfers))
         while retired:
             del retired[-_FREED_AT_ONCE:]
             await asyncio.sleep(0)
 
     async def _follow_expiries(self) -> None:
-        expiries = self.gate.policy.expiries
-        before, self._checked_until = self._checked_until, time.time()
-        if bisect_right(expiries, self._checked_until) > bisect_right(expiries, before):
-            await self._recheck()
+        """Looks at each transfer's own entry, so that it does not matter how the clock got here."""
+        if self.gate.policy.expiries:
+            now = time.time()
+            await self._recheck([each for each in self.gate.transfers if each.grant.expires <= now])
 
     async def _follow_machine(self) -> None:
         self.log.probe()
         self.gate.resolver.refresh()
         with suppress(OSError):
             addresses = await asyncio.to_thread(interface_addresses)
-            self.gate.change(self.gate.policy, Machine(addresses, self.gate.judge.machine.listeners))
+            self.gate.machine = Machine(addresses, self.gate.machine.listeners)
 
-    async def _recheck(self) -> None:
-        for position, passage in enumerate(list(self.gate.open), 1):
-            self.gate.recheck(passage)
-            if position % _RECHECKS_AT_ONCE == 0:
+    async def _recheck(self, transfers: list[Transfer]) -> None:
+        pause_at = time.monotonic() + _RECHECK_SECONDS
+        for transfer in transfers:
+            self.gate.recheck(transfer)
+            if time.monotonic() > pause_at:
                 await asyncio.sleep(0)
+                pause_at = time.monotonic() + _RECHECK_SECONDS
 
     def _snapshot(self) -> Snapshot:
         in_flight: Counter[tuple[str, str]] = Counter()
-        for passage in self.gate.open:
-            in_flight["up", passage.client or NONE] += passage.bytes_up
-            in_flight["down", passage.client or NONE] += passage.bytes_down
+        for transfer in self.gate.transfers:
+            in_flight["up", transfer.grant.client] += transfer.bytes_up
+            in_flight["down", transfer.grant.client] += transfer.bytes_down
         policy, valid = self.gate.policy, self.policy_file.error is None
         return Snapshot(
-            self.gate.seats.taken, in_flight, policy.sha256, policy.mode, valid, self.log.writable
+            self.gate.connections.taken, in_flight, policy.sha256, policy.mode, valid, self.log.writable
         )
 
     async def _scrape(self, _request: AdminRequest) -> AdminResponse:

@@ -26,8 +26,8 @@ def notices(guard: Guard, listener_names: Collection[str]) -> Iterator[str]:
     for client in policy.clients.values():
         for name in sorted(client.listeners - set(listener_names)):
             yield f"{client.place}: the client {client.name} names the listener {name}, and there is none."
-    if guard.gate.seats.capacity < min(settings.limits.connections, 4096):
-        yield f"the file limit leaves room for {guard.gate.seats.capacity:,} connections. Raise `ulimit -n`."
+    if (capacity := guard.gate.connections.capacity) < min(settings.limits.connections, 4096):
+        yield f"the file limit leaves room for {capacity:,} connections. Raise `ulimit -n`."
 
 
 def _is_mounted_alone(path: Path) -> bool:

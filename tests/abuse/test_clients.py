@@ -101,8 +101,8 @@ def test_the_connection_limit_follows_the_file_limit(start_guard, bystander):
     guard = start_guard(POLICY, wrapper=["prlimit", "--nofile=256:256"])
     with bystander(guard, new_connections=False):
         replies = [guard.connect("good.test:443") for _ in range(150)]
-    assert [reply.status for reply in replies] == [200] * 79 + [503] * 71
-    assert "room for 80 connections" in guard.output
+    assert [reply.status for reply in replies] == [200] * 35 + [503] * 115
+    assert "room for 36 connections" in guard.output
 
 
 def test_running_out_of_descriptors_refuses_sleeps_and_recovers(start_guard, bystander, descriptors):

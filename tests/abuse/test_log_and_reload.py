@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from egressguard.config.settings import Settings
+from egressguard.config.settings import read_settings
 from egressguard.server.reload import PolicyFile
 from tests.lab import wire
 from tests.lab.lab import HELLO
@@ -147,7 +147,7 @@ def test_a_reload_needs_no_free_descriptor_and_no_thread_of_the_shared_pool(tmp_
 
     for name in ("policy", "0", "1", "2"):
         (tmp_path / name).write_text(f"allow: [n{name}.test]\ndeny: [c.test]")
-    policy_file = PolicyFile(Settings(policy=tmp_path / "policy"), lambda _: None)
+    policy_file = PolicyFile(read_settings({"policy": tmp_path / "policy"}), lambda _: None)
     policy_file.load()
     release, taken, limits = threading.Event(), [], resource.getrlimit(resource.RLIMIT_NOFILE)
     with asyncio.Runner() as runner:

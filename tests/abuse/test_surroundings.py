@@ -40,7 +40,9 @@ def test_origins_and_dns_that_fail_leave_nothing_behind(start_guard, bystander, 
             "slow.example.com": lambda _: time.sleep(0.3) or [network.PUBLIC],
         }
     )
-    guard = start_guard(POLICY, carrier, limit=["idle_timeout=2s", "connect_timeout=2s"])
+    guard = start_guard(POLICY, carrier, limit=["idle_timeout=2s", "connect_timeout=2s", "dns_timeout=3s"])
+    # The first reload opens the descriptors that are kept for all later ones.
+    guard.set_policy(POLICY + "\n")
     at_rest = descriptors(guard)
     expected = {
         "a.example.com:7004": (200, 502),

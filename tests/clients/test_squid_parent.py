@@ -120,8 +120,8 @@ def test_a_target_that_the_parent_forbids_is_not_dialled(guard, lab):
 
 def test_upstream_resolves_passes_the_name_and_says_what_is_lost(start_guard, squid, lab):
     guard = start_guard(POLICY, upstream_proxy=squid.url, upstream_resolves=True)
-    for scheme, kind, port in KINDS:
-        assert_fetched_through(squid, guard, f"{scheme}://b.{kind}.test/", f"b.{kind}.test:{port}")
+    for kind in ("tunnel", "read"):
+        assert_fetched_through(squid, guard, f"https://b.{kind}.test/", f"b.{kind}.test:443")
     assert guard.fetch("https://unlisted.test/").outcome == (403, "host_not_allowed")
     assert lab.dns.asked("unlisted.test") == []
     assert "their addresses are not checked" in guard.output

@@ -72,6 +72,9 @@ def test_a_listed_host_is_reached_and_logged(guard, name, scheme):
         "rule": "*.example.com",
         "policy": guard.records("policy")[-1]["policy"],
         "detail": None,
+        "http_version": "1.1",
+        "stream": None,
+        "protocol": None,
     }
     (closed,) = wire.wait_for(lambda: guard.records("close", id=record["id"]))
     assert closed["address"] == network.PUBLIC
@@ -388,19 +391,17 @@ def test_an_empty_list_refuses_everything(guard, name):
 
 def test_a_name_that_was_looked_up_is_logged_even_if_the_client_has_gone(guard, lab, name):
     gone = threading.Event()
-    lab.origin.routes["/slow"] = lambda handler: (gone.wait(10), handler.reply())
+    lab.dns.records[name] = lambda _: gone.wait(10) and [network.PUBLIC]
     sock = guard.socket()
-    sock.sendall(
-        wire.head("GET", "http://a.good.test/slow", "a.good.test") + wire.head("GET", f"http://{name}/", name)
-    )
-    wire.wait_for(lambda: lab.origin.requests)
+    sock.sendall(wire.head("GET", f"http://{name}/", name))
+    wire.wait_for(lambda: lab.dns.asked(name))
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     sock.close()
     gone.set()
     wire.wait_for(lambda: guard.records(host=name))
 
 
-def test_a_remembered_verdict_does_not_outlive_its_dns_answer(guard, lab, name):
+def test_a_yes_does_not_outlive_its_dns_answer(guard, lab, name):
     lab.dns.ttl = 0
     assert [guard.connect(f"{name}:443").status for _ in range(3)] == [200] * 3
     records = guard.records(host=name)

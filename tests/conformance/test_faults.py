@@ -1,4 +1,4 @@
-"""An exception in any step of the decision, any layer or any hook ends in a refusal."""
+"""An exception in any step of the decision, the carrying or the addon ends in a refusal."""
 
 import shutil
 import socket
@@ -20,21 +20,21 @@ deny: [unrelated.test]
 """
 # Before any dial, for tunnels and plain requests alike.
 DECISION_STEPS = [
+    "gate.connections:identify",
+    "gate.connections:ConnectionLimits.open",
+    "gate.connections:ConnectionLimits.assign",
     "gate.gate:identify",
-    "gate.judge:identify",
-    "gate.judge:Judge.precedent",
-    "gate.seats:Seats.take",
-    "proxy.head:HeadBuffer.feed",
-    "proxy.head:read_fields",
-    "proxy.requests:read_authority",
-    "gate.judge:judge_name",
+    "protocols.http1:HeadBuffer.feed",
+    "protocols.http1:read_fields",
+    "protocols.requests:read_authority",
+    "gate.gate:judge_name",
     "policy.decision:_denial",
     "policy.index:HostIndex.covering",
     "gate.resolver:Resolver.known",
     "gate.resolver:Resolver.look_up",
     "gate.resolver:Resolver._ask",
     "gate.resolver:Resolver._conclude",
-    "gate.judge:judge_addresses",
+    "gate.gate:judge_addresses",
     "policy.decision:classify",
     "policy.decision:_unlocks",
     "gate.meters:Meters.of",
@@ -42,38 +42,41 @@ DECISION_STEPS = [
     "audit.writer:encode",
     "audit.writer:DecisionLog.write",
     "audit.metrics:Metrics.count_decision",
-    "gate.dialler:Race.start_next",
-    "gate.dialler:address_text",
+    "gate.gate:Gate.open",
+    "gate.dial:Dialer._race",
+    "gate.dial:address_text",
 ]
-# After the dial, each with a URL that meets it.
+# After the gate's yes, each with a URL that meets it.
 CARRIER_STEPS = [
-    ("proxy.opening:Opening.__init__", "https://a.example.com/"),
-    ("proxy.opening:Opening.feed", "https://a.example.com/"),
-    ("proxy.client_hello:HelloReader.read", "https://a.example.com/"),
-    ("proxy.opening:check_names", "https://a.example.com/"),
-    ("mitm.http:HttpLayer.__init__", "http://a.example.com/"),
-    ("mitm.http:HttpLayer._handle_event", "http://a.example.com/"),
-    ("mitm.http:HttpLayer._handle_event", "https://a.read.test/"),
-    ("mitm.session:Session.__init__", "http://a.example.com/"),
-    ("mitm.session:Session.__init__", "https://a.read.test/"),
-    ("mitm.session:Session._send", "http://a.example.com/"),
-    ("proxy.requests:_names", "http://a.example.com/"),
-    ("proxy.forwarding:request_head", "http://a.example.com/"),
-    ("mitm.decryption:Decryption.to_client", "https://a.read.test/"),
-    ("mitm.decryption:Decryption.to_origin", "https://a.read.test/"),
-    ("mitm.tls:OriginTls.start_handshake", "https://a.read.test/"),
+    ("proxy.tunnel:Tunnel.__init__", "https://a.example.com/"),
+    ("protocols.opening:Opening.__init__", "https://a.example.com/"),
+    ("protocols.opening:Opening.feed", "https://a.example.com/"),
+    ("protocols.client_hello:HelloReader.read", "https://a.example.com/"),
+    ("protocols.opening:check_server_name", "https://a.example.com/"),
+    ("gate.grant:Transfer.charge", "https://a.example.com/"),
+    ("gate.grant:Transfer.charge", "http://a.example.com/"),
+    ("proxy.exchange:Exchange.__init__", "http://a.example.com/"),
+    ("proxy.exchange:Exchange._forward", "http://a.example.com/"),
+    ("proxy.exchange:Exchange._forward", "https://a.read.test/"),
+    ("proxy.http1:Http1Origin.send", "http://a.example.com/"),
+    ("protocols.requests:_is_destination", "http://a.example.com/"),
+    ("protocols.forwarding:request_head", "http://a.example.com/"),
+    ("proxy.decryption:Decryption.to_client", "https://a.read.test/"),
+    ("proxy.decryption:Decryption.to_origin", "https://a.read.test/"),
+    ("proxy.tls:TlsStream.handshake", "https://a.read.test/"),
     ("policy.decision:path_allowed", "https://a.read.test/"),
     ("gate.meters:Meter.take", "https://a.read.test/"),
-    ("mitm.http:header_value", "https://key.test/"),
+    ("proxy.exchange:header_value", "https://key.test/"),
 ]
-HOOK_STEPS = [
-    "mitm.addon:GuardAddon.client_connected",
-    "mitm.addon:GuardAddon.next_layer",
-    "mitm.addon:GuardAddon.server_connect",
-    "mitm.addon:GuardAddon.running",
-    "mitm.addon:GuardAddon._take_socket",
-    "mitm.addon:caller_at",
-    "mitm.engine:Engine.carry_connection",
+# Every connection or flow meets these.
+ADDON_STEPS = [
+    "addon.addon:GuardAddon.handle_client",
+    "addon.addon:GuardAddon.running",
+    "addon.addon:caller_at",
+    "proxy.connection:Connection.start",
+    "addon.flows:HookedFlow.__init__",
+    "addon.flows:HookedFlow._describe",
+    "addon.flows:HookedFlow._hook",
 ]
 
 
@@ -110,7 +113,9 @@ def attempt(guard, url):
 
 def recovers(guard, url):
     guard.close_sockets()
-    wire.wait_for(lambda: guard.metric("egressguard_open_connections") == 0, what="every seat to be free")
+    wire.wait_for(
+        lambda: guard.metric("egressguard_open_connections") == 0, what="every connection to be free"
+    )
     return guard.fetch(url).body == HELLO
 
 
@@ -135,17 +140,23 @@ def test_a_fault_in_a_carrier_lets_no_request_through(guard, lab, step, url):
 
 
 @pytest.mark.parametrize("guard", ["mitmdump"], indirect=True)
-@pytest.mark.parametrize("step", HOOK_STEPS)
-def test_a_hook_that_raises_does_not_leave_mitmdump_an_open_proxy(guard, lab, step):
+@pytest.mark.parametrize("step", ADDON_STEPS)
+def test_a_fault_in_the_addon_does_not_leave_mitmdump_an_open_proxy(guard, lab, step):
+    """Even an allowed host is refused, which shows that the broken step was reached."""
     with broken(guard, step):
-        assert attempt(guard, "http://bad.test/") in (403, 503, None)
-        assert attempt(guard, "https://bad.test/") in (403, 503, None)
-    assert (lab.origin.connections, lab.dns.queries) == ([], [])
+        for url in (
+            "http://bad.test/",
+            "https://bad.test/",
+            "http://a.example.com/",
+            "https://a.example.com/",
+        ):
+            assert attempt(guard, url) in (403, 503, None)
+    assert (lab.origin.connections, lab.dns.asked("bad.test")) == ([], [])
     assert recovers(guard, "https://a.example.com/")
 
 
 def test_a_fault_while_rechecking_closes_the_connection(guard, lab):
     sock = guard.tls("a.example.com:443")
-    with broken(guard, "gate.judge:judge_name"):
+    with broken(guard, "gate.gate:judge_name"):
         guard.set_policy(POLICY + "# edited\n")
         assert wire.read_to_end(sock) == b""

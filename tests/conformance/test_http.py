@@ -263,13 +263,22 @@ def test_a_client_that_sends_a_large_body_first_still_reads_its_refusal(guard):
     assert guard.fetch("http://bad.test/", "POST", body=bytes(20_000_000)).reason == "host_not_allowed"
 
 
-def test_https_in_absolute_form_is_refused(guard, lab):
-    assert guard.send(wire.head("GET", f"https://{HOST}/", HOST)).outcome == (403, "protocol_not_allowed")
+def test_https_in_absolute_form_is_served_over_verified_tls(guard, lab):
+    sock = guard.socket()
+    for url in (f"https://{HOST}/a", f"https://{HOST}/b", f"http://{HOST}/c"):
+        assert wire.ask(sock, "GET", url, HOST).body == HELLO
+    assert [port for _, port in lab.origin.connections] == [443, 80]
     assert guard.send(wire.head("GET", "https://bad.test/", "bad.test")).outcome == (403, "host_not_allowed")
-    assert lab.origin.connections == []
+
+    context = lab.pki.context_for("another.test")
+    port = lab.serve(lambda connection: lab.origin.serve_https(connection, context)).port
+    guard.set_policy(f"allow: [{HOST}:{port}]")
+    reply = guard.send(wire.head("GET", f"https://{HOST}:{port}/", HOST))
+    assert (reply.status, guard.record_of(reply)["reason"]) == (502, "upstream_tls_failure")
+    assert len(lab.origin.requests) == 3
 
 
-def test_http2_passes_through_a_plain_tunnel_and_is_not_offered_when_decrypting(guard, lab):
+def test_http2_passes_through_a_plain_tunnel_and_is_not_offered_for_an_origin_that_lacks_it(guard, lab):
     context = lab.pki.context_for("b.example.com", "with-h2.test")
     context.set_alpn_protocols(["h2"])
     port = lab.serve(lambda connection: context.wrap_socket(connection, server_side=True).recv(1)).port

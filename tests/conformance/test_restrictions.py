@@ -259,8 +259,9 @@ def test_an_origin_is_not_heard_while_the_client_stalls_its_handshake(guard, lab
     outcome = queue.Queue()
 
     def flood(connection):
+        connection = lab.pki.context_for("llm.example.com").wrap_socket(connection, server_side=True)
         connection.settimeout(0.5)
-        with suppress(TimeoutError):
+        with connection, suppress(TimeoutError):
             for _ in range(200):
                 connection.sendall(bytes(1_000_000))
             outcome.put("swallowed")

@@ -38,6 +38,11 @@ _RESPONSES = [
     b"HTTP/1.1 304 Not Modified\r\nContent-Length: 9\r\n\r\n",
     b"HTTP/1.0 404 No\n\n",
 ]
+_HTTP2_HEAD = b":method\xffPOST\xff:scheme\xffhttps\xff:authority\xffa.test\xff:path\xff/x?y"
+_HTTP2_BLOCKS = [
+    _HTTP2_HEAD,
+    _HTTP2_HEAD + b"\xffhost\xffa.test\xffte\xfftrailers\xffcontent-length\xff2\xff",
+]
 _BODIES = [
     b"5\r\nhello\r\n0\r\n\r\nGET",
     b"A;name=value\r\n0123456789\r\n1 \r\nx\r\n000\r\nDigest: a\r\n b\r\nX_Api_Key: c\r\n\r\n",
@@ -71,6 +76,9 @@ _PATH_WORDS = tuple(word.encode() for word in ("..", "%2e", "%25", "%2f", "%5c",
 
 TARGETS = {
     "request": Target(http_targets.request, 400, _REQUESTS, _HTTP_WORDS),
+    "http2_request": Target(
+        http_targets.http2_request, 400, _HTTP2_BLOCKS, (*_HTTP_WORDS, b"\xff", b":path")
+    ),
     "response": Target(http_targets.response, 400, _RESPONSES, _HTTP_WORDS),
     "chunked": Target(http_targets.chunked, 128, _BODIES, (*_HTTP_WORDS, b"0\r\n", b";", b"f" * 16)),
     "socks": Target(handshake_targets.socks, 800, _SOCKS, _HOST_WORDS),

@@ -4,7 +4,7 @@ import random
 import zlib
 from itertools import pairwise
 
-from egressguard.gate.passage import Objection
+from egressguard.protocols.attempt import Refusal
 
 WAITING = "waiting"
 _LONGEST_DRIP = 128
@@ -22,16 +22,16 @@ def cuts(data):
 
 
 def one_verdict(read, data):
-    """What `read(pieces)` returns, or the Objection that it raises. Every cut must agree.
+    """What `read(pieces)` returns, or the Refusal that it raises. Every cut must agree.
 
-    Objections agree if their reasons do: input that is both too long and malformed may be called either.
+    Refusals agree if their reasons do: input that is both too long and malformed may be called either.
     """
     verdicts = []
     for pieces in cuts(data):
         try:
             verdicts.append(read(iter(pieces)))
-        except Objection as objection:
-            verdicts.append(objection)
-    whole, *others = (each.reason if isinstance(each, Objection) else each for each in verdicts)
+        except Refusal as refusal:
+            verdicts.append(refusal)
+    whole, *others = (each.reason if isinstance(each, Refusal) else each for each in verdicts)
     assert all(other == whole for other in others), f"the verdict depends on the cut: {verdicts}"
     return verdicts[0]

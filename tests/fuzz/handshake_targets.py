@@ -3,17 +3,15 @@
 import ssl
 from contextlib import suppress
 from itertools import chain
-from types import SimpleNamespace
 
-from egressguard.config.limits import Limits
-from egressguard.gate.passage import Content, Objection
 from egressguard.policy.decision import Request
 from egressguard.policy.hosts import read_host
-from egressguard.proxy.client_hello import HelloReader
-from egressguard.proxy.opening import Opening
-from egressguard.proxy.socks import SUCCEEDED, SocksHandshake
+from egressguard.protocols.attempt import Refusal
+from egressguard.protocols.client_hello import HelloReader
+from egressguard.protocols.opening import Content, Opening
+from egressguard.protocols.socks5 import SUCCEEDED, SocksHandshake
 from tests.fuzz.cutting import WAITING, one_verdict
-from tests.fuzz.http_targets import assert_clean_refusal, new_passage, refusal_of
+from tests.fuzz.http_targets import assert_clean_refusal, new_attempt
 
 LIMIT = 2048
 _names_seen = []
@@ -23,17 +21,17 @@ _server.sni_callback = lambda _connection, name, _context: _names_seen.append(na
 
 def socks(data):
     def read(pieces):
-        passage, said = new_passage(), b""
-        handshake = SocksHandshake(passage)
+        attempt, said = new_attempt(), b""
+        handshake = SocksHandshake(attempt)
         try:
             for piece in pieces:
                 said += handshake.feed(piece)
                 if handshake.done:
-                    return said, passage.request, passage.token, handshake.rest + b"".join(pieces)
-        except Objection as objection:
-            said += handshake.answer(refusal_of(passage, objection))
+                    return said, attempt.request, attempt.token, handshake.rest + b"".join(pieces)
+        except Refusal as refusal:
+            said += handshake.answer(refusal)
             assert not said.endswith(SUCCEEDED)
-            return said, objection.reason
+            return said, refusal.reason
         return said, WAITING
 
     # The listener has looked at the version by then.
@@ -71,13 +69,12 @@ def client_hello(data):
 
 def opening(data):
     """The first bytes of a tunnel to a.test, followed by the end of the stream."""
-    gate = SimpleNamespace(limits=Limits(head_size=LIMIT))
 
     def read(pieces):
-        check = Opening(gate, new_passage(request=Request(read_host("a.test"), 443)))
+        check = Opening(read_host("a.test"), LIMIT)
         pieces = filter(None, pieces)
         for piece in chain(pieces, [b""]):
-            if (content := check.feed(piece)) is Content.TLS:
+            if (content := check.feed(piece, None)) is Content.TLS:
                 passed = check.data + b"".join(map(check.retry.from_client, pieces))
                 assert data.lstrip(b"\r\n").startswith(passed)
             if content is not Content.UNKNOWN:
@@ -85,8 +82,7 @@ def opening(data):
         return WAITING
 
     verdict = one_verdict(read, data)
-    assert verdict is not Content.RAW
-    if isinstance(verdict, Objection):
-        assert_clean_refusal(new_passage(), verdict)
+    if isinstance(verdict, Refusal):
+        assert_clean_refusal(new_attempt(), verdict)
     elif verdict is Content.TLS and (seen := _name_that_openssl_reads(data.lstrip(b"\r\n"))):
         assert seen.lower().removesuffix(".") == "a.test"

@@ -4,18 +4,26 @@ import json
 import re
 
 import h11
+from h2.utilities import HeaderValidationFlags, validate_outbound_headers
 
 from egressguard.config.loading import policy_from
-from egressguard.gate.passage import Caller, Content, Objection, Passage, Refusal
 from egressguard.policy.decision import Request
 from egressguard.policy.hosts import read_authority, read_host
 from egressguard.policy.identity import Source
 from egressguard.policy.reasons import Reason
-from egressguard.proxy import forwarding
-from egressguard.proxy.bodies import body_reader
-from egressguard.proxy.head import CHUNKED, UNTIL_CLOSE, HeadBuffer, read_request_head, read_response_head
-from egressguard.proxy.refusals import http_refusal
-from egressguard.proxy.requests import read_connect, read_http
+from egressguard.protocols import forwarding, http2
+from egressguard.protocols.attempt import Attempt, Caller, RecordedRefusal, Refusal
+from egressguard.protocols.chunked import ChunkDecoder, chunk, last_chunk
+from egressguard.protocols.http1 import (
+    HeadBuffer,
+    read_request_head,
+    read_response_head,
+    write_request_head,
+    write_response_head,
+)
+from egressguard.protocols.messages import UNKNOWN_SIZE, UNTIL_CLOSE
+from egressguard.protocols.refusals import http1_response
+from egressguard.protocols.requests import read_connect, read_request
 from tests.fuzz.cutting import WAITING, one_verdict
 
 # Small, so that the fuzzer gets past it often.
@@ -30,10 +38,12 @@ _REFUSAL_HEADERS = {
 }
 
 
-def new_passage(**fields):
-    passage = Passage(Caller(Source("default", None), "fuzz"), fields.pop("tunnel", None))
-    vars(passage).update(fields)
-    return passage
+def new_attempt(**fields):
+    return Attempt(Caller(Source("default", None), "fuzz"), **fields)
+
+
+def _in_tunnel():
+    return new_attempt(request=Request(read_host("a.test"), 443)).nested(decrypted=True)
 
 
 def _events(connection, data):
@@ -55,7 +65,7 @@ def _client_that_asked(method):
 
 def _framing(headers, otherwise):
     headers = dict(headers)
-    return CHUNKED if b"transfer-encoding" in headers else int(headers.get(b"content-length", otherwise))
+    return UNKNOWN_SIZE if b"transfer-encoding" in headers else int(headers.get(b"content-length", otherwise))
 
 
 def _assert_only_crlf(head):
@@ -63,25 +73,20 @@ def _assert_only_crlf(head):
     assert head.index(b"\r\n\r\n") == len(head) - 4, head
 
 
-def refusal_of(passage, objection):
-    details = (objection.reason, objection.status, objection.detail)
-    return Refusal(passage.id, *details, passage.request, passage.method, passage.wants_json)
-
-
-def assert_clean_refusal(passage, objection):
+def assert_clean_refusal(attempt, refusal):
     """One well-formed response, with no line that the client's text added."""
-    sent = http_refusal(refusal_of(passage, objection))
-    method = "HEAD" if passage.method == "HEAD" else "GET"
+    sent = http1_response(RecordedRefusal(attempt, refusal))
+    method = "HEAD" if attempt.method == "HEAD" else "GET"
     client = _client_that_asked(method)
     response, *body, end = _events(client, sent)
     assert isinstance(end, h11.EndOfMessage) and not client.trailing_data[0], sent
-    assert response.status_code == objection.status and response.reason.decode().isprintable(), sent
+    assert response.status_code == refusal.status and response.reason.decode().isprintable(), sent
     names = [name for name, _ in response.headers]
     assert len(names) == len(set(names)) and set(names) <= _REFUSAL_HEADERS, sent
     _assert_only_crlf(b"".join(sent.partition(b"\r\n\r\n")[:2]))
     if text := b"".join(piece.data for piece in body):
-        assert text.count(b"\n") == (1 if passage.wants_json else 3), sent
-        assert not passage.wants_json or json.loads(text)["reason"] == objection.reason
+        assert text.count(b"\n") == (1 if attempt.wants_json else 3), sent
+        assert not attempt.wants_json or json.loads(text)["reason"] == refusal.reason
 
 
 def _head_reader(parse, **options):
@@ -98,26 +103,25 @@ def _head_reader(parse, **options):
 
 def request(data):
     verdict = one_verdict(_head_reader(read_request_head), data)
-    if isinstance(verdict, Objection):
-        assert_clean_refusal(new_passage(), verdict)
+    if isinstance(verdict, Refusal):
+        assert_clean_refusal(new_attempt(), verdict)
     elif verdict != WAITING:
         head, rest = verdict
         assert data.endswith(rest)
-        tunnel = new_passage(request=Request(read_host("a.test"), 443), content=Content.DECRYPTED)
-        _judge(new_passage(), head, None)
-        _judge(new_passage(tunnel=tunnel), head, _RULE)
+        _judge(new_attempt(), head, None)
+        _judge(_in_tunnel(), head, _RULE)
 
 
-def _judge(passage, head, rule):
+def _judge(attempt, head, rule):
     try:
-        forward = (read_connect if head.method == "CONNECT" else read_http)(passage, head)
-    except Objection as objection:
-        assert_clean_refusal(passage, objection)
+        forward = (read_connect if head.method == "CONNECT" else read_request)(attempt, head)
+    except Refusal as refusal:
+        assert_clean_refusal(attempt, refusal)
         return
     # The gate may yet refuse, and then the client's host and method are quoted.
-    assert_clean_refusal(passage, passage.objection or Objection(Reason.METHOD_NOT_ALLOWED))
-    if forward and not passage.objection:
-        _assert_one_request(passage.request, head, forward, rule)
+    assert_clean_refusal(attempt, attempt.flaw or Refusal(Reason.METHOD_NOT_ALLOWED))
+    if forward and not attempt.flaw:
+        _assert_one_request(attempt.request, forward, attempt.body_size, rule)
 
 
 def _escaped(line):
@@ -125,16 +129,18 @@ def _escaped(line):
     return re.sub(rb"[\x80-\xff]", lambda byte: b"%%%02X" % byte[0][0], line)
 
 
-def _assert_one_request(judged, head, forward, rule):
-    sent = forwarding.request_head(head, forward, rule, SECRET)
+def _assert_one_request(judged, forward, size, rule):
+    head = forwarding.request_head(forward, size, rule)
+    head.credential = (b"Authorization", SECRET) if rule else None
+    sent = write_request_head(head, size == UNKNOWN_SIZE)
     _assert_only_crlf(sent)
     line, end, fields = sent.partition(b"\r\n")
     origin = h11.Connection(h11.SERVER)
     seen, *after = _events(origin, _escaped(line) + end + fields)
     assert not origin.trailing_data[0]
-    assert [type(event) for event in after] == ([] if forward.body else [h11.EndOfMessage]), sent
+    assert [type(event) for event in after] == ([] if size else [h11.EndOfMessage]), sent
     assert (seen.method.decode(), seen.target) == (judged.method, _escaped(forward.target)), sent
-    assert _framing(seen.headers, 0) == forward.body and judged.has_body == bool(forward.body), sent
+    assert _framing(seen.headers, 0) == size and judged.has_body == bool(size), sent
     assert line.split(b" ")[1].partition(b"?")[0].decode(errors="replace") == judged.path, sent
 
     headers = [(name.replace(b"_", b"-"), value) for name, value in seen.headers]
@@ -146,17 +152,43 @@ def _assert_one_request(judged, head, forward, rule):
         assert logins == [SECRET], sent
 
 
+def http2_request(data):
+    """`data` is a header block: names and values, with 0xff between them."""
+    parts = data.split(b"\xff")
+    attempt, fields = _in_tunnel(), list(zip(parts[::2], parts[1::2], strict=False))
+    try:
+        head = read_request(attempt, http2.read_request_head(fields, len(parts) % 2 == 0))
+    except Refusal as refusal:
+        assert_clean_refusal(attempt, refusal)
+        return
+    if attempt.flaw:
+        return
+    # An origin's front end may pass it on as HTTP/1, so it must be one request there too.
+    _assert_one_request(attempt.request, head, attempt.body_size, _RULE)
+    sent = http2.write_head(forwarding.request_head(head, attempt.body_size, _RULE))
+    assert [name for name, _ in sent if name.startswith(b":")] == [
+        b":method",
+        b":scheme",
+        b":authority",
+        b":path",
+    ]
+    flags = HeaderValidationFlags(True, False, False, False)
+    assert list(validate_outbound_headers(sent, flags)) == sent
+
+
 def response(data):
     verdict = one_verdict(_head_reader(read_response_head, request=False), data)
-    if isinstance(verdict, Objection) or verdict == WAITING:
+    if isinstance(verdict, Refusal) or verdict == WAITING:
         return
     head, _ = verdict
     for method in ("GET", "HEAD"):
         try:
-            size = forwarding.response_size(head, method)
-        except Objection:
+            size = head.declared_size()
+        except Refusal:
             continue
-        sent = forwarding.response_head(head, closing=size == UNTIL_CLOSE)
+        size = 0 if head.has_no_body(method) else UNTIL_CLOSE if size is None else size
+        passed_on = forwarding.response_head(head, size, method)
+        sent = write_response_head(passed_on, chunked=size == UNKNOWN_SIZE, closing=size == UNTIL_CLOSE)
         _assert_only_crlf(sent)
         client = _client_that_asked(method)
         seen, *after = _events(client, sent)
@@ -179,21 +211,23 @@ def _plainly_decoded(body):
 
 
 def chunked(data):
-    dropped = forwarding.withheld_trailers(_RULE)
+    dropped = {b"host", b"authorization", b"x-api-key", b"content-length", b"x-http-method-override"}
 
     def read(pieces):
-        reader, sent = body_reader(CHUNKED, LINE_LIMIT, dropped), b""
+        reader, sent = ChunkDecoder(LINE_LIMIT), b""
         for piece in pieces:
-            sent += reader.feed(piece)
+            if payload := reader.feed(piece):
+                sent += chunk(payload)
             if reader.done:
+                sent += last_chunk(forwarding.request_trailers(reader.trailers, _RULE))
                 return *_plainly_decoded(sent), reader.rest + b"".join(pieces)
         return WAITING
 
     verdict = one_verdict(read, data)
-    if isinstance(verdict, Objection):
-        assert_clean_refusal(new_passage(), verdict)
+    if isinstance(verdict, Refusal):
+        assert_clean_refusal(new_attempt(), verdict)
     elif verdict != WAITING:
-        payload, last_chunk, rest = verdict
+        payload, ending, rest = verdict
         assert data.endswith(rest) and len(payload) + len(rest) < len(data)
-        names = {line.partition(b":")[0].lower().replace(b"_", b"-") for line in last_chunk.split(b"\r\n")}
-        assert not names & dropped, last_chunk
+        names = {line.partition(b":")[0].lower().replace(b"_", b"-") for line in ending.split(b"\r\n")}
+        assert not names & dropped, ending

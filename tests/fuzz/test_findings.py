@@ -2,10 +2,10 @@
 
 import pytest
 
-from egressguard.gate.passage import Objection
-from egressguard.proxy import forwarding
-from egressguard.proxy.bodies import body_reader
-from egressguard.proxy.head import CHUNKED, read_response_head
+from egressguard.protocols import forwarding
+from egressguard.protocols.attempt import Refusal
+from egressguard.protocols.chunked import ChunkDecoder
+from egressguard.protocols.http1 import read_response_head
 from tests.fuzz import http_targets
 from tests.fuzz.catalogue import TARGETS
 from tests.fuzz.cutting import one_verdict
@@ -26,7 +26,7 @@ def test_a_verdict_that_depends_on_the_cut_is_noticed():
 
 def test_a_smuggled_request_is_noticed(monkeypatch):
     honest = forwarding.request_head
-    monkeypatch.setattr(forwarding, "request_head", lambda *given: honest(*given).replace(b"h: 2", b"h: 0"))
+    monkeypatch.setattr(forwarding, "request_head", lambda head, _size, rule: honest(head, 0, rule))
     with pytest.raises(AssertionError):
         http_targets.request(b"PUT / HTTP/1.1\r\nHost: a.test\r\nContent-Length: 2\r\n\r\n")
 
@@ -43,8 +43,7 @@ def test_a_response_without_a_body_passes_on_no_ambiguous_framing(status, framin
 
 def test_the_answer_to_head_keeps_its_length():
     response = read_response_head(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n")
-    assert forwarding.response_size(response, "HEAD") == 0
-    assert b"Content-Length: 9\r\n" in forwarding.response_head(response, closing=False)
+    assert forwarding.response_head(response, 0, "HEAD").headers == [(b"Content-Length", b"9")]
 
 
 @pytest.mark.parametrize(
@@ -57,8 +56,8 @@ def test_the_answer_to_head_keeps_its_length():
 )
 @pytest.mark.parametrize("piece", [1, 1000])
 def test_a_bad_chunked_body_is_refused_however_it_is_cut(body, piece):
-    reader = body_reader(CHUNKED, 256)
-    with pytest.raises(Objection):
+    reader = ChunkDecoder(256)
+    with pytest.raises(Refusal):
         for start in range(0, len(body), piece):
             reader.feed(body[start : start + piece])
 

@@ -156,8 +156,11 @@ class Guard:
 
     def socket(self, address=None):
         """A connection to the guard, closed when the test ends."""
-        self._sockets.append(wire.connect(address or self.port))
-        return self._sockets[-1]
+        return self.keep(wire.connect(address or self.port))
+
+    def keep(self, sock):
+        self._sockets.append(sock)
+        return sock
 
     def send(self, data, method="GET"):
         sock = self.socket()
@@ -197,8 +200,7 @@ class Guard:
         context = ssl.create_default_context(cafile=self.lab.pki.file)
         if (ca := self.bundle.with_name("ca.pem")).exists():
             context.load_verify_locations(ca)
-        self._sockets.append(context.wrap_socket(sock, server_hostname=name))
-        return self._sockets[-1]
+        return self.keep(context.wrap_socket(sock, server_hostname=name))
 
     def client_environment(self, **more):
         """For a real client: the proxy variables and the lab's root."""

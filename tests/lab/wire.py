@@ -3,8 +3,9 @@
 import io
 import socket
 import ssl
+import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from email.message import Message
 from http.client import HTTPResponse
@@ -100,6 +101,27 @@ def connect(address, timeout=10):
     sock.settimeout(timeout)
     sock.connect(str(address))
     return sock
+
+
+@contextmanager
+def forwarded(open_other_end):
+    """A port on loopback whose first connection is joined to the socket that `open_other_end()` gives."""
+
+    def copy(source, sink):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+    def serve():
+        with suppress(OSError), listener.accept()[0] as near:
+            far = open_other_end()
+            threading.Thread(target=copy, args=(near, far), daemon=True).start()
+            copy(far, near)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        yield listener.getsockname()[1]
 
 
 def real_hello(name):

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from egressguard.gate.passage import Objection
-from egressguard.proxy.client_hello import HelloReader
+from egressguard.protocols.attempt import Refusal
+from egressguard.protocols.client_hello import HelloReader
 from tests.lab import wire
 
 NAME = wire.server_names(b"api.example.com")
@@ -20,8 +20,8 @@ def verdict(data, cuts=(), limit=4096):
         for end in (*sorted(cuts), len(data)):
             if (names := reader.read(data[:end])) is not None:
                 return names
-    except Objection as objection:
-        return objection.reason
+    except Refusal as refusal:
+        return refusal.reason
     return None
 
 

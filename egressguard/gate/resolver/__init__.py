@@ -16,7 +16,7 @@ from egressguard.gate.resolver.servers import Answer, LookupFailed, Servers
 from egressguard.gate.resolver.shares import Shares
 from egressguard.gate.resolver.sockets import MOST_TCP, MOST_UDP, Pool
 from egressguard.gate.resolver.system import read_hosts_file, read_resolv_conf
-from egressguard.policy.hosts import Address, Host, Hostname
+from egressguard.policy.hosts import Address, Hostname
 
 __all__ = ["MOST_CACHED", "MOST_SOCKETS", "LookupFailed", "Resolver"]
 
@@ -77,13 +77,6 @@ class Resolver:
         if not addresses:
             raise LookupFailed(_NO_ADDRESS, lasting=True)
         return addresses
-
-    def still_answers(self, name: Host, answer: Sequence[Address]) -> bool:
-        """Whether `answer`, which `known` once gave, is the very one that it would give now."""
-        try:
-            return isinstance(name, str) and self.known(name) is answer
-        except LookupFailed:
-            return False
 
     def look_up(self, name: Hostname, entry: str, client: str = "") -> _Lookup:
         """A query that all who ask for the name share, so never cancel it. Raises LookupFailed."""

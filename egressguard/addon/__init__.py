@@ -1,0 +1,1 @@
+"""The guard as a mitmproxy addon. Nothing else imports mitmproxy."""

@@ -1,0 +1,92 @@
+"""The gate's yes, and a yes in use."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from egressguard.config.settings import Parent
+from egressguard.gate.meters import Meter
+from egressguard.policy.decision import Request, Verdict
+from egressguard.policy.hosts import Address
+from egressguard.policy.reasons import Reason
+from egressguard.policy.rules import Rule
+from egressguard.protocols.attempt import Attempt, RecordedRefusal, Refusal
+from egressguard.protocols.opening import Content
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """The only thing that can be dialled. Only `Gate._judge` makes one, and a test holds that."""
+
+    attempt: Attempt
+    client: str
+    request: Request
+    verdict: Verdict
+    # The entry that allows it. None for a destination that only report mode lets through.
+    rule: Rule | None
+    # All that may be dialled. Empty only where the parent proxy resolves the name.
+    addresses: tuple[Address, ...]
+    parent: Parent | None
+    meter: Meter | None
+
+    @property
+    def expires(self) -> float:
+        return self.rule.expires if self.rule and self.rule.expires is not None else math.inf
+
+    @property
+    def allows_raw_bytes(self) -> bool:
+        """If so, the origin may speak first, and the client need not speak at all."""
+        return self.rule.raw_tcp if self.rule else True
+
+    @property
+    def parent_takes_request(self) -> bool:
+        """Plain HTTP goes to such a parent as a proxy request, since most allow CONNECT only to port 443."""
+        request = self.request
+        plain = request.path is not None and not (request.secure or request.upgrade or self.attempt.in_tunnel)
+        return plain and self.parent is not None and self.parent.resolves
+
+
+class Transfer:
+    """A tunnel or a request that is under way. The gate may replace the grant, or revoke it."""
+
+    __slots__ = (
+        "addresses",
+        "bytes_down",
+        "bytes_up",
+        "connected",
+        "content",
+        "grant",
+        "on_revoke",
+        "revoked",
+        "started",
+    )
+
+    def __init__(self, grant: Grant, on_revoke: Callable[[RecordedRefusal], None]) -> None:
+        self.grant = grant
+        self.on_revoke = on_revoke
+        self.revoked: RecordedRefusal | None = None
+        # Those that a dial may still reach or, once it is connected, the one that it did.
+        self.addresses: Sequence[Address] = grant.addresses
+        self.connected = False
+        self.content = Content.UNKNOWN
+        self.started = time.monotonic()
+        self.bytes_up = 0
+        self.bytes_down = 0
+
+    def mark_connected(self, addresses: Sequence[Address]) -> None:
+        self.addresses, self.connected = addresses, True
+
+    def charge(self, size: int, *, whole: bool = False) -> int:
+        """How many of `size` bytes may go to the origin. Every byte from a client is charged here first.
+
+        At the upload limit the part that fits is sent, unless it is of no use in part, and the next call
+        raises Refusal. So does any call after a revocation.
+        """
+        if self.revoked:
+            raise self.revoked
+        if not (meter := self.grant.meter):
+            return size
+        if meter.left() < (size if whole else min(size, 1)):
+            raise Refusal(Reason.UPLOAD_LIMIT_EXCEEDED)
+        return meter.take(size)

@@ -1,0 +1,1 @@
+"""Sockets, buffers and tasks. Nothing here knows the policy, and nothing here connects."""

@@ -1,0 +1,152 @@
+"""Readiness callbacks and deadlines for raw sockets, nested in the asyncio loop.
+
+One epoll of our own costs a fraction of asyncio's transports for each connection, in time and in memory.
+"""
+
+import asyncio
+import logging
+import select
+import selectors
+import socket
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+logger = logging.getLogger(__name__)
+
+# The values of epoll. Any other bit means an error or a hang-up, which a read or write will then report.
+READ = 0x1
+WRITE = 0x4
+_SWEEP_SECONDS = 0.25
+# Sockets handled in one turn of the loop. A short turn keeps timers and reloads on time under load.
+_BATCH = 64
+
+# The type beneath `socket.socket`, which is several times cheaper to make and close.
+Socket = socket.SocketType
+
+
+class Timed(Protocol):
+    """Owns a socket. `expire` is called while `deadline` has passed, and `abort` at shutdown."""
+
+    # On the monotonic clock.
+    deadline: float
+
+    def expire(self) -> None: ...
+
+    def abort(self) -> None: ...
+
+
+class _Portable:
+    """What we use of epoll, where there is only kqueue."""
+
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+
+    def fileno(self) -> int:
+        return self._selector.fileno()
+
+    def register(self, fd: int, events: int) -> None:
+        reading = selectors.EVENT_READ if events & READ else 0
+        self._selector.register(fd, reading | (selectors.EVENT_WRITE if events & WRITE else 0))
+
+    def modify(self, fd: int, events: int) -> None:
+        self.unregister(fd)
+        self.register(fd, events)
+
+    def unregister(self, fd: int) -> None:
+        self._selector.unregister(fd)
+
+    def poll(self, timeout: float, _most: int) -> list[tuple[int, int]]:
+        return [
+            (
+                key.fd,
+                (READ if ready & selectors.EVENT_READ else 0)
+                | (WRITE if ready & selectors.EVENT_WRITE else 0),
+            )
+            for key, ready in self._selector.select(timeout)
+        ]
+
+    def close(self) -> None:
+        self._selector.close()
+
+
+class Poller:
+    """A handler may be called when nothing is ready, as after a descriptor's number is used again."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.timed: set[Timed] = set()
+        self._epoll = select.epoll() if hasattr(select, "epoll") else _Portable()
+        self._closing_unregisters = not isinstance(self._epoll, _Portable)
+        self._handlers: dict[int, Callable[[int], None]] = {}
+        self._events: dict[int, int] = {}
+        self.loop.add_reader(self._epoll.fileno(), self._dispatch)
+        self._sweeper = self.loop.call_later(_SWEEP_SECONDS, self._sweep)
+
+    def watch(self, fd: int, events: int, handler: Callable[[int], None]) -> None:
+        before = self._events.get(fd, 0)
+        if not events:
+            self.unwatch(fd)
+            return
+        if not before:
+            self._epoll.register(fd, events)
+        elif before != events:
+            self._epoll.modify(fd, events)
+        self._events[fd] = events
+        self._handlers[fd] = handler
+
+    def unwatch(self, fd: int) -> None:
+        if self._events.pop(fd, 0):
+            del self._handlers[fd]
+            self._epoll.unregister(fd)
+
+    def close_socket(self, sock: Socket) -> None:
+        fd = sock.fileno()
+        if self._closing_unregisters:
+            self._events.pop(fd, None)
+            self._handlers.pop(fd, None)
+        else:
+            self.unwatch(fd)
+        try:  # noqa: SIM105 (`suppress` costs a microsecond)
+            sock.close()
+        except OSError:
+            pass
+
+    async def ready(self, fd: int, events: int) -> None:
+        """Wait for one event on a socket that nothing else watches."""
+        event = asyncio.Event()
+        self.watch(fd, events, lambda _: event.set())
+        try:
+            await event.wait()
+        finally:
+            self.unwatch(fd)
+
+    def _dispatch(self) -> None:
+        for fd, events in self._epoll.poll(0, _BATCH):
+            if handler := self._handlers.get(fd):
+                try:
+                    handler(events)
+                except Exception:
+                    # Left watched, it would fail again at once, for ever. Its deadline will close it.
+                    logger.exception("a socket's handler failed")
+                    self.unwatch(fd)
+
+    def _sweep(self) -> None:
+        self._sweeper = self.loop.call_later(_SWEEP_SECONDS, self._sweep)
+        now = time.monotonic()
+        for late in [each for each in self.timed if each.deadline <= now]:
+            try:
+                if late in self.timed:
+                    late.expire()
+            except Exception:
+                logger.exception("a deadline's handler failed")
+                self.timed.discard(late)
+                late.abort()
+
+    def close(self) -> None:
+        """Cut every connection that is still open."""
+        while self.timed:
+            self.timed.pop().abort()
+        self._sweeper.cancel()
+        self.loop.remove_reader(self._epoll.fileno())
+        self._epoll.close()

@@ -1,0 +1,109 @@
+"""Reading the server name from a TLS ClientHello, with one verdict however the bytes are cut."""
+
+import struct
+
+from egressguard.policy.reasons import Reason
+from egressguard.protocols.attempt import Refusal
+
+HANDSHAKE = 0x16
+_CLIENT_HELLO = 1
+_LONGEST_RECORD = 16 * 1024
+_SERVER_NAME = _HOST_NAME = 0
+_ALPN = 16
+_RECORD_HEAD = struct.Struct("!BBxH").unpack_from
+_EXTENSION_HEAD = struct.Struct("!HH").unpack_from
+_NAME_HEAD = struct.Struct("!BH").unpack_from
+
+
+def _malformed() -> Refusal:
+    return Refusal(Reason.PROTOCOL_NOT_ALLOWED, "the TLS ClientHello is malformed")
+
+
+def _too_large() -> Refusal:
+    return Refusal(Reason.INVALID_REQUEST, "the TLS ClientHello is larger than head_size", 431)
+
+
+class HelloReader:
+    __slots__ = ("_limit", "_message", "alpn", "position")
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._message = b""
+        # The end of the records read so far.
+        self.position = 0
+        # The body of the ALPN extension, once the hello is whole.
+        self.alpn = b""
+
+    def read(self, stream: bytes | bytearray) -> list[bytes] | None:
+        """Given all bytes so far, every name in the hello, or None if more are needed. Raises Refusal."""
+        available = len(stream)
+        while (start := self.position + 5) <= available:
+            kind, major, length = _RECORD_HEAD(stream, self.position)
+            if kind != HANDSHAKE or major != 3 or not 0 < length <= _LONGEST_RECORD:
+                raise _malformed()
+            if (end := start + length) > self._limit:
+                raise _too_large()
+            if available < end:
+                return None
+            message = self._message = self._message + stream[start:end]
+            self.position = end
+            if message[0] != _CLIENT_HELLO:
+                raise _malformed()
+            if (held := len(message)) >= 4:
+                size = 4 + int.from_bytes(message[1:4])
+                if held == size:
+                    names, self.alpn = _read_extensions(message, size)
+                    return names
+                if size > self._limit:
+                    raise _too_large()
+                # A second message hidden behind the hello would reach the server unread.
+                if held > size:
+                    raise _malformed()
+        return None
+
+
+def offered_protocols(alpn: bytes) -> list[bytes]:
+    protocols, at = [], 2
+    while at < len(alpn):
+        protocols.append(alpn[at + 1 : at + 1 + alpn[at]])
+        at += 1 + alpn[at]
+    return protocols
+
+
+def _read_extensions(hello: bytes, size: int) -> tuple[list[bytes], bytes]:
+    names: list[bytes] = []
+    alpn = b""
+    try:
+        # Past the header, version and random; then the session id, cipher suites and compression methods.
+        at = 39 + hello[38]
+        at += 2 + hello[at] * 256 + hello[at + 1]
+        at += 1 + hello[at]
+        if at == size:
+            return names, alpn
+        at += 2
+        if at + hello[at - 2] * 256 + hello[at - 1] != size:
+            raise _malformed()
+        while at < size:
+            kind, length = _EXTENSION_HEAD(hello, at)
+            at += 4 + length
+            if kind == _SERVER_NAME:
+                _read_name_list(hello, at - length, at, names)
+            elif kind == _ALPN:
+                alpn = hello[at - length : at]
+    except (IndexError, struct.error):
+        raise _malformed() from None
+    if at != size:
+        raise _malformed()
+    return names, alpn
+
+
+def _read_name_list(hello: bytes, start: int, end: int, names: list[bytes]) -> None:
+    at = start + 2
+    if at >= end or at + hello[start] * 256 + hello[start + 1] != end:
+        raise _malformed()
+    while at < end:
+        kind, length = _NAME_HEAD(hello, at)
+        at += 3 + length
+        if kind != _HOST_NAME or at > end:
+            raise _malformed()
+        names.append(hello[at - length : at])

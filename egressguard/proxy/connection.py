@@ -1,0 +1,250 @@
+"""One connection from a sandbox, from accept to close. `serve` and the addon both start here.
+
+1. Count it against the limits.
+2. Read where it wants to go: a CONNECT, a SOCKS5 request or a redirected connection's first bytes. Plain
+   HTTP requests before that are each an exchange of their own.
+3. Ask the gate, and dial what it grants.
+4. Hand both sockets to a `Tunnel`, which checks the first bytes and then only moves them.
+5. If the tunnel holds HTTP, or TLS that must be decrypted, take the sockets back and serve its requests.
+
+Whatever is raised on the way ends in `_run`, which records it and tells the client.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Protocol
+
+from egressguard.config.settings import Endpoint
+from egressguard.gate.connections import REFUSED_CONNECTIONS
+from egressguard.gate.grant import Transfer
+from egressguard.net.closing import LingeringClose
+from egressguard.net.poller import Socket
+from egressguard.net.stream import Disconnected, Stream
+from egressguard.net.tasks import Interrupter, start
+from egressguard.protocols import socks5
+from egressguard.protocols.attempt import Attempt, Caller, RecordedRefusal, Refusal, too_slow
+from egressguard.protocols.client_hello import offered_protocols
+from egressguard.protocols.opening import Content, Opening
+from egressguard.protocols.requests import read_connect
+from egressguard.proxy.channel import Flows, Killed
+from egressguard.proxy.context import Context
+from egressguard.proxy.decryption import HTTP1, HTTP2
+from egressguard.proxy.handshakes import Socks5, Transparent
+from egressguard.proxy.http1 import Http1Origin
+from egressguard.proxy.http1_session import Http1Session
+from egressguard.proxy.http2_session import Http2Session
+from egressguard.proxy.tls import TlsStream
+from egressguard.proxy.tunnel import Tunnel
+
+logger = logging.getLogger(__name__)
+
+
+class WayIn(Protocol):
+    """The protocol that the client is speaking to us."""
+
+    attempt: Attempt
+    # What tells the client that its tunnel is open.
+    accepted: bytes
+
+    async def read_destination(self, deadline: float) -> bool:
+        """Whether the client asked for a tunnel, which `attempt` then describes."""
+
+    def answer(self, refusal: RecordedRefusal | None) -> bytes | None:
+        """The last bytes for the client, or None if the connection must be reset."""
+
+
+class Connection:
+    __slots__ = ("_caller", "_client", "_context", "_flows", "_on_close", "_transfer", "_way_in")
+
+    def __init__(
+        self,
+        context: Context,
+        caller: Caller,
+        flows: Flows | None = None,
+        on_close: Callable[[], None] | None = None,
+    ) -> None:
+        self._context = context
+        self._caller = caller
+        self._flows = flows
+        self._on_close = on_close
+        # None while a Tunnel has the sockets.
+        self._client: Stream | TlsStream | None = None
+        self._way_in: WayIn | None = None
+        self._transfer: Transfer | None = None
+
+    def start(self, sock: Socket, early: bytes = b"", original: Endpoint | None = None) -> None:
+        """`early` has been read already. `original` is where a redirected connection was going."""
+        client = self._client = self._context.stream(sock)
+        client.unread(early)
+        start(self._run(client, partial(self._serve, client, original)))
+
+    async def _serve(self, client: Stream, original: Endpoint | None, interrupter: Interrupter) -> None:
+        context, gate, attempt = self._context, self._context.gate, Attempt(self._caller)
+        deadline = time.monotonic() + context.limits.head_timeout
+        self._way_in = Http1Session(context, client, attempt, self._flows)
+        gate.connections.open(self._caller, gate.policy, interrupter.interrupt)
+        if original:
+            self._way_in = Transparent(client, attempt, original, context.limits.head_size)
+        elif await _first_byte(client, deadline) == socks5.VERSION:
+            self._way_in = Socks5(client, attempt)
+        if await self._way_in.read_destination(deadline):
+            await self._open_tunnel(client, self._way_in, interrupter)
+
+    async def _open_tunnel(self, client: Stream, way_in: WayIn, interrupter: Interrupter) -> None:
+        gate, attempt = self._context.gate, way_in.attempt
+        flow = self._flows(attempt, None) if self._flows else None
+        try:
+            transfer = self._transfer = gate.open(await gate.admit(attempt), interrupter.interrupt)
+            if flow and (edited := await flow.connect()):
+                gate.close(transfer)
+                self._transfer = None
+                read_connect(attempt, edited)
+                transfer = self._transfer = gate.open(await gate.admit(attempt), interrupter.interrupt)
+            origin, addresses = await self._context.dialer.dial(transfer.grant)
+        except Exception as error:
+            failure = error if isinstance(error, Disconnected) else self._record(attempt, error)
+            if flow:
+                flow.end(failure)
+            raise failure from None
+        transfer.mark_connected(addresses)
+        early = client.read_now() if client.has_unread else None
+        tunnel = Tunnel(self._context, self, transfer, client.sock, origin)
+        # What the tunnel no longer needs is let go, to keep an idle one small.
+        self._client = self._way_in = None
+        if flow:
+            flow.end(None)
+        attempt.record = None
+        tunnel.start(client.detach()[1] + way_in.accepted, early or b"")
+
+    def serve_requests(
+        self, client_sock: Socket, origin_sock: Socket, transfer: Transfer, opening: Opening
+    ) -> None:
+        """Take the sockets back from a tunnel whose first bytes are HTTP, or TLS to decrypt."""
+        client = self._client = self._context.stream(client_sock)
+        client.unread(opening.data)
+        origin = self._context.origin_stream(origin_sock, client, transfer)
+        # Until now their events went to the tunnel.
+        client.watch()
+        origin.watch()
+        start(self._run(client, partial(self._serve_requests, client, origin, transfer, opening.hello.alpn)))
+
+    async def _serve_requests(
+        self, client: Stream, origin: Stream, tunnel: Transfer, alpn: bytes, interrupter: Interrupter
+    ) -> None:
+        context, tunnel.on_revoke = self._context, interrupter.interrupt
+        attempt = tunnel.grant.attempt.nested(decrypted=tunnel.content is Content.DECRYPTED)
+        try:
+            if not attempt.decrypted:
+                to_origin = Http1Origin(origin, context.limits)
+                self._way_in = Http1Session(context, client, attempt, self._flows, tunnel, to_origin)
+                await self._way_in.read_destination(math.inf)
+                return
+            # The origin's handshake comes first, so that the client is offered only what the origin speaks.
+            offers, secured = offered_protocols(alpn), None
+            try:
+                secured = await context.decryption.to_origin(origin, tunnel, offers)
+            except Refusal as failure:
+                # A failed handshake tells the client little, so its first request gets the reason.
+                attempt.flaw = failure
+            http2 = secured.protocol == HTTP2 if secured else HTTP2 in offers and HTTP1 not in offers
+            self._client = await context.decryption.to_client(
+                client, tunnel.grant.request.host, HTTP2 if http2 else HTTP1
+            )
+            if http2:
+                await Http2Session(context, self._client, secured, attempt, self._flows, tunnel).run()
+            else:
+                verified = Http1Origin(secured, context.limits) if secured else None
+                self._way_in = Http1Session(context, self._client, attempt, self._flows, tunnel, verified)
+                await self._way_in.read_destination(math.inf)
+        finally:
+            origin.close()
+
+    async def _run(self, client: Stream, serve: Callable[[Interrupter], Awaitable[None]]) -> None:
+        last_bytes: bytes | None = None
+        try:
+            try:
+                with (interrupter := Interrupter()):
+                    await serve(interrupter)
+                last_bytes = b""
+            except Disconnected as end:
+                last_bytes = self._way_in.answer(None) if self._way_in else b""
+                if isinstance(end, Killed) and isinstance(self._way_in, Http1Session) and end.response:
+                    last_bytes = end.response
+            except Exception as error:
+                refusal = self.refuse(error)
+                last_bytes = self._way_in.answer(refusal) if self._way_in else b""
+        except Exception:
+            logger.exception("internal error: a connection was cut")
+        finally:
+            # After a hand-over, the client's socket is no longer this run's to close.
+            if self._client and self._client.raw is client:
+                self._close(self._client, last_bytes)
+
+    def refuse(self, error: Exception) -> RecordedRefusal:
+        """Record a failure of whatever the client is asking for now."""
+        if isinstance(error, RecordedRefusal):
+            return error
+        tunnel = self._transfer.grant.attempt if self._transfer else None
+        attempt = self._way_in.attempt if self._way_in else tunnel or Attempt(self._caller)
+        refusal = self._record(attempt, error)
+        if self._flows:
+            self._flows(attempt, None).end(refusal)
+        return refusal
+
+    def _record(self, attempt: Attempt, error: Exception) -> RecordedRefusal:
+        return self._context.gate.refuse(
+            attempt, error, self._transfer.grant.verdict if self._transfer else None
+        )
+
+    def _close(self, client: Stream | TlsStream, last_bytes: bytes | None) -> None:
+        self._client = self._way_in = None
+        self.end_transfer()
+        if last_bytes is None:
+            client.raw.abort()
+            self.release()
+            return
+        client.write(last_bytes)
+        if isinstance(client, TlsStream):
+            client.notify_close()
+        if client.raw.at_eof and not client.raw.unsent:
+            client.raw.close()
+            self.release()
+            return
+        context = self._context
+        counted = self._caller in context.gate.connections
+        closing = LingeringClose(
+            context.poller, *client.raw.detach(), context.limits.idle_timeout, self.release
+        )
+        if not counted:
+            # No limit on connections covers these, so their number needs a bound of its own.
+            context.turned_away.append(closing)
+            if len(context.turned_away) > REFUSED_CONNECTIONS:
+                context.turned_away.popleft().abort()
+
+    def end_transfer(self) -> None:
+        if self._transfer:
+            self._context.gate.close(self._transfer)
+            self._transfer = None
+
+    def release(self) -> None:
+        """The last socket is closed."""
+        self._context.gate.connections.close(self._caller)
+        if on_close := self._on_close:
+            self._on_close = None
+            on_close()
+
+
+async def _first_byte(stream: Stream, deadline: float) -> int:
+    try:
+        data = stream.read_now()
+        data = await stream.read(deadline) if data is None else data
+    except TimeoutError:
+        raise too_slow() from None
+    if not data:
+        # A health check, or a connection that was opened in case it is needed.
+        raise Disconnected
+    stream.unread(data)
+    return data[0]

@@ -1,0 +1,49 @@
+"""What all of a guard's connections share."""
+
+from collections import deque
+from pathlib import Path
+
+from egressguard.gate.dial import Dialer
+from egressguard.gate.gate import Gate
+from egressguard.gate.grant import Transfer
+from egressguard.net.closing import LingeringClose
+from egressguard.net.poller import Poller, Socket
+from egressguard.net.quota import Quota
+from egressguard.net.splice import Splicer
+from egressguard.net.stream import Stream
+from egressguard.proxy.decryption import Decryption
+
+_MIB = 1024 * 1024
+
+
+class Context:
+    def __init__(self, gate: Gate, decryption: Decryption, policy_folder: Path) -> None:
+        self.gate = gate
+        self.limits = limits = gate.settings.limits
+        self.decryption = decryption
+        # Where a secret's relative `from_file` starts.
+        self.policy_folder = policy_folder
+        self.poller = Poller()
+        self.dialer = Dialer(
+            self.poller, gate.resolver, limits.connect_timeout, gate.recorder.metrics.connect_seconds
+        )
+        self.splicer = Splicer()
+        # Bytes that were read and could not yet be written. Past its share, a client gets small reads.
+        self.buffers = Quota(16 * _MIB)
+        # HTTP/2 streams, and what their windows have grown by.
+        self.streams = Quota(2048)
+        self.windows = Quota(64 * _MIB)
+        # Connections past the limits, kept open for a moment so that their refusals arrive.
+        self.turned_away: deque[LingeringClose] = deque()
+
+    def stream(self, sock: Socket) -> Stream:
+        return Stream(self.poller, sock, self.limits.idle_timeout)
+
+    def origin_stream(self, sock: Socket, client: Stream | None, transfer: Transfer) -> Stream:
+        """The origin's end of a conversation with `client`."""
+        origin = self.stream(sock)
+        origin.buffers, origin.counts = self.buffers.share(transfer.grant.client), transfer
+        if client:
+            client.partner, origin.partner = origin, client
+            client.buffers = client.buffers or origin.buffers
+        return origin

@@ -1,0 +1,202 @@
+"""One HTTP request and its response, in any HTTP version, plain or decrypted.
+
+1. Read the request, and ask the gate.
+2. Under mitmproxy, show it to the other addons. If they change it, ask the gate again.
+3. Get a connection to the origin, and add the credential.
+4. Send the request while the response comes back. All that leaves is charged first.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from egressguard.config.secrets import MissingSecret, header_value
+from egressguard.gate.grant import Grant, Transfer
+from egressguard.net.stream import Disconnected, Idle
+from egressguard.net.tasks import Interrupter, start
+from egressguard.policy.reasons import Reason
+from egressguard.protocols import forwarding
+from egressguard.protocols.attempt import Attempt, Refusal
+from egressguard.protocols.messages import UNTIL_CLOSE, Headers, RequestHead, ResponseHead
+from egressguard.protocols.refusals import unreadable_response
+from egressguard.protocols.requests import read_request
+from egressguard.proxy.channel import Body, Client, Flow, Flows, Origin
+from egressguard.proxy.context import Context
+from egressguard.proxy.why import answer_why, asks_why
+
+logger = logging.getLogger(__name__)
+
+_MOST_INTERIM_RESPONSES = 100
+
+
+class Exchange:
+    def __init__(
+        self,
+        context: Context,
+        attempt: Attempt,
+        client: Client,
+        connect: Callable[[Transfer], Awaitable[Origin]],
+        tunnel: Transfer | None,
+        flows: Flows | None,
+    ) -> None:
+        self._context = context
+        self._gate = context.gate
+        self._attempt = attempt
+        self._client = client
+        self._connect = connect
+        self._tunnel = tunnel
+        self._flows = flows
+        self._flow: Flow | None = None
+        self._transfer: Transfer | None = None
+        self._interrupter = Interrupter()
+        self._answered = False
+
+    async def run(self, head: RequestHead) -> None:
+        """Raises RecordedRefusal, which the caller passes on to the client, or Disconnected."""
+        failure: BaseException | None = None
+        try:
+            self._flow = self._flows(self._attempt, head) if self._flows else None
+            with self._interrupter:
+                await self._serve(head)
+        except BaseException as error:
+            failure = self._recorded(error)
+            raise failure from None
+        finally:
+            if self._transfer:
+                self._gate.close(self._transfer)
+            if self._flow:
+                self._flow.end(failure)
+
+    def _recorded(self, error: BaseException) -> BaseException:
+        if isinstance(error, Idle) and not self._answered:
+            error = Refusal(Reason.CONNECT_FAILURE, "nothing moved within idle_timeout", 504)
+        if isinstance(error, Disconnected) or not isinstance(error, Exception):
+            return error
+        return self._gate.refuse(
+            self._attempt, error, self._transfer.grant.verdict if self._transfer else None
+        )
+
+    async def _serve(self, head: RequestHead) -> None:
+        head = read_request(self._attempt, head)
+        if asks_why(self._gate, self._attempt):
+            await self._respond(head, *answer_why(self._gate, self._attempt))
+            return
+        transfer = await self._admit()
+        body = self._client.body(self._attempt.body_size)
+
+        if self._flow:
+            edited, body = await self._flow.request(head, body)
+            if answer := self._flow.answer():
+                await self._respond(head, *answer)
+                return
+            if edited:
+                self._gate.close(transfer)
+                self._transfer = None
+                head = read_request(self._attempt, edited)
+                transfer = await self._admit()
+
+        origin = await self._connect(transfer)
+        try:
+            await self._forward(head, body, origin, transfer)
+        finally:
+            origin.release()
+
+    async def _admit(self) -> Transfer:
+        grant = await self._gate.admit(self._attempt, self._tunnel)
+        self._transfer = self._gate.open(grant, self._interrupter.interrupt)
+        return self._transfer
+
+    async def _forward(self, head: RequestHead, body: Body, origin: Origin, transfer: Transfer) -> None:
+        outgoing = forwarding.request_head(head, body.size, transfer.grant.rule)
+        # The credential is not charged, or the limit would give away its length.
+        transfer.charge(len(head.method) + len(head.target) + _size(outgoing.headers), whole=True)
+        outgoing.credential = self._credential(transfer.grant, origin)
+
+        upload = self._start_upload(origin, outgoing, _ChargedBody(body, transfer))
+        try:
+            response, content = await self._receive(origin, head)
+            if response.status == 101:
+                if not (outgoing.is_websocket and response.is_websocket and upload.done()):
+                    detail = "the origin switched to a protocol that was not offered"
+                    raise Refusal(Reason.PROTOCOL_NOT_ALLOWED, detail)
+                self._answered = True
+                upload = self._start_upload(
+                    origin, None, _ChargedBody(self._client.body(UNTIL_CLOSE), transfer)
+                )
+            await self._respond(head, response, content)
+            if not upload.done():
+                # An origin may answer first and read the rest of the body afterwards.
+                origin.when_closed(upload.cancel)
+                await asyncio.wait([upload])
+        finally:
+            upload.cancel()
+
+    def _credential(self, grant: Grant, origin: Origin) -> tuple[bytes, bytes] | None:
+        if not (grant.rule and grant.rule.credential):
+            return None
+        # The decision has seen to this already. A secret is worth a second check.
+        if not (grant.request.secure and origin.verified):
+            raise Refusal(Reason.INTERNAL_ERROR, "a credential goes only over verified TLS")
+        credential = grant.rule.credential
+        try:
+            return credential.header.encode(), header_value(credential, self._context.policy_folder)
+        except MissingSecret as error:
+            logger.error("the secret for %s is missing: %s", grant.rule.label, error)
+            raise Refusal(Reason.INTERNAL_ERROR, "the secret for this host is missing") from None
+
+    def _start_upload(self, origin: Origin, head: RequestHead | None, body: Body) -> asyncio.Task[None]:
+        def client_closed(may_be_listening: bool) -> None:
+            # The origin sees the client's end as it is, and can stop work that nobody waits for.
+            origin.half_close() if may_be_listening else self._interrupter.interrupt(Disconnected())
+
+        async def upload() -> None:
+            await origin.send(head, body)
+            self._client.when_closed(client_closed)
+
+        self._interrupter.watch(task := start(upload()))
+        return task
+
+    async def _receive(self, origin: Origin, request: RequestHead) -> tuple[ResponseHead, Body]:
+        """The final response. Interim ones are passed on as they come."""
+        for _ in range(_MOST_INTERIM_RESPONSES):
+            response, content = await origin.receive(request.method)
+            if response.status >= 200 or response.status == 101:
+                return response, content
+            if request.version != "1.0":
+                await self._client.send(forwarding.response_head(response, 0, request.method), content)
+        raise unreadable_response("it sent too many interim responses")
+
+    async def _respond(self, request: RequestHead, response: ResponseHead, content: Body) -> None:
+        if self._flow:
+            response, content = await self._flow.response(response, content)
+        await self._client.send(forwarding.response_head(response, content.size, request.method), content)
+        self._answered = True
+
+
+class _ChargedBody(Body):
+    """A request's body on its way out."""
+
+    def __init__(self, body: Body, transfer: Transfer) -> None:
+        super().__init__()
+        self.size = body.size
+        self._body = body
+        self._transfer = transfer
+
+    @property
+    def ready(self) -> bool:
+        return self._body.ready
+
+    async def read(self) -> bytes:
+        if data := self._data or await self._body.read():
+            fits = self._transfer.charge(len(data))
+            self._data = data[fits:]
+            return data[:fits]
+        if self._body.trailers:
+            self.trailers = forwarding.request_trailers(self._body.trailers, self._transfer.grant.rule)
+            self._transfer.charge(_size(self.trailers), whole=True)
+        return b""
+
+
+def _size(headers: Headers) -> int:
+    """As HTTP/1 writes them, so that a limit means the same in each version."""
+    return sum([len(name) + len(value) + 4 for name, value in headers])

@@ -1,0 +1,308 @@
+"""HTTP/2 towards the client or towards the origin: one connection, and its streams.
+
+A stream's data is acknowledged only once it has been written onward. So a stream whose reader stalls stops
+at its window, while its siblings go on. The connection's own window is never the limit.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any
+
+from h2 import events
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.errors import ErrorCodes
+from h2.exceptions import ProtocolError
+from h2.settings import SettingCodes, Settings
+from hyperframe.frame import GoAwayFrame
+
+from egressguard.net.quota import Share
+from egressguard.net.stream import LARGE_READ, Disconnected
+from egressguard.protocols import http2
+from egressguard.protocols.attempt import invalid
+from egressguard.protocols.messages import UNKNOWN_SIZE, Headers, RequestHead, ResponseHead, cleaned_headers
+from egressguard.proxy.channel import Body
+from egressguard.proxy.tls import TlsStream
+
+MOST_STREAMS = 100
+_FIRST_WINDOW = 65535
+_LARGEST_WINDOW = 4 * 1024 * 1024
+_CONNECTION_WINDOW = 2**30
+# Frames that carry nothing (resets, pings, settings, empty data): so many at once, and so many a second.
+_IDLE_FRAMES, _IDLE_FRAMES_A_SECOND = 1000, 200
+_CARRYING = (events.RequestReceived, events.ResponseReceived, events.StreamEnded, events.WindowUpdated)
+# Input is handled in slices, with a pause when it has taken this long, so that tiny frames delay nobody.
+_SLICE, _TURN_SECONDS = 17 * 1024, 0.002
+# Past this, a peer that makes us write without reading the answers is no longer read either.
+_MOST_UNSENT = 256 * 1024
+
+
+class StreamReset(Disconnected):
+    def __init__(self, code: int) -> None:
+        self.code = code
+
+
+class _Frames(H2Connection):
+    # h2 remembers 65,536 closed streams by default, which is megabytes for each connection.
+    MAX_CLOSED_STREAMS = 1024
+
+    def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Any], list[events.Event]]:
+        """h2 takes GOAWAY for the end at once. It is not: streams that are under way may finish."""
+        event = events.ConnectionTerminated()
+        event.last_stream_id = frame.last_stream_id
+        return [], [event]
+
+
+class Http2Connection:
+    def __init__(self, stream: TlsStream, head_size: int, windows: Share, *, to_origin: bool) -> None:
+        self.stream = stream
+        self.windows = windows
+        self.to_origin = to_origin
+        self.streams: dict[int, Http2Stream] = {}
+        # Why it can take no new streams.
+        self.closed: Exception | None = None
+        self.heard = False
+        self._went_away = False
+        # Heads are checked by protocols/http2.py.
+        checks = ("validate_inbound", "validate_outbound", "normalize_inbound", "normalize_outbound")
+        self.h2 = _Frames(H2Configuration(to_origin, None, **{f"{each}_headers": False for each in checks}))  # type: ignore[arg-type]
+        settings = {
+            SettingCodes.MAX_CONCURRENT_STREAMS: MOST_STREAMS,
+            SettingCodes.MAX_HEADER_LIST_SIZE: head_size,
+        }
+        self.h2.local_settings = Settings(to_origin, settings | {SettingCodes.ENABLE_PUSH: 0})
+        self.h2.decoder.max_header_list_size = head_size
+        self.h2.initiate_connection()
+        self.h2.increment_flow_control_window(_CONNECTION_WINDOW)
+        self.flush()
+        self._room_for_streams = asyncio.Event()
+        self._idle_frames_left, self._refilled = float(_IDLE_FRAMES), time.monotonic()
+
+    async def run(self, on_request: Callable[["Http2Stream"], None], on_goaway: Callable[[], None]) -> None:
+        """Reads until the peer closes. Raises Disconnected, or Refusal if the peer breaks the protocol."""
+        while data := await self.stream.read():
+            self.heard, turn_ends = True, time.monotonic() + _TURN_SECONDS
+            for start in range(0, len(data), _SLICE):
+                for stream in self._receive(data[start : start + _SLICE], on_goaway):
+                    on_request(stream)
+                if time.monotonic() > turn_ends:
+                    await asyncio.sleep(0)
+                    turn_ends = time.monotonic() + _TURN_SECONDS
+            del data
+            if self.h2.inbound_flow_control_window < _CONNECTION_WINDOW // 2:
+                self.h2.increment_flow_control_window(_CONNECTION_WINDOW // 2)
+            self.flush()
+            if len(self.stream.raw.unsent) > _MOST_UNSENT:
+                await self.stream.drain()
+
+    def _receive(self, data: bytes, on_goaway: Callable[[], None]) -> list["Http2Stream"]:
+        """Returns the new requests. They start only after all events are handled, as h2 is by then."""
+        try:
+            received = self.h2.receive_data(data)
+        except ProtocolError as error:
+            self.flush()
+            raise invalid(f"it breaks the HTTP/2 protocol: {type(error).__name__}") from None
+        requests = []
+        for event in received:
+            self._count(event)
+            if isinstance(event, events.RequestReceived):
+                requests.append(new := Http2Stream(self))
+                new.id, self.streams[event.stream_id] = event.stream_id, new
+            if stream := self.streams.get(getattr(event, "stream_id", 0)):
+                stream.handle(event)
+            elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
+                self._room_for_streams.set()
+                for stream in self.streams.values():
+                    stream.changed.set()
+            elif isinstance(event, events.ConnectionTerminated) and self.to_origin:
+                self.close(StreamReset(ErrorCodes.REFUSED_STREAM), event.last_stream_id or 0)
+                on_goaway()
+        return requests
+
+    def _count(self, event: events.Event) -> None:
+        """Ends a client's flood, such as a rapid reset. Data earns credit, as gRPC pings along with it."""
+        if isinstance(event, events.DataReceived) and event.data:
+            self._idle_frames_left = min(_IDLE_FRAMES, self._idle_frames_left + len(event.data) / 1024)
+        elif not self.to_origin and not isinstance(event, _CARRYING):
+            if isinstance(event, events.DataReceived) and event.stream_ended:
+                return
+            earned, self._refilled = (
+                (time.monotonic() - self._refilled) * _IDLE_FRAMES_A_SECOND,
+                time.monotonic(),
+            )
+            self._idle_frames_left = min(_IDLE_FRAMES, self._idle_frames_left + earned) - 1
+            if self._idle_frames_left < 0:
+                self.go_away(ErrorCodes.ENHANCE_YOUR_CALM)
+                raise invalid("it sent a flood of HTTP/2 resets or empty frames")
+
+    async def open(self, stream: "Http2Stream") -> None:
+        """Give a stream its number, once the origin has room. Its head must be sent with no wait between."""
+        while not self.closed and len(self.streams) >= self.h2.remote_settings.max_concurrent_streams:
+            self._room_for_streams.clear()
+            await self._room_for_streams.wait()
+        if self.closed:
+            raise self.closed
+        stream.id = self.h2.get_next_available_stream_id()
+        self.streams[stream.id] = stream
+
+    def forget(self, stream: "Http2Stream") -> None:
+        self.streams.pop(stream.id, None)
+        self._room_for_streams.set()
+
+    def flush(self) -> None:
+        if data := self.h2.data_to_send():
+            self.stream.write(data)
+
+    def go_away(self, code: int = ErrorCodes.NO_ERROR) -> None:
+        """Tell the client to open no more streams. Written by hand, as h2 would stop the open ones too."""
+        if not self._went_away:
+            self._went_away = True
+            self.flush()
+            self.stream.write(GoAwayFrame(0, self.h2.highest_inbound_stream_id, code).serialize())
+
+    def close(self, error: Exception, after: int = 0) -> None:
+        """Fail the streams with numbers above `after`, and any that are still to come."""
+        self.closed = self.closed or error
+        self._room_for_streams.set()
+        for stream in list(self.streams.values()):
+            if stream.id > after:
+                stream.fail(error)
+
+
+class Http2Stream(Body):
+    """Reading it gives the body that the peer sends."""
+
+    def __init__(self, connection: Http2Connection) -> None:
+        super().__init__()
+        self.id = 0
+        self.size = UNKNOWN_SIZE
+        # Header blocks that have not been taken yet, each with whether it ended the stream.
+        self.heads: list[tuple[Headers, bool]] = []
+        self.error: Exception | None = None
+        self.on_error: Callable[[Exception], object] | None = None
+        self.changed = asyncio.Event()
+        self.connection = connection
+        self._received = bytearray()
+        self._raw_trailers: Headers = []
+        self._peer_ended = False
+        # We have sent all of our message.
+        self.finished = False
+        self._window = _FIRST_WINDOW
+        # Bytes passed on and not yet acknowledged, and bytes passed on since the window last grew.
+        self._unacknowledged = self._since_growth = 0
+
+    def handle(self, event: events.Event) -> None:
+        if isinstance(event, events.DataReceived):
+            self._received += event.data
+            self._unacknowledged += event.flow_controlled_length - len(event.data)
+        elif isinstance(event, events.TrailersReceived):
+            self._raw_trailers = [(name, value) for name, value in event.headers]
+        elif isinstance(event, events.StreamEnded):
+            self._peer_ended = True
+        elif isinstance(event, events.StreamReset):
+            self.fail(StreamReset(event.error_code))
+        elif fields := getattr(event, "headers", None):
+            if len(self.heads) > MOST_STREAMS:
+                raise invalid("it sent too many interim responses")
+            self.heads.append(
+                ([(name, value) for name, value in fields], bool(getattr(event, "stream_ended", None)))
+            )
+        self.changed.set()
+
+    def fail(self, error: Exception) -> None:
+        if not self.error:
+            self.error = error
+            self.changed.set()
+            if self.on_error:
+                self.on_error(error)
+
+    async def wait(self) -> None:
+        """For the next event on this stream. Raises once it has failed."""
+        if self.error:
+            raise self.error
+        self.changed.clear()
+        await self.changed.wait()
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._received)
+
+    async def read(self) -> bytes:
+        # The caller is back for more, so the last piece has been written onward.
+        self._acknowledge()
+        while not self._received and not self._peer_ended:
+            await self.wait()
+            self._acknowledge()
+        data = bytes(self._received[:LARGE_READ])
+        del self._received[:LARGE_READ]
+        self._unacknowledged += len(data)
+        if not data:
+            read_fields = cleaned_headers if self.connection.to_origin else http2.read_request_fields
+            self.trailers = read_fields(self._raw_trailers)
+        return data
+
+    def _acknowledge(self) -> None:
+        if self._unacknowledged < self._window // 4 or self._peer_ended or self.error:
+            return
+        increment, self._unacknowledged = self._unacknowledged, 0
+        # A small window is slow over a long round trip, so it doubles while data keeps moving.
+        self._since_growth += increment
+        growing = self._since_growth >= self._window and 2 * self._window <= _LARGEST_WINDOW
+        if growing and self.connection.windows.take(self._window):
+            increment, self._window, self._since_growth = increment + self._window, 2 * self._window, 0
+        self.connection.h2.increment_flow_control_window(increment, self.id)
+        self.connection.flush()
+
+    async def send(self, head: RequestHead | ResponseHead, body: Body) -> None:
+        connection = self.connection
+        await connection.stream.drain()
+        if not self.id:
+            await connection.open(self)
+        final = isinstance(head, RequestHead) or head.status >= 200
+        self.send_fields(http2.write_head(head), end=final and body.size == 0, flush=not body.ready)
+        if body.size == 0:
+            return
+        while data := await body.read():
+            await self._send_data(data)
+        self.send_fields(http2.lower_case(body.trailers), end=True)
+
+    def send_fields(self, fields: Headers, *, end: bool, flush: bool = True) -> None:
+        if self.error:
+            raise self.error
+        if fields:
+            self.connection.h2.send_headers(self.id, fields, end_stream=end)
+        else:
+            self.connection.h2.end_stream(self.id)
+        self.finished = end
+        if flush:
+            self.connection.flush()
+
+    async def _send_data(self, data: bytes) -> None:
+        h2, at = self.connection.h2, 0
+        while at < len(data):
+            await self.connection.stream.drain()
+            if self.error:
+                raise self.error
+            while (
+                size := min(len(data) - at, h2.local_flow_control_window(self.id), h2.max_outbound_frame_size)
+            ) > 0:
+                h2.send_data(self.id, data[at : at + size])
+                at += size
+            self.connection.flush()
+            if at < len(data):
+                await self.wait()
+
+    def close(self, code: int) -> None:
+        """Reset it with `code`, unless both sides have ended it."""
+        connection = self.connection
+        if self.id and not self.error and not (self.finished and self._peer_ended):
+            connection.h2.reset_stream(
+                self.id, ErrorCodes.NO_ERROR if self.finished and not connection.to_origin else code
+            )
+            connection.flush()
+        self.on_error = None
+        self.fail(StreamReset(code))
+        connection.windows.add(_FIRST_WINDOW - self._window)
+        self._window = _FIRST_WINDOW
+        connection.forget(self)
