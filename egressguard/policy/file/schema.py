@@ -11,6 +11,7 @@ from egressguard.policy.file.document import MOST_ENTRIES, Node, parse
 from egressguard.policy.file.entries import read_allow, read_deny
 from egressguard.policy.file.fields import Reader, did_you_mean, one_of
 from egressguard.policy.file.fingerprint import fingerprint
+from egressguard.policy.file.flags import with_flags
 from egressguard.policy.identity import clashes
 from egressguard.policy.model import DEFAULT_CLIENT, Callers, Client, Mode, Policy, Scope
 from egressguard.policy.patterns import read_network
@@ -69,7 +70,6 @@ class _PolicyReader(Reader):
         self.value(fields.get("version"), _read_version)
         public = tuple(self.values(fields.get("treat_as_public"), _read_public_range))
         base = self._section(fields, Origin.FILE)
-        base.allow += self._flag_rules()
         top = self._scope(base, public)
 
         clients: dict[str, Client] = {}
@@ -142,16 +142,19 @@ class _PolicyReader(Reader):
             self._read_presets[name] = [rule for rule in rules if rule]
         return self._read_presets[name]
 
-    def _flag_rules(self) -> list[Rule]:
-        reader = Reader("--allow", self.findings)
-        nodes = (Node(number, text) for number, text in enumerate(self._flags.allow, 1))
-        return [rule for node in nodes if (rule := read_allow(reader, node, Origin.FLAG))]
-
     def _scope(self, section: _Section, public: tuple[Network, ...], shared: Scope | None = None) -> Scope:
         mode = (
             Mode.REPORT if self._flags.report else section.mode or (shared.mode if shared else Mode.ENFORCE)
         )
         allow = [rule for name in section.presets for rule in self._preset_rules(name)] + section.allow
+        if not shared:
+            reader = Reader("--allow", self.findings)
+            allow = with_flags(
+                allow,
+                self._flags.allow,
+                reader,
+                lambda name: self._preset_rules(self._read_preset_name(name)),
+            )
         return Scope(mode, allow, section.deny, public, self.findings, shared)
 
     def _client_nodes(self, node: Node | None) -> dict[str, Node]:
