@@ -1,7 +1,10 @@
 BIN := .venv/bin
 READY := .venv/.installed
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
+# Folders of tests with targets of their own, so that `make test` stays under five minutes.
+SLOW := abuse clients sandbox agents
 
-.PHONY: install run test test-docker test-vm lint format bench soak fuzz clean
+.PHONY: install run test $(addprefix test-,$(SLOW)) test-docker test-vm lint format bench soak fuzz clean
 
 install: $(READY)
 
@@ -14,7 +17,10 @@ run: $(READY)
 	$(BIN)/egressguard serve --policy policies/starter.yaml
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(PYTEST) $(addprefix --ignore=tests/,$(SLOW)) $(ARGS)
+
+$(addprefix test-,$(SLOW)): test-%: $(READY)
+	$(PYTEST) tests/$* $(ARGS)
 
 test-docker: $(READY)
 	tests/docker/prepare

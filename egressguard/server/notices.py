@@ -24,7 +24,8 @@ def notices(guard: Guard, listener_names: Collection[str]) -> Iterator[str]:
             "points at a private or metadata address, or into a denied range, is not refused here."
         )
     for client in policy.clients.values():
-        for name in sorted(client.listeners - set(listener_names)):
+        # The listener `run` is a jail's, so only a jail's guard has it.
+        for name in sorted(client.listeners - {"run", *listener_names}):
             yield f"{client.place}: the client {client.name} names the listener {name}, and there is none."
     if (capacity := guard.gate.connections.capacity) < min(settings.limits.connections, 4096):
         yield f"the file limit leaves room for {capacity:,} connections. Raise `ulimit -n`."
