@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import grpc
 import pytest
 
 from tests.clients.programs import JAVA_SOURCE
@@ -18,7 +19,6 @@ from tests.lab.programs import need, run
 from tests.sandbox import jail_user
 from tests.sandbox.jail_lab import NO_PROXY_VARIABLES, Jail, write
 
-grpc = pytest.importorskip("grpc")
 pytestmark = pytest.mark.timeout(300)
 
 INSTALLED = ROOT / ".cache" / "clients"
@@ -216,6 +216,12 @@ def grpc_server(lab):
 
 def test_grpcio(check, grpc_server):
     check(f"{sys.executable} say.py HOST /lab.Echo/Say", "by grpc", GRPC_PORT)
+
+
+def test_grpcio_on_a_decrypted_host(jail, grpc_server):
+    assert jail.output(f"{sys.executable} say.py decrypted.test /lab.Echo/Say") == "by grpc"
+    assert jail.records(host="decrypted.test", path="/lab.Echo/Say", decision="allow")
+    assert "PERMISSION_DENIED" in jail.sh(f"{sys.executable} say.py decrypted.test /lab.Echo/Other").stderr
 
 
 def test_chromium(check):
