@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from egressguard.authoring.editing.spelling import Fields, entry_text, time_text
+from egressguard.authoring.editing.spelling import Fields, entry_text, time_text, value_text
 from egressguard.policy.model import DEFAULT_CLIENT, Client, Policy, Scope
 from egressguard.policy.patterns import show
 from egressguard.policy.rules import WEB_PORTS, DenyRule, Rule
@@ -32,13 +32,29 @@ def fields_of(rule: Rule | DenyRule) -> Fields:
                     "username": credential.username,
                     "from_env": credential.from_env,
                     "from_file": credential.from_file,
+                    "from_command": list(credential.from_command or ()),
+                    "ttl": credential.from_command and f"{credential.ttl:.3f}".rstrip("0").rstrip(".") + "s",
+                    "placeholder_env": credential.placeholder_env,
                     "strip": sorted(credential.strip),
                 }
             ),
             "expires": rule.expires is not None and time_text(rule.expires),
             "override": rule.override,
         }
-    return _given(fields | {"note": rule.note})
+    # Even an empty one restricts.
+    narrowing = rule.operation_rules if isinstance(rule, Rule) else ()
+    return (
+        _given(fields) | {each.key: _given(each.fields()) for each in narrowing} | _given({"note": rule.note})
+    )
+
+
+def _secret_fields(policy: Policy) -> list[Fields]:
+    return [
+        _given({"from_env": each.source.from_env, "from_file": each.source.from_file})
+        | _given({"except": list(map(show, each.exceptions))})
+        for each in policy.secrets
+        if not each.of_credential
+    ]
 
 
 def _given(fields: Fields) -> Fields:
@@ -84,6 +100,7 @@ def effective_json(policy: Policy, only: str | None, now: float) -> dict[str, ob
             "allow": [placed(rule) | {"state": state} for rule, state in _states(scope, now)],
             "deny": [placed(rule) for rule in scope.deny],
             "treat_as_public": [show(network) for network in scope.treat_as_public],
+            **({"secrets": _secret_fields(policy)} if policy.secrets else {}),
         }
         for name, client, scope in _callers(policy, only)
     }
@@ -106,5 +123,7 @@ def effective_lines(policy: Policy, only: str | None, now: float) -> Iterator[st
         if scope.treat_as_public:
             yield f"treat_as_public: [{', '.join(map(show, scope.treat_as_public))}]"
         yield ""
+    if policy.secrets:
+        yield f"secrets: {value_text(_secret_fields(policy))}"
     if policy.clients and DEFAULT_CLIENT not in policy.clients:
         yield "# A caller that matches no client is refused."

@@ -9,6 +9,7 @@ import click
 
 from egressguard.authoring.effective import effective_json, effective_lines
 from egressguard.authoring.lint.findings import lint
+from egressguard.authoring.lint.ways_out import advice
 from egressguard.authoring.presets import catalogue
 from egressguard.cli.check_urls import Resolution, explain_urls, read_resolution
 from egressguard.cli.options import BAD_INPUT, FAILED_CHECK, Read, fail, json_option, path_type, policy_option
@@ -33,7 +34,7 @@ _MOST_REPEATED = 100_000
     multiple=True,
     help="Judge a name as if it had this address. Repeatable.",
 )
-@click.option("--strict", is_flag=True, help="Fail on warnings too.")
+@click.option("--strict", is_flag=True, help="Fail on warnings too, except those marked as advice.")
 @click.option("--effective", is_flag=True, help="Print every entry in force, and where it came from.")
 @click.option(
     "--against",
@@ -61,6 +62,8 @@ def command(
     """Validate and lint a policy, run its tests, and explain what it decides for each URL. Nothing is sent.
 
     A URL may have a method before it ("POST https://host/path") or be a bare host:port.
+    An operation may follow it: "https://host/acme/app push refs/heads/main", or fetch, delete REF, query,
+    mutation NAME, subscription, tool NAME, hosted_tool TYPE or remote_url.
     With -, URLs are read from standard input.
     """
     if sum(map(bool, (urls, effective, log, list_presets))) > 1:
@@ -84,15 +87,21 @@ def command(
             f"{len(policy.clients):,} clients. Choose one with --client NAME."
         )
     warnings = lint(policy, data, str(path), now)
+    notes = advice(policy, now) if about_the_policy else []
     failed = bool(policy.failed_tests) or (strict and bool(warnings))
 
     if as_json and about_the_policy:
         report = _report(policy, [*policy.failed_tests], warnings)
+        report["advice"] = _listed(notes)
         if effective:
             report["effective"] = effective_json(policy, client, now)
         click.echo(json.dumps(report))
     else:
-        for label, problems in (("failed", policy.failed_tests), ("warning", warnings)):
+        for label, problems in (
+            ("failed", policy.failed_tests),
+            ("warning", warnings),
+            ("warning (advice only)", notes),
+        ):
             for problem in problems:
                 click.echo(f"{label}: {problem}", err=True)
         if effective:
@@ -137,21 +146,21 @@ def _load(path: Path, no_secrets: bool, as_json: bool) -> tuple[bytes, Policy]:
     return data, policy
 
 
-def _report(policy: Policy | None, errors: list[Problem], warnings: list[Problem]) -> dict[str, object]:
-    def listed(problems: list[Problem]) -> list[dict[str, object]]:
-        return [
-            {"file": p.place.file, "line": p.place.line, "message": p.message, "mend": p.mend}
-            for p in problems
-        ]
+def _listed(problems: list[Problem]) -> list[dict[str, object]]:
+    return [
+        {"file": p.place.file, "line": p.place.line, "message": p.message, "mend": p.mend} for p in problems
+    ]
 
+
+def _report(policy: Policy | None, errors: list[Problem], warnings: list[Problem]) -> dict[str, object]:
     return {
         "valid": policy is not None,
         "policy": policy and policy.sha256,
         "mode": policy and policy.mode,
         "entries": policy and _entries(policy),
         "tests": policy and policy.tests_run,
-        "errors": listed(errors),
-        "warnings": listed(warnings),
+        "errors": _listed(errors),
+        "warnings": _listed(warnings),
     }
 
 

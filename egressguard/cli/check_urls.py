@@ -66,10 +66,18 @@ def _explain(policy: Policy, client: str, url: str, known: dict[Host, list[Addre
     addresses = known.get(question.request.host, ())
     request, verdict = dry_run(policy.scope(client), question.request, time.time(), addresses)
     record = decision_record(
-        verdict, request, record_id=None, policy=policy.sha256, client=client, asked=question.asked
+        verdict,
+        request,
+        record_id=None,
+        policy=policy.sha256,
+        client=client,
+        asked=question.asked,
+        detail=verdict.detail,
     )
 
     facts = [str(verdict.reason)] if verdict.reason else []
+    if verdict.detail:
+        facts.append(verdict.detail)
     if verdict.rule:
         link = "by" if verdict.decision is Decision.ALLOW else "see"
         facts.append(f"{link} {verdict.rule.label} at {verdict.rule.place}")

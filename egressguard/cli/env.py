@@ -9,12 +9,14 @@ from pathlib import Path
 from urllib.parse import quote, unquote_to_bytes
 
 import click
+from click.core import ParameterSource
 
-from egressguard.cli.options import Read, json_option
-from egressguard.config.places import default_state
+from egressguard.cli.options import Read, fail, json_option, policy_option
+from egressguard.config.places import default_policy, default_state
 from egressguard.config.trust import BUNDLE_FILE, SANDBOX_FOLDER, public_folder
 from egressguard.policy.hosts import authority, read_authority
-from egressguard.policy.problems import BadValue
+from egressguard.policy.problems import BadValue, PolicyError
+from egressguard.policy.secrets import PLACEHOLDER
 from egressguard.policy.text import printable, quoted
 from egressguard.sandbox.variables import DEFAULT_PROXY, SSH_RELAY, client_variables
 
@@ -74,6 +76,23 @@ def _warn_about(trust: str, variables: dict[str, str]) -> None:
     click.echo(f"egressguard: warning: {problem}.", err=True)
 
 
+def _placeholders(named: Path | None) -> dict[str, str]:
+    """A sandbox has no policy, so only one that --policy names has to be there."""
+    if not (named or os.path.exists(default_policy())):
+        return {}
+    # Imported late: most runs have no policy to read.
+    from egressguard.config.loading import load_policy
+
+    try:
+        rules = load_policy(named or default_policy()).rules
+    except PolicyError as error:
+        if click.get_current_context().get_parameter_source("policy_path") is ParameterSource.COMMANDLINE:
+            fail(error)
+        click.echo(f"egressguard: warning: no placeholders are set. {error}", err=True)
+        return {}
+    return {name: PLACEHOLDER for rule in rules if rule.credential and (name := rule.credential.variable)}
+
+
 @click.command(epilog='In a shell: eval "$(egressguard env)"')
 @click.option(
     "--proxy",
@@ -94,9 +113,10 @@ def _warn_about(trust: str, variables: dict[str, str]) -> None:
     type=click.Choice(["shell", "docker", "json"], case_sensitive=False),
     help="For eval, for docker run --env-file, or as one object.  [default: shell]",
 )
+@policy_option
 @json_option
-def command(proxy: str, trust: str | None, form: str | None, as_json: bool) -> None:
-    """Print the variables that a sandbox needs."""
+def command(proxy: str, trust: str | None, form: str | None, policy_path: Path | None, as_json: bool) -> None:
+    """Print the variables that a sandbox needs, with a placeholder for each credential of the policy."""
     if as_json and form not in (None, "json"):
         raise click.UsageError(f"--json and --format {form} ask for different things.")
     if form == "docker":
@@ -105,6 +125,7 @@ def command(proxy: str, trust: str | None, form: str | None, as_json: bool) -> N
     else:
         trust = trust or _find_trust()
         variables = client_variables(proxy, trust, _find_relay())
+    variables = _placeholders(policy_path) | variables
     if trust:
         _warn_about(trust, variables)
     if as_json or form == "json":

@@ -98,4 +98,10 @@ def _report(draft: Draft, path: Path, entries: int, *, list_entries: bool) -> No
     flag = "" if path == default_policy() else f" --policy {printable(shlex.quote(str(path)))}"
     if not draft.presets and list_entries:
         click.echo("No agent's own hosts are allowed yet: pick from `egressguard check --presets`.")
+        click.echo(
+            f"These close the most ways out: {', '.join(n for n in presets() if n.endswith('-strict'))}."
+        )
+    for name in draft.presets:
+        if f"{name}-strict" in presets():
+            click.echo(f"`{name}` leaves ways out open that `{name}-strict` closes, by decrypting its hosts.")
     click.echo(f"Read it, then try it: egressguard run{flag} -- COMMAND")

@@ -2,7 +2,7 @@
 
 `admit` takes an attempt through these steps, in order, and skips none:
 
-1. Identify the client.
+1. Identify the client, and search the name for the policy's secrets.
 2. Judge the name, the port and the request. A name that is refused here is never looked up.
 3. Resolve the name.
 4. Judge each address. What passes becomes a `Grant`.
@@ -18,12 +18,14 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from egressguard.config.secret_store import SecretStore
 from egressguard.config.settings import Settings
 from egressguard.gate.connections import ConnectionLimits
 from egressguard.gate.grant import Grant, Transfer
 from egressguard.gate.meters import Meters
 from egressguard.gate.recorder import Recorder
 from egressguard.gate.resolver import LookupFailed, Resolver
+from egressguard.gate.tripwire import Tripwire
 from egressguard.policy.addresses import Machine
 from egressguard.policy.decision import (
     Request,
@@ -49,14 +51,14 @@ class _Denied(Refusal):
     """A refusal by the policy. Its verdict has the entry and the addresses, for the record."""
 
     def __init__(self, verdict: Verdict) -> None:
-        super().__init__(verdict.reason or Reason.INTERNAL_ERROR)
+        super().__init__(verdict.reason or Reason.INTERNAL_ERROR, verdict.detail)
         self.verdict = verdict
 
 
 class Gate:
-    def __init__(self, settings: Settings, policy: Policy, recorder: Recorder) -> None:
+    def __init__(self, settings: Settings, policy: Policy, recorder: Recorder, secrets: SecretStore) -> None:
         self.settings = settings
-        self.policy = policy
+        self.secrets = secrets
         self.machine = Machine()
         self.recorder = recorder
         self.connections = ConnectionLimits(settings.limits)
@@ -66,11 +68,21 @@ class Gate:
         # In order of age.
         self.transfers: dict[Transfer, None] = {}
         self._meters = Meters()
+        self.adopt(policy)
+
+    def adopt(self, policy: Policy) -> None:
+        self.policy = policy
+        self.tripwire = self.recorder.tripwire = (
+            Tripwire(policy.secrets, self.secrets) if policy.secrets else None
+        )
 
     async def admit(self, attempt: Attempt, tunnel: Transfer | None = None) -> Grant:
         """Raises RecordedRefusal. A request in a `tunnel` is judged at the tunnel's address."""
         verdict = None
         try:
+            if self.tripwire and attempt.request:
+                self.identify(attempt)
+                await self.tripwire.check_name(attempt.request.host)
             client, request, verdict = self._judge_name(attempt)
             if attempt.flaw:
                 raise attempt.flaw

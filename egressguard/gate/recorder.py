@@ -9,6 +9,7 @@ from egressguard.audit.metrics import Metrics
 from egressguard.audit.record import Record, close_record, decision_record
 from egressguard.audit.writer import DecisionLog
 from egressguard.gate.grant import Transfer
+from egressguard.gate.tripwire import Tripwire
 from egressguard.policy.decision import Verdict
 from egressguard.policy.identity import Source
 from egressguard.policy.reasons import Decision, Reason
@@ -29,6 +30,7 @@ class Recorder:
         self.metrics = metrics
         # Called with each decision that is not a plain `allow`.
         self.watchers: list[Callable[[Record], None]] = []
+        self.tripwire: Tripwire | None = None
         self._recent: dict[tuple[str | None, Source], deque[Record]] = {}
 
     def write(self, record: Record) -> bool:
@@ -55,11 +57,13 @@ class Recorder:
             peer=attempt.caller.peer,
             method=attempt.method,
             asked=attempt.asked,
-            detail=cause.detail if cause else None,
+            detail=cause.detail if cause else verdict.detail,
             http_version=attempt.http_version,
             stream=attempt.stream,
             protocol="tcp" if isinstance(cause, RawBytes) else None,
         )
+        if self.tripwire:
+            self.tripwire.redact(record)
         written = self.write(record)
         if not written:
             record.update(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from egressguard.policy.addresses import (
     AddressClass,
@@ -13,10 +14,12 @@ from egressguard.policy.addresses import (
 )
 from egressguard.policy.hosts import Address, Host
 from egressguard.policy.model import Mode, Scope
+from egressguard.policy.operations import Operation, OperationRule, repository
 from egressguard.policy.overlaps import Group
 from egressguard.policy.paths import RequestPath, path_allowed
 from egressguard.policy.reasons import Decision, Reason
 from egressguard.policy.rules import DenyRule, Rule
+from egressguard.policy.text import quoted
 
 # Headers with which frameworks let a request claim another method or path than its first line.
 METHOD_OVERRIDES = frozenset({"x-http-method-override", "x-http-method", "x-method-override"})
@@ -24,8 +27,18 @@ PATH_OVERRIDES = frozenset({"x-original-url", "x-original-uri", "x-rewrite-url",
 # These echo the request, and would hand the injected secret to the sandbox.
 _ECHOING_METHODS = frozenset({"TRACE", "TRACK"})
 _BODILESS_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
+_MOST_NAMED = 3
 REPORTABLE = frozenset(
     {Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED, Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED}
+)
+# Report mode lets this through too. It stands apart because a log does not hold enough to judge it again.
+_REPORTED = REPORTABLE | {Reason.OPERATION_NOT_ALLOWED}
+# Where several entries refuse a request, the one that came nearest explains it best.
+_NEAREST_FIRST = (
+    Reason.PROTOCOL_NOT_ALLOWED,
+    Reason.PATH_NOT_ALLOWED,
+    Reason.METHOD_NOT_ALLOWED,
+    Reason.OPERATION_NOT_ALLOWED,
 )
 
 
@@ -45,6 +58,8 @@ class Request:
     # Lower case, with hyphens for all punctuation.
     header_names: frozenset[str] = frozenset()
     opens_git_push: bool = False
+    # What its body would do. None until a reader has found out, and no rule for operations lets that pass.
+    operations: tuple[Operation, ...] | None = None
 
 
 def opens_git_push(method: str, target: str) -> bool:
@@ -64,6 +79,10 @@ class Verdict:
     # The addresses that passed or, in a refusal, those that did not.
     addresses: Sequence[Address] = ()
     address_class: AddressClass | None = None
+    # The rule whose reader must say what the request does.
+    read_for: OperationRule | None = None
+    # Which operation was refused.
+    detail: str | None = None
 
     @property
     def passes(self) -> bool:
@@ -87,26 +106,72 @@ def judge_name(scope: Scope, request: Request, now: float, *, enforce: bool = Fa
     live = [rule for rule in listed if rule.expires is None or now < rule.expires]
     on_port = [rule for rule in live if request.port in rule.ports]
     if not on_port:
-        reason = Reason.PORT_NOT_ALLOWED if live else Reason.HOST_NOT_ALLOWED
+        verdict = Verdict(Decision.DENY, Reason.PORT_NOT_ALLOWED if live else Reason.HOST_NOT_ALLOWED)
     elif request.path is None:
         return Verdict(Decision.ALLOW, None, on_port[0], on_port)
-    else:
-        request_path = RequestPath(request.path) if any(rule.paths for rule in on_port) else None
-        objections = [_objection(rule, request, request_path) for rule in on_port]
-        if willing := [rule for rule, objection in zip(on_port, objections, strict=True) if not objection]:
-            return Verdict(Decision.ALLOW, None, willing[0], willing)
-        # The entry that came nearest explains the refusal best.
-        reason = next(
-            reason
-            for reason in (Reason.PROTOCOL_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED, Reason.METHOD_NOT_ALLOWED)
-            if reason in objections
-        )
+    elif (verdict := _judge_request(on_port, request, request.path)).passes:
+        return verdict
 
-    nearest = next(iter(on_port or live or listed), None)
+    verdict.rule = verdict.rule or next(iter(on_port or live or listed), None)
     reporting = scope.mode is Mode.REPORT and not enforce
-    if reporting and reason in REPORTABLE and not any(rule.credential for rule in listed):
-        return Verdict(Decision.WOULD_DENY, reason, nearest, on_port)
-    return Verdict(Decision.DENY, reason, nearest)
+    if reporting and verdict.reason in _REPORTED and not any(rule.credential for rule in listed):
+        verdict.decision, verdict.carriers = Decision.WOULD_DENY, on_port
+    return verdict
+
+
+def _judge_request(rules: list[Rule], request: Request, path: str) -> Verdict:
+    """`rules` are those for the request's host and port."""
+    # What `git`, `graphql` or `mcp` covers is theirs alone to allow, whatever a wider entry says.
+    covering = [(rule, each) for rule in rules for each in rule.protocols if each.covers(path)]
+    if covering:
+        # With two protocols at one path, we cannot tell which of them the origin will speak.
+        in_doubt = len({each.key for _, each in covering}) > 1
+        owners = [(rule, each) for rule, each in covering if not in_doubt and each.owns(path)]
+        if not owners:
+            name = repository(path)
+            return _refused_operation(
+                f"repository {quoted(name)}" if name else "another spelling of the path"
+            )
+        rules = [rule for rule, _ in owners]
+
+    request_path = RequestPath(path) if any(rule.paths for rule in rules) else None
+    objections = [
+        Reason.OPERATION_NOT_ALLOWED
+        if rule.protocols and not covering
+        else _objection(rule, request, request_path)
+        for rule in rules
+    ]
+    willing = [rule for rule, objection in zip(rules, objections, strict=True) if not objection]
+    if not willing:
+        return Verdict(Decision.DENY, next(reason for reason in _NEAREST_FIRST if reason in objections))
+    if request.header_names & PATH_OVERRIDES and any(rule.operation_rules for rule in rules):
+        return _refused_operation("a header names another path")
+
+    checks: list[OperationRule]
+    if covering:
+        # Entries add up only if they send the same credential, or one's token would serve another's rule.
+        willing = [rule for rule in willing if rule.credential == willing[0].credential]
+        checks = [each for rule, each in owners if rule in willing]
+    else:
+        checks = [rule.model_api for rule in willing if rule.model_api]
+    if checks and (detail := _unpermitted(checks, request)):
+        return _refused_operation(detail, willing[0])
+    return Verdict(Decision.ALLOW, None, willing[0], willing, read_for=checks[0] if checks else None)
+
+
+def _unpermitted(checks: list[OperationRule], request: Request) -> str | None:
+    if request.upgrade:
+        return "an upgrade, whose messages would not be judged"
+    if request.header_names & METHOD_OVERRIDES:
+        return "a header names another method"
+    if request.operations is None:
+        return "the request began before this rule"
+    refused = (each for each in request.operations if not any(check.permits(each) for check in checks))
+    return ", ".join(map(str, islice(refused, _MOST_NAMED))) or None
+
+
+def _refused_operation(detail: str, rule: Rule | None = None) -> Verdict:
+    return Verdict(Decision.DENY, Reason.OPERATION_NOT_ALLOWED, rule, detail=detail)
 
 
 def _listed(groups: list[Group], host: Host) -> list[Rule]:
@@ -150,7 +215,7 @@ def _objection(rule: Rule, request: Request, path: RequestPath | None) -> Reason
         path is None or not path_allowed(rule.paths, path) or request.header_names & PATH_OVERRIDES
     ):
         return Reason.PATH_NOT_ALLOWED
-    if request.upgrade and not rule.websocket:
+    if request.upgrade and not (rule.websocket or rule.operation_rules):
         return Reason.PROTOCOL_NOT_ALLOWED
     return None
 
@@ -188,6 +253,8 @@ def judge_addresses(
                 (rule,) if rule else (),
                 [address for address, _ in passed],
                 passed[0][1],
+                verdict.read_for,
+                verdict.detail,
             )
 
     unlisted_address = not isinstance(request.host, str) and not verdict.carriers
@@ -228,5 +295,5 @@ def judge_unresolved(verdict: Verdict) -> Verdict:
         return verdict
     for rule in verdict.carriers:
         if rule.addresses is None:
-            return Verdict(verdict.decision, verdict.reason, rule, (rule,))
+            return replace(verdict, rule=rule, carriers=(rule,))
     return Verdict(Decision.DENY, Reason.ADDRESS_NOT_ALLOWED, verdict.rule)

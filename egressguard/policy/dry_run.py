@@ -17,11 +17,24 @@ from egressguard.policy.decision import (
 )
 from egressguard.policy.hosts import Address, read_authority, split_authority
 from egressguard.policy.model import Scope
+from egressguard.policy.operations import Action, Operation
 from egressguard.policy.patterns import SCHEME_PORTS
 from egressguard.policy.problems import BadValue
 from egressguard.policy.text import quoted
 
 BEFORE_ANY_EXPIRY = -math.inf
+# An operation after the URL, as in "https://git.example.com/acme/app push refs/heads/main".
+_OPERATION = re.compile(
+    r"(?P<url>.*\S)\s+(?P<action>fetch|query|subscription|remote_url|push|delete|mutation|tool|hosted_tool)"
+    r"(?:\s+(?P<name>\S+))?"
+)
+_OTHER_WORDS = re.compile(r"\s[A-Za-z_-]+\s+(?:refs/\S+|[\w-]+)$|\srefs/")
+_NAMED = (Action.PUSH, Action.DELETE, Action.MUTATION, Action.TOOL, Action.HOSTED_TOOL)
+_GIT_SERVICES = {
+    Action.FETCH: "git-upload-pack",
+    Action.PUSH: "git-receive-pack",
+    Action.DELETE: "git-receive-pack",
+}
 _QUESTION = re.compile(
     r"(?:(?P<method>[A-Za-z_-]+) +)?(?:(?P<scheme>[A-Za-z]+)://)?(?:[^/?#@\s]*@)?(?P<authority>[^/?#\s]+)"
     r"(?P<path>/[^?#]*)?(?:[?#].*)?"
@@ -36,7 +49,24 @@ class Question:
 
 
 def read_question(text: str) -> Question:
-    """`[METHOD] URL`. Without a scheme it is https, or a bare tunnel if it is only `host:port`."""
+    """`[METHOD] URL [OPERATION]`. Without a scheme it is https. A bare `host:port` is a tunnel."""
+    if not (match := _OPERATION.fullmatch(text.strip())):
+        return _read_url(text, "GET")
+    action, name = Action(match["action"]), match["name"] or ""
+    if (action in _NAMED) != bool(name):
+        needs = "needs a name after it" if action in _NAMED else "takes no name"
+        raise BadValue(f"`{action}` {needs}", "Write it like 'URL push refs/heads/main' or 'URL fetch'")
+    if action in _GIT_SERVICES and name and not name.startswith("refs/"):
+        raise BadValue(f"{quoted(name)} is not the full name of a ref", "Write it like refs/heads/main")
+    question = _read_url(match["url"], "POST")
+    request, service = question.request, _GIT_SERVICES.get(action)
+    request.operations = (Operation(action, name),)
+    if service and request.path and not request.path.endswith(service):
+        request.path = f"{request.path.rstrip('/')}/{service}"
+    return question
+
+
+def _read_url(text: str, usual_method: str) -> Question:
     match = _QUESTION.fullmatch(text.strip())
     scheme = (match["scheme"] or "https").lower() if match else None
     if not match or scheme not in SCHEME_PORTS:
@@ -44,14 +74,22 @@ def read_question(text: str) -> Question:
             f"{quoted(text.rpartition('@')[2].partition('?')[0])} is not a URL that can be judged",
             "Write https://host/path, 'POST https://host/path' or host:port",
         )
+    # Taken for part of the path, a misspelt operation would make a `deny` test pass.
+    if _OTHER_WORDS.search(match["path"] or ""):
+        actions = ", ".join(each for each in Action if each is not Action.UNREADABLE)
+        raise BadValue(
+            "what follows the URL is not an operation", f"Use one of {actions}, or %20 for a space"
+        )
     host, port = read_authority(match["authority"])
     request = Request(host, port or SCHEME_PORTS[scheme])
-    method = (match["method"] or "GET").upper()
-    bare = port and not (match["scheme"] or match["path"] or match["method"])
+    method = (match["method"] or usual_method).upper()
+    bare = port and not (match["scheme"] or match["path"] or match["method"] or usual_method != "GET")
     if not bare and method != "CONNECT":
         request.method = method
         request.path = quote(match["path"] or "/", safe="/%!$&'()*+,;=:@[]\\^|", errors="replace")
         request.opens_git_push = opens_git_push(method, text.strip())
+        pushes = request.opens_git_push or request.path.endswith("/git-receive-pack")
+        request.operations = (Operation(Action.PUSH),) if pushes else ()
         request.secure = scheme in ("https", "wss")
         request.upgrade = scheme in ("ws", "wss")
     return Question(split_authority(match["authority"])[0], request)
@@ -76,6 +114,8 @@ def dry_run(
             judge_addresses(scope, seen, verdict, addresses, machine or Machine()) if addresses else verdict
         )
 
+    if request.path is not None and request.operations is None:
+        request = replace(request, operations=())
     if request.secure:
         tunnel = replace(request, method="CONNECT", path=None, secure=False, upgrade=False)
         verdict = judge(tunnel)

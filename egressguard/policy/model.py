@@ -12,6 +12,7 @@ from egressguard.policy.overlaps import Group, Groups
 from egressguard.policy.patterns import Pattern, Wildcard
 from egressguard.policy.problems import Findings, Place, Problem
 from egressguard.policy.rules import DenyRule, Origin, Rule
+from egressguard.policy.secrets import Secret
 
 DEFAULT_CLIENT = "default"
 
@@ -130,6 +131,10 @@ class Policy:
     tests_run: int = 0
     # Failed `allow` tests. They fail `check` but must not keep a removed host open in the guard.
     failed_tests: tuple[Problem, ...] = ()
+    # What must not leave. Credentials are among them only if the file has a `secrets` key.
+    secrets: tuple[Secret, ...] = ()
+    # Whether some entry has a rule for operations.
+    reads_requests: bool = False
 
     @property
     def mode(self) -> Mode:

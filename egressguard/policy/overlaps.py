@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from egressguard.policy.index import HostIndex, SortedPatterns
+from egressguard.policy.operations import OperationRule
 from egressguard.policy.patterns import Pattern
 from egressguard.policy.problems import Findings, Problem
 from egressguard.policy.rules import Origin, Rule
@@ -111,15 +112,23 @@ def _check_within(rule: Rule, limits: Sequence[Rule], findings: Findings) -> Non
 
 
 def _check_agreement(rules: list[Rule], findings: Findings) -> None:
-    rules = list(dict.fromkeys(rules))
+    rules = sorted(dict.fromkeys(rules), key=lambda rule: bool(rule.protocols))
     for rule in rules[1:]:
         first = rules[0]
-        if any(each.methods is None and each.paths is None for each in (first, rule)):
+        alike = replace(rule, methods=first.methods, paths=first.paths, inspect=first.inspect)
+        alike = replace(alike, protocols=first.protocols, model_api=first.model_api)
+        if rule.protocols:
+            # Its requests are its own, so which entry's credential they get is never in doubt.
+            alike = replace(alike, credential=first.credential, websocket=first.websocket)
+        elif any(each.methods is None and each.paths is None for each in (first, rule)):
             message = f"{rule.label} is also restricted at {first.place}, and one has no methods or paths"
             findings.add(Problem(rule.place, message, "Merge them, or give each `methods` or `paths`"))
-        elif replace(rule, methods=first.methods, paths=first.paths, inspect=first.inspect) != first:
+            continue
+        if alike != first:
             message = f"{rule.label} disagrees with its entry at {first.place}"
             mend = "Entries for one restricted host may differ only in `methods`, `paths` and `note`"
+            if rule.protocols:
+                mend = "Give both the same `ports`, `addresses`, `expires` and `upload_limit`"
             findings.add(Problem(rule.place, message, mend))
 
 
@@ -128,18 +137,32 @@ def _check_under(group: Group, wider: list[Group], findings: Findings) -> tuple[
     findings.count_comparisons(sum(len(each.rules) for each in wider) // 4, group.rules[0].place)
     limits = [rule for rule in wider[0].rules if rule.restricted]
     users = any(rule.origin > Origin.PRESET for each in wider for rule in each.rules if rule.restricted)
+    # The wider entries are not consulted for this host, so their rules for operations must be repeated.
+    repeated = {_subject(each) for rule in group.rules for each in rule.operation_rules}
+    lost = [rule for rule in limits if not repeated.issuperset(map(_subject, rule.operation_rules))]
     kept = []
     for rule in group.rules:
         if rule.origin == Origin.PRESET and not rule.restricted and users:
             continue
         if not rule.override:
             _check_within(rule, limits, findings)
+            if lost and not rule.protocols:
+                findings.add(_loosens(rule, lost[0]))
         kept.append(rule)
     return tuple(kept)
 
 
+def _subject(rule: OperationRule) -> tuple[str, object]:
+    return rule.key, rule.fields().get("path")
+
+
 def grants_no_more(rule: Rule, limit: Rule) -> bool:
     """Whether `limit` surely allows all that `rule` does, for a host that both match."""
+    if limit.operation_rules and not (
+        rule.operation_rules
+        and all(any(map(own.within, limit.operation_rules)) for own in rule.operation_rules)
+    ):
+        return False
     if limit.methods is not None and (rule.methods is None or not rule.methods <= limit.methods):
         return False
     if limit.paths is not None and (rule.paths is None or not all(map(limit.paths.covers, rule.paths))):

@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from egressguard.policy.addresses import Network
+from egressguard.policy.operations import ModelApiRule, OperationRule, ProtocolRule
 from egressguard.policy.paths import PathSet
 from egressguard.policy.patterns import Pattern, show
 from egressguard.policy.problems import Place
+from egressguard.policy.secrets import DEFAULT_TTL, Source
 
 WEB_PORTS = frozenset({80, 443})
 
@@ -37,6 +39,18 @@ class Credential:
     # With a user name, the secret is sent as the password of HTTP Basic.
     username: str | None = None
     strip: frozenset[str] = frozenset()
+    from_command: tuple[str, ...] | None = None
+    ttl: float = DEFAULT_TTL
+    placeholder_env: str | None = None
+
+    @property
+    def source(self) -> Source:
+        return Source(self.from_env, self.from_file, self.from_command, self.ttl)
+
+    @property
+    def variable(self) -> str | None:
+        """The variable that holds a placeholder in the sandbox."""
+        return self.placeholder_env or self.from_env
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +72,9 @@ class Rule:
     upload_limit: UploadLimit | None = None
     override: bool = False
     note: str | None = field(default=None, compare=False)
+    # Its `git`, `graphql` and `mcp`. An entry with any allows only their requests.
+    protocols: tuple[ProtocolRule, ...] = ()
+    model_api: ModelApiRule | None = None
 
     @property
     def label(self) -> str:
@@ -65,8 +82,12 @@ class Rule:
         return show(self.pattern)
 
     @property
+    def operation_rules(self) -> tuple[OperationRule, ...]:
+        return (self.model_api,) if self.model_api else self.protocols
+
+    @property
     def filters_requests(self) -> bool:
-        return self.methods is not None or self.paths is not None or self.credential is not None
+        return bool(self.methods or self.paths or self.credential or self.protocols or self.model_api)
 
     @property
     def restricted(self) -> bool:
@@ -74,7 +95,7 @@ class Rule:
 
     @property
     def decrypts(self) -> bool:
-        return bool(self.inspect or self.methods or self.paths or self.credential)
+        return self.inspect or self.filters_requests
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,9 @@
 """What a client asked for, and the exception that says no to it."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from egressguard.policy.decision import Request
 from egressguard.policy.identity import Source
@@ -38,6 +39,14 @@ def too_slow() -> Refusal:
 
 def too_large() -> Refusal:
     return invalid("it is larger than head_size", 431)
+
+
+class Reply(NamedTuple):
+    """A refusal in the form of the protocol that the client speaks over HTTP."""
+
+    status: int
+    content_type: str
+    body: bytes
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -79,6 +88,8 @@ class Attempt:
     # Raised only once the host is known to be allowed, so that a forged Host header cannot keep the real
     # destination out of the log.
     flaw: Refusal | None = None
+    # Words a refusal for the client of git, GraphQL, MCP or a model API, given its message and JSON fields.
+    word_refusal: Callable[[str, dict[str, object]], Reply | None] | None = None
     # Set by the recorder: the latest decision record.
     record: dict[str, Any] | None = None
 

@@ -47,6 +47,8 @@ def request_head(head: RequestHead, size: int, rule: Rule | None) -> RequestHead
 
 def request_trailers(trailers: Headers, rule: Rule | None) -> Headers:
     """Some servers merge trailers into the headers, after we have judged those."""
+    if rule and rule.operation_rules:
+        return []
     withheld = _withheld(rule) | _OTHER_OVERRIDES
     return [trailer for trailer in trailers if folded(trailer[0]) not in withheld]
 

@@ -6,7 +6,7 @@ from urllib.parse import quote
 from egressguard.policy.hosts import authority
 from egressguard.policy.reasons import Decision, Reason
 from egressguard.policy.text import printable
-from egressguard.protocols.attempt import RecordedRefusal, Refusal
+from egressguard.protocols.attempt import RecordedRefusal, Refusal, Reply
 from egressguard.protocols.http1 import write_response_head
 from egressguard.protocols.messages import Headers, ResponseHead
 
@@ -158,15 +158,25 @@ def response(refusal: RecordedRefusal) -> tuple[ResponseHead, bytes]:
     """Most clients print only the status line of a refused CONNECT, so the reason and host stand there."""
     attempt, request, reason = refusal.attempt, refusal.attempt.request, refusal.reason
     summary, advice = _explain(refusal)
-    if attempt.wants_json:
-        host, port = (str(request.host), request.port) if request else (None, None)
-        fields = {"reason": reason, "host": host, "port": port, "message": summary, "advice": advice}
-        kind, text = b"application/json", json.dumps(fields | {"id": attempt.id}) + "\n"
+    host, port = (str(request.host), request.port) if request else (None, None)
+    fields: dict[str, object] = {
+        "reason": reason,
+        "host": host,
+        "port": port,
+        "message": summary,
+        "advice": advice,
+    }
+    fields["id"] = attempt.id
+    text = f"{reason}: {summary}\n{advice}\nRecord: {attempt.id}"
+    if attempt.word_refusal and refusal.status == 403 and (worded := attempt.word_refusal(text, fields)):
+        reply = worded
+    elif attempt.wants_json:
+        reply = Reply(refusal.status, "application/json", f"{json.dumps(fields)}\n".encode())
     else:
-        kind, text = b"text/plain; charset=utf-8", f"{reason}: {summary}\n{advice}\nRecord: {attempt.id}\n"
-    headers = [*_headers(refusal), (b"Content-Type", kind), (b"Content-Length", b"%d" % len(text))]
-    head = ResponseHead("1.1", headers, refusal.status, f"{reason}: {summary}".encode())
-    return head, b"" if attempt.method == "HEAD" else text.encode()
+        reply = Reply(refusal.status, "text/plain; charset=utf-8", f"{text}\n".encode())
+    content = [(b"Content-Type", reply.content_type.encode()), (b"Content-Length", b"%d" % len(reply.body))]
+    head = ResponseHead("1.1", _headers(refusal) + content, reply.status, f"{reason}: {summary}".encode())
+    return head, b"" if attempt.method == "HEAD" else reply.body
 
 
 def http1_response(refusal: RecordedRefusal) -> bytes:

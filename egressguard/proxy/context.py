@@ -1,7 +1,6 @@
 """What all of a guard's connections share."""
 
 from collections import deque
-from pathlib import Path
 
 from egressguard.gate.dial import Dialer
 from egressguard.gate.gate import Gate
@@ -17,12 +16,10 @@ _MIB = 1024 * 1024
 
 
 class Context:
-    def __init__(self, gate: Gate, decryption: Decryption, policy_folder: Path) -> None:
+    def __init__(self, gate: Gate, decryption: Decryption) -> None:
         self.gate = gate
         self.limits = limits = gate.settings.limits
         self.decryption = decryption
-        # Where a secret's relative `from_file` starts.
-        self.policy_folder = policy_folder
         self.poller = Poller()
         self.dialer = Dialer(
             self.poller, gate.resolver, limits.connect_timeout, gate.recorder.metrics.connect_seconds
@@ -33,6 +30,8 @@ class Context:
         # HTTP/2 streams, and what their windows have grown by.
         self.streams = Quota(2048)
         self.windows = Quota(64 * _MIB)
+        # Bodies that are held to be judged. Each counts twice: as it was sent, and decoded.
+        self.bodies = Quota(max(4 * limits.body_size, 16 * _MIB))
         # Connections past the limits, kept open for a moment so that their refusals arrive.
         self.turned_away: deque[LingeringClose] = deque()
 

@@ -1,9 +1,10 @@
 """One HTTP request and its response, in any HTTP version, plain or decrypted.
 
-1. Read the request, and ask the gate.
-2. Under mitmproxy, show it to the other addons. If they change it, ask the gate again.
+1. Read the request, inspect it for secrets and operations, and ask the gate.
+2. Under mitmproxy, show it to the other addons. If they change it, do step 1 again.
 3. Get a connection to the origin, and add the credential.
 4. Send the request while the response comes back. All that leaves is charged first.
+5. Mask the credential in the response, before any addon or the client sees it.
 """
 
 import asyncio
@@ -22,6 +23,7 @@ from egressguard.protocols.refusals import unreadable_response
 from egressguard.protocols.requests import read_request
 from egressguard.proxy.channel import Body, Client, Flow, Flows, Origin
 from egressguard.proxy.context import Context
+from egressguard.proxy.inspection import Inspection
 from egressguard.proxy.why import answer_why, asks_why
 
 logger = logging.getLogger(__name__)
@@ -39,7 +41,6 @@ class Exchange:
         tunnel: Transfer | None,
         flows: Flows | None,
     ) -> None:
-        self._context = context
         self._gate = context.gate
         self._attempt = attempt
         self._client = client
@@ -49,6 +50,7 @@ class Exchange:
         self._flow: Flow | None = None
         self._transfer: Transfer | None = None
         self._interrupter = Interrupter()
+        self._inspection = Inspection(context, client)
         self._answered = False
 
     async def run(self, head: RequestHead) -> None:
@@ -60,8 +62,11 @@ class Exchange:
                 await self._serve(head)
         except BaseException as error:
             failure = self._recorded(error)
+            if isinstance(failure, Refusal) and not self._transfer:
+                await self._inspection.refused()
             raise failure from None
         finally:
+            self._inspection.close()
             if self._transfer:
                 self._gate.close(self._transfer)
             if self._flow:
@@ -81,8 +86,10 @@ class Exchange:
         if asks_why(self._gate, self._attempt):
             await self._respond(head, *answer_why(self._gate, self._attempt))
             return
+        head, body = await self._inspection.request(
+            self._attempt, head, self._client.body(self._attempt.body_size)
+        )
         transfer = await self._admit()
-        body = self._client.body(self._attempt.body_size)
 
         if self._flow:
             edited, body = await self._flow.request(head, body)
@@ -93,6 +100,7 @@ class Exchange:
                 self._gate.close(transfer)
                 self._transfer = None
                 head = read_request(self._attempt, edited)
+                head, body = await self._inspection.request(self._attempt, head, body)
                 transfer = await self._admit()
 
         origin = await self._connect(transfer)
@@ -110,7 +118,8 @@ class Exchange:
         outgoing = forwarding.request_head(head, body.size, transfer.grant.rule)
         # The credential is not charged, or the limit would give away its length.
         transfer.charge(len(head.method) + len(head.target) + _size(outgoing.headers), whole=True)
-        outgoing.credential = self._credential(transfer.grant, origin)
+        outgoing.credential = await self._credential(transfer.grant, origin)
+        self._inspection.prepare(transfer.grant, outgoing)
 
         upload = self._start_upload(origin, outgoing, _ChargedBody(body, transfer))
         try:
@@ -131,7 +140,7 @@ class Exchange:
         finally:
             upload.cancel()
 
-    def _credential(self, grant: Grant, origin: Origin) -> tuple[bytes, bytes] | None:
+    async def _credential(self, grant: Grant, origin: Origin) -> tuple[bytes, bytes] | None:
         if not (grant.rule and grant.rule.credential):
             return None
         # The decision has seen to this already. A secret is worth a second check.
@@ -139,7 +148,8 @@ class Exchange:
             raise Refusal(Reason.INTERNAL_ERROR, "a credential goes only over verified TLS")
         credential = grant.rule.credential
         try:
-            return credential.header.encode(), header_value(credential, self._context.policy_folder)
+            secret = await self._gate.secrets.current(credential.source)
+            return credential.header.encode(), header_value(credential, secret)
         except MissingSecret as error:
             logger.error("the secret for %s is missing: %s", grant.rule.label, error)
             raise Refusal(Reason.INTERNAL_ERROR, "the secret for this host is missing") from None
@@ -159,7 +169,9 @@ class Exchange:
     async def _receive(self, origin: Origin, request: RequestHead) -> tuple[ResponseHead, Body]:
         """The final response. Interim ones are passed on as they come."""
         for _ in range(_MOST_INTERIM_RESPONSES):
-            response, content = await origin.receive(request.method)
+            response, content = self._inspection.response(
+                request.method, *await origin.receive(request.method)
+            )
             if response.status >= 200 or response.status == 101:
                 return response, content
             if request.version != "1.0":

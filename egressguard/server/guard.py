@@ -16,6 +16,7 @@ from contextlib import suppress
 from egressguard.audit.metrics import CONTENT_TYPE, NONE, Metrics, Snapshot
 from egressguard.audit.record import event_record
 from egressguard.audit.writer import DecisionLog
+from egressguard.config.secret_store import SecretStore
 from egressguard.config.settings import Endpoint, Settings, StartError
 from egressguard.config.sockets import bound_endpoint, interface_addresses, listen_tcp
 from egressguard.gate.gate import Gate
@@ -61,8 +62,9 @@ class Guard:
             )
             raise StartError(message) from None
         self.metrics = Metrics(self._snapshot)
-        self.gate = Gate(settings, policy, Recorder(self.log, self.metrics, settings.run))
-        self.context = Context(self.gate, decryption, self.policy_file.path.parent)
+        secrets = SecretStore(self.policy_file.path.parent)
+        self.gate = Gate(settings, policy, Recorder(self.log, self.metrics, settings.run), secrets)
+        self.context = Context(self.gate, decryption)
         self.admin = AdminServer()
         self.admin.routes.update({"/metrics": self._scrape, "/healthz": self._health})
         self._tasks: list[asyncio.Task[None]] = []
@@ -98,7 +100,7 @@ class Guard:
         self.log.close()
 
     def _adopt(self, policy: Policy) -> None:
-        self.gate.policy = policy
+        self.gate.adopt(policy)
         self.loaded_at = time.time()
         self.gate.connections.share_between(len(policy.clients))
         self.metrics.declare(

@@ -11,6 +11,7 @@ from egressguard.policy.dry_run import dry_run, read_question
 from egressguard.policy.problems import PolicyError
 
 AGENTS = ["anthropic", "copilot", "gemini", "openai"]
+STRICT = ["anthropic-strict", "gemini-strict", "github-strict", "openai-strict"]
 PUSH = "POST https://github.com/acme/app.git/git-receive-pack"
 
 
@@ -28,7 +29,7 @@ def own_tests(name):
 
 def test_the_shipped_names():
     telemetry = [f"{name}-telemetry" for name in AGENTS]
-    assert set(presets()) == {*AGENTS, *telemetry, "github", "github-readonly", "huggingface"}
+    assert set(presets()) == {*AGENTS, *telemetry, *STRICT, "github", "github-readonly", "huggingface"}
 
 
 @pytest.mark.parametrize("name", presets())
@@ -55,14 +56,17 @@ def test_telemetry_is_off_unless_it_is_asked_for(name):
     assert [host for host in hosts if passes(policy_of(name), f"{host}:443")] == []
 
 
-@pytest.mark.parametrize("left_out", ["github", "github-readonly"])
+@pytest.mark.parametrize(
+    "left_out",
+    [["github-readonly", *STRICT], ["github", *STRICT], [name.removesuffix("-strict") for name in STRICT]],
+)
 def test_all_presets_combine_in_either_order_without_a_warning(left_out):
-    names = [name for name in presets() if name != left_out]
+    names = [name for name in presets() if name not in left_out]
     for order in (names, names[::-1]):
         policy = policy_of(*order)
         for url in itertools.chain(*(own_tests(name)["allow"] for name in names)):
             assert passes(policy, url), url
-        assert passes(policy, PUSH) == (left_out == "github-readonly")
+        assert passes(policy, f"{PUSH} push refs/heads/main") == ("github" in names)
         assert lint(policy, b"allow: []", "policy.yaml", 0) == []
 
 

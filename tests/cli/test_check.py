@@ -40,9 +40,11 @@ def records(result):
 
 def test_a_sound_policy_is_summed_up(check):
     result = check("--strict")
-    assert (result.exit_code, result.stderr) == (0, "")
+    assert result.exit_code == 0 and result.stderr.count("use the preset `openai-strict`") == 2
     assert "valid. Entries: 7 allow, 1 deny. Mode: enforce. Tests: 2 of 2 pass. Warnings: 0." in result.stdout
-    assert json.loads(check("--json").stdout) == {
+    report = json.loads(check("--json").stdout)
+    assert len(report.pop("advice")) == 2
+    assert report == {
         "valid": True,
         "policy": policy_from(POLICY.encode(), "").sha256,
         "mode": "enforce",

@@ -2,10 +2,10 @@ import pytest
 from click.testing import CliRunner
 
 from egressguard.cli.check import command
-from egressguard.config.secrets import MissingSecret, header_value
-from egressguard.policy.rules import Credential
+from egressguard.config.secrets import MissingSecret, read_secret
+from egressguard.policy.secrets import Source
 
-IN_A_FILE = Credential("X-Key", "{secret}", from_file="key")
+IN_A_FILE = Source(from_file="key")
 SECRET = "AKIA7Q2ZP9XW4LM3TBRD"
 
 
@@ -13,19 +13,19 @@ SECRET = "AKIA7Q2ZP9XW4LM3TBRD"
 @pytest.mark.parametrize("text", ["a b", "a b\n", "a b  \n", "a b\r\n\r\n", "\n\t a b\xa0\n \n"])
 def test_white_space_around_a_secret_is_dropped(tmp_path, text, encoding):
     (tmp_path / "key").write_bytes(text.encode(encoding))
-    assert header_value(IN_A_FILE, tmp_path) == b"a b"
+    assert read_secret(IN_A_FILE, tmp_path) == b"a b"
 
 
 def test_a_variable_loses_its_white_space_too(tmp_path, monkeypatch):
     monkeypatch.setenv("KEY", " abc\r\n")
-    assert header_value(Credential("X-Key", "{secret}", from_env="KEY"), tmp_path) == b"abc"
+    assert read_secret(Source(from_env="KEY"), tmp_path) == b"abc"
 
 
 @pytest.mark.parametrize("data", [b" \n", b"a\nb", b"caf\xe9", b"a" + b" " * 20_000 + b"b"])
 def test_what_is_not_one_line_of_ascii_is_refused(tmp_path, data):
     (tmp_path / "key").write_bytes(data)
     with pytest.raises(MissingSecret, match=r"the file '.*/key' is (empty|not one line)"):
-        header_value(IN_A_FILE, tmp_path)
+        read_secret(IN_A_FILE, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tests.fuzz import handshake_targets, http_targets, name_targets
+from tests.fuzz import handshake_targets, http_targets, name_targets, operation_targets
 from tests.lab.wire import built_hello, extension, real_hello, server_names
 
 
@@ -86,4 +86,11 @@ TARGETS = {
     "opening": Target(handshake_targets.opening, 2500, [*_HELLOS, *_REQUESTS[:2], b"PRI * ", b"SSH-2.0-x"]),
     "host": Target(name_targets.host, 1100, [text.encode() for text in _HOSTS], _HOST_WORDS),
     "path": Target(name_targets.path, 200, [text.encode() for text in _PATHS], _PATH_WORDS),
+    "git": Target(operation_targets.git, 400, operation_targets.PUSHES, operation_targets.WORDS),
+    "graphql": Target(operation_targets.graphql, 200, operation_targets.QUERIES, operation_targets.WORDS),
+    "mcp": Target(operation_targets.mcp, 200, operation_targets.CALLS, operation_targets.WORDS),
+    "model_api": Target(
+        operation_targets.model_api, 300, operation_targets.MODEL_REQUESTS, operation_targets.WORDS
+    ),
+    "secrets": Target(operation_targets.secrets, 200, operation_targets.LEAKS, operation_targets.WORDS),
 }

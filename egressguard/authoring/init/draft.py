@@ -63,6 +63,7 @@ class Draft:
             f"mode: {self.top.mode or 'enforce'}  # `report` logs unlisted public hosts and lets them by",
             "",
             "# Ready-made lists for agents, GitHub and Hugging Face: see `egressguard check --presets`.",
+            "# The strict ones, such as anthropic-strict, also limit what may be done at those hosts.",
             f"presets: {value_text(self.presets)}",
             "",
             '# A name means ports 80 and 443. "*.example.org" means every name below example.org.',

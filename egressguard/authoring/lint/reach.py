@@ -40,7 +40,7 @@ def reach(denials: Denials, rule: Rule) -> Iterator[Problem]:
         what = "is over" if shared == pattern.suffix else f"takes in {shared},"
         message = f"{pattern} {what} a public suffix or shared-tenant domain, where anyone can get a name"
         yield Problem(rule.place, message, "List the exact hosts")
-    elif rule.paths is None and (service := _service(denials, rule)):
+    elif rule.paths is None and not rule.protocols and (service := _service(denials, rule)):
         message = f"{rule.label} reaches {service}, through which an agent can send data to anyone"
         yield Problem(rule.place, message, _WAY_OUT)
 

@@ -7,25 +7,24 @@ from functools import partial
 
 from egressguard.policy.file.document import Node, Pairs
 from egressguard.policy.file.fields import Reader, one_of, read_boolean
+from egressguard.policy.file.operations import OPERATION_KEYS, read_model_api, read_protocols
+from egressguard.policy.file.secrets import read_credential
 from egressguard.policy.hosts import read_port
 from egressguard.policy.paths import PathSet, read_path_pattern
 from egressguard.policy.patterns import Pattern, Wildcard, read_network, read_pattern
 from egressguard.policy.problems import BadValue
-from egressguard.policy.rules import WEB_PORTS, Credential, DenyRule, Origin, Rule, UploadLimit
+from egressguard.policy.rules import WEB_PORTS, DenyRule, Origin, Rule, UploadLimit
 from egressguard.policy.text import quoted
 from egressguard.policy.units import read_size
 
 _ALLOW_KEYS = (
     *("host", "ports", "protocol", "addresses", "expires", "note", "override"),
     *("methods", "paths", "websocket", "inspect", "credential", "upload_limit"),
+    *OPERATION_KEYS,
 )
 _DENY_KEYS = ("host", "ports", "note")
-_CREDENTIAL_KEYS = ("header", "format", "username", "from_env", "from_file", "strip")
 _WINDOWS = {"minute": 60, "hour": 3600, "day": 86400}
 _METHOD = re.compile(r"[A-Za-z_-]{1,32}")
-_HEADER_NAME = re.compile(r"[A-Za-z0-9_.-]+")
-_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_FRAMING_HEADERS = frozenset({"host", "content-length", "transfer-encoding", "connection", "upgrade"})
 
 
 def read_allow(reader: Reader, node: Node, origin: Origin) -> Rule | None:
@@ -53,10 +52,12 @@ def read_allow(reader: Reader, node: Node, origin: Origin) -> Rule | None:
         paths=None if paths is None else PathSet(paths),
         websocket=bool(reader.value(fields.get("websocket"), read_boolean)),
         inspect=bool(reader.value(fields.get("inspect"), read_boolean)),
-        credential=_read_credential(reader, fields["credential"]) if "credential" in fields else None,
+        credential=read_credential(reader, fields["credential"]) if "credential" in fields else None,
         upload_limit=reader.value(fields.get("upload_limit"), _read_upload_limit),
         override=bool(reader.value(fields.get("override"), read_boolean)),
         note=reader.value(fields.get("note"), str),
+        protocols=read_protocols(reader, fields),
+        model_api=read_model_api(reader, fields.get("model_api")),
     )
     if pattern is None:
         return None
@@ -67,7 +68,7 @@ def read_allow(reader: Reader, node: Node, origin: Origin) -> Rule | None:
 def _check_keys_fit(reader: Reader, node: Node, rule: Rule, fields: dict[str, Node]) -> None:
     pattern = rule.pattern
     if rule.raw_tcp and rule.decrypts:
-        mend = "Remove `protocol`, or remove `methods`, `paths`, `credential` and `inspect`"
+        mend = "Remove `protocol`, or remove `methods`, `paths`, `credential`, `inspect` and the like"
         reader.complain(node, "`protocol: tcp` cannot be combined with a key that needs decryption", mend)
     if rule.credential and (
         isinstance(pattern, Wildcard) or (not isinstance(pattern, str) and pattern.num_addresses > 1)
@@ -143,47 +144,3 @@ def _read_upload_limit(text: str) -> UploadLimit:
     if window.strip().lower() not in _WINDOWS:
         raise BadValue(f"{quoted(text)} has no window", "End it with /minute, /hour or /day, as in 5MB/hour")
     return UploadLimit(read_size(size), _WINDOWS[window.strip().lower()])
-
-
-def _read_credential(reader: Reader, node: Node) -> Credential:
-    fields = reader.mapping(node, "`credential`", _CREDENTIAL_KEYS, secret=True)
-    if ("from_env" in fields) == ("from_file" in fields):
-        reader.complain(node, "`credential` needs one source", "Give either `from_env` or `from_file`")
-    username = reader.value(fields.get("username"), _read_username)
-    header = reader.value(fields.get("header"), _read_header_name) or "Authorization"
-    scheme = "Basic " if username else "Bearer " if header.lower() == "authorization" else ""
-    return Credential(
-        header,
-        reader.value(fields.get("format"), _read_format) or f"{scheme}{{secret}}",
-        reader.value(fields.get("from_env"), _read_variable),
-        reader.value(fields.get("from_file"), str),
-        username,
-        frozenset(name.lower() for name in reader.values(fields.get("strip"), _read_header_name)),
-    )
-
-
-def _read_header_name(text: str) -> str:
-    if not _HEADER_NAME.fullmatch(text) or text.lower() in _FRAMING_HEADERS:
-        raise BadValue("this is not a header that can be set or stripped", "Write a name such as X-Api-Key")
-    return text
-
-
-# These three leave the value out of their messages: it may be a secret pasted into the wrong key.
-def _read_format(text: str) -> str:
-    if text.count("{secret}") != 1 or not (text.isascii() and text.isprintable()):
-        raise BadValue(
-            "`format` must be one line that holds {secret} once", 'Write it like "Bearer {secret}"'
-        )
-    return text
-
-
-def _read_variable(text: str) -> str:
-    if not _VARIABLE.fullmatch(text):
-        raise BadValue("`from_env` must be the name of a variable", "Write it like LLM_KEY, without a $")
-    return text
-
-
-def _read_username(text: str) -> str:
-    if not text or ":" in text or not text.isprintable():
-        raise BadValue("`username` must be a user name without a colon", "Write it like x-access-token")
-    return text

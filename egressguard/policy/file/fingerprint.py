@@ -2,17 +2,19 @@
 
 import hashlib
 from collections.abc import Collection, Iterator
+from dataclasses import astuple
 from functools import cache
 
 from egressguard.policy.model import Client, Scope
 from egressguard.policy.patterns import Pattern, show
 from egressguard.policy.rules import Origin, Rule
+from egressguard.policy.secrets import Secret
 
 # The hashed text repeats the top level's entries for every client. Past this size it gives them only once.
 _LONGEST_REPEATED_TEXT = 512 * 1024 * 1024
 
 
-def fingerprint(top: Scope, clients: Collection[Client]) -> str:
+def fingerprint(top: Scope, clients: Collection[Client], secrets: Collection[Secret] | None) -> str:
     text = _Text(top)
     size = len(text.top) * len(clients) + sum(text.own_size(client.scope) for client in clients)
     client_text = text.in_full if size <= _LONGEST_REPEATED_TEXT else text.in_short
@@ -22,6 +24,9 @@ def fingerprint(top: Scope, clients: Collection[Client]) -> str:
         digest.update(f"client {client.name} {sources} {client.token_sha256!r}\n".encode())
         for part in client_text(client.scope):
             digest.update(part)
+    if secrets is not None:
+        listed = [(astuple(secret.source), sorted(map(show, secret.exceptions))) for secret in secrets]
+        digest.update(f"secrets {listed!a}\n".encode())
     return digest.hexdigest()
 
 
@@ -75,6 +80,10 @@ def _denials(scope: Scope) -> bytes:
 
 def _rule_line(rule: Rule) -> str:
     credential, limit = rule.credential, rule.upload_limit
+    # These are added only where they are used, so that a policy without them keeps its hash.
+    optional: list[object] = [(each.key, each.fields()) for each in rule.operation_rules]
+    if credential and (credential.from_command or credential.placeholder_env):
+        optional.append((credential.from_command, credential.ttl, credential.placeholder_env))
     return ascii(
         (
             rule.label,
@@ -87,5 +96,6 @@ def _rule_line(rule: Rule) -> str:
             credential
             and (credential.header, credential.format, credential.username, sorted(credential.strip)),
             credential and (credential.from_env, credential.from_file),
+            *optional,
         )
     )

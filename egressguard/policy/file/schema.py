@@ -12,6 +12,7 @@ from egressguard.policy.file.entries import read_allow, read_deny
 from egressguard.policy.file.fields import Reader, did_you_mean, one_of
 from egressguard.policy.file.fingerprint import fingerprint
 from egressguard.policy.file.flags import with_flags
+from egressguard.policy.file.secrets import read_secrets, secrets_of_credentials
 from egressguard.policy.identity import clashes
 from egressguard.policy.model import DEFAULT_CLIENT, Callers, Client, Mode, Policy, Scope
 from egressguard.policy.patterns import read_network
@@ -20,7 +21,7 @@ from egressguard.policy.rules import DenyRule, Origin, Rule
 from egressguard.policy.text import quoted
 
 _SECTION_KEYS = ("mode", "presets", "allow", "deny", "tests")
-_TOP_KEYS = ("version", *_SECTION_KEYS, "treat_as_public", "clients")
+_TOP_KEYS = ("version", *_SECTION_KEYS, "treat_as_public", "clients", "secrets")
 _CLIENT_KEYS = ("from", "token_sha256", *_SECTION_KEYS)
 _PRESET_KEYS = ("version", "about", "allow", "tests")
 # "none" is what the metrics call a caller that matched no client.
@@ -71,6 +72,7 @@ class _PolicyReader(Reader):
         public = tuple(self.values(fields.get("treat_as_public"), _read_public_range))
         base = self._section(fields, Origin.FILE)
         top = self._scope(base, public)
+        secrets = read_secrets(self, fields["secrets"]) if "secrets" in fields else None
 
         clients: dict[str, Client] = {}
         sections: dict[str, _Section] = {}
@@ -99,12 +101,14 @@ class _PolicyReader(Reader):
             clients,
             callers,
             tuple(dict.fromkeys(name for each in (base, *sections.values()) for name in each.presets)),
-            fingerprint(top, clients.values()),
+            fingerprint(top, clients.values(), secrets),
             rules,
             tuple(sorted({rule.expires for rule in rules if rule.expires is not None})),
             any(rule.decrypts for rule in rules),
             self._tests_run,
             tuple(self._failed_tests),
+            () if secrets is None else (*secrets, *secrets_of_credentials(rules)),
+            any(rule.operation_rules for rule in rules),
         )
 
     def _section(self, fields: dict[str, Node], origin: Origin) -> _Section:
@@ -200,13 +204,14 @@ class _PolicyReader(Reader):
                 self._tests_run += 1
                 self.findings.count_comparisons(_work(scope, question.request), self.place(test))
                 _, verdict = dry_run(scope, question.request, BEFORE_ANY_EXPIRY, enforce=True)
-                shown = quoted(_USERINFO.sub("", str(test.value).partition("?")[0]))
+                shown = quoted(_USERINFO.sub("", str(test.value).partition("?")[0]), 160)
                 if expected == "deny" and verdict.passes:
                     by: Place | str = verdict.rule.place if verdict.rule else "the policy"
                     message = f"the deny test {shown} fails: the entry at {by} allows it"
                     self.complain(test, message, "Narrow that entry, or remove the test")
                 elif expected == "allow" and not verdict.passes:
                     message = f"the allow test {shown} fails with {verdict.reason}"
+                    message += f" ({verdict.detail})" if verdict.detail else ""
                     self._failed_tests.append(
                         Problem(self.place(test), message, "Allow it, or remove the test")
                     )

@@ -1,0 +1,129 @@
+"""The Model Context Protocol's Streamable HTTP transport: JSON-RPC in a POST, JSON or events in return."""
+
+import json
+import re
+from base64 import b64encode
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from egressguard.policy.operations import Action, Operation
+from egressguard.policy.text import quoted
+from egressguard.protocols.attempt import Reply
+from egressguard.protocols.operations.documents import folded, only_keys, read_json_body
+from egressguard.protocols.operations.reader import Fields, Head, Reader, Unreadable, json_reply
+
+_REQUEST_KEYS = ("jsonrpc", "id", "method", "params")
+_RESPONSE_KEYS = ("jsonrpc", "id", "result", "error")
+# What a client may send, up to revision 2026-07-28. An unknown method might be another way to call a tool.
+_METHODS = re.compile(
+    r"initialize|ping|server/discover|completion/complete|logging/setLevel|subscriptions/listen"
+    r"|tools/(?:list|call)|prompts/(?:list|get)|tasks/(?:get|list|result|cancel|update)"
+    r"|resources/(?:list|read|subscribe|unsubscribe|templates/list)|notifications/[a-z_/]+"
+)
+# In the range that JSON-RPC leaves to applications.
+_REFUSED = 403
+_LINE_END = re.compile(rb"\r\n|\n|\r")
+_EVENT_END = re.compile(rb"(?>\r\n|\n|\r){2}")
+
+
+class McpReader(Reader):
+    def __init__(self, head: Head, most: int) -> None:
+        super().__init__(head, most)
+        # A GET can resume the stream that an earlier `tools/list` was being answered on.
+        self.may_list_tools = head.method == "GET"
+        self._ids: list[str | int] = []
+        self._batch = False
+
+    def operations(self) -> Iterator[Operation]:
+        head = self.head
+        if any(folded(key.partition("[")[0]) in ("method", "params", "name") for key, _ in head.parameters()):
+            raise Unreadable("the URL's query has a part of an MCP message")
+        if head.method in ("GET", "DELETE") and not self.body:
+            return
+        if head.method != "POST":
+            raise Unreadable("an MCP request is a POST, or a GET or DELETE without a body")
+        document = read_json_body(head, self.body)
+        self._batch = isinstance(document, list) and bool(document)
+        messages = document if self._batch else [document]
+        ids = (message.get("id") for message in messages[:100] if isinstance(message, dict))
+        self._ids = [each for each in ids if isinstance(each, str | int) and len(str(each)) < 200]
+        for message in messages:
+            yield from self._read(message)
+
+    def refusal(self, message: str, fields: Fields) -> Reply:
+        error = {"code": _REFUSED, "message": message, "data": fields}
+        replies = [{"jsonrpc": "2.0", "id": each, "error": error} for each in self._ids or (None,)]
+        return json_reply(replies if self._batch else replies[0])
+
+    def _read(self, message: Any) -> Iterator[Operation]:
+        is_request = isinstance(message, dict) and "method" in message
+        only_keys(message, _REQUEST_KEYS if is_request else _RESPONSE_KEYS, "the MCP message")
+        method = message.get("method", "")
+        if is_request and not (isinstance(method, str) and _METHODS.fullmatch(method)):
+            raise Unreadable(f"the MCP method {quoted(str(method))} is unknown")
+        self._check_header("mcp-method", method)
+        self.may_list_tools |= method == "tools/list"
+        if method == "tools/call":
+            params = message.get("params")
+            if not isinstance(params, dict) or [key for key in params if folded(key) == "name"] != ["name"]:
+                raise Unreadable("the call does not name one tool")
+            # A server that trims the name or cuts it short would run another tool than a * matched.
+            if not isinstance(name := params["name"], str) or not name.isprintable() or name != name.strip():
+                raise Unreadable("the tool's name is not plain text")
+            self._check_header("mcp-name", name)
+            yield Operation(Action.TOOL, name)
+
+    def _check_header(self, header: str, value: str) -> None:
+        """A gateway may route by these copies of the body's fields."""
+        if self.head.header(header) not in ("", value, f"=?base64?{b64encode(value.encode()).decode()}?="):
+            raise Unreadable(f"the header {header} disagrees with the body")
+
+
+class ToolListFilter:
+    """Takes the tools that may not be called out of a response. Each event passes as soon as it is whole."""
+
+    def __init__(self, permitted: Callable[[str], bool], *, events: bool) -> None:
+        self._permitted = permitted
+        self._events = events
+        self.held = bytearray()
+
+    def feed(self, chunk: bytes) -> bytes:
+        searched = max(0, len(self.held) - 3)
+        self.held += chunk
+        passed, start = [], 0
+        for end in _EVENT_END.finditer(self.held, searched) if self._events else ():
+            passed.append(self._event(bytes(self.held[start : end.end()])))
+            start = end.end()
+        del self.held[:start]
+        return b"".join(passed)
+
+    def flush(self) -> bytes:
+        rest, self.held = bytes(self.held), bytearray()
+        return self._event(rest) if self._events else self._document(rest)
+
+    def _event(self, event: bytes) -> bytes:
+        lines = [line for line in _LINE_END.split(event) if line]
+        data = b"\n".join(line[5:] for line in lines if line.startswith(b"data:"))
+        if (filtered := self._document(data)) is data:
+            return event
+        return b"\n".join(
+            [*(line for line in lines if not line.startswith(b"data:")), b"data: " + filtered, b"\n"]
+        )
+
+    def _document(self, data: bytes) -> bytes:
+        """`data` itself if nothing is taken out."""
+        try:
+            document = json.loads(data)
+        except (ValueError, RecursionError):
+            return data
+        changed = False
+        for message in document if isinstance(document, list) else [document]:
+            match message:
+                case {"result": {"tools": list(tools)}}:
+                    kept = [tool for tool in tools if self._keeps(tool)]
+                    message["result"]["tools"] = kept
+                    changed |= len(kept) < len(tools)
+        return json.dumps(document).encode() if changed else data
+
+    def _keeps(self, tool: Any) -> bool:
+        return isinstance(tool, dict) and isinstance(tool.get("name"), str) and self._permitted(tool["name"])

@@ -1,0 +1,201 @@
+"""Requests to Anthropic's, OpenAI's and Gemini's APIs: what would the provider run or fetch?
+
+Tools and URLs can stand in many places: in a batch, a cache, a tool's result, or a message that adds a tool
+in mid-conversation. So the whole document is walked, except for the parts that hold the caller's own data.
+Keys are compared `folded`. The names come from the request types of the vendors' Python SDKs.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from egressguard.policy.operations import Action, Operation
+from egressguard.policy.paths import readings
+from egressguard.policy.text import quoted
+from egressguard.protocols.attempt import Reply
+from egressguard.protocols.operations.documents import folded, read_json_body
+from egressguard.protocols.operations.reader import Fields, Reader, Unreadable, json_reply
+
+type Members = dict[str, Any]
+
+_CLIENT_TOOL = re.compile(
+    r"function|custom|namespace|local_shell|apply_patch|computer|computer_use|computer_use_preview"
+    r"|(?:bash|text_editor|memory|computer|computer_toolset|browser_toolset|wait)_[0-9]{8}"
+)
+# Gemini's tools have no type. Each is a key of the tool object.
+_GEMINI_CLIENT_TOOLS = frozenset({"functiondeclarations", "computeruse"})
+_GEMINI_HOSTED_TOOL = re.compile(r"urlcontext|codeexecution|googlemaps|.*(?:search|retrieval)")
+# Fields that make the provider act, with the name that `hosted_tools` lists them by.
+_HOSTED_FIELDS = {
+    "mcpservers": "mcp_servers",
+    "websearchoptions": "web_search_options",
+    "webhookconfig": "webhook_config",
+    "datasources": "data_sources",
+    "assistantid": "assistants",
+}
+_HOSTED_TOP_FIELDS = {"agent": "agents", "environment": "environments"}
+# Models that search the web without being given a tool.
+_SEARCH_MODEL = re.compile(r"-search-(?:preview|api)|deep-research", re.IGNORECASE)
+# Parts of the APIs that run agents or code, call back, or hand out a session that we would not see.
+_HOSTED_SERVICE = re.compile(
+    r"/v[0-9][a-z0-9]*/(agents|assistants|auth_tokens|chatkit|containers|deployments|dreams|environments|evals"
+    r"|fine_tuning|live|realtime|sessions|threads|triggers|tunnels|vaults|webhook_endpoints|webhooks)(?![a-z_])"
+)
+_UPLOAD_PATH = re.compile(
+    r"(?:/[a-z0-9]+)*/v1/(?:files|audio/transcriptions|audio/translations|images/edits)"
+)
+_UPLOAD_FIELD = re.compile(rb'name="?(?:[^"\r\n]{0,60}ur[il]\]?"|purpose"?\r\n\r\nbatch)', re.IGNORECASE)
+_OWN_FILE = re.compile(r"(?:https://generativelanguage\.googleapis\.com/v1[a-z]*/)?files/[a-z0-9-]+")
+_PARAMETER = re.compile(r"tool|content|message|input|request|batch|method|httpmethod|^ct$|^req$|mcp|search")
+
+_TEXT = frozenset({"type", "role", "text", "content", "id", "name", "tooluseid", "callid", "output"})
+# The caller's own data and schemas, where a key named `url` or `tools` means nothing to the provider.
+_DATA = frozenset(
+    {
+        *("inputschema", "inputexamples", "parameters", "parametersjsonschema", "outputschema", "schema"),
+        *("responseschema", "responsejsonschema", "functiondeclarations", "logitbias"),
+        *("args", "arguments", "metadata", "partmetadata", "clientmetadata", "labels"),
+        *("citations", "annotations", "headers", "serverurl", "allowedtools", "urlsources"),
+    }
+)
+# The same, by the key or the type of the object that holds it. Most are records of earlier turns.
+_DATA_UNDER = {"functionresponse": {"response"}, "toolresponse": {"response"}}
+_DATA_OF_BLOCK = {
+    "tool_use": {"input"},
+    "server_tool_use": {"input"},
+    "mcp_tool_use": {"input"},
+    "web_search_result": {"url"},
+    "web_fetch_result": {"url"},
+    "browser_state": {"tabs", "statechanges"},
+}
+_DATA_OF_ITEM = {
+    "web_search_call": {"action", "results"},
+    "file_search_call": {"results"},
+    "code_interpreter_call": {"outputs"},
+    "local_shell_call": {"action"},
+    "url_context_result": {"result"},
+    "google_search_result": {"result"},
+    "google_maps_result": {"result"},
+    "mcp_server": {"url"},
+}
+
+
+class ModelApiReader(Reader):
+    def operations(self) -> Iterator[Operation]:
+        head = self.head
+        for key, _ in head.parameters():
+            # Google's APIs take a request's fields, and its method, from the query too.
+            if _PARAMETER.search(folded(key)):
+                raise Unreadable(f"the URL's query has {quoted(key)}, which belongs in the body")
+        if (paths := readings(head.path)) is None:
+            raise Unreadable("the path can be read in more than one way")
+        if head.method not in ("GET", "HEAD"):
+            services = (_HOSTED_SERVICE.search(path.lower()) for path in sorted(paths))
+            yield from (Operation(Action.HOSTED_TOOL, service[1]) for service in services if service)
+        if not self.body:
+            return
+        if _UPLOAD_PATH.fullmatch(head.path) and head.header("content-type").startswith(
+            "multipart/form-data;"
+        ):
+            if not self.body.startswith(b"--") or _UPLOAD_FIELD.search(self.body):
+                raise Unreadable("an upload may not be a batch of requests, or name a URL")
+            return
+        document = read_json_body(head, self.body)
+        if not isinstance(document, dict):
+            raise Unreadable("the body is not a JSON object")
+        yield from _walk(document, "")
+
+    def refusal(self, message: str, fields: Fields) -> Reply:
+        """One shape with the fields that each of the three vendors' SDKs looks for."""
+        error = {"type": "permission_error", "code": 403, "status": "PERMISSION_DENIED", "message": message}
+        return json_reply(fields | {"type": "error", "error": error})
+
+
+def _members(value: dict[str, Any]) -> Members:
+    members = {folded(key): member for key, member in value.items()}
+    if len(members) < len(value):
+        raise Unreadable("a JSON object has two keys that differ only in letter case or punctuation")
+    return members
+
+
+def _walk(value: Any, under: str) -> Iterator[Operation]:
+    """`under` is the key that holds `value`, or the list that `value` is in."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _walk(item, under)
+    elif isinstance(value, dict):
+        members = _members(value)
+        if under in ("tools", "definition", "add"):
+            yield from _hosted_tools(value, members)
+        data = _data_keys(members, under)
+        for key, member in members.items():
+            # Most members are plain text, which is passed over here for speed.
+            if member is None or (type(member) is str and key in _TEXT):
+                continue
+            if key not in _DATA and key not in data:
+                yield from _field(key, member, members, under)
+    elif isinstance(value, str) and under.endswith(("url", "uri", "urls", "uris")):
+        if value and not value.startswith("data:") and not _OWN_FILE.fullmatch(value):
+            yield Operation(Action.REMOTE_URL)
+    elif under == "tools":
+        raise Unreadable("a tool is not a JSON object")
+
+
+def _data_keys(members: Members, under: str) -> set[str]:
+    """A type counts only where such an object belongs, so that a request cannot pose as a tool's input."""
+    kind = str(members.get("type"))
+    if under == "content":
+        return _DATA_OF_BLOCK.get(kind, set())
+    if under in ("input", "items", "tools"):
+        return _DATA_OF_ITEM.get(kind, set())
+    return _DATA_UNDER.get(under, set())
+
+
+def _field(key: str, value: Any, members: Members, under: str) -> Iterator[Operation]:
+    if key in _HOSTED_FIELDS:
+        if value != []:
+            yield Operation(Action.HOSTED_TOOL, _HOSTED_FIELDS[key])
+    elif key in _HOSTED_TOP_FIELDS and not under:
+        yield Operation(Action.HOSTED_TOOL, _HOSTED_TOP_FIELDS[key])
+    elif key == "inputfileid" or (under == "inputconfig" and key != "requests"):
+        raise Unreadable("a batch in a file cannot be judged: send its requests in the body")
+    elif key == "model" and isinstance(value, str) and _SEARCH_MODEL.search(value):
+        yield Operation(Action.HOSTED_TOOL, "web_search")
+    elif key == "prompt" and isinstance(value, dict) and "id" in (prompt := _members(value)):
+        # A stored prompt brings its own tools. Its variables have names of the caller's choice.
+        yield Operation(Action.HOSTED_TOOL, "stored_prompt")
+        variables = prompt.get("variables")
+        yield from _walk(list(variables.values()) if isinstance(variables, dict) else variables, "content")
+    elif key == "tools" and isinstance(value, dict) and members.get("type") == "configuration_update":
+        yield from _walk(value, "toolchanges")
+    elif key == "filedata" and isinstance(value, str):
+        if "://" in value[:20]:
+            yield Operation(Action.REMOTE_URL)
+    else:
+        yield from _walk(value, key)
+
+
+def _hosted_tools(tool: dict[str, Any], members: Members) -> Iterator[Operation]:
+    kind = members.get("type")
+    if kind is not None and not isinstance(kind, str):
+        raise Unreadable("a tool's type is not a string")
+    if kind is not None and not _runs_on_client(kind, members):
+        yield Operation(Action.HOSTED_TOOL, kind)
+    # Anthropic's custom tool needs no type, but has a name.
+    is_gemini = kind is None and "name" not in members
+    for written, value in tool.items():
+        key = folded(written)
+        unknown = is_gemini and key not in _GEMINI_CLIENT_TOOLS and key not in _HOSTED_FIELDS
+        if value is not None and (unknown or _GEMINI_HOSTED_TOOL.fullmatch(key)):
+            yield Operation(Action.HOSTED_TOOL, written)
+
+
+def _runs_on_client(kind: str, members: Members) -> bool:
+    if kind == "shell":
+        environment = members.get("environment")
+        return environment is None or (
+            isinstance(environment, dict) and _members(environment).get("type") == "local"
+        )
+    if kind == "tool_search":
+        return members.get("execution") == "client"
+    return bool(_CLIENT_TOOL.fullmatch(kind))

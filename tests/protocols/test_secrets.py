@@ -1,0 +1,71 @@
+"""The search for secrets in requests, and their masking in responses."""
+
+import json
+from base64 import b64encode, encodebytes, urlsafe_b64encode
+from urllib.parse import quote_from_bytes, quote_plus
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from egressguard.protocols.secrets import Masker, Scanner, SecretSet
+
+SECRET = b'pa/ss "w0rd"?>~+Zq'
+SECRETS = SecretSet([("OTHER", b"another-secret-value"), ("DB", SECRET)])
+ENCODINGS = {
+    "plain": bytes,
+    "percent": lambda data: quote_from_bytes(data).encode(),
+    "form": lambda data: quote_plus(data).encode(),
+    "every byte": lambda data: b"".join(b"%%%02x" % byte for byte in data),
+    "hex": lambda data: data.hex().encode(),
+    "HEX": lambda data: data.hex().upper().encode(),
+    "base64": b64encode,
+    "base64 for URLs": urlsafe_b64encode,
+    "base64 in lines": encodebytes,
+    "base64 in a query": lambda data: quote_plus(b64encode(data)).encode(),
+    "JSON": lambda data: json.dumps(data.decode()).encode(),
+}
+
+
+def cut(data, step):
+    return [data[at : at + step] for at in range(0, len(data), step)]
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("step", [1, 11, 100_000])
+def test_a_secret_is_found_in_each_encoding_at_each_offset(encoding, step):
+    for before in (0, 1, 2, 50, 2040):
+        for secret, expected in ((SECRET, "DB"), (SECRET.replace(b"w0", b"w1"), None)):
+            scanner = Scanner(SECRETS)
+            chunks = cut(
+                ENCODINGS[encoding](b" " * before + secret + b"after"), step if before < 99 else 1000
+            )
+            assert next(filter(None, map(scanner.find, chunks)), None) == expected
+
+
+def test_a_file_of_several_lines_is_found():
+    key = b"-----BEGIN KEY-----\n" + encodebytes(bytes(range(256)) * 6) + b"-----END KEY-----"
+    secrets = SecretSet([("key", key)])
+    for form in (key, key.replace(b"\n", b"\r\n"), b64encode(key), json.dumps(key.decode()).encode()):
+        assert secrets.find(form) == "key"
+
+
+def test_a_secret_is_found_in_a_host_name_across_labels():
+    text = SECRET.hex()
+    assert SECRETS.find_in_name(f"{text[:9]}.{text[9:]}.example.com") == "DB"
+    assert SecretSet([("KEY", b"MixedCase-12345")]).find_in_name("mixedcase-12345.example.com") == "KEY"
+    assert SECRETS.find_in_name("api.example.com") is None
+
+
+@given(st.lists(st.sampled_from([SECRET, SECRET[:5], SECRET[5:], b"p", b"\n"])), st.integers(1, 40))
+def test_masking_does_not_depend_on_the_chunks(parts, step):
+    text, masker = b"".join(parts), Masker([SECRET])
+    passed = b"".join(map(masker.feed, cut(text, step))) + masker.flush()
+    assert passed == text.replace(SECRET, b"*" * len(SECRET))
+
+
+def test_the_basic_form_is_masked_and_an_event_is_not_held():
+    masker = Masker([SECRET])
+    assert b64encode(b"me:" + SECRET)[4:12] not in masker.mask(b"Basic " + b64encode(b"me:" + SECRET))
+    event = b"data: " + SECRET[:6] + b"\n\n"
+    assert masker.feed(event) == event
