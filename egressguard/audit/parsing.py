@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 # Summaries keep some records, so their size must have a bound. What is longer is clipped.
 _LONGEST_TEXT = 2048
@@ -36,6 +36,8 @@ class DecisionRecord(Struct, tag_field="event", tag="decision", gc=False):
     policy: Text | None = None
     detail: Text | None = None
     run: Text | None = None
+    # "tcp" where a tunnel held raw bytes. Older logs lack the field.
+    protocol: Text | UnsetType | None = UNSET
 
 
 class CloseRecord(Struct, tag_field="event", tag="close", gc=False):

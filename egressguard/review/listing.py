@@ -47,11 +47,13 @@ class Records:
 
 
 def _fields(record: DecisionRecord) -> dict[str, object]:
-    return asdict(record) | {"time": stamp(record.time)}
+    return asdict(record) | {"time": stamp(record.time), "protocol": record.protocol or None}
 
 
 def as_json(record: DecisionRecord) -> str:
-    fields = {name: value for name, value in _fields(record).items() if value or name != "run"}
+    fields = {
+        name: value for name, value in _fields(record).items() if value or name not in ("run", "protocol")
+    }
     return json.dumps({"v": FORMAT_VERSION, "event": "decision"} | fields, separators=(",", ":"))
 
 

@@ -31,7 +31,7 @@ def policy_file_facts(path: Path | None) -> dict[str, str | None]:
 def rule_lines(policy: Policy) -> list[dict[str, str]]:
     """The first entries only: this runs on the serving loop."""
     scopes = [policy.top, *(client.scope for client in policy.clients.values())]
-    denials = {id(rule): rule for scope in scopes[:_MOST_RULES] for rule in scope.deny[:_MOST_RULES]}
+    denials = {id(rule): rule for scope in scopes[:_MOST_RULES] for rule in scope.own_deny[:_MOST_RULES]}
     rules: list[Rule | DenyRule] = [*policy.rules[:_MOST_RULES], *islice(denials.values(), _MOST_RULES)]
     return [{"label": rule.label, "terms": printable(", ".join(_terms(rule)))} for rule in rules]
 

@@ -239,10 +239,16 @@ def _verify(before: Policy, after: Policy, grant: Grant, wanted: Rule, earlier: 
     """With anchors and merge keys, one line of text can speak for several clients."""
     if before.clients.keys() != after.clients.keys():
         raise Uneditable
-    scopes: list[tuple[str | None, Scope, Scope]] = [(None, before.top, after.top)]
-    scopes += ((name, each.scope, after.clients[name].scope) for name, each in before.clients.items())
-    for name, old, new in scopes:
-        difference = set(old.written) ^ set(new.written)
-        intended = {wanted, earlier} if grant.client in (None, name) else set()
-        if not difference <= intended or (old.mode, old.deny) != (new.mode, new.deny):
+    for name in (None, *before.clients):
+        (old, old_rest), (new, new_rest) = own_part(before, name), own_part(after, name)
+        intended = {wanted, earlier} if grant.client == name else set()
+        if not set(old) ^ set(new) <= intended or old_rest != new_rest:
             raise Uneditable
+
+
+def own_part(policy: Policy, client: str | None) -> tuple[tuple[Rule, ...], object]:
+    """The `allow` entries of the top level or of one client alone, and all else that an edit must leave."""
+    scope = policy.top if client is None else policy.clients[client].scope
+    if client is not None and scope is policy.top:
+        return (), (scope.mode, ())
+    return scope.own_allow, (scope.mode, scope.own_deny)

@@ -3,7 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from egressguard.authoring.editing.grant import Grant, Impossible, scope_of, section_of, with_known_client
+from egressguard.authoring.editing.grant import (
+    Grant,
+    Impossible,
+    own_part,
+    scope_of,
+    section_of,
+    with_known_client,
+)
 from egressguard.authoring.editing.source import Source, Span, Uneditable
 from egressguard.config.loading import policy_from
 from egressguard.policy.model import Policy
@@ -77,11 +84,8 @@ def _lost_only(before: Policy, after: Policy, grant: Grant, rule: Rule) -> bool:
     """With anchors and merge keys, one line of text can speak for several clients."""
     if before.clients.keys() != after.clients.keys():
         return False
-    scopes = {None: (before.top, after.top)} | {
-        name: (client.scope, after.clients[name].scope) for name, client in before.clients.items()
-    }
-    return all(
-        Counter(old.written) == Counter([*new.written, *[rule] * (grant.client in (None, name))])
-        and (old.mode, old.deny) == (new.mode, new.deny)
-        for name, (old, new) in scopes.items()
-    )
+    for name in (None, *before.clients):
+        (old, old_rest), (new, new_rest) = own_part(before, name), own_part(after, name)
+        if Counter(old) != Counter([*new, *[rule] * (grant.client == name)]) or old_rest != new_rest:
+            return False
+    return True
