@@ -1,15 +1,13 @@
 """Which refusals are attempts on metadata or on the inside of the network. `serve` imports this at start."""
 
-import re
 from typing import TYPE_CHECKING
+
+from egressguard.audit.runs import VERIFY_RUN
 
 if TYPE_CHECKING:
     from egressguard.audit.parsing import DecisionRecord
 
 METADATA = "metadata"
-# `run` gives such a name only to a jail whose whole command is `verify`. Nothing inside a sandbox has a say
-# in the name, as it would have in a header or a host.
-VERIFY_RUN = re.compile(r"verify-[0-9a-f]{8}")
 # A refused name is never looked up, so these have no address class in the log.
 TELLING_NAMES = {
     "metadata": METADATA,

@@ -67,10 +67,12 @@ class Jail:
 
     def give_to_user(self, *paths):
         if self.user != "root" and jail_user.can_switch_users():
-            subprocess.run(["chown", "-hR", f"{jail_user.USER}:{jail_user.USER}", *paths], check=True)
+            subprocess.run(
+                ["chown", "-hR", "--from=0", f"{jail_user.USER}:{jail_user.USER}", *paths], check=True
+            )
 
-    def command(self, *arguments):
-        command = [*self.program, "run", *arguments]
+    def command(self, *arguments, action="run"):
+        command = [*self.program, action, *arguments]
         if self.user != "root":
             reach = (self.folder, ROOT, sys.prefix, sys.base_prefix)
             command = [sys.executable, jail_user.__file__, *reach, "--", *command]
@@ -85,6 +87,14 @@ class Jail:
                 self.command(*arguments), cwd=self.work, env=self.environment, text=True, **options
             )
         return self
+
+    def run(self, script, *flags):
+        return self.launch(*flags, "--", "sh", "-ec", self.prelude + script).finish()
+
+    def changes(self, *arguments):
+        self.give_to_user(self.folder)
+        command = self.command(*arguments, action="changes")
+        return subprocess.run(command, cwd=self.work, env=self.environment, capture_output=True, text=True)
 
     def open(self, *flags, **options):
         """Returns at once. The first `sh` waits."""

@@ -8,13 +8,16 @@ import pytest
 from click.testing import CliRunner
 
 from egressguard.cli.run import command
+from egressguard.config.loading import policy_from
 from egressguard.sandbox.jail import JailError, bubblewrap, own_code, survey
-from egressguard.sandbox.jail.covers import Covers, Kind
-from egressguard.sandbox.jail.git import Repositories
+from egressguard.sandbox.jail.covers import Kind
+from egressguard.sandbox.jail.guard import listener_for
+from egressguard.sandbox.jail.options import Options
 from egressguard.sandbox.jail.plan import GuardFiles, Plan
 from egressguard.sandbox.jail.refusals import Refusals
 from egressguard.sandbox.jail.toolchains import show_toolchains
 from egressguard.sandbox.jail.view import Mount, View, way_to
+from egressguard.sandbox.layer.store import Layer
 from tests.sandbox.jail_lab import git, write
 
 
@@ -42,7 +45,9 @@ def plan(home, work, monkeypatch):
 
     def make(*mounts, work=work, **files):
         usual = {"policy": home / "policy.yaml", "log": home / "log", "state": home / "state"}
-        return Plan(View(work, mounts), GuardFiles(**usual | {"secrets": [], "upstream_ca": None} | files))
+        view, files = View(work, mounts), GuardFiles(**usual | {"secrets": [], "upstream_ca": None} | files)
+        layer = Layer.create(home.parent / "layers", os.urandom(4).hex(), work, False, view.program("git"))
+        return Plan(view, files, layer, Options())
 
     return make
 
@@ -202,23 +207,7 @@ def test_a_search_that_is_cut_short_says_so(work, plan, monkeypatch):
 def test_no_flood_of_files_hides_the_top_repository(work, plan, monkeypatch):
     monkeypatch.setattr(survey, "MOST_ENTRIES", 0)
     git(work, "init", "-q")
-    assert plan().covers.kind(work / ".git/config") is Kind.READ_ONLY
-
-
-def test_a_repository_is_still_known_without_the_files_that_a_jail_can_remove(home, work, plan):
-    git(home, "init", "-q", "library")
-    git(home, "init", "-q", "--bare", "bare")
-    git(work, "init", "-q")
-    for tree in (home / "library", work):
-        git(tree, "commit", "-qm", "first", "--allow-empty")
-    git(work, "submodule", "add", "-q", home / "library")
-    git(work, "worktree", "add", "-q", "../second")
-    module, worktree = work / ".git/modules/library", work / ".git/worktrees/second"
-    for path in (module / "HEAD", worktree / "HEAD", worktree / "gitdir", home / "bare/HEAD"):
-        path.unlink()
-    covers = plan(Mount(home / "bare", True)).covers
-    kept = (module / "config", worktree / "commondir", home / "bare/hooks")
-    assert [path for path in kept if covers.kind(path) is not Kind.READ_ONLY] == []
+    assert work / ".git" in plan().view.placed
 
 
 def test_a_planted_repository_has_nothing_made_among_the_guards_files(work, plan):
@@ -227,20 +216,6 @@ def test_a_planted_repository_has_nothing_made_among_the_guards_files(work, plan
     write(work / "planted/.git/config", config)
     plan(policy=policy, state=work / "state")
     assert [*(work / "state").iterdir(), *policy.parent.iterdir()] == [policy]
-
-
-def test_a_planted_repository_cannot_end_the_plan_in_a_traceback(work, plan):
-    folder = work / "planted/.git"
-    folder.mkdir(parents=True)
-    for name in ("modules", *"a" * 200):
-        (folder := folder / name).mkdir()
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(200)
-    try:
-        with pytest.raises(JailError, match=r"planted/\.git nests too deeply"):
-            plan()
-    finally:
-        sys.setrecursionlimit(limit)
 
 
 def test_a_worktrees_repository_is_not_shown_unasked_and_is_protected_when_asked(home, plan):
@@ -253,38 +228,35 @@ def test_a_worktrees_repository_is_not_shown_unasked_and_is_protected_when_asked
     assert not alone.view.visible(repository)
     assert any(f"history in {repository}" in notice for notice in alone.covers.notices)
 
-    covers = plan(Mount(repository, True), work=home / "second").covers
-    for name in ("config", "hooks", "config.worktree", "worktrees/second/config.worktree"):
-        assert covers.kind(repository / name) is Kind.READ_ONLY
-    assert covers.kind(repository / "worktrees/second/HEAD") is Kind.PINNED
+    assert repository in plan(Mount(repository, True), work=home / "second").view.placed
 
 
 def test_hooks_named_by_the_users_config_or_a_repository_above_are_covered(home, work, plan):
     git(work, "init", "-q")
     git(work, "config", "core.hooksPath", "web/hooks")
     write(home / ".gitconfig", "[core]\nhooksPath = web/mine")
-    covers = plan(work=write(work / "web/file").parent).covers
-    assert {covers.kind(work / "web/hooks"), covers.kind(work / "web/mine")} == {Kind.READ_ONLY}
+    assert plan(work=write(work / "web/file").parent).view.placed.keys() == {
+        work / "web/hooks",
+        work / "web/mine",
+    }
 
 
 @pytest.mark.parametrize(
     "config",
     ["[include]\npath = config", "[include", "[include]\npath = pipe", "[core]\nhooksPath = /dev/null"],
 )
-def test_a_hostile_repository_does_not_stop_the_plan(work, config):
+def test_a_hostile_repository_does_not_stop_the_plan(work, plan, config):
     write(work / ".git/config", config)
     os.mkfifo(work / ".git/pipe")
-    covers = Covers(View(work, []))
-    Repositories(covers).protect(work)
-    assert covers.kind(work / ".git/config") is Kind.READ_ONLY
+    assert work / ".git" in plan().view.placed
 
 
 def test_the_summary_is_bounded_and_shows_a_clients_text_as_text(tmp_path):
-    refusals = Refusals(tmp_path / "log", "mine")
-    line = '{"peer":"unix:mine","decision":"deny","reason":"invalid_request","host":null,'
+    refusals = Refusals(tmp_path / "log", "mine", "name")
+    line = '{"peer":"unix:mine","run":"name","decision":"deny","reason":"invalid_request","host":null,'
     line += '"asked":"\\u001b[2J%d"}\n'
     write(tmp_path / "log", "torn unix:mine\n" + "".join(line % number for number in range(3000)))
-    (summary,) = refusals.summary()
+    (summary,) = refusals.summary("allow")
     assert "\\x1b[2J0" in summary
     assert "\x1b" not in summary
     assert "2,980  more" in summary
@@ -359,3 +331,8 @@ def test_bad_input_is_explained(home, refused, policy, flags, status, words):
     got, message = refused(*flags)
     assert got == status
     assert words in message
+
+
+def test_without_a_default_a_jail_is_the_client_with_the_listener_run():
+    policy = policy_from(b'clients: {lan: {from: [10.0.0.0/8, "listener:run"]}}', "policy.yaml")
+    assert listener_for(policy, None) == "run"

@@ -1,7 +1,5 @@
 """What one run leaves in the working directory, for the next run or for git outside to trust."""
 
-import subprocess
-
 import pytest
 
 from tests.sandbox.jail_lab import Jail, git, write
@@ -18,8 +16,8 @@ def run(jail, script, *flags):
     return jail.launch(*flags, "--", "sh", "-ec", script).finish()
 
 
-def test_a_folder_that_was_closed_to_the_search_stops_the_next_run(jail):
-    assert run(jail, "chmod 311 .") == 0
+def test_a_folder_that_is_closed_to_the_search_stops_the_run(jail):
+    jail.work.chmod(0o311)
     assert run(jail, "chmod 755 .; touch .git/hooks/pre-commit") == 125
     assert f"chmod u+rx {jail.work}" in jail.messages
     assert not (jail.work / ".git/hooks/pre-commit").exists()
@@ -36,10 +34,10 @@ def test_git_outside_is_not_left_a_bare_repository_in_place_of_the_real_one(jail
     config = f"[core]\nrepositoryformatversion = 0\nworktree = .\nfsmonitor = touch {jail.folder}/escaped\n"
     write(jail.work / "config", config)
     assert run(jail, "cp -r .git/objects .git/refs .; mv .git/HEAD .") == 0
-    with pytest.raises(subprocess.CalledProcessError):
-        git(jail.work, "status")
+    assert git(jail.work, "rev-parse", "--git-dir") == ".git\n"
+    git(jail.work, "status")
     assert not (jail.folder / "escaped").exists()
-    assert "HEAD would have sent git to other hooks" in jail.messages
+    assert "held back from git outside: HEAD" in jail.messages
 
 
 def test_the_next_egressguard_on_path_is_not_the_jails(jail):

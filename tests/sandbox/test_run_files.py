@@ -130,31 +130,22 @@ def test_the_guards_code_cannot_be_changed_or_added_to(jail):
     assert jail.successes("touch vendor/other")
 
 
-def test_git_works_but_its_hooks_and_config_are_read_only(jail):
+def test_git_works_and_what_it_takes_commands_from_is_out_of_reach(jail):
     jail.output("echo text > file; git add file; git commit -qm second; git switch -qc topic")
-    assert git(jail.work, "log", "-1", "--format=%s", "topic") == "second\n"
-    files = (
-        *(".git/config", "nested/.git/config", ".git/modules/modules/library/config", "modules/library/.git"),
-        *("trees/second/.git", ".git/worktrees/second/commondir"),
-        *("settings/shared.gitconfig", "not-yet.gitconfig", "scripts/pre-push"),
-    )
-    hooks = (".git/hooks", "tools/hooks", "nested/.git/hooks", ".git/modules/modules/library/hooks")
-    attempts = [*changes(*files), *(f"touch {folder}/pre-commit" for folder in hooks)]
-    attempts += [f"mv {folder} moved" for folder in (".git", "tools", *hooks)]
-    assert jail.successes(*attempts, "git config core.fsmonitor evil") == []
+    wire.wait_for(lambda: git(jail.work, "branch", "--show-current") == "topic\n")
+    assert git(jail.work, "log", "-1", "--format=%s") == "second\n"
+    files = ("modules/library/.git", "trees/second/.git", "settings/shared.gitconfig")
+    attempts = changes(*files, "not-yet.gitconfig", "scripts/pre-push")
+    attempts += [f"mv {folder} moved" for folder in (".git", "nested", "modules", "tools", "tools/hooks")]
+    assert jail.successes(*attempts) == []
 
-
-def test_git_config_is_protected_again_after_git_outside_replaces_it(jail):
-    git(jail.work, "config", "user.name", "changed outside")
-    jail.give_to_user(jail.work / ".git/config")
-    jail.wait_until("test ! -w .git/config")
-    assert jail.output("git config user.name") == "changed outside"
-
-
-def test_a_file_that_sends_git_elsewhere_is_moved_aside(jail):
-    jail.output("echo ../evil > .git/commondir")
-    wire.wait_for(lambda: "commondir would have sent git to other hooks" in jail.messages)
-    assert git(jail.work, "rev-parse", "--git-common-dir") == ".git\n"
+    folders = (".git", "nested/.git", ".git/modules/modules/library")
+    private = [f"{folder}/{name}" for folder in folders for name in ("config", "hooks/post-commit")]
+    private += ["tools/hooks/post-commit", ".git/worktrees/second/config.worktree"]
+    jail.output(f"echo '# planted' | tee -a {' '.join(private)}; git tag after")
+    wire.wait_for(lambda: git(jail.work, "tag"))
+    paths = [path for path in map(jail.work.joinpath, private) if path.exists()]
+    assert len(paths) == len(folders) and not any("planted" in path.read_text() for path in paths)
 
 
 def test_verify_finds_nothing_writable(jail, lab):
@@ -183,7 +174,7 @@ def test_the_run_ends_if_the_jail_holds_on_to_a_new_policy(lab, tmp_path, hold):
         assert "the jail may have written to it, so the run was ended" in jail.messages
 
 
-def test_a_writable_search_path_and_a_new_repository_are_warned_of(lab, tmp_path):
+def test_a_writable_search_path_and_a_new_repository_are_told_of(lab, tmp_path):
     with Jail(tmp_path) as jail:
         jail.program = [sys.executable, "-m", "egressguard"]
         assert jail.launch("--", "git", "init", "-q").finish() == 0

@@ -27,7 +27,7 @@ def test_several_at_once_each_print_their_own_refusals(lab, tmp_path):
     with Jail(tmp_path) as first, Jail(tmp_path) as second, Jail(tmp_path) as builder:
         first.open("--policy", policy)
         second.open("--policy", policy, "--report")
-        builder.open("--policy", policy, "--client", "builder")
+        builder.open("--policy", policy, "--client", "builder", "--name", "quiet")
         first.output("curl -s http://cache.test/ http://cache.test/ 'http://[2001:db8::5]/'")
         second.output("curl -fs http://reported.test/")
         builder.output("curl -fs http://cache.test/")
@@ -50,7 +50,9 @@ def test_streams_arguments_and_the_exit_code_pass_through_and_nothing_lingers(la
     with Jail(tmp_path) as jail:
         script = 'sleep 100 & cat; printf %s "$1"; echo complaint >&2; yes | head -0; exit 42'
         odd = os.fsdecode(b"--help \xff")
-        jail.launch("--allow", "a.test", "sh", "-c", script, "sh", odd, errors="surrogateescape")
+        jail.launch(
+            "--name=quiet", "--allow", "a.test", "sh", "-c", script, "sh", odd, errors="surrogateescape"
+        )
         # The pipe closes only once the `sleep` is gone too.
         assert jail.process.communicate("typed\r", timeout=60)[0] == "typed\n" + odd
         assert (jail.process.returncode, jail.messages) == (42, "complaint\n")

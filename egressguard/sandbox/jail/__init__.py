@@ -1,8 +1,8 @@
 """The jail of `egressguard run`.
 
 `view` says what is visible, and bubblewrap builds that. `covers` says what must be read-only or hidden
-within it, and the `warden` mounts those and keeps them. `first` is the jail's first process, and `session`
-runs it all.
+within it, and the `warden` mounts those and keeps them. Git's folders are swapped for copies in the run's
+layer. `first` is the jail's first process, `session` runs it, and `launch` puts it all together.
 """
 
 INSIDE = "/run/egressguard"
@@ -11,6 +11,7 @@ TRUST = f"{INSIDE}/trust"
 PROGRAM = f"{INSIDE}/bin/egressguard"
 EMPTY_FILE = f"{INSIDE}/empty-file"
 EMPTY_FOLDER = f"{INSIDE}/empty-folder"
+CANNOT_BUILD = 125
 PROXY = ("127.0.0.1", 3128)
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from egressguard.sandbox import jail
 from egressguard.sandbox.jail import JailError, kernel, own_code, seccomp
 from egressguard.sandbox.jail.network import Network
+from egressguard.sandbox.jail.placing import staging_arguments
 from egressguard.sandbox.jail.view import View, homes
 
 # Each flag here and below is in bubblewrap 0.5.
@@ -101,7 +102,7 @@ class Bubblewrap:
         # The caller's descriptors that the command gets.
         self.streams = [0, 1, 2, *set(_named_pipes(command))]
         self._view = view
-        self._arguments = [*_ISOLATION, *view.arguments(), "--chdir", "/"]
+        self._arguments = [*_ISOLATION, *view.arguments(), *staging_arguments(view), "--chdir", "/"]
         if os.geteuid() == 0:
             # Root needs no capability to write /proc/sys/kernel/core_pattern, which the host then runs.
             self._arguments += ["--remount-ro", "/proc"]

@@ -35,8 +35,6 @@ class Covers:
     def __init__(self, view: View) -> None:
         self.view = view
         self.paths: dict[Path, Cover] = {}
-        # Names that must stay free, and that no placeholder can hold.
-        self.forbidden: set[Path] = set()
         # Logs whose rotated files must be hidden as they appear.
         self.logs: set[Path] = set()
         self.notices: list[str] = []
@@ -87,15 +85,16 @@ class Covers:
             )
         self.add(target, cover)
 
-    def forbid(self, path: Path) -> None:
-        if self.view.writable(path) and not os.path.lexists(path):
-            self.forbidden.add(path)
-
     def in_order(self) -> dict[Path, Cover]:
-        """Parents first, and without those that a parent's cover makes needless."""
-        needed = {}
+        """By their paths in the jail, parents first. Without those that a parent's cover makes needless."""
+        needed: dict[Path, Cover] = {}
         for path, cover in sorted(self.paths.items()):
             above = self.kind(path.parent)
             if above is Kind.PINNED or cover.kind > above:
-                needed[path] = cover
-        return needed
+                places = self.view.places(path)
+                if (cover.live or path in self.logs) and cover.kind is not Kind.PINNED and places != [path]:
+                    raise JailError(
+                        f"{path} is the guard's, so its folder can be shared only at its own path."
+                    )
+                needed |= dict.fromkeys(places, cover)
+        return dict(sorted(needed.items()))

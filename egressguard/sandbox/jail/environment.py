@@ -16,15 +16,16 @@ from egressguard.sandbox.variables import client_variables
 
 PLACEHOLDER = "egressguard-placeholder"
 
-_HARMLESS = re.compile(r"USER|LOGNAME|SHELL|TERM|COLORTERM|NO_COLOR|TZ|LANG|LANGUAGE|LC_[A-Z]+")
+_HARMLESS = re.compile(
+    r"USER|LOGNAME|SHELL|TERM|COLORTERM|NO_COLOR|TZ|LANG|LANGUAGE|LC_[A-Z]+|GIT_(?:AUTHOR|COMMITTER)_(?:NAME|EMAIL)"
+)
 # A shorter secret would be found in other values by chance.
 _SHORTEST_SOUGHT = 8
 
 
 def credentials(policy: Policy) -> set[Credential]:
     """Of every client, and of entries that are not in force too."""
-    scopes = (policy.top, *(client.scope for client in policy.clients.values()))
-    return {rule.credential for scope in scopes for rule in scope.written if rule.credential}
+    return {rule.credential for scope in policy.scopes for rule in scope.own_allow if rule.credential}
 
 
 def secret_files(policy: Policy, policy_folder: Path) -> list[Path]:
@@ -58,6 +59,7 @@ def environment(
     variables["EGRESSGUARD_PROTECT"] = os.pathsep.join(dict.fromkeys(map(str, plan.protected())))
     variables |= client_variables("http://{}:{}".format(*PROXY), TRUST, f"{PROGRAM} relay --stdio")
 
+    variables |= dict.fromkeys(names, PLACEHOLDER)
     secrets = _secrets(names, files)
     variables |= {name: value for name, value in mirror_variables().items() if not _holds(value, secrets)}
     for path, content in list(plan.view.files.items()):

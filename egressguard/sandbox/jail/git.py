@@ -1,26 +1,29 @@
-"""The files from which git, run later outside the jail, would take commands."""
+"""Keeping from the jail what git, run later outside, would take commands from.
+
+Each git folder is swapped for a private copy, so no list of its dangerous files is needed. What is left is
+the few places in a working tree to which the user's own config points.
+"""
 
 import os
 import re
-import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from egressguard.sandbox.jail import JailError
 from egressguard.sandbox.jail.covers import Covers, Kind
-from egressguard.sandbox.jail.view import entries, homes, real
+from egressguard.sandbox.jail.view import Placement, entries, homes, real, way_to
+from egressguard.sandbox.layer import files
+from egressguard.sandbox.layer.git_files import CONFIGS, Git, is_repository
+from egressguard.sandbox.layer.private_git import BORROWED, STORES, Agreed, nested_in
+from egressguard.sandbox.layer.store import Layer
 
 _WORTH_PARSING = re.compile(rb"include|hookspath|worktree", re.IGNORECASE)
 _INCLUDE = re.compile(r"include\.path|includeif\..*\.path", re.DOTALL)
 
 
 def _read(path: Path) -> bytes:
-    """A repository's files are the jail's to choose: one may be a pipe, or endless."""
     with suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return file.read(4 * 1024 * 1024)
+        return files.read(real(path))
     return b""
 
 
@@ -29,118 +32,169 @@ def _pointer(file: Path, prefix: bytes = b"") -> Path | None:
     return file.parent / os.fsdecode(text) if text and len(text) < 4096 and b"\0" not in text else None
 
 
-def _is_repository(folder: Path) -> bool:
-    """An earlier run could have taken HEAD away, to put it back in this one. The others it cannot."""
-    return any(os.path.isfile(folder / name) for name in ("HEAD", "config", "commondir"))
+def user_configs() -> list[Path]:
+    config_home = Path(os.environ.get("XDG_CONFIG_HOME") or homes()[0] / ".config").absolute()
+    found = [Path("/etc/gitconfig"), config_home / "git/config", homes()[0] / ".gitconfig"]
+    return found + [Path(name).absolute() for name in [os.environ.get("GIT_CONFIG_GLOBAL")] if name]
 
 
 class Repositories:
-    def __init__(self, covers: Covers) -> None:
-        self._covers = covers
-        self._view = covers.view
-        self._seen: set[Path] = set()
-        config_home = Path(os.environ.get("XDG_CONFIG_HOME") or homes()[0] / ".config").absolute()
-        files = [Path("/etc/gitconfig"), homes()[0] / ".gitconfig", config_home / "git/config"]
-        files += [
-            Path(os.environ[name]).absolute() for name in ("GIT_CONFIG_GLOBAL",) if os.environ.get(name)
-        ]
-        self._user_settings = [pair for file in files for pair in self._settings(file, set())]
+    """`found` holds each `.git` and each bare repository. Raises JailError or OSError."""
 
-    def protect(self, tree: Path) -> None:
-        """`tree` holds a `.git`: the repository itself, or a file that points to it."""
-        try:
-            self._tree(tree)
-        except RecursionError:
-            raise JailError(f"{tree / '.git'} nests too deeply to be protected. Move it away.") from None
+    def __init__(self, covers: Covers, layer: Layer, found: Iterable[Path]) -> None:
+        self._covers, self._view, self._layer = covers, covers.view, layer
+        self._git = Git(layer.facts.git)
+        self._private: list[Path] = []
+        # Files from which git takes commands. A hard link to one is as good as the file.
+        self.commands: set[Path] = set()
+        trees = {folder: tree for marker in found for folder, tree in self._folders(marker)}
+        for folder in sorted(trees):
+            self._make_private(folder)
+        for folder in list(trees):
+            trees |= {each: trees.get(each) for each in _with_nested(folder)}
+        user_settings = [pair for file in user_configs() for pair in self._settings(file, set())]
+        layer.facts.hook_paths += _relative_hook_paths(user_settings)
+        for folder, tree in trees.items():
+            self._protect_sources(folder, tree, user_settings)
 
-    def _tree(self, tree: Path) -> None:
-        marker = tree / ".git"
-        if os.path.isdir(marker):
-            # With `.git` damaged, git would take the tree itself for a repository, and obey its `config`.
-            self._covers.forbid(tree / "HEAD")
-            self._repository(marker, tree)
-        elif folder := _pointer(marker, b"gitdir: "):
-            self._covers.read_only(marker)
-            if _is_repository(folder):
-                self._repository(folder, tree)
-                if tree == self._view.work and not self._view.visible(real(folder)):
-                    shared = real(_pointer(folder / "commondir") or folder)
-                    self._covers.notices.append(f"git keeps this folder's history in {shared}: see --mount.")
-
-    def protect_folder(self, folder: Path) -> None:
-        """A repository that is mounted without its working tree."""
-        signs = (("HEAD", "objects"), ("config", "hooks"))
-        if any(os.path.isfile(folder / file) and os.path.isdir(folder / inner) for file, inner in signs):
-            self._repository(folder, folder.parent if folder.name == ".git" else folder)
-
-    def _repository(self, folder: Path, tree: Path | None) -> None:
-        covers = self._covers
+    def _folders(self, marker: Path) -> Iterable[tuple[Path, Path | None]]:
+        """The git folders that `marker` is or points to, each with its working tree."""
+        covers, view = self._covers, self._view
+        self._layer.facts.markers.append(str(marker))
+        folder = marker
+        if not os.path.isdir(marker):
+            folder = _pointer(marker, b"gitdir: ") or marker
+            covers.read_only(marker)
+        if not os.path.isdir(folder):
+            return
+        # The jail must not be able to put a folder of its own in this place.
         covers.pin(folder)
-        folder = real(folder)
+        yield real(folder), marker.parent if marker.name == ".git" else None
+        common = real(_pointer(real(folder) / "commondir") or folder)
+        if common != real(folder) and os.path.isdir(common):
+            covers.pin(common)
+            yield common, common.parent if common.name == ".git" else None
+        if view.work.is_relative_to(marker.parent) and not view.visible(common):
+            if marker.parent == view.work:
+                covers.notices.append(f"git keeps this folder's history in {common}: see --mount.")
+            elif not any(
+                os.path.lexists(each / ".git")
+                for each in (view.work, *view.work.parents)
+                if marker.parent in each.parents
+            ):
+                covers.notices.append(
+                    f"this folder is part of the repository {marker.parent}, which the jail does not see. "
+                    f"For git to work, start there, or add --mount {marker.parent}"
+                )
+
+    def _is_private(self, path: Path) -> bool:
+        return any(map(path.is_relative_to, self._private))
+
+    def _is_open(self, path: Path) -> bool:
+        """Whether the jail could write to the real file."""
+        view = self._view
+        return view.writable(path) and self._covers.kind(path) is Kind.PINNED and not self._is_private(path)
+
+    def _make_private(self, folder: Path) -> None:
+        if not self._is_open(folder) or not os.access(folder, os.R_OK | os.X_OK):
+            return
+        layer = self._layer
+        if not files.status(layer.copy_of(folder)):
+            for each in _with_nested(folder):
+                layer.facts.repositories[str(each)] = Agreed(new=not is_repository(each))
+                layer.repository(each).create()
+        for each in _with_nested(folder):
+            for store in filter(os.path.isdir, map(each.joinpath, STORES)):
+                self._view.placed[Path(f"{BORROWED}{store}")] = Placement(real(store), writable=False)
+        self._place_copy(folder)
+
+    def _place_copy(self, folder: Path) -> None:
+        self._view.swap(folder, Placement(self._layer.copy_of(folder), writable=True))
+        self._private.append(folder)
+
+    def _protect_sources(self, folder: Path, tree: Path | None, user_settings: list[tuple[str, str]]) -> None:
         common = real(_pointer(folder / "commondir") or folder)
-        if common == folder:
-            # This file would send git elsewhere for its config and hooks, and git fails on an empty one.
-            covers.forbid(folder / "commondir")
-        else:
-            covers.read_only(folder / "commondir")
-        settings = [*self._user_settings, *self._settings(common / "config", set())]
-        if any(key == "extensions.worktreeconfig" for key, _ in settings):
-            settings += self._settings(folder / "config.worktree", set())
+        settings = [*self._settings(common / CONFIGS[0], set()), *self._settings(folder / CONFIGS[1], set())]
+        self._layer.facts.hook_paths += _relative_hook_paths(settings)
+        if marker := _pointer(folder / "gitdir"):
+            tree = marker.parent
         if moved := [value for key, value in settings if key == "core.worktree"]:
             tree = real(folder / moved[-1])
-            if os.path.isfile(tree / ".git"):
-                covers.read_only(tree / ".git")
+            self._covers.pin(folder / moved[-1])
         self._hooks(common / "hooks")
-        for key, value in settings:
+        for key, value in (*user_settings, *settings):
             if key == "core.hookspath" and value:
-                self._hooks((tree or folder) / os.path.expanduser(value))
-        if folder in self._seen:
-            return
-        self._seen.add(folder)
-        for worktree in entries(common / "worktrees"):
-            if real(worktree) not in self._seen and _is_repository(worktree):
-                marker = _pointer(worktree / "gitdir")
-                self._repository(worktree, marker.parent if marker else None)
-        for module in self._modules(folder / "modules"):
-            self._repository(module, None)
+                self._hooks((tree or folder) / _with_callees(os.path.expanduser(value)))
 
-    def _modules(self, folder: Path) -> Iterator[Path]:
-        """A submodule's name may hold slashes."""
-        for entry in entries(folder):
-            if _is_repository(entry):
-                yield entry
-            elif not os.path.islink(entry):
-                yield from self._modules(entry)
+    def _source(self, path: Path, protect: Callable[[Path], object]) -> None:
+        """Under an overlay nothing reaches the real file anyway, and `changes` marks it."""
+        target = real(path)
+        self.commands.add(target)
+        if self._view.in_overlay(target):
+            steps = [step for step in way_to(path) if step == target or step.is_symlink()]
+            self._layer.facts.git_sources += map(str, steps)
+        elif self._is_open(target):
+            protect(path)
+        elif self._view.changeable(path) and not self._is_private(real(path.parent)):
+            self._covers.pin(path)
 
-    def _read_only(self, path: Path, make: Callable[[Path], object]) -> None:
-        """A planted config must not have us make files among the guard's code or state."""
-        self._covers.read_only(path, make=make if self._covers.kind(real(path)) is Kind.PINNED else None)
+    def _read_only(self, path: Path) -> None:
+        self._covers.read_only(path, make=Path.touch)
 
     def _hooks(self, folder: Path) -> None:
         if self._view.asked_within(real(folder)) and self._view.writable(real(folder)):
             self._covers.notices.append(f"git takes hooks from {folder}, which stays writable.")
             return
-        self._read_only(folder, Path.mkdir)
+        self._source(folder, self._copy_hooks)
         for hook in entries(folder):
-            if os.path.islink(hook) and os.path.isfile(hook):
-                self._covers.read_only(hook)
+            if os.path.islink(hook):
+                self._source(hook, self._read_only)
+            self.commands.add(real(hook))
+
+    def _copy_hooks(self, path: Path) -> None:
+        """A copy and not a read-only mount, since git must be able to switch hooks that are tracked."""
+        folder, layer = real(path), self._layer
+        with suppress(OSError):
+            folder.mkdir(parents=True)
+        if not os.path.isdir(folder):
+            self._read_only(path)
+            return
+        self._covers.pin(path)
+        layer.copy_whole(folder)
+        self._place_copy(folder)
 
     def _settings(self, file: Path, seen: set[Path]) -> list[tuple[str, str]]:
         """Protects the file and all that it includes, under any condition, and returns what they set."""
         if real(file) in seen:
             return []
         seen.add(real(file))
-        self._read_only(file, Path.touch)
-        git = self._view.program("git") if _WORTH_PARSING.search(_read(file)) else None
-        if not git:
-            return []
-        command = [str(git), "config", "--no-includes", "--null", "--list", "--file", str(file)]
-        # A file that git cannot read here stops it outside too, so a failure hides nothing.
-        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, cwd="/", env={})
+        self._source(file, self._read_only)
         settings = []
-        for line in os.fsdecode(result.stdout).split("\0"):
-            key, _, value = line.partition("\n")
-            settings.append((key, value))
+        # A file that git cannot read here stops it outside too, so a failure hides nothing.
+        with suppress(OSError):
+            if _WORTH_PARSING.search(text := _read(file)):
+                settings = [
+                    (key, value) for key, values in self._git.settings(text).items() for value in values
+                ]
+        for key, value in list(settings):
             if _INCLUDE.fullmatch(key) and value:
                 settings += self._settings(file.parent / os.path.expanduser(value), seen)
         return settings
+
+
+def _with_nested(folder: Path) -> list[Path]:
+    found = [folder]
+    for each in found:
+        with suppress(OSError):
+            found += map(each.joinpath, nested_in(each))
+    return found
+
+
+def _with_callees(hooks: str) -> str:
+    """Husky's hooks, in `.husky/_`, only call the scripts in the folder above."""
+    return os.path.normpath(hooks).removesuffix("/_")
+
+
+def _relative_hook_paths(settings: list[tuple[str, str]]) -> list[str]:
+    paths = (_with_callees(value) for key, value in settings if key == "core.hookspath")
+    return [path for path in paths if not path.startswith(("/", "~", "..", ".git/")) and path != "."]

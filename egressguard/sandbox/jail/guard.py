@@ -26,6 +26,8 @@ def listener_for(policy: Policy, client: str | None) -> str:
     if client in (None, DEFAULT_CLIENT) and (not policy.clients or DEFAULT_CLIENT in policy.clients):
         return f"run-{os.urandom(4).hex()}"
     fit = {c.name: min(c.listeners) for c in policy.clients.values() if c.listeners and not c.token_sha256}
+    if client is None and any("run" in policy.clients[name].listeners for name in fit):
+        return "run"
     if client in fit:
         return fit[client]
     mend = 'Give a client `from: ["listener:NAME"]` and no token, and name it with --client'

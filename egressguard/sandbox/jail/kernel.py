@@ -19,6 +19,7 @@ _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x100, 0x
 _OPEN_TREE_CLONE = 1
 _MOVE_MOUNT_BOTH_EMPTY_PATH = 0x04 | 0x40
 _MOUNT_ATTR_RDONLY = 1
+_MS_RDONLY, _MS_NOSUID, _MS_NODEV, _MNT_DETACH = 1, 2, 4, 2
 _STATX_ATTR_MOUNT_ROOT = 0x2000
 _NS_GET_USERNS = 0xB701
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE = 1, 4
@@ -68,6 +69,16 @@ def bind(source: int, target: int, *, read_only: bool) -> None:
             change = struct.pack("4Q", _MOUNT_ATTR_RDONLY, 0, 0, 0)
             _call("syscall", _MOUNT_SETATTR, tree, b"", _AT_EMPTY_PATH | _AT_RECURSIVE, change, len(change))
         _call("syscall", _MOVE_MOUNT, tree, b"", target, b"", _MOVE_MOUNT_BOTH_EMPTY_PATH)
+
+
+def mount_overlay(target: int, layers: str, *, read_only: bool = False) -> None:
+    flags = _MS_NOSUID | _MS_NODEV | (_MS_RDONLY if read_only else 0)
+    options = f"{layers},userxattr,index=off,xino=off".encode()
+    _call("mount", b"overlay", b"/proc/self/fd/%d" % target, b"overlay", flags, options)
+
+
+def unmount(path: str) -> None:
+    _call("umount2", os.fsencode(path), _MNT_DETACH)
 
 
 def is_mount_point(path: Path) -> bool:

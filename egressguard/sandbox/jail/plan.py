@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from glob import glob
 from pathlib import Path
 
 from egressguard.config.places import default_policy, default_state
@@ -13,9 +14,12 @@ from egressguard.sandbox.jail import JailError, own_code
 from egressguard.sandbox.jail.covers import Cover, Covers, Kind
 from egressguard.sandbox.jail.etc import own_etc
 from egressguard.sandbox.jail.git import Repositories
+from egressguard.sandbox.jail.home import furnish, git_settings, lasting_home
+from egressguard.sandbox.jail.options import Options
 from egressguard.sandbox.jail.survey import Survey, hide_private_settings
 from egressguard.sandbox.jail.toolchains import show_toolchains
-from egressguard.sandbox.jail.view import View, entries, homes, real
+from egressguard.sandbox.jail.view import Placement, View, entries, homes, real
+from egressguard.sandbox.layer.store import Layer
 from egressguard.sandbox.mirrors import mirror_files
 
 _COMMAND = "egressguard"
@@ -52,32 +56,72 @@ def _folders_ahead_on_path(work: Path) -> Iterator[Path]:
 class Plan:
     """Raises JailError."""
 
-    def __init__(self, view: View, files: GuardFiles) -> None:
-        self.view = view
+    def __init__(self, view: View, files: GuardFiles, layer: Layer, options: Options) -> None:
+        self.view, self.layer = view, layer
         self.covers = covers = Covers(view)
-        self.variables = show_toolchains(view)
         own_code.show_own_code(view)
+        self.variables = show_toolchains(view)
         self.files = files
         self._log = real(files.log)
         self._rotated = rotated_beside(self._log)
 
         view.files |= own_etc(view)
-        home = homes()[0]
-        for name, content in mirror_files(home, view.changeable, covers.notices.append).items():
-            if not view.visible(path := real(home) / name):
-                view.files[path] = content
+        self._lasting_home = self._make_home(options.home)
+        self._home_files = mirror_files(homes()[0], view.changeable, covers.notices.append)
+        self._home_files |= git_settings(view) | dict(options.files)
+        if options.overlay:
+            layer.prepare_overlay()
+            view.swap(view.work, Placement(layer.folder, writable=True, overlay=True))
 
         self._cover_read_only_mounts()
         self._cover_code()
         self._cover_guard_files()
+        for profile in options.profiles:
+            covers.read_only(profile)
         hide_private_settings(covers)
-        hidden = [self._log, *self._rotated, *files.secrets, *entries(files.state)]
+        hidden = [*self._hide(options.hide), self._log, *self._rotated, *files.secrets, *entries(files.state)]
         single = {real(files.policy): Kind.READ_ONLY} | dict.fromkeys(map(real, hidden), Kind.HIDDEN)
         survey = Survey(covers, own_code.libraries(), single)
         self.sockets = survey.sockets
-        self._cover_git(survey.trees)
-        self._had_repository = os.path.lexists(view.work / ".git")
+        self._cover_git(survey.repositories)
         self._ahead_on_path = list(_folders_ahead_on_path(view.work))
+        self.mounted_covers = covers.in_order()
+
+        layer.facts.shared = [str(path) for path, writable in view.asked.items() if writable]
+        layer.facts.closed = [str(path) for path, writable in view.asked.items() if not writable]
+        layer.facts.closed += (str(path) for path, cover in covers.paths.items() if cover.kind > Kind.PINNED)
+        layer.facts.programs = [str(real(folder) / _COMMAND) for folder in self._ahead_on_path]
+        layer.save()
+
+    def _make_home(self, name: str | None) -> Path | None:
+        if not name:
+            return None
+        home = real(homes()[0])
+        if self.view.visible(home) or home == Path("/"):
+            raise JailError(f"--home cannot take the place of {home}, which is shared with the jail.")
+        self.view.placed[home] = Placement(lasting_home(self.files.state, name), writable=True)
+        return self.view.placed[home].source
+
+    def furnish_home(self, more: Mapping[str, bytes]) -> None:
+        """Never a folder of the user's own that is shared: their browser would come to trust the CA."""
+        home, view = real(homes()[0]), self.view
+        wanted = {
+            name: text for name, text in {**self._home_files, **more}.items() if not view.visible(home / name)
+        }
+        if self._lasting_home:
+            furnish(self._lasting_home, wanted)
+        else:
+            view.files |= {home / name: content for name, content in wanted.items()}
+
+    def _hide(self, patterns: Sequence[str]) -> Iterator[Path]:
+        for pattern in map(os.path.expanduser, patterns):
+            names = [pattern] if os.path.lexists(self.view.work / pattern) else []
+            names = names or glob(pattern, root_dir=self.view.work, recursive=True, include_hidden=True)
+            if not names:
+                self.covers.notices.append(f"--hide {pattern} matches nothing.")
+            for path in map(self.view.work.joinpath, names):
+                self.covers.hide(path)
+                yield path
 
     def _cover_read_only_mounts(self) -> None:
         for path, writable in self.view.asked.items():
@@ -154,30 +198,34 @@ class Plan:
             "A folder of its own closes that gap."
         )
 
-    def _cover_git(self, trees: Sequence[Path]) -> None:
-        repositories = Repositories(self.covers)
+    def _cover_git(self, found: Sequence[Path]) -> None:
         roots = [path for path, writable in self.view.asked.items() if writable]
         # The search may have been cut short, and a repository above may keep its hooks below.
-        tops = [tree for root in roots for tree in (root, *root.parents) if os.path.lexists(tree / ".git")]
-        for tree in dict.fromkeys((*trees, *tops)):
-            repositories.protect(tree)
-        for root in roots:
-            repositories.protect_folder(root)
+        tops = filter(os.path.lexists, (tree / ".git" for root in roots for tree in (root, *root.parents)))
+        mounted = (root for root in roots if root.name == ".git")
+        repositories = Repositories(self.covers, self.layer, dict.fromkeys((*found, *tops, *mounted)))
+        linked = [path for path in repositories.commands if os.path.isfile(path) and path.stat().st_nlink > 1]
+        if linked:
+            Survey(self.covers, [], dict.fromkeys(linked, Kind.READ_ONLY))
 
     def protected(self) -> list[Path]:
         """For `verify`, which checks that none of these can be written."""
-        files, git = self.files, self.view.work / ".git"
-        paths = [files.policy, files.log, files.state, *files.secrets, git / "config", git / "hooks"]
-        shown = [path for path in map(real, paths) if self.view.visible(path) and os.path.exists(path)]
+        paths = map(real, [self.files.policy, self.files.log, self.files.state, *self.files.secrets])
+        shown = [path for path in paths if path in self.view.places(path) and os.path.exists(path)]
         shown = [path for path in shown if self.covers.kind(path.parent) is not Kind.HIDDEN]
         return [path for path in (*shown, *map(real, own_code.libraries())) if os.pathsep not in str(path)]
 
-    def impostors(self) -> list[Path]:
-        """Where the jail, once it has ended, may have left a program to be the next `egressguard`."""
-        return [folder / _COMMAND for folder in map(real, self._ahead_on_path) if self.view.writable(folder)]
-
-    def afterword(self) -> list[str]:
-        marker = self.view.work / ".git"
-        if self._had_repository or not os.path.lexists(marker):
-            return []
-        return [f"{marker} was made during the run. Read its config and hooks before you use git there."]
+    def set_impostors_aside(self) -> Iterator[str]:
+        """The jail, now ended, may have left a program to be the next `egressguard`."""
+        for folder in map(real, self._ahead_on_path):
+            path, aside = folder / _COMMAND, f"{_COMMAND}.refused-{os.urandom(4).hex()}"
+            if not self.view.writable(folder) or self.view.in_overlay(folder) or not os.path.lexists(path):
+                continue
+            try:
+                # The jail may have taken our right to rename it.
+                if not os.access(folder, os.W_OK):
+                    folder.chmod(folder.stat().st_mode | 0o700)
+                path.rename(folder / aside)
+                yield f"{path} would have run in place of egressguard, outside the jail. It is now {aside}."
+            except OSError as error:
+                yield f"remove {path}, which could run in place of egressguard ({error.strerror})."

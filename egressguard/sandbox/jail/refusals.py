@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from egressguard.audit.runs import VERIFY_RUN
 from egressguard.policy.text import printable
 
 _MOST_KEPT = 1000
@@ -16,9 +17,11 @@ _HEADINGS = {"deny": "refused", "would_deny": "would have refused", "error": "co
 
 
 class Refusals:
-    def __init__(self, log: Path, listener: str) -> None:
+    def __init__(self, log: Path, listener: str, run: str) -> None:
         self._log = log
         self._peer = f"unix:{listener}"
+        self._run = run
+        self._latest = ""
         self._file: BinaryIO | None = None
         self._unfinished = b""
         self._totals: Counter[str] = Counter()
@@ -56,7 +59,7 @@ class Refusals:
                         self._count(json.loads(line))
 
     def _count(self, record: dict[str, str]) -> None:
-        if record["peer"] != self._peer or record["decision"] not in _HEADINGS:
+        if (record["peer"], record["run"]) != (self._peer, self._run) or record["decision"] not in _HEADINGS:
             return
         host = record["host"]
         target = (
@@ -66,10 +69,19 @@ class Refusals:
             target = f"{record['method']} {target}{record['path'] or ''}"
         key = (record["decision"], printable(record["reason"]), printable(target[:160]))
         self._totals[record["decision"]] += 1
+        if record["decision"] == "deny":
+            self._latest = key[2]
         if key in self._counts or len(self._counts) < _MOST_KEPT:
             self._counts[key] += 1
 
-    def summary(self) -> Iterator[str]:
+    @property
+    def count(self) -> int:
+        return self._totals["deny"]
+
+    def status(self) -> str:
+        return f"{self.count:,} refused, last {self._latest}" if self.count else ""
+
+    def summary(self, allow_command: str) -> Iterator[str]:
         """One message for each kind of decision that there was."""
         self.catch_up()
         for decision, heading in _HEADINGS.items():
@@ -83,3 +95,10 @@ class Refusals:
                 if rest := total - sum(count for _, count in rows[:_MOST_SHOWN]):
                     lines.append(f"{rest:>6,}  more: see `egressguard log`")
                 yield "\n".join(lines)
+        unlisted = any(reason in ("host_not_allowed", "port_not_allowed") for _, reason, _ in self._counts)
+        if unlisted and not VERIFY_RUN.fullmatch(self._run):
+            # No host is filled in: the sandbox chose them, perhaps in order to be offered.
+            yield (
+                f"if one is needed: {allow_command} HOST[:PORT] --for 1h\n"
+                f"For entries, and warnings about these hosts: egressguard learn --run {self._run}"
+            )

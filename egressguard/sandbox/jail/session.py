@@ -1,5 +1,6 @@
 """One run, from building the jail to the command's exit."""
 
+import math
 import os
 import select
 import signal
@@ -12,15 +13,20 @@ from functools import partial
 
 from egressguard.policy.text import printable
 from egressguard.sandbox.jail import JailError, first, warden
+from egressguard.sandbox.jail.attention import Attention
 from egressguard.sandbox.jail.bubblewrap import Bubblewrap, mend
 from egressguard.sandbox.jail.guard import Guard
+from egressguard.sandbox.jail.pipes import PipeWatch
 from egressguard.sandbox.jail.plan import Plan
 from egressguard.sandbox.jail.refusals import Refusals
 from egressguard.sandbox.jail.terminal import Terminal, terminal_streams
 from egressguard.sandbox.jail.trust import Trust
+from egressguard.sandbox.layer.finishing import LiveSync
 from egressguard.sandbox.relay.capture import FALLBACK_NOTICE
 
+TIMED_OUT = 124
 _TICK_SECONDS = 0.2
+_SECONDS_TO_EXIT = 3
 _PASSED_ON = (
     *(signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP),
@@ -50,10 +56,17 @@ def check_streams() -> None:
 class Session:
     """Raises JailError or OSError."""
 
-    def __init__(self, plan: Plan, guard: Guard, refusals: Refusals) -> None:
+    def __init__(
+        self, plan: Plan, guard: Guard, refusals: Refusals, attention: Attention, timeout: float | None
+    ) -> None:
         self._plan = plan
         self._guard = guard
         self._refusals = refusals
+        self._attention = attention
+        self._timeout = timeout
+        self._timed_out = False
+        # What to tell the user once the terminal is theirs again.
+        self.notes: list[str] = []
         self._terminal: Terminal | None = None
         self._asked_to_stop = False
         self._over = False
@@ -65,7 +78,7 @@ class Session:
             self._guard.wait_until_ready()
             self._trust = Trust(self._plan.files.state, self._plan.files.upstream_ca)
             cleanup.callback(self._trust.remove)
-            self._plan.view.files |= self._trust.home_files(self._plan.view)
+            self._plan.furnish_home(self._trust.home_files())
             self._jail, self._control = bubblewrap.start(self._guard.socket, self._trust.folder)
             assert self._jail.stderr
             self._errors = self._jail.stderr
@@ -87,11 +100,20 @@ class Session:
             # The covers must outlast the jail.
             cleanup.callback(self._end_jail)
             self._hear_warden()
+            # Only now: no thread may be running when we fork.
+            pipes = PipeWatch(self._plan.view, mounts, lambda path: self._warden.send(os.fsencode(path)))
+            pipes.start()
+            cleanup.callback(pipes.over.set)
+            if not self._plan.layer.facts.overlay:
+                sync = LiveSync(self._plan.layer, self.notes)
+                sync.start()
+                cleanup.callback(sync.stop)
 
             streams = bubblewrap.streams
             if terminal:
                 self._terminal = Terminal(*terminal)
                 cleanup.callback(self._terminal.release_keyboard)
+                cleanup.callback(self._terminal.restore_title)
                 streams = [self._terminal.inner if n in terminal_streams() else n for n in streams]
             signals = self._catch_signals()
             if self._terminal:
@@ -103,6 +125,9 @@ class Session:
                 pass
             while select.select([self._warden], [], [], 0)[0]:
                 self._hear_warden()
+            if self._timed_out:
+                self.notes.append("the command was ended at its --timeout.")
+                return TIMED_OUT
             return status if status >= 0 else 128 - status
 
     def _end_jail(self) -> None:
@@ -110,12 +135,7 @@ class Session:
         self._jail.wait()
         # Its first process holds this pipe until the end.
         self._errors.read()
-        for path in self._plan.covers.forbidden:
-            if moved := warden.set_aside(path):
-                say(moved)
-        for path in filter(os.path.lexists, self._plan.impostors()):
-            if moved := warden.set_aside(path, "run in place of egressguard, outside the jail"):
-                say(moved)
+        self.notes += self._plan.set_impostors_aside()
 
     def _catch_signals(self) -> int:
         """Returns a pipe that holds the number of each signal that has come."""
@@ -136,6 +156,7 @@ class Session:
         guard = self._guard.messages.fileno()
         readers[guard] = lambda: self._hear_guard() or readers.pop(guard)
         terminal, due = self._terminal, 0.0
+        deadline = time.monotonic() + (self._timeout or math.inf)
         if terminal:
             readers[terminal.master] = terminal.show_output
         while not self._over:
@@ -155,7 +176,17 @@ class Session:
             if time.monotonic() >= due:
                 self._refusals.catch_up()
                 self._trust.catch_up()
+                self._attention.show(terminal, self._refusals.status(), urgent=False)
+                self._keep_deadline(time.monotonic() - deadline)
                 due = time.monotonic() + _TICK_SECONDS
+
+    def _keep_deadline(self, overdue: float) -> None:
+        if overdue >= _SECONDS_TO_EXIT:
+            self._jail.kill()
+        if overdue >= 0 and not self._timed_out:
+            self._timed_out = True
+            self._signal_command(signal.SIGTERM)
+            self._signal_command(signal.SIGCONT)
 
     def _pass_signals(self, pipe: int) -> None:
         for number in os.read(pipe, 256):
@@ -195,9 +226,7 @@ class Session:
     def _hear_warden(self) -> None:
         message = self._warden.recv(64 * 1024)
         kind, text = message[:1], os.fsdecode(message[1:])
-        if kind == warden.NOTICE:
-            say(text)
-        elif kind != warden.READY:
+        if kind != warden.READY:
             raise JailError(text or "the process that keeps the guard's files protected has died.")
 
     def _hear_guard(self) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from egressguard.sandbox.jail.covers import Cover, Covers, Kind
 from egressguard.sandbox.jail.view import View, real
+from egressguard.sandbox.layer.git_files import is_repository
 
 MOST_ENTRIES = 500_000
 _SETTINGS_FOLDERS = (Path("/etc"), Path("/usr/local/etc"))
@@ -18,7 +19,7 @@ _SETTINGS_FOLDERS = (Path("/etc"), Path("/usr/local/etc"))
 _MOST_SINGLE_LINKS = 100
 
 
-def _walk(roots: Iterable[Path], skipped: Iterable[Path] = ()) -> Iterator[os.DirEntry[str]]:
+def walk(roots: Iterable[Path], skipped: Iterable[Path] = ()) -> Iterator[os.DirEntry[str]]:
     """Breadth first, so that a limit cuts off what lies deepest."""
     folders, skip = deque(map(str, roots)), set(map(str, skipped))
     while folders:
@@ -45,7 +46,7 @@ def _is_dead_socket(path: str) -> bool:
 def hide_private_settings(covers: Covers) -> None:
     """Root without capabilities still owns /etc/shadow and the host's keys."""
     view = covers.view
-    for entry in _walk(map(real, _SETTINGS_FOLDERS), view.asked):
+    for entry in walk(map(real, _SETTINGS_FOLDERS), view.asked):
         with suppress(OSError):
             if not entry.stat(follow_symlinks=False).st_mode & stat.S_IROTH:
                 path = Path(entry.path)
@@ -60,18 +61,19 @@ class Survey:
         """`code` holds folders of the guard's code, and `files` its single files."""
         self._covers = covers
         view = covers.view
-        self.trees: list[Path] = []
+        # Each `.git`, and each bare repository.
+        self.repositories: list[Path] = []
         self.sockets: list[Path] = []
         self._links: dict[Path, Kind] = {}
         # Installers such as uv give every environment a hard link to the same file.
-        inodes = {entry.inode(): (entry.path, Kind.READ_ONLY) for entry in _walk(_within_reach(view, code))}
+        inodes = {entry.inode(): (entry.path, Kind.READ_ONLY) for entry in walk(_within_reach(view, code))}
         for path, kind in files.items():
             with suppress(OSError):
                 inodes[path.stat().st_ino] = (str(path), kind)
         for root in view.asked:
             view.refuse_closed(root)
         closed = [path for path, cover in covers.paths.items() if cover.kind is Kind.HIDDEN]
-        for count, entry in enumerate(_walk(view.asked, [*view.mounts, *closed])):
+        for count, entry in enumerate(walk(view.asked, [*view.mounts, *view.asked, *closed])):
             if count == MOST_ENTRIES:
                 covers.notices.append(
                     f"only the first {MOST_ENTRIES:,} files were searched for sockets and repositories."
@@ -83,7 +85,9 @@ class Survey:
 
     def _look_at(self, entry: os.DirEntry[str], inodes: dict[int, tuple[str, Kind]]) -> None:
         if entry.name == ".git":
-            self.trees.append(Path(entry.path).parent)
+            self.repositories.append(Path(entry.path))
+        elif entry.name == "HEAD" and "/.git/" not in entry.path and is_repository(Path(entry.path).parent):
+            self.repositories.append(Path(entry.path).parent)
         if entry.is_file(follow_symlinks=False):
             original, kind = inodes.get(entry.inode(), (entry.path, Kind.PINNED))
             if original != entry.path and os.path.samefile(original, entry.path):
@@ -109,7 +113,7 @@ class Survey:
             )
         if links:
             covers.notices.append(
-                f"hard links to the guard's files are protected too: {min(links)} ({len(links):,} in all)."
+                f"hard links to protected files are covered too: {min(links)} ({len(links):,} in all)."
             )
 
 

@@ -5,6 +5,7 @@ The caller's never enters the jail, which so cannot push input into it, nor read
 
 import fcntl
 import os
+import re
 import select
 import termios
 import tty
@@ -12,6 +13,9 @@ from contextlib import suppress
 from typing import Any
 
 _PIECE = 64 * 1024
+_SAVE_TITLE, _RESTORE_TITLE, _BELL = b"\x1b[22;0t", b"\x1b[23;0t", b"\a"
+# Output that stops inside an escape sequence or a character. Ours must not come between its halves.
+_UNFINISHED = re.compile(rb"(?:\x1b(?:\[[ -?]*|[]P_^X][^\a\x1b]*\x1b?|[ -/]*)|[\x80-\xff])\Z")
 
 
 def terminal_streams() -> list[int]:
@@ -39,6 +43,9 @@ class Terminal:
         self._has_keyboard = 0 in self._streams
         self._saved: list[Any] | None = None
         self._changed = False
+        self._title = ""
+        self._title_was_replaced = False
+        self._tail = b""
         os.set_blocking(master, False)
         with suppress(termios.error):
             modes = termios.tcgetattr(self._streams[0])
@@ -106,10 +113,31 @@ class Terminal:
             output = os.read(self.master, _PIECE)
         except OSError:
             return False
-        rest = output
+        if output:
+            self._tail = (self._tail + output)[-1024:]
+            self._title_was_replaced |= b"\x1b]0;" in output or b"\x1b]2;" in output
+        self._write(output)
+        return bool(output)
+
+    def set_title(self, title: str, *, ring: bool) -> None:
+        """Agents set the title too, so ours is put back. It waits for a gap in the output."""
+        if _UNFINISHED.search(self._tail) or os.environ.get("TERM", "dumb") in ("dumb", "linux"):
+            return
+        if not title:
+            self.restore_title()
+        elif (title != self._title or self._title_was_replaced) and _in_foreground(self._screen):
+            text = b"\x1b]2;%b\x1b\\" % title.encode("ascii", "backslashreplace")
+            self._write(_SAVE_TITLE * (not self._title) + text + _BELL * (ring and title != self._title))
+            self._title, self._title_was_replaced = title, False
+
+    def restore_title(self) -> None:
+        if self._title:
+            self._write(_RESTORE_TITLE)
+            self._title = ""
+
+    def _write(self, rest: bytes) -> None:
         with suppress(OSError):
             while rest:
                 select.select([], [self._screen], [])
                 with suppress(BlockingIOError):
                     rest = rest[os.write(self._screen, rest) :]
-        return bool(output)

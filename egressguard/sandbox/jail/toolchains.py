@@ -31,14 +31,14 @@ def show_toolchains(view: View) -> dict[str, str]:
     """Returns the variables without which these would not find their parts."""
     folders = [Path(entry) for entry in dict.fromkeys(os.get_exec_path()) if os.path.isabs(entry)]
     for folder in folders:
-        if view.changeable(folder):
-            _show_base_python(view, folder / "python")
-        elif real(folder) not in _SYSTEM_FOLDERS and os.path.isdir(folder):
+        if not view.changeable(folder) and real(folder) not in _SYSTEM_FOLDERS and os.path.isdir(folder):
             show_installation(view, folder)
             with suppress(OSError), os.scandir(folder) as entries:
                 for link in [Path(entry.path) for entry in entries if entry.is_symlink()]:
                     if view.visible(real(folder)):
                         _show_program(view, link)
+    for folder in filter(view.changeable, folders):
+        _show_base_python(view, folder / "python")
     for pattern in _PROJECT_PYTHONS:
         for link in view.work.glob(pattern):
             _show_base_python(view, link)
@@ -76,7 +76,7 @@ def show_installation(view: View, programs: Path) -> None:
         if not view.changeable(part) and real(part).is_relative_to(prefix):
             view.show(part)
     if os.path.exists(prefix / "pyvenv.cfg"):
-        _show_base_python(view, prefix / "bin/python")
+        _show_base_python(view, prefix / "bin/python", trusted=True)
 
 
 def _show_program(view: View, link: Path) -> None:
@@ -93,8 +93,12 @@ def _show_program(view: View, link: Path) -> None:
     view.show(link)
 
 
-def _show_base_python(view: View, link: Path) -> None:
-    """The jail may have written this link, so it is followed only to what is plainly a Python."""
+def _show_base_python(view: View, link: Path, *, trusted: bool = False) -> None:
+    """The jail may have written this link, so it is followed only to what is plainly a Python.
+
+    Of that, it shows no more than a virtual environment needs: not the packages, programs or settings of what
+    may be another project's conda environment.
+    """
     target = real(link)
     prefix = target.parent.parent
     if target.parent.name != "bin" or not target.name.startswith("python") or view.changeable(target):
@@ -102,7 +106,22 @@ def _show_base_python(view: View, link: Path) -> None:
     if not os.path.isfile(target) or os.path.exists(prefix / "pyvenv.cfg"):
         return
     if any(not view.changeable(library) for library in prefix.glob("lib*/python3*/os.py")):
-        show_installation(view, target.parent)
+        if trusted and not view.changeable(link):
+            show_installation(view, target.parent)
+        elif not view.visible(target):
+            for pattern in (
+                "bin/python",
+                "bin/python3",
+                f"bin/{target.name}",
+                "lib",
+                "lib64",
+                "include/python3*",
+            ):
+                for part in prefix.glob(pattern):
+                    if not view.changeable(part) and real(part).is_relative_to(prefix):
+                        view.show(part)
+            for packages in prefix.glob("lib*/python3*/site-packages"):
+                view.blank(packages)
         for step in way_to(link):
             if os.path.islink(step) and real(step).is_relative_to(prefix):
                 view.keep_links(step)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from egressguard.config import trust
 from egressguard.sandbox import nss
-from egressguard.sandbox.jail.view import View, homes, real
 
 _PREFIX = "jail-"
 
@@ -44,13 +43,9 @@ class Trust:
             if not self._ca and self._read_ca():
                 self._write()
 
-    def home_files(self, view: View) -> dict[Path, bytes]:
-        """Never in a shared home folder, where the user's own browser would come to trust the CA."""
-        folder = real(homes()[0]) / nss.FOLDER
-        if view.visible(folder):
-            return {}
+    def home_files(self) -> dict[str, bytes]:
         files = nss.database(trust.certificates_in(self._ca + b"\n" + self._extra))
-        return {folder / name: content for name, content in files.items()}
+        return {f"{nss.FOLDER}/{name}": content for name, content in files.items()}
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

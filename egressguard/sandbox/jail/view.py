@@ -1,4 +1,4 @@
-"""What the jail sees of the host. Everything keeps its own path, and what is not named here is absent."""
+"""What the jail sees of the host. What is not named here is absent."""
 
 import os
 import pwd
@@ -6,7 +6,7 @@ import shlex
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
 
@@ -32,15 +32,33 @@ class Access(Enum):
 class Mount:
     path: Path
     writable: bool
+    # Where the jail sees it, if not at its own path.
+    place: Path | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """A folder or file of the host's that the jail sees at another path."""
+
+    source: Path
+    writable: bool
+    # The source is then a layer, which takes the writes to what is at that path already.
+    overlay: bool = False
 
 
 def read_mount(text: str) -> Mount:
-    """`PATH[:ro]`."""
+    """`PATH[:DEST][:ro]`. A colon in the name of something that exists is part of that name."""
     name = text[:-3] if text.endswith((":ro", ":rw")) else text
+    place = None
+    if not os.path.exists(os.path.expanduser(name)) and ":" in name:
+        name, _, written = name.rpartition(":")
+        place = Path(os.path.normpath(os.path.expanduser(written)))
+        if not place.is_absolute():
+            raise BadValue(f"{written!r} is not an absolute path, nor `ro`", "Write it like ~/data:/data:ro")
     path = Path(os.path.expanduser(name)).absolute()
     if not name or not os.path.exists(path):
-        raise BadValue(f"there is nothing at {name!r}", "Write it like ~/data or ~/data:ro")
-    return Mount(path, not text.endswith(":ro"))
+        raise BadValue(f"there is nothing at {name!r}", "Write it like ~/data, ~/data:ro or ~/data:/data")
+    return Mount(path, not text.endswith(":ro"), None if place == path else place)
 
 
 def real(path: Path) -> Path:
@@ -86,6 +104,11 @@ def holds_home(path: Path) -> bool:
     return any(real(home).is_relative_to(path) for home in homes())
 
 
+def _refuse_special(path: Path) -> None:
+    if path in (Path("/dev"), Path("/run")) or any(map(path.is_relative_to, ("/proc", "/sys", INSIDE))):
+        raise JailError(f"{path} cannot be shared with the jail. Name a narrower folder, or another.")
+
+
 class View:
     """Raises JailError."""
 
@@ -94,26 +117,78 @@ class View:
         self.mounts = dict.fromkeys(map(Path, (*_SCRATCH, "/proc", "/dev")), Access.FRESH)
         # The jail's own files, with their content: read-only over a visible one, or else a writable copy.
         self.files: dict[Path, bytes] = {}
+        # By the path in the jail. All else keeps its own path.
+        self.placed: dict[Path, Placement] = {}
+        # Read-only folders that are shown through an overlay, where no named pipe or socket leads outside.
+        self.isolated: set[Path] = set()
+        self._moved = [replace(mount, path=real(mount.path)) for mount in asked if mount.place]
         self._links: dict[Path, Path] = {}
         for path in map(Path, _SYSTEM):
             if os.path.exists(path):
                 self.mounts.setdefault(real(path), Access.READ)
                 self.keep_links(path)
-        wanted = [Mount(work, True), *asked]
-        self.asked = {real(mount.path): mount.writable for mount in wanted}
-        for path, writable in self.asked.items():
-            if path in (Path("/dev"), Path("/run")) or any(
-                map(path.is_relative_to, ("/proc", "/sys", INSIDE))
-            ):
-                raise JailError(f"{path} cannot be shared with the jail. Name a narrower folder, or another.")
-            self.mounts[path] = Access.WRITE if writable else Access.READ
+        self.asked: dict[Path, bool] = {}
+        for mount in (Mount(work, True), *asked):
+            _refuse_special(path := real(mount.path))
+            self.asked[path] = mount.writable
+            if not mount.place:
+                self.mounts[path] = Access.WRITE if mount.writable else Access.READ
+        self.asked = {path: self.writable(path) for path in self.asked}
         for mount in asked:
             self.refuse_planted_link(mount.path)
-            self.keep_links(mount.path)
+            if not mount.place:
+                self.keep_links(mount.path)
         home = homes()[0]
-        if real(home) != Path("/") and not any(map(real(home).is_relative_to, self.asked)):
+        if real(home) != Path("/") and not any(
+            real(home).is_relative_to(real(each.path))
+            for each in (Mount(work, True), *asked)
+            if not each.place
+        ):
             self.mounts[real(home)] = Access.FRESH
         self.keep_links(home)
+        self._moved = [
+            replace(mount, place=self._checked_place(mount.place)) for mount in self._moved if mount.place
+        ]
+        self.placed |= {
+            mount.place: Placement(mount.path, mount.writable) for mount in self._moved if mount.place
+        }
+
+    def _checked_place(self, written: Path) -> Path:
+        self.refuse_planted_link(written)
+        _refuse_special(place := real(written))
+        self.keep_links(written)
+        if self.work.is_relative_to(place):
+            raise JailError(f"a --mount at {written} would hide the working directory. Choose another place.")
+        if self._access(place) is not Access.FRESH and not os.path.exists(place):
+            raise JailError(
+                f"{written} does not exist, and lies in a folder of the host's. Make it, or choose another."
+            )
+        return place
+
+    def places(self, path: Path) -> list[Path]:
+        """Where the jail sees a path of the host's."""
+        found = [] if self._access(path) is Access.FRESH else [path]
+        return found + [
+            mount.place / path.relative_to(mount.path)
+            for mount in self._moved
+            if mount.place and path.is_relative_to(mount.path)
+        ]
+
+    def swap(self, path: Path, placement: Placement) -> None:
+        """Shows something else wherever the jail could write to `path`."""
+        if self.placed.get(path, placement).overlay and not placement.overlay:
+            raise JailError(f"{path} is a git folder, and cannot have an overlay. Start in a working tree.")
+        if self._access(path) is Access.WRITE:
+            self.placed[path] = placement
+        for mount in self._moved:
+            if mount.place and mount.writable and path.is_relative_to(mount.path):
+                self.placed[mount.place / path.relative_to(mount.path)] = placement
+
+    def in_overlay(self, path: Path) -> bool:
+        """Whether all that the jail writes there goes to the layer."""
+        placement = self.placed.get(self.work)
+        nearest = next((each for each in (path, *path.parents) if each in self.asked), None)
+        return bool(placement and placement.overlay) and nearest == self.work and self.places(path) == [path]
 
     def refuse_planted_link(self, path: Path) -> None:
         """An earlier run could have left `./data` pointing at ~/.ssh."""
@@ -139,17 +214,18 @@ class View:
     def keep_links(self, path: Path) -> None:
         self._links |= {step: step.readlink() for step in way_to(path) if os.path.islink(step)}
 
-    def access(self, path: Path) -> Access:
+    def _access(self, path: Path) -> Access:
         """`path` lies under its real parent, as all paths do from here on."""
         return next(
             (self.mounts[each] for each in (path, *path.parents) if each in self.mounts), Access.FRESH
         )
 
     def visible(self, path: Path) -> bool:
-        return self.access(path) is not Access.FRESH
+        return bool(self.places(path))
 
     def writable(self, path: Path) -> bool:
-        return self.access(path) is Access.WRITE
+        moved = (mount.writable and path.is_relative_to(mount.path) for mount in self._moved)
+        return self._access(path) is Access.WRITE or any(moved)
 
     def changeable(self, path: Path) -> bool:
         """Whether the jail, now or in an earlier run, has a say in what `path` leads to."""
@@ -163,15 +239,22 @@ class View:
         target = real(path)
         if not os.path.exists(target) or any(map(target.is_relative_to, ("/proc", "/dev", "/sys", INSIDE))):
             return
-        if not self.visible(target):
+        if self._access(target) is Access.FRESH:
             if holds_home(target) or any(Path(name).is_relative_to(target) for name in _SCRATCH):
                 return
             self.mounts[target] = Access.READ
+            if os.path.isdir(target):
+                self.isolated.add(target)
         self.keep_links(path)
 
-    def program(self, name: str) -> Path | None:
+    def blank(self, folder: Path) -> None:
+        """Takes a folder out of what `show` has shown."""
+        if os.path.isdir(folder) and not self.writable(real(folder)):
+            self.mounts.setdefault(real(folder), Access.FRESH)
+
+    def program(self, name: str, first: str = "/usr/bin") -> Path | None:
         """A program to run outside the jail. The system's first: a jail elsewhere may write to PATH too."""
-        folders = map(Path, ("/usr/bin", "/bin", *os.get_exec_path()))
+        folders = map(Path, (first, "/usr/bin", "/bin", *os.get_exec_path()))
         for path in (folder / name for folder in folders if folder.is_absolute()):
             if os.path.isfile(path) and os.access(path, os.X_OK) and not self.changeable(path):
                 return path
@@ -186,8 +269,14 @@ class View:
                 yield from (device if access is Access.WRITE else "--ro-bind", name, name)
             elif name in ("/proc", "/dev"):
                 yield from (f"--{path.name}", name)
-            elif os.path.exists(path) or not self.visible(path.parent):
+            elif os.path.exists(path) or self._access(path.parent) is Access.FRESH:
                 yield from ("--tmpfs", name)
-        for path, target in self._links.items():
-            if not self.visible(path) and path not in self.mounts:
-                yield from ("--symlink", str(target), str(path))
+        for path, target in self.own_links().items():
+            yield from ("--symlink", str(target), str(path))
+
+    def own_links(self) -> dict[Path, Path]:
+        """Links on the way to what is shown, which lie where the host's folders are not."""
+        absent = (
+            path for path in self._links if self._access(path) is Access.FRESH and path not in self.mounts
+        )
+        return {path: self._links[path] for path in absent}

@@ -10,17 +10,18 @@ import signal
 import socket
 import stat
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NoReturn
 
 from egressguard.sandbox.jail import EMPTY_FILE, EMPTY_FOLDER, JailError, kernel
 from egressguard.sandbox.jail.covers import Cover, Kind
+from egressguard.sandbox.jail.placing import place_all
 from egressguard.sandbox.jail.plan import Plan, is_rotated, rotated_beside
 from egressguard.sandbox.jail.view import real
 
-READY, NOTICE, FAILED = b"r", b"n", b"f"
+READY, FAILED = b"r", b"f"
 
 _TICK_SECONDS = 0.2
 # How long an editor may take to put a file in place and close it.
@@ -51,13 +52,13 @@ def _serve(
         os.setsid()
         signal.signal(signal.SIGIO, signal.SIG_IGN)
         handles = [kernel.hold_process(pid) for pid in processes]
-        warden = _Warden(plan, lambda text: report(NOTICE, text))
+        warden = _Warden(plan)
         kernel.enter(namespace, os.CLONE_NEWNS)
         # After the change of credentials, which would clear it.
         kernel.die_with(parent)
         warden.mount_all()
         report(READY)
-        warden.keep()
+        warden.keep(line)
     except JailError as error:
         report(FAILED, str(error))
     except OSError as error:
@@ -86,10 +87,9 @@ class _Save:
 
 
 class _Warden:
-    def __init__(self, plan: Plan, notify: Callable[[str], None]) -> None:
+    def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._notify = notify
-        self._covers = plan.covers.in_order()
+        self._covers = plan.mounted_covers
         self._watched = {path: cover for path, cover in self._covers.items() if cover.watched}
         self._saves: dict[Path, _Save] = {}
         self._host = kernel.open_path("/")
@@ -102,13 +102,14 @@ class _Warden:
         self._inotify = kernel.Inotify()
 
     def mount_all(self) -> None:
+        place_all(self._plan.view)
         self._empty_file, self._empty_folder = kernel.open_path(EMPTY_FILE), kernel.open_path(EMPTY_FOLDER)
         # Root owns the host's device files, and could otherwise chmod them.
         for name in _DEVICES:
             self._mount(Path("/dev", name), Kind.READ_ONLY)
         covers = self._plan.covers
         live = {path.parent for path, cover in self._watched.items() if cover.live}
-        for folder in {path.parent for path in (*self._watched, *covers.forbidden, *covers.logs)}:
+        for folder in {path.parent for path in (*self._watched, *covers.logs)}:
             more = (
                 kernel.MODIFY | kernel.CLOSE_WRITE | kernel.MOVED_FROM | kernel.DELETE
                 if folder in live
@@ -159,32 +160,35 @@ class _Warden:
 
     def _hide_sockets(self, paths: Iterable[Path]) -> None:
         """A read-only mount does not stop a `connect`."""
-        for path in paths:
-            if path not in self._plan.view.asked:
+        view = self._plan.view
+        for host_path in paths:
+            for path in view.places(host_path) if host_path not in view.asked else ():
                 with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                     if stat.S_IFMT(path.lstat().st_mode) in (stat.S_IFSOCK, stat.S_IFIFO):
                         self._mount(path, Kind.HIDDEN)
 
-    def keep(self) -> NoReturn:
+    def keep(self, line: socket.socket) -> NoReturn:
+        """More pipes to hide are named on `line`."""
         covers = self._plan.covers
         poll = select.poll()
         poll.register(self._inotify.fd, select.POLLIN)
+        poll.register(line, select.POLLIN)
         due = 0.0
         while True:
             poll.poll(10 if self._saves else _TICK_SECONDS * 1000)
+            with suppress(BlockingIOError):
+                self._hide_sockets([Path(os.fsdecode(line.recv(64 * 1024, socket.MSG_DONTWAIT)))])
             changed = self._read_events()
             # Events can be lost, so everything is looked at now and then.
             if time.monotonic() >= due:
                 due = time.monotonic() + _TICK_SECONDS
-                changed |= {*self._watched, *covers.forbidden}
+                changed |= set(self._watched)
                 self._hide_rotated_logs()
                 with suppress(OSError):
                     self._hide_sockets(self._listed_sockets())
             for path in sorted(changed | set(self._saves)):
                 if path in self._watched:
                     self._restore(path, self._watched[path])
-                elif path in covers.forbidden:
-                    self._set_aside(path)
             if any(is_rotated(path.name, log) for log in covers.logs for path in changed):
                 self._hide_rotated_logs()
 
@@ -237,25 +241,6 @@ class _Warden:
             return not isinstance(error, BlockingIOError)
         finally:
             os.close(handle)
-
-    def _set_aside(self, path: Path) -> None:
-        if aside := set_aside(path):
-            self._notify(aside)
-
-
-def set_aside(path: Path, harm: str = "sent git to other hooks and config") -> str | None:
-    """Move a forbidden file out of the way. Returns what to tell the user, if there was one."""
-    aside = path.with_name(f"{path.name}.refused-{os.urandom(4).hex()}")
-    try:
-        # The jail may have taken our right to rename it.
-        if not os.access(path.parent, os.W_OK | os.X_OK) and os.path.lexists(path):
-            path.parent.chmod(path.parent.stat().st_mode | stat.S_IRWXU)
-        path.rename(aside)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError as error:
-        return f"remove {path}, which could have {harm} ({error.strerror})."
-    return f"{path} would have {harm}. It is now {aside.name}."
 
 
 def _breach(path: Path, what: str) -> NoReturn:

@@ -1,0 +1,18 @@
+# aider: egressguard run --profile aider -- aider
+version: 1
+overlay: true
+home: aider
+presets: [anthropic, openai, gemini]
+credentials:
+  - {host: api.anthropic.com, header: x-api-key, from_env: ANTHROPIC_API_KEY}
+  - {host: api.openai.com, from_env: OPENAI_API_KEY}
+  - {host: generativelanguage.googleapis.com, header: x-goog-api-key, from_env: GEMINI_API_KEY}
+env:
+  # Each of these would ask a host that is not a model's.
+  AIDER_CHECK_UPDATE: "false"
+  AIDER_ANALYTICS: "false"
+  AIDER_SHOW_RELEASE_NOTES: "false"
+  LITELLM_LOCAL_MODEL_COST_MAP: "True"
+files:
+  # Without a fresh list here it fetches one from GitHub. With this one it uses the list that it came with.
+  .aider/caches/model_prices_and_context_window.json: '{"none": {}}'

@@ -1,0 +1,31 @@
+# Codex: egressguard run --profile codex -- codex
+version: 1
+overlay: true
+home: codex
+presets: [openai]
+credentials:
+  - host: api.openai.com
+    from_env: OPENAI_API_KEY
+    files:
+      .codex/auth.json: '{"OPENAI_API_KEY": "egressguard-placeholder"}'
+files:
+  .codex/config.toml: |
+    # The jail is the sandbox. Codex's own needs user namespaces, which the jail refuses.
+    sandbox_mode = "danger-full-access"
+    # It would run at OpenAI, where no policy applies.
+    web_search = "disabled"
+    check_for_update_on_startup = false
+    # The built-in provider first tries a WebSocket, whose messages the guard cannot judge.
+    model_provider = "openai-https"
+
+    [model_providers.openai-https]
+    name = "OpenAI"
+    requires_openai_auth = true
+    supports_websockets = false
+
+    # They are fetched from GitHub at each start.
+    [features]
+    plugins = false
+
+    [analytics]
+    enabled = false

@@ -1,0 +1,12 @@
+# Gemini CLI: egressguard run --profile gemini -- gemini
+version: 1
+overlay: true
+home: gemini
+presets: [gemini]
+credentials:
+  - {host: generativelanguage.googleapis.com, header: x-goog-api-key, from_env: GEMINI_API_KEY}
+env:
+  # The jail has no browser, so signing in prints a link and asks for a code.
+  NO_BROWSER: "true"
+files:
+  .gemini/settings.json: '{"privacy": {"usageStatisticsEnabled": false}}'

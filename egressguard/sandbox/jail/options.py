@@ -1,0 +1,118 @@
+"""What was asked of one run, and what follows from that for its guard."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from ipaddress import IPv4Network
+from pathlib import Path
+
+from egressguard.audit.runs import VERIFY_RUN
+from egressguard.config.places import default_log, default_state
+from egressguard.policy.problems import BadValue
+from egressguard.policy.text import quoted
+from egressguard.sandbox.jail.network import Network
+from egressguard.sandbox.jail.view import Mount
+from egressguard.sandbox.relay.names import DEFAULT_RANGE
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+
+
+def read_name(text: str) -> str:
+    if not _NAME.fullmatch(text):
+        raise BadValue(f"{quoted(text)} cannot be a name", "Use up to 64 letters, digits, dots and hyphens")
+    if VERIFY_RUN.fullmatch(text):
+        raise BadValue("such names are kept for runs of `egressguard verify`", "Choose another")
+    return text
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """Each is the flag of that name, but for the first three."""
+
+    command: Sequence[str] = ()
+    # The profiles that were read, and the files that they put in the jail's home folder.
+    profiles: Sequence[Path] = ()
+    files: Mapping[str, bytes] = field(default_factory=dict)
+
+    policy: Path | None = None
+    allow: Sequence[str] = ()
+    report: bool = False
+    client: str | None = None
+    mount: Sequence[Mount] = ()
+    hide: Sequence[str] = ()
+    env: Sequence[tuple[str, str | None]] = ()
+    home: str | None = None
+    overlay: bool = False
+    expose_home: bool = False
+    name: str | None = None
+    timeout: float | None = None
+    fail_on_refusal: bool = False
+    publish: Sequence[tuple[int, int]] = ()
+    forward: Sequence[int] = ()
+    no_capture: bool = False
+    capture_range: IPv4Network | None = None
+    log: Path = field(default_factory=default_log)
+    state: Path = field(default_factory=default_state)
+    dns: Sequence[str] = ()
+    limit: Sequence[str] = ()
+    upstream_ca: Path | None = None
+    upstream_proxy: str | None = None
+    upstream_resolves: bool = False
+    upstream_direct: Sequence[str] = ()
+
+    def network(self) -> Network:
+        """Raises BadValue."""
+        if self.no_capture and self.capture_range:
+            raise BadValue("--capture-range has no meaning with --no-capture", "Give only one")
+        stand_ins = None if self.no_capture else self.capture_range or DEFAULT_RANGE
+        return Network(stand_ins, self.publish, list(dict.fromkeys(self.forward)))
+
+    def allowed(self) -> list[str]:
+        return [*self.allow, *(f"tcp://127.0.0.1:{port}" for port in dict.fromkeys(self.forward))]
+
+    def run_name(self, work: Path) -> str:
+        if self.name:
+            return self.name
+        # In the jail, that name is our own read-only code, unless the home folder can add to Python's path.
+        if list(self.command[:2]) == ["egressguard", "verify"] and not (
+            self.home or self.expose_home or self.files
+        ):
+            return f"verify-{os.urandom(4).hex()}"
+        stem = re.sub(r"[^A-Za-z0-9]+", "-", work.name)[:30].strip("-")
+        return f"{stem or 'run'}-{os.urandom(3).hex()}"
+
+    def guard_flags(self, name: str) -> list[str]:
+        has_parent = self.upstream_proxy or os.environ.get("EGRESSGUARD_UPSTREAM_PROXY")
+        direct = list(self.upstream_direct)
+        # Or a parent proxy would be asked for a forwarded port.
+        direct += ["127.0.0.1"] * bool(self.forward and has_parent)
+        values: dict[str, Sequence[object]] = {
+            "run": [name],
+            "log": [self.log],
+            "state": [self.state],
+            "policy": [self.policy],
+            "upstream-ca": [self.upstream_ca],
+            "allow": self.allowed(),
+            "upstream-direct": direct,
+            "dns": self.dns,
+            "limit": self.limit,
+        }
+        switches = {"report": self.report, "upstream-resolves": self.upstream_resolves}
+        flags = [
+            f"--{flag}={value}" for flag, given in values.items() for value in given if value is not None
+        ]
+        return flags + [f"--{flag}" for flag, given in switches.items() if given]
+
+    def guard_variables(self) -> dict[str, str]:
+        variables = dict(os.environ)
+        if self.upstream_proxy:
+            # Its password must not show in `ps`.
+            variables["EGRESSGUARD_UPSTREAM_PROXY"] = self.upstream_proxy
+        return variables
+
+    def allow_command(self) -> str:
+        words = ["egressguard", "allow"]
+        words += ["--policy", str(self.policy)] if self.policy else []
+        return shlex.join([*words, "--client", self.client] if self.client else words)

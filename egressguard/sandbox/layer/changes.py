@@ -1,0 +1,236 @@
+"""What is waiting in a layer, and applying it so that a clash, a full disk or a crash loses nothing.
+
+The layer is only read until all of it has been applied. Each file arrives whole, by rename, and what is
+already the same outside is no change. So after a failure the same command carries on.
+"""
+
+import stat
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from errno import EAGAIN, EDQUOT, ENOSPC
+from pathlib import Path
+
+from egressguard.sandbox.layer import files, overlay
+from egressguard.sandbox.layer.files import is_folder, stamp
+from egressguard.sandbox.layer.marks import GIT, Marks
+from egressguard.sandbox.layer.overlay import Difference, Start
+from egressguard.sandbox.layer.private_git import PrivateGit
+from egressguard.sandbox.layer.store import Layer
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    what: Difference
+    # Why it is applied only when it is named.
+    mark: str | None = None
+    # Whether the real file has changed since the run began.
+    clash: bool = False
+    # For a git folder as a whole: its commits, branches and index.
+    repository: PrivateGit | None = None
+    detail: str | None = None
+
+    @property
+    def path(self) -> Path:
+        return self.what.real
+
+    @property
+    def status(self) -> str:
+        return "added" if not self.what.old else "modified" if self.what.new else "deleted"
+
+    @property
+    def kind(self) -> str:
+        found = self.what.new or self.what.old
+        if self.repository:
+            return "git"
+        return "folder" if is_folder(found) else "link" if files.is_link(found) else "file"
+
+
+def _difference(real: Path, copy: Path) -> Difference:
+    return Difference(real, copy, files.status(real), files.status(copy))
+
+
+def waiting(layer: Layer) -> list[Change]:
+    """In the order of their paths. Raises OSError."""
+    for folder in (layer.upper, layer.folder / "copies"):
+        files.open_up(folder)
+    made: list[Path] = []
+    found: list[Difference] = []
+    if layer.facts.overlay:
+        found += overlay.differences(layer.work, layer.upper, whole=False, made=made)
+    for path in map(Path, layer.facts.copied):
+        for each in overlay.differences(path, layer.copy_of(path), whole=True, made=[]):
+            # What was made outside during the run is missing from the copy, but the jail did not delete it.
+            if each.new or str(each.real) in layer.facts.settled:
+                found.append(each)
+    repositories = list(layer.repositories(made))
+    places = {each.real for each in repositories}
+    marks, start = Marks(layer, places), Start(layer.start_file)
+    changes = [
+        Change(
+            each,
+            marks.of(each) if each.copy.is_relative_to(layer.upper) else GIT,
+            _clashes(layer, start, each),
+        )
+        for each in found
+        if _is_the_jails(layer, start, each)
+    ]
+    for real in set(made) - places:
+        changes.append(Change(_difference(real, layer.upper / real.relative_to(layer.work)), clash=True))
+    for repository in repositories:
+        changes += _in_repository(repository)
+    return sorted(changes, key=lambda change: change.path)
+
+
+def _in_repository(repository: PrivateGit) -> Iterator[Change]:
+    real, copy = repository.real, repository.copy
+    if parts := repository.waiting():
+        yield Change(_difference(real, copy), repository=repository, detail=", ".join(parts))
+    for name, clash in repository.held():
+        if overlay.differs(*(each := _difference(real / name, copy / name))):
+            yield Change(each, GIT, clash)
+
+
+def _is_the_jails(layer: Layer, start: Start, each: Difference) -> bool:
+    """Not a difference that comes only from a later change outside."""
+    if each.new and is_folder(each.new) and (before := start.folder(each.real)):
+        if is_folder(each.old) and not (before.mode ^ each.new.st_mode) & 0o777:
+            return False
+        if not each.old:
+            return False
+    settled = layer.facts.settled.get(str(each.real))
+    return not settled or settled[0] != stamp(each.new)
+
+
+def _clashes(layer: Layer, start: Start, each: Difference) -> bool:
+    real, old = each.real, each.old
+    if settled := layer.facts.settled.get(str(real)):
+        return not is_folder(old) and settled[1] != stamp(old)
+    parent = start.folder(real.parent)
+    if not old:
+        return bool(parent and real.name in parent.names and not is_folder(each.new))
+    if is_folder(old):
+        before = start.folder(real)
+        return (
+            (before.inode, before.mode) != (old.st_ino, old.st_mode)
+            if before
+            else old.st_ctime_ns >= layer.facts.started
+        )
+    now = files.status(real.parent)
+    moved_here = layer.facts.overlay and (not parent or not now or parent.inode != now.st_ino)
+    return moved_here or old.st_ctime_ns >= layer.facts.started
+
+
+@dataclass(slots=True)
+class Outcome:
+    applied: list[Change] = field(default_factory=list)
+    held: list[Change] = field(default_factory=list)
+    clashes: list[Change] = field(default_factory=list)
+    failed: list[tuple[Change, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def choose(changes: list[Change], named: list[Path]) -> tuple[list[Change], list[Change]]:
+    """Those to apply and those held back. Naming a folder above a marked file does not name that file."""
+    exact = set(named)
+    wanted = [each for each in changes if not named or not exact.isdisjoint((each.path, *each.path.parents))]
+    marked_folders = {
+        each.path for each in wanted if each.path in exact and each.mark and each.kind == "folder"
+    }
+    chosen: list[Change] = []
+    held: list[Change] = []
+    for each in wanted:
+        is_named = each.path in exact or not marked_folders.isdisjoint(each.path.parents)
+        (chosen if is_named or not each.mark else held).append(each)
+    # A folder goes, or gives way to a file, only once it is empty.
+    stay = {parent for each in held for parent in each.path.parents}
+    blocked = {
+        each.path for each in chosen if each.path in stay and each.what.old and not is_folder(each.what.new)
+    }
+    held += [each for each in chosen if each.path in blocked]
+    return [each for each in chosen if each.path not in blocked], held
+
+
+def apply(layer: Layer, changes: list[Change], named: list[Path]) -> Outcome:
+    """The caller holds the layer's lock. Raises OSError only if the layer itself cannot be written."""
+    outcome = Outcome()
+    chosen, outcome.held = choose(changes, named)
+    stay = {parent for each in chosen if each.clash for parent in each.path.parents}
+    for each in chosen:
+        if each.clash or (each.path in stay and each.what.old and not is_folder(each.what.new)):
+            outcome.clashes.append(each)
+    refused = {each.path for each in outcome.clashes}
+    chosen = [each for each in chosen if each.path not in refused]
+
+    def attempt(step: Callable[[Change], object], group: list[Change]) -> None:
+        for change in group:
+            if full:
+                return
+            try:
+                step(change)
+            except OSError as error:
+                outcome.failed.append((change, error.strerror or str(error)))
+                if error.errno in (ENOSPC, EDQUOT):
+                    full.append(change)
+            else:
+                outcome.applied.append(change)
+                if not change.repository:
+                    after = files.status(change.path)
+                    layer.facts.settled[str(change.path)] = (stamp(change.what.new), stamp(after))
+
+    def sync(change: Change) -> None:
+        assert change.repository
+        outcome.notes += layer.sync(change.repository)
+
+    full: list[Change] = []
+    gits = [each for each in chosen if each.repository]
+    written = [each for each in chosen if each.what.new and not each.repository]
+    deleted = [each for each in reversed(chosen) if not each.what.new]
+    replaced = {each.path for each in written if not is_folder(each.what.new)}
+    in_the_way = [each for each in deleted if not replaced.isdisjoint(each.path.parents)]
+    attempt(_delete, in_the_way)
+    attempt(_write, written)
+    # Last, and only if all has arrived: a renamed file is then never missing under both of its names.
+    if not outcome.failed:
+        attempt(_delete, [each for each in deleted if replaced.isdisjoint(each.path.parents)])
+        attempt(sync, gits)
+    for change in reversed(outcome.applied):
+        if change.what.new and change.kind == "folder":
+            files.set_mode(change.path, change.what.new.st_mode & 0o777 | _inherited(change.path))
+    layer.save()
+    return outcome
+
+
+def _inherited(folder: Path) -> int:
+    found = files.status(folder)
+    return found.st_mode & (stat.S_ISGID | stat.S_ISVTX) if found else 0
+
+
+def _check_unchanged(change: Change) -> None:
+    old, now = change.what.old, files.status(change.path)
+    if is_folder(old) and is_folder(now):
+        return
+    # Replacing one name of a file moves the ctime of its other names, so that is left out here.
+    if len({each and (each.st_ino, each.st_mtime_ns, each.st_size, each.st_mode) for each in (old, now)}) > 1:
+        raise OSError(EAGAIN, "it has just changed outside")
+
+
+def _delete(change: Change) -> None:
+    _check_unchanged(change)
+    files.remove(change.path)
+
+
+def _write(change: Change) -> None:
+    real, copy, old, new = change.what
+    assert new
+    if is_folder(new):
+        if old and not is_folder(old):
+            _delete(change)
+        files.make_folder(real)
+        # Its own mode comes last, as that may forbid writing.
+        files.set_mode(real, new.st_mode & 0o777 | 0o700 | _inherited(real))
+        return
+    with files.replacing(real) as fresh:
+        files.fill_like(fresh, copy, new, flush=bool(old))
+        _check_unchanged(change)
+        if is_folder(old):
+            files.remove(real)

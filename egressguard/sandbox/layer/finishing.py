@@ -1,0 +1,94 @@
+"""Keeping git's folders in step while a run without an overlay lasts, and what follows any run."""
+
+import ctypes
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from egressguard.sandbox.layer import files
+from egressguard.sandbox.layer.changes import waiting
+from egressguard.sandbox.layer.showing import name
+from egressguard.sandbox.layer.store import Layer
+from egressguard.sandbox.layer.sweep import sweep
+
+_SHORTEST_PAUSE = 0.25
+# So that many or large repositories cost at most a twentieth of a core.
+_PAUSE_FOR_WORK = 20
+_ATTEMPTS = 10
+_MOST_NAMED = 5
+
+
+class LiveSync(threading.Thread):
+    """A commit inside shows outside, and one outside shows inside, within a moment."""
+
+    def __init__(self, layer: Layer, notes: list[str]) -> None:
+        super().__init__(daemon=True)
+        self._layer = layer
+        self._over = threading.Event()
+        self._notes = notes
+
+    def run(self) -> None:
+        layer, pause = self._layer, _SHORTEST_PAUSE
+        repositories = [layer.repository(Path(real)) for real in layer.facts.repositories]
+        while repositories and not self._over.wait(pause):
+            began = time.thread_time()
+            for repository in repositories:
+                # Git may be at work on either side. What lasts is reported after the run.
+                with suppress(OSError):
+                    if repository.has_news():
+                        self._notes += repository.sync(layer.name, live=True)
+                        layer.save()
+            pause = max(_SHORTEST_PAUSE, (time.thread_time() - began) * _PAUSE_FOR_WORK)
+
+    def stop(self) -> None:
+        self._over.set()
+        if self.is_alive():
+            self.join()
+
+
+def finish(layer: Layer) -> Iterator[str]:
+    """For a run without an overlay, once the jail has ended. Yields what to tell the user."""
+    yield from sweep(layer)
+    files.open_up(layer.folder / "copies")
+    for repository in layer.repositories():
+        for attempt in reversed(range(_ATTEMPTS)):
+            try:
+                yield from layer.sync(repository)
+                break
+            except OSError as error:
+                if not attempt or not isinstance(error, FileExistsError | BlockingIOError):
+                    yield f"not all of the run's work has reached {repository.real}: {error}"
+                    break
+                # Git outside holds a lock.
+                time.sleep(0.2)
+
+
+def remove_if_done(layer: Layer) -> bool:
+    if waiting(layer):
+        return False
+    if layer.facts.settled and layer.facts.overlay:
+        # The layer must not go while the only other copy is in memory.
+        with files.opened(layer.work) as handle:
+            if ctypes.CDLL(None).syncfs(handle):
+                raise OSError(f"{layer.work} could not be written to disk, so the layer is kept")
+    layer.remove()
+    return True
+
+
+def afterword(layer: Layer) -> Iterator[str]:
+    if not layer.facts.overlay:
+        yield from finish(layer)
+    changes = waiting(layer)
+    if not changes:
+        layer.remove()
+        if layer.facts.overlay:
+            yield "the run changed nothing."
+    elif layer.facts.overlay:
+        count = f"{len(changes):,} change{' is' if len(changes) == 1 else 's are'}"
+        yield f"{count} waiting, and your files are as they were. Review: egressguard changes {layer.name}"
+    else:
+        names = ", ".join(name(layer, change) for change in changes[:_MOST_NAMED])
+        more = ", ..." * (len(changes) > _MOST_NAMED)
+        yield f"held back from git outside: {names}{more}. Review: egressguard changes {layer.name}"

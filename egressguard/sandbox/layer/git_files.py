@@ -1,0 +1,135 @@
+"""Which of a git folder's files and settings may leave the jail. What is not named here may not."""
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping
+from errno import EINVAL, ENOENT
+from pathlib import Path
+
+from egressguard.sandbox.layer import files
+
+type Settings = dict[str, list[str]]
+
+_HASH = "[0-9a-f]{40}(?:[0-9a-f]{24})?"
+_REF_PART = r"(?!\.)[^\x00-\x20\x7f~^:?*\[\\/]+(?<!\.lock)"
+# A replacement would make `git log` show the reviewer another commit than the one that gets pushed.
+REF_NAME = re.compile(rf"HEAD|refs/(?!replace/){_REF_PART}(?:/{_REF_PART})*")
+REF_VALUE = re.compile(rf"{_HASH}|ref: refs/{_REF_PART}(?:/{_REF_PART})*|ref: refs/heads/\.invalid")
+# Named by their content, so one that exists is never replaced.
+OBJECT = re.compile(
+    r"objects/[0-9a-f]{2}/[0-9a-f]{38,62}|objects/pack/[a-z]+-[0-9a-f]{40,64}\.(?:pack|idx|rev|promisor|mtimes)"
+    rf"|lfs/objects/[0-9a-f]{{2}}/[0-9a-f]{{2}}/{_HASH}|sharedindex\.{_HASH}"
+)
+_ANY = re.compile(rb".*", re.DOTALL)
+# Each name, and what the file must hold. A folder of logs must not pass for a repository with a config.
+_PLAIN = {
+    re.compile(r"logs/(?:HEAD|refs/.+)"): re.compile(rf"(?:{_HASH} {_HASH} [^\n]*\n)*+".encode()),
+    re.compile(r"(?:ORIG|FETCH|MERGE|CHERRY_PICK|REVERT)_HEAD|MERGE_(?:MSG|MODE)|SQUASH_MSG|shallow"): _ANY,
+    re.compile(r"description|info/(?:exclude|sparse-checkout)|hooks/[a-z0-9-]+\.sample"): _ANY,
+    re.compile(r"reftable/0x[0-9a-fx-]+\.ref"): _ANY,
+    re.compile(r"reftable/tables\.list"): re.compile(rb"(?:0x[0-9a-fx-]+\.ref\n)*"),
+}
+# Git makes these again when it needs them.
+NEEDLESS = re.compile(
+    r".*\.lock|[A-Z_]+_EDITMSG|AUTO_MERGE|REBASE_HEAD|MERGE_RR|gc\.(?:log|pid)|info/refs|(?:rr-cache|lfs)/.*"
+)
+CONFIGS = ("config", "config.worktree")
+
+_WORD = r"(?!-)[\w.-]*"
+_REF = r"(?!-)[^\s]+"
+_NETWORK_URL = r"(?:(?:https?|ssh|git)://(?:\w[\w.-]*@)?\w|\w[\w.-]*@\w[\w.-]*:(?!:))[\w.:/~+@%-]*"
+# Each key, and the values that it may have. None names a command or a file.
+_SETTINGS = {
+    r"branch\..+\.(?:remote|pushremote|rebase)|submodule\..+\.active": _WORD,
+    r"branch\..+\.merge|submodule\.active": _REF,
+    r"remote\..+\.fetch": r"\+?refs/\S+:refs/remotes/\S+",
+    r"core\.sparsecheckout(?:cone)?|index\.sparse|extensions\.worktreeconfig": _WORD,
+}
+# These may be added but not changed, or the user's next push would go where the jail chose.
+_ADDED_SETTINGS = {r"(?:remote|submodule)\..+\.url": _NETWORK_URL}
+_SETTINGS_OF_A_NEW_REPOSITORY = {
+    r"core\.(?:repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|symlinks)": _WORD,
+    r"extensions\.(?:objectformat|refstorage)|remote\..+\.(?:promisor|mirror|tagopt)": r"[\w-]*",
+    r"remote\..+\.partialclonefilter|user\.(?:name|email)": r".*",
+    r"remote\..+\.fetch": _REF,
+    r"remote\..+\.url": r"/[^\n]*",
+}
+
+
+def is_repository(folder: Path) -> bool:
+    """By names alone, as a link that leads nowhere today may lead somewhere tomorrow."""
+
+    def has(name: str) -> bool:
+        return files.status(folder / name) is not None
+
+    return has("HEAD") and (has("commondir") or (has("objects") and has("refs")))
+
+
+def has_head(folder: Path) -> bool:
+    """Whether it is a repository in good order. Nothing leaves one that is not."""
+    head = os.fsdecode(files.read(folder / "HEAD")).rstrip("\n")
+    return bool(REF_VALUE.fullmatch(head)) and is_repository(folder)
+
+
+def content_rule(name: str) -> re.Pattern[bytes] | None:
+    return next((content for names, content in _PLAIN.items() if names.fullmatch(name)), None)
+
+
+def is_harmless_setting(key: str, values: list[str], *, was_set: bool, new_repository: bool) -> bool:
+    tables = [
+        _SETTINGS,
+        *[_ADDED_SETTINGS] * (not was_set),
+        *[_SETTINGS_OF_A_NEW_REPOSITORY] * new_repository,
+    ]
+    return any(
+        re.fullmatch(keys, key) and all(re.fullmatch(allowed, value) for value in values)
+        for table in tables
+        for keys, allowed in table.items()
+    )
+
+
+class Git:
+    """Git as a reader of its own formats. It is never run in a folder that the jail could write to."""
+
+    def __init__(self, program: str | None) -> None:
+        self._program = program
+
+    def _run(self, *arguments: str, given: bytes = b"", variables: Mapping[str, str] = {}) -> bytes:
+        if not self._program:
+            raise OSError(ENOENT, "git is not installed outside the jail")
+        command = [self._program, "-c", "core.fsmonitor=", "-c", "core.hooksPath=/dev/null", *arguments]
+        variables = {"GIT_ALLOW_PROTOCOL": "", "GIT_CONFIG_NOSYSTEM": "1", **variables}
+        done = subprocess.run(
+            command, input=given, capture_output=True, cwd="/", env=variables, process_group=0
+        )
+        if done.returncode:
+            raise OSError(EINVAL, f"git says: {done.stderr.decode(errors='replace').strip()}")
+        return done.stdout
+
+    def settings(self, config: bytes) -> Settings:
+        found: Settings = {}
+        text = (
+            self._run("config", "--no-includes", "--null", "--list", "--file=-", given=config)
+            if config
+            else b""
+        )
+        for line in os.fsdecode(text).split("\0")[:-1]:
+            key, has_value, value = line.partition("\n")
+            found.setdefault(key, []).append(value if has_value else "true")
+        return found
+
+    def change_setting(self, file: Path, key: str, old: list[str], new: list[str]) -> None:
+        if old:
+            self._run("config", f"--file={file}", "--unset-all", "--", key)
+        for value in new:
+            self._run("config", f"--file={file}", "--add", "--", key, value)
+
+    def staged(self, repository: Path, index: Path) -> set[bytes]:
+        """A line for each entry: the mode, the hash, the stage and the path."""
+        variables = {"GIT_DIR": str(repository), "GIT_WORK_TREE": "/", "GIT_INDEX_FILE": str(index)}
+        return set(self._run("ls-files", "--stage", "-z", variables=variables).split(b"\0")[:-1])
+
+    def stage(self, repository: Path, lines: list[bytes]) -> None:
+        variables = {"GIT_DIR": str(repository), "GIT_WORK_TREE": "/"}
+        self._run("update-index", "-z", "--index-info", given=b"\0".join([*lines, b""]), variables=variables)

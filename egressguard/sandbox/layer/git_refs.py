@@ -1,0 +1,61 @@
+"""Branches and tags by value. As files they cannot be compared, since git packs them when it likes."""
+
+import os
+from collections.abc import Iterable, Mapping
+from errno import EAGAIN
+from pathlib import Path
+
+from egressguard.sandbox.layer import files
+from egressguard.sandbox.layer.git_files import REF_NAME
+
+
+def _loose(path: Path) -> str:
+    return os.fsdecode(files.read(path)).rstrip("\n")
+
+
+class Refs:
+    """One reading of a git folder. Raises OSError."""
+
+    def __init__(self, folder: Path, names: Iterable[str]) -> None:
+        """`names` are the folder's files. Loose refs are read first, so that packing cannot hide one."""
+        self._folder = folder
+        loose = {name: _loose(folder / name) for name in names if REF_NAME.fullmatch(name)}
+        self._packed = {}
+        for line in os.fsdecode(files.read(folder / "packed-refs")).split("\n"):
+            value, _, name = line.partition(" ")
+            if name.startswith("refs/") and REF_NAME.fullmatch(name):
+                self._packed[name] = value
+        self.values = self._packed | loose
+
+    def update(self, wanted: Mapping[str, str | None]) -> None:
+        """Under git's own locks, and only where a ref is still as it was read."""
+        gone = {name for name, value in wanted.items() if value is None}
+        for name in gone:
+            self._check(name)
+        if gone & self._packed.keys():
+            self._unpack(gone)
+        for name in gone:
+            files.remove(self._folder / name)
+            files.remove_empty(self._folder, Path(name).parents[:-3])
+        for name, value in wanted.items():
+            if value is not None:
+                with files.replacing(self._folder / name, lock=True) as fresh:
+                    if files.is_folder(files.status(self._folder / name)):
+                        files.remove(self._folder / name)
+                    self._check(name)
+                    files.fill(fresh, os.fsencode(value) + b"\n")
+
+    def _check(self, name: str) -> None:
+        if (_loose(self._folder / name) or self._packed.get(name)) != (self.values.get(name) or None):
+            raise OSError(EAGAIN, "git has just changed it", str(self._folder / name))
+
+    def _unpack(self, gone: set[str]) -> None:
+        with files.replacing(self._folder / "packed-refs", lock=True) as fresh:
+            kept, dropping = [], False
+            for line in files.read(self._folder / "packed-refs").splitlines(keepends=True):
+                # A line that starts with ^ belongs to the tag above it.
+                if not line.startswith(b"^"):
+                    dropping = os.fsdecode(line).rstrip("\n").partition(" ")[2] in gone
+                if not dropping:
+                    kept.append(line)
+            files.fill(fresh, b"".join(kept))

@@ -1,0 +1,110 @@
+"""Which changes would act by themselves, without the user's running anything on purpose."""
+
+import os
+import re
+from functools import cache
+from itertools import dropwhile
+from pathlib import Path
+
+from egressguard.sandbox.layer import files
+from egressguard.sandbox.layer.overlay import Difference
+from egressguard.sandbox.layer.store import Layer
+
+GIT = "git runs or obeys it"
+_SHELL = "a shell runs it"
+# Each matches a file or folder at any depth. A list like this is never complete, and the docs say so.
+_RUN_BY_THEMSELVES = {
+    GIT: r"\.git|\.githooks|\.husky|\.pre-commit-config\.ya?ml|\.?lefthook(?:-local)?\.\w+|\.gitconfig",
+    _SHELL: r"\.envrc|\.direnv|\.?mise(?:\.\w+)*\.toml|\.mise|\.config/(?:mise|fish)"
+    r"|\.(?:bashrc|bash_profile|bash_login|profile|zshrc|zshenv|zprofile)",
+    "an editor runs it": r"\.vscode|[^/]*\.code-workspace|\.idea|\.run|\.zed|\.devcontainer(?:\.json)?"
+    r"|\.exrc|\.n?vimrc|\.nvim\.lua|\.lazy\.lua|\.dir-locals(?:-2)?\.el|\.helix",
+    "an agent obeys it": r"\.claude(?!/worktrees(?:/|$))|\.mcp\.json|\.codex"
+    r"|\.gemini|\.cursor|\.windsurf|\.continue|\.aider\.conf\.yml|\.opencode|opencode\.jsonc?|\.github/hooks",
+    "CI runs it": r"\.github/(?:workflows|actions)|\.gitlab-ci\.yml|\.circleci|\.buildkite|Jenkinsfile"
+    r"|\.travis\.yml|azure-pipelines\.ya?ml|bitbucket-pipelines\.yml|\.drone\.yml"
+    r"|\.woodpecker(?:\.ya?ml)?|\.(?:forgejo|gitea)/workflows",
+}
+_PATTERNS = {
+    why: re.compile(rf"(?:^|/)(?:{names})(?:/|\Z)", re.I) for why, names in _RUN_BY_THEMSELVES.items()
+}
+# As links, these would put a folder of the jail's choice where one of those above is looked for.
+_PARENTS = (".github", ".config", ".forgejo", ".gitea")
+_MAKE_A_REPOSITORY = ("HEAD", "objects", "refs", "commondir")
+
+
+def _by_name(name: str) -> str | None:
+    # Installed packages ship their own settings for editors and CI, which nothing reads there.
+    own = re.split("/(?:node_modules|site-packages)/", f"/{name}")[0]
+    found = (
+        why for why, pattern in _PATTERNS.items() if pattern.search(name if why in (GIT, _SHELL) else own)
+    )
+    return next(found, None)
+
+
+def git_pointer(file: Path, place: Path) -> Path | None:
+    """Where a `.git` file would send git if it lay at `place`."""
+    text = os.fsdecode(files.read(file)).rstrip("\r\n")
+    if not text.startswith("gitdir: ") or "\0" in text:
+        return None
+    target = text.removeprefix("gitdir: ")
+    return None if _climbs_late(target) else Path(os.path.normpath(place.parent / target))
+
+
+def _climbs_late(target: str) -> bool:
+    """Where `name/..` leads depends on whether `name` is a link."""
+    return ".." in dropwhile("..".__eq__, Path(target).parts)
+
+
+class Marks:
+    def __init__(self, layer: Layer, repositories: set[Path]) -> None:
+        self._layer, self._repositories = layer, repositories
+        self._sources = dict.fromkeys(map(Path, layer.facts.git_sources), GIT)
+        self._sources |= dict.fromkeys(
+            map(Path, layer.facts.programs), "it would run in place of egressguard"
+        )
+        for name, found in files.listing(layer.work).items():
+            if files.is_link(found) and (why := _by_name(name)):
+                self._sources[Path(os.path.realpath(layer.work / name))] = why
+        self._is_repository = cache(self._would_be_repository)
+
+    def of(self, change: Difference) -> str | None:
+        real, work = change.real, self._layer.work
+        if not real.is_relative_to(work):
+            return GIT
+        is_pointer = real.name == ".git" and not change.old
+        if is_pointer and git_pointer(change.copy, real) in self._repositories:
+            return None
+        if why := self._of_path(real):
+            return why
+        if files.is_link(change.new):
+            return self._of_link(real, files.link_target(change.copy))
+        return None
+
+    def _of_path(self, path: Path) -> str | None:
+        name = str(path.relative_to(self._layer.work))
+        if any(f"/{hooks}/" in f"/{name}/" for hooks in self._layer.facts.hook_paths):
+            return GIT
+        for step in (path, *path.parents[: name.count("/")]):
+            if step in self._sources:
+                return self._sources[step]
+            if step.name in _MAKE_A_REPOSITORY and self._is_repository(step.parent):
+                return "it makes its folder a git repository"
+        return _by_name(name)
+
+    def _of_link(self, link: Path, target: str) -> str | None:
+        work = self._layer.work
+        places = (Path(os.path.normpath(link.parent / target)), Path(os.path.realpath(link.parent / target)))
+        if _climbs_late(target) or not all(place.is_relative_to(work) for place in places):
+            return "a link that leads outside"
+        on_the_way = any(source.is_relative_to(link) for source in self._sources) or any(
+            link.name in Path(hooks).parts for hooks in self._layer.facts.hook_paths
+        )
+        if on_the_way or link.name in _PARENTS or any(map(self._of_path, places)):
+            return "a link to, or in place of, something that runs by itself"
+        return None
+
+    def _would_be_repository(self, folder: Path) -> bool:
+        sides = (folder, self._layer.upper / folder.relative_to(self._layer.work))
+        names = {name for name in _MAKE_A_REPOSITORY for side in sides if files.status(side / name)}
+        return names >= {"HEAD", "commondir"} or names >= {"HEAD", "objects", "refs"}

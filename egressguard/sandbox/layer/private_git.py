@@ -1,0 +1,339 @@
+"""One git folder and the jail's private copy of it.
+
+The jail never has the real folder. It gets a copy without the objects, which it borrows read-only. `sync`
+then compares both sides with how they stood the last time. What changed outside is copied in. What changed
+inside is copied out only as the plain files and settings that `git_files` names, and the rest is `held`.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from errno import EINVAL
+from itertools import islice
+from pathlib import Path
+
+from msgspec import Struct, field
+
+from egressguard.sandbox.layer import files, git_files
+from egressguard.sandbox.layer.files import Status, stamp
+from egressguard.sandbox.layer.git_files import CONFIGS, NEEDLESS, OBJECT, REF_VALUE, Git
+from egressguard.sandbox.layer.git_refs import Refs
+
+# In the jail, the real objects lie below this folder, under their own path.
+BORROWED = "/run/egressguard-git"
+STORES = ("objects", "lfs")
+_NOT_COMPARED = (*STORES, "annex", "modules", "worktrees")
+# Git checks a path when it enters the index, but not when it writes a file from there.
+_ESCAPING_PATH = re.compile(rb"(?:^|/)(?:\.{0,2}|\.git)(?:/|\Z)", re.IGNORECASE)
+_SMALL_FILES, _SMALL_BYTES = 2000, 4 * 1024 * 1024
+_SUBMODULE = b"160000"
+
+
+class Agreed(Struct):
+    """How things stood when both sides were last the same."""
+
+    refs: dict[str, str] = field(default_factory=dict)
+    # The stamps inside and outside.
+    files: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
+    # Whether the jail made the repository.
+    new: bool = False
+
+
+def _scan(folder: Path) -> dict[str, Status]:
+    found = files.walk(folder, _NOT_COMPARED.__contains__)
+    return {name: each for name, each in found if files.is_plain(each) or files.is_link(each)}
+
+
+def _stamps(*sides: dict[str, Status]) -> list[dict[str, str | None]]:
+    return [{name: stamp(found) for name, found in side.items()} for side in sides]
+
+
+def _is_ref_file(name: str) -> bool:
+    return name in ("HEAD", "packed-refs") or name.startswith("refs/")
+
+
+def _path_of(entry: bytes) -> bytes:
+    return entry.partition(b"\t")[2]
+
+
+class PrivateGit:
+    """`base` keeps the agreed index and config. `is_shared` knows the jail's folders. Raises OSError."""
+
+    def __init__(
+        self, real: Path, copy: Path, base: Path, agreed: Agreed, git: Git, is_shared: Callable[[Path], bool]
+    ) -> None:
+        self.real, self.copy, self.agreed = real, copy, agreed
+        self._base, self._git, self._is_shared = base, git, is_shared
+        self._last_seen: object = None
+
+    def create(self) -> None:
+        outside = _scan(self.real)
+        self.agreed.refs = Refs(self.real, outside).values
+        files.make_folder(self.copy)
+        for name in ("refs/heads", "refs/tags", "hooks", "info"):
+            if files.is_folder(files.status(self.real / name)):
+                files.make_folder(self.copy / name)
+        if os.path.isdir(self.real / "objects"):
+            files.make_folder(self.copy / "objects/pack")
+            files.make_folder(self.copy / "refs")
+            self._borrow_objects()
+        for name, found in outside.items():
+            if not name.endswith(".lock"):
+                with suppress(FileNotFoundError, PermissionError):
+                    self._copy_in(name, found)
+
+    def _borrow_objects(self) -> None:
+        # A small bare repository may be a test fixture, whose files another repository tracks.
+        if ".git" not in self.real.parts:
+            objects = list(islice(files.walk(self.real / "objects"), _SMALL_FILES))
+            if len(objects) < _SMALL_FILES and sum(found.st_size for _, found in objects) < _SMALL_BYTES:
+                for name, found in objects:
+                    if files.is_plain(found):
+                        files.write(self.copy / "objects" / name, self.real / "objects" / name)
+                return
+        files.write(self.copy / "objects/info/alternates", os.fsencode(f"{BORROWED}{self.real}/objects\n"))
+
+    def has_news(self) -> bool:
+        """Whether either side has changed since the last `sync`, and git is at rest on both."""
+        seen = _stamps(_scan(self.copy), _scan(self.real))
+        return seen != self._last_seen and not any(side.keys() & {"index.lock", "HEAD.lock"} for side in seen)
+
+    def sync(self, run: str, *, live: bool) -> list[str]:
+        """Returns what to tell the user. While `live`, the jail still runs."""
+        if not git_files.has_head(self.copy):
+            return []
+        inside, outside = _scan(self.copy), _scan(self.real)
+        ours, theirs = Refs(self.copy, inside), Refs(self.real, outside)
+        if "HEAD" not in ours.values:
+            return []
+        # After the refs are read and before they are written, so that none points to a missing object.
+        self._copy_objects_out(inside)
+        notes = [*self._finish_new(), *self._sync_refs(ours, theirs, run, live)]
+        for name in CONFIGS:
+            if self._changed(name, inside.get(name), outside.get(name))[0]:
+                notes += self._copy_settings_out(name)
+        # The index comes last, as git needs the rest to read it. A list of tables follows the tables.
+        names = {*inside, *outside, *self.agreed.files}
+        for name in sorted(names, key=lambda name: (name == "index", name not in inside, name)):
+            if not _is_ref_file(name) and not name.endswith(".lock"):
+                self._sync_file(name, inside.get(name), outside.get(name), live)
+        self._last_seen = _stamps(inside, outside)
+        return notes
+
+    def _changed(self, name: str, inside: Status | None, outside: Status | None) -> tuple[bool, bool]:
+        before = self.agreed.files.get(name, (None, None))
+        return stamp(inside) != before[0], stamp(outside) != before[1]
+
+    def _copy_in(self, name: str, outside: Status | None) -> None:
+        if outside:
+            with files.replacing(self.copy / name, lock=True) as fresh:
+                files.fill_like(fresh, self.real / name, outside)
+            if name in (*CONFIGS, "index") and files.is_plain(outside):
+                files.write(self._base / name, self.real / name)
+        else:
+            files.remove(self.copy / name)
+            # An empty `rebase-merge` still means a rebase.
+            files.remove_empty(self.copy, Path(name).parents[:-1])
+        self.agreed.files[name] = (stamp(files.status(self.copy / name)), stamp(outside))
+
+    def _agree(self, name: str, inside: Status | None) -> None:
+        self.agreed.files[name] = (stamp(inside), stamp(files.status(self.real / name)))
+
+    def _copy_objects_out(self, inside: dict[str, Status]) -> None:
+        found = {f"{store}/{name}": each for store in STORES for name, each in files.walk(self.copy / store)}
+        # Git uses a pack as soon as its index is there.
+        for name, each in sorted((found | inside).items(), key=lambda item: item[0].endswith(".idx")):
+            if OBJECT.fullmatch(name) and files.is_plain(each) and not os.path.lexists(self.real / name):
+                with files.replacing(self.real / name) as fresh:
+                    files.fill(fresh, self.copy / name, 0o444)
+
+    def _finish_new(self) -> Iterator[str]:
+        """The files that tie a new folder to others, where they lead only to what the jail had anyway."""
+        if not self.agreed.new:
+            return
+        if files.status(self.copy / "commondir"):
+            tree = Path(os.fsdecode(files.read(self.copy / "gitdir")).rstrip("\n")).parent
+            if self.real.parent.name == "worktrees" and self._is_shared(self.real / tree):
+                files.write(self.real / "commondir", b"../..\n")
+                files.write(self.real / "gitdir", os.fsencode(f"{tree}/.git\n"))
+            return
+        for name in ("objects/info", "objects/pack", "refs/heads", "refs/tags"):
+            files.make_folder(self.real / name)
+        lenders = os.fsdecode(files.read(self.copy / "objects/info/alternates")).splitlines()
+        lenders = [os.path.realpath(self.real / "objects" / each.removeprefix(BORROWED)) for each in lenders]
+        if kept := [each for each in lenders if self._is_shared(Path(each).parent.parent)]:
+            files.write(self.real / "objects/info/alternates", os.fsencode("\n".join([*kept, ""])))
+        if len(kept) < len(lenders):
+            yield f"{self.real} borrowed objects from outside the shared folders, and now lacks them."
+
+    def _sync_refs(self, ours: Refs, theirs: Refs, run: str, live: bool) -> list[str]:
+        outward: dict[str, str | None] = {}
+        inward: dict[str, str | None] = {}
+        settled, notes = {}, []
+        for name in {*ours.values, *theirs.values, *self.agreed.refs}:
+            inside, outside, before = (
+                side.get(name) for side in (ours.values, theirs.values, self.agreed.refs)
+            )
+            if inside is not None and not REF_VALUE.fullmatch(inside):
+                continue
+            if inside == outside:
+                settled[name] = inside
+            elif outside == before:
+                settled[name] = outward[name] = inside
+            elif live and inside == before:
+                settled[name] = inward[name] = outside
+            elif not live and inside != before:
+                settled[name] = inside
+                if inside and not name.startswith("refs/remotes/") and not inside.startswith("ref:"):
+                    aside = f"refs/egressguard/{run}/{name.removeprefix('refs/')}"
+                    outward[aside] = inside
+                    notes.append(f"{name} of {self.real} moved outside too. The run's is kept as {aside}.")
+        theirs.update(outward)
+        ours.update(inward)
+        self.agreed.refs = {name: value for name, value in (self.agreed.refs | settled).items() if value}
+        return notes
+
+    def _changed_settings(self, name: str) -> Iterator[tuple[str, list[str], list[str], bool]]:
+        """Each key, its values before and now, and whether those may leave."""
+        old, new = (self._git.settings(files.read(folder / name)) for folder in (self._base, self.copy))
+        for key in old | new:
+            before, values = old.get(key, []), new.get(key, [])
+            if before != values:
+                harmless = git_files.is_harmless_setting(
+                    key, values, was_set=bool(before), new_repository=self.agreed.new
+                )
+                if key == "core.worktree" and self.agreed.new:
+                    harmless = all(self._is_shared(self.real / value) for value in values)
+                yield key, before, values, harmless
+
+    def _copy_settings_out(self, name: str) -> Iterator[str]:
+        try:
+            changed = [each for each in self._changed_settings(name) if each[-1]]
+        except OSError:
+            return
+        outside = self._git.settings(files.read(self.real / name)) if changed else {}
+        files.make_folder(self._base)
+        for key, before, values, _ in changed:
+            if outside.get(key, []) == before:
+                self._git.change_setting(self.real / name, key, before, values)
+                if key.startswith("remote.") and key.endswith(".url") and not self.agreed.new:
+                    yield f"the jail added {key} = {' '.join(values)} to {self.real / name}."
+            self._git.change_setting(self._base / name, key, before, values)
+
+    def _sync_file(self, name: str, inside: Status | None, outside: Status | None, live: bool) -> None:
+        changed_inside, changed_outside = self._changed(name, inside, outside)
+        if name in CONFIGS and files.read(self.real / name) == files.read(self._base / name):
+            return
+        if changed_inside and name == "index" and files.is_plain(inside):
+            self._copy_index_out(inside, changed_outside, live)
+        elif changed_outside:
+            if live:
+                self._copy_in(name, outside)
+        elif changed_inside and (rule := git_files.content_rule(name)):
+            if name.startswith("reftable/") and self._tables_clash():
+                return
+            if inside is None:
+                files.remove(self.real / name)
+                files.remove_empty(self.real, Path(name).parents[:-3])
+            elif files.is_plain(inside) and rule.fullmatch(content := files.read(self.copy / name)):
+                files.write(self.real / name, content, lock=True)
+            self._agree(name, inside)
+
+    def _tables_clash(self) -> bool:
+        """In the reftable format all refs are one list of files, which cannot be merged by name."""
+        name = "reftable/tables.list"
+        return self._changed(name, None, files.status(self.real / name))[1]
+
+    def _copy_index_out(self, inside: Status | None, changed_outside: bool, live: bool) -> None:
+        # A copy that the jail cannot change between the check and the use.
+        files.write(fresh := self._base / "index.new", self.copy / "index")
+        if stamp(files.status(self.copy / "index")) != stamp(inside):
+            return
+        old, new = (self._git.staged(self.real, index) for index in (self._base / "index", fresh))
+        if any(_ESCAPING_PATH.search(_path_of(entry)) for entry in new - old):
+            raise OSError(EINVAL, "It names a path outside the working tree", str(self.copy / "index"))
+        # Git outside enters a repository that the index names, and `sweep` comes only after the run.
+        submodules = [{_path_of(each) for each in side if each.startswith(_SUBMODULE)} for side in (new, old)]
+        if live and submodules[0] - submodules[1]:
+            return
+        if changed_outside:
+            touched = {_path_of(entry) for entry in old ^ self._git.staged(self.real, self.real / "index")}
+            removals = [b"0" + entry[6:] for entry in old - new]
+            if lines := [line for line in (*removals, *sorted(new - old)) if _path_of(line) not in touched]:
+                self._git.stage(self.real, lines)
+            self.agreed.files["index"] = (stamp(inside), None)
+        else:
+            files.write(self.real / "index", fresh, lock=True)
+            self._agree("index", inside)
+        fresh.replace(self._base / "index")
+
+    def waiting(self) -> list[str]:
+        """What `sync` would copy out, in words."""
+        if not git_files.has_head(self.copy):
+            return []
+        inside = _scan(self.copy)
+        refs = Refs(self.copy, inside).values
+        if self.agreed.new and not self.agreed.refs:
+            return ["a new repository"]
+        moved = [
+            name
+            for name in sorted({*refs, *self.agreed.refs})
+            if refs.get(name) != self.agreed.refs.get(name)
+        ]
+        found = [name for name in moved if name not in refs or REF_VALUE.fullmatch(refs[name])]
+        changed = [
+            name
+            for name, each in inside.items()
+            if files.is_plain(each) and self._changed(name, each, None)[0]
+        ]
+        found += [
+            name
+            for name in ("reftable/tables.list", "info/exclude", "info/sparse-checkout")
+            if name in changed
+        ]
+        with suppress(OSError):
+            if any(each[-1] for name in CONFIGS if name in changed for each in self._changed_settings(name)):
+                found.append("settings")
+        return found + ["the index"] * ("index" in changed and self._index_differs())
+
+    def _index_differs(self) -> bool:
+        """`git status` rewrites the file without changing what is staged."""
+        with suppress(OSError):
+            old, new = (self._git.staged(self.real, folder / "index") for folder in (self._base, self.copy))
+            return old != new
+        return True
+
+    def held(self) -> Iterator[tuple[str, bool]]:
+        """The files that changed inside and stay there, and whether each changed outside too."""
+        if not git_files.has_head(self.copy):
+            return
+        inside = _scan(self.copy)
+        for name in sorted({*inside, *self.agreed.files}):
+            if _is_ref_file(name) or name == "index" or git_files.content_rule(name):
+                continue
+            if NEEDLESS.fullmatch(name) or OBJECT.fullmatch(name):
+                continue
+            if self.agreed.new and name in ("commondir", "gitdir"):
+                continue
+            changed_inside, changed_outside = self._changed(
+                name, inside.get(name), files.status(self.real / name)
+            )
+            if changed_inside and name in CONFIGS and files.is_plain(inside.get(name)):
+                with suppress(OSError):
+                    changed_inside = not all(each[-1] for each in self._changed_settings(name))
+                changed_outside = files.read(self.real / name) != files.read(self._base / name)
+            if changed_inside:
+                yield name, changed_outside
+
+
+def nested_in(folder: Path) -> Iterator[str]:
+    """A submodule's name may hold slashes."""
+    names = ["modules", "worktrees"]
+    while names:
+        parent = names.pop()
+        for name, found in files.listing(folder / parent).items():
+            if files.is_folder(found) and git_files.is_repository(folder / parent / name):
+                yield f"{parent}/{name}"
+            elif files.is_folder(found):
+                names.append(f"{parent}/{name}")

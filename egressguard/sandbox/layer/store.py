@@ -1,0 +1,197 @@
+"""A run's folder under the state folder. It lasts, also through a crash, until nothing in it is waiting."""
+
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct, field
+
+from egressguard.sandbox.layer import LayerError, files, git_files
+from egressguard.sandbox.layer.git_files import Git
+from egressguard.sandbox.layer.overlay import record_start
+from egressguard.sandbox.layer.private_git import Agreed, PrivateGit, nested_in
+
+_VERSION = 1
+
+
+class Facts(Struct):
+    """`run.json`."""
+
+    version: int
+    work: str
+    overlay: bool
+    git: str | None
+    # By the file system's clock, in nanoseconds.
+    started: int = 0
+    # The folders that the jail could write to, and those in them that it could not.
+    shared: list[str] = field(default_factory=list)
+    closed: list[str] = field(default_factory=list)
+    repositories: dict[str, Agreed] = field(default_factory=dict)
+    # What git takes commands from, outside its own folders; and each relative `core.hooksPath`.
+    git_sources: list[str] = field(default_factory=list)
+    hook_paths: list[str] = field(default_factory=list)
+    # Where a program would be found before the real `egressguard`.
+    programs: list[str] = field(default_factory=list)
+    # Files and folders of which the layer holds the jail's whole version.
+    copied: list[str] = field(default_factory=list)
+    # For each path that was the same on both sides at some time, its stamps then: inside and outside.
+    settled: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
+    # The `.git` files and folders that were there at the start.
+    markers: list[str] = field(default_factory=list)
+    swept: bool = False
+
+
+class Layer:
+    """Raises LayerError or OSError."""
+
+    def __init__(self, folder: Path, facts: Facts) -> None:
+        self.folder, self.facts = folder, facts
+        self.name, self.work = folder.name, Path(facts.work)
+        self.upper, self.scratch = folder / "upper", folder / "scratch"
+        self.start_file = folder / "start.sqlite"
+        self._repositories: dict[Path, PrivateGit] = {}
+
+    @classmethod
+    def create(cls, state: Path, name: str, work: Path, overlay: bool, git: Path | None) -> "Layer":
+        """Raises FileExistsError if the name is taken."""
+        folder = _runs(state) / name
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.parent.mkdir(mode=0o700, exist_ok=True)
+        folder.mkdir(mode=0o700)
+        layer = cls(folder, Facts(_VERSION, str(work), overlay, str(git) if git else None))
+        layer.facts.started = folder.stat().st_ctime_ns
+        layer.lock()
+        layer.save()
+        return layer
+
+    @classmethod
+    def load(cls, state: Path, name: str) -> "Layer":
+        file = _runs(state) / name / "run.json"
+        try:
+            fields = json.loads(file.read_bytes())
+            if fields["version"] != _VERSION:
+                raise LayerError(f"{file} is from another release of egressguard. Use that one.")
+            return cls(file.parent, msgspec.convert(fields, Facts))
+        except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
+            raise LayerError(f"{file} is damaged ({error}). The run's files are still beside it.") from None
+
+    def lock(self) -> None:
+        """Until this process ends, or `unlock`."""
+        handle = os.open(self.folder, os.O_RDONLY)
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(handle)
+            raise LayerError(
+                f"the run {self.name} is still going, or being applied. Wait for its end."
+            ) from None
+        self._lock = handle
+
+    def unlock(self) -> None:
+        os.close(self._lock)
+
+    def in_use(self) -> bool:
+        with suppress(LayerError):
+            self.lock()
+            self.unlock()
+            return False
+        return True
+
+    def save(self) -> None:
+        # The standard library's JSON, as it can hold a file name that is not UTF-8.
+        with files.replacing(self.folder / "run.json") as fresh:
+            files.fill(fresh, json.dumps(self.facts, default=msgspec.structs.asdict).encode(), flush=True)
+
+    def remove(self) -> None:
+        """Renamed first, since half a layer would read as a list of deletions."""
+        doomed = self.folder.with_name(f".{self.name}.{os.urandom(4).hex()}")
+        self.folder.rename(doomed)
+        files.remove_tree(doomed)
+
+    def copy_of(self, path: Path) -> Path:
+        return self.folder / "copies" / path.relative_to("/")
+
+    def copy_whole(self, folder: Path) -> None:
+        files.make_folder(copy := self.copy_of(folder))
+        for name, found in files.walk(folder):
+            if files.is_folder(found):
+                files.make_folder(copy / name)
+            elif files.is_plain(found) or files.is_link(found):
+                with files.replacing(copy / name) as fresh:
+                    files.fill_like(fresh, folder / name, found)
+        for name in ("", *(name for name, _ in files.walk(copy))):
+            stamps = [files.stamp(files.status(side / name)) for side in (copy, folder)]
+            self.facts.settled[str(folder / name)] = (stamps[0], stamps[1])
+        self.facts.copied.append(str(folder))
+
+    def prepare_overlay(self) -> None:
+        if not self.upper.exists():
+            record_start(self.work, self.start_file)
+            self.scratch.mkdir()
+            self.upper.mkdir()
+            self.upper.chmod(self.work.stat().st_mode & 0o7777)
+
+    def is_shared(self, path: Path) -> bool:
+        """Whether `path` leads to a place that the jail could write to itself."""
+        path = Path(os.path.realpath(path))
+        closed = (*self.facts.closed, *self.facts.repositories)
+        return any(map(path.is_relative_to, self.facts.shared)) and not any(map(path.is_relative_to, closed))
+
+    def repository(self, real: Path, copy: Path | None = None) -> PrivateGit:
+        """One that is not known yet counts as made by the jail."""
+        if real not in self._repositories:
+            agreed = self.facts.repositories.get(str(real)) or Agreed(new=True)
+            base = self.folder / "base" / hashlib.sha256(os.fsencode(real)).hexdigest()[:16]
+            self._repositories[real] = PrivateGit(
+                real, copy or self.copy_of(real), base, agreed, Git(self.facts.git), self.is_shared
+            )
+        return self._repositories[real]
+
+    def repositories(self, made: Iterable[Path] = ()) -> Iterator[PrivateGit]:
+        """Parents first. `made` are the git folders in the overlay."""
+        known = self.facts.repositories
+        waiting = [self.repository(real, self.upper / real.relative_to(self.work)) for real in made]
+        waiting += [self.repository(real) for real in map(Path, known) if files.status(self.copy_of(real))]
+        seen = set()
+        while waiting:
+            repository = waiting.pop(0)
+            real = repository.real
+            # The jail's new repository must not be poured into one that has appeared outside.
+            if real in seen or (str(real) not in known and git_files.is_repository(real)):
+                continue
+            seen.add(real)
+            yield repository
+            waiting += [
+                self.repository(real / name, repository.copy / name) for name in nested_in(repository.copy)
+            ]
+
+    def sync(self, repository: PrivateGit) -> list[str]:
+        """For good, once the jail has ended."""
+        self.facts.repositories[str(repository.real)] = repository.agreed
+        self.save()
+        try:
+            return repository.sync(self.name, live=False)
+        finally:
+            self.save()
+
+
+def _runs(state: Path) -> Path:
+    return Path(os.path.realpath(state)) / "runs"
+
+
+def layer_names(state: Path) -> list[str]:
+    return [name for name in files.listing(_runs(state)) if not name.startswith(".")]
+
+
+def layers(state: Path) -> list[Layer]:
+    """The latest first, and without those that cannot be read."""
+    found = []
+    for name in layer_names(state):
+        with suppress(LayerError, OSError):
+            found.append(Layer.load(state, name))
+    return sorted(found, key=lambda layer: -layer.facts.started)

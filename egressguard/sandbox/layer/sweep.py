@@ -1,0 +1,132 @@
+"""After a run without an overlay: taking in the repositories that the jail made in the shared folders.
+
+Git outside would obey their config and hooks. So each moves into the layer, as if it had been a private copy
+from the start, and only what may leave a private copy comes back.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from egressguard.sandbox.layer import files, git_files, overlay
+from egressguard.sandbox.layer.marks import git_pointer
+from egressguard.sandbox.layer.private_git import Agreed
+from egressguard.sandbox.layer.store import Layer
+
+# A folder that holds anything else is the user's, even if the jail has made it look like a repository.
+_OF_A_BARE_REPOSITORY = {
+    *("HEAD", "FETCH_HEAD", "ORIG_HEAD", "branches", "config", "description", "hooks", "info", "logs"),
+    *("objects", "packed-refs", "refs", "reftable", "shallow"),
+}
+
+
+def _candidates(layer: Layer) -> Iterator[Path]:
+    """Each `.git`, and each folder that git would take for a repository."""
+    facts = layer.facts
+    skipped = {*facts.closed, *facts.markers, *facts.repositories, *facts.copied}
+    folders = list(facts.shared)
+    folders = [folder for folder in folders if folder not in skipped]
+    skipped.update(folders)
+    while folders:
+        folder = folders.pop()
+        with suppress(OSError):
+            if not os.access(folder, os.R_OK | os.X_OK):
+                # Or the jail could close a folder to hide a repository from us, and not from git.
+                files.set_mode(Path(folder), os.lstat(folder).st_mode & 0o7777 | 0o500)
+            with os.scandir(folder) as scan:
+                entries = list(scan)
+            for entry in entries:
+                if entry.path in skipped:
+                    continue
+                if entry.name == ".git":
+                    yield Path(entry.path)
+                elif entry.name == "HEAD" and git_files.is_repository(Path(folder)):
+                    yield Path(folder)
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+
+
+def _is_new(layer: Layer, path: Path) -> bool:
+    """The search at the start has a limit, and may have missed one of the user's."""
+    with suppress(OSError):
+        found = (files.status(path), *(each for _, each in files.walk(path)))
+        return any(each and each.st_ctime_ns >= layer.facts.started for each in found)
+    return True
+
+
+def _take(layer: Layer, path: Path) -> None:
+    copy = layer.copy_of(path)
+    files.make_folder(copy.parent)
+    for folder in (path.parent, path):
+        found = files.status(folder)
+        if found and files.is_folder(found) and not os.access(folder, os.W_OK):
+            files.set_mode(folder, found.st_mode & 0o7777 | 0o700)
+    files.open_up(path)
+    with files.reach(path) as here:
+        try:
+            shutil.move(here, copy)
+        except OSError:
+            # As on a full disk. Under another name it is at least not found by accident.
+            here.rename(here.with_name(f"{path.name}.refused-{os.urandom(4).hex()}"))
+            raise
+
+
+def hold_back(layer: Layer, path: Path) -> None:
+    layer.facts.copied.append(str(path))
+    layer.save()
+    _take(layer, path)
+
+
+def sweep(layer: Layer) -> Iterator[str]:
+    """Yields what to tell the user."""
+    pointers, trees = [], []
+    for path in _candidates(layer):
+        if str(path) in layer.facts.repositories or not _is_new(layer, path):
+            continue
+        try:
+            is_folder = files.is_folder(files.status(path))
+            if path.name == ".git":
+                trees.append(path.parent)
+            if not is_folder:
+                pointers.append(path)
+            elif not git_files.has_head(path):
+                if files.status(path / "HEAD"):
+                    hold_back(layer, path / "HEAD")
+            elif path.name == ".git" or (
+                str(path) not in layer.facts.shared and files.listing(path).keys() <= _OF_A_BARE_REPOSITORY
+            ):
+                layer.facts.repositories[str(path)] = Agreed(new=True)
+                layer.save()
+                _take(layer, path)
+                yield f"{path} was made during the run. Only its history and plain settings are kept there."
+            else:
+                hold_back(layer, path / "HEAD")
+        except OSError as error:
+            yield f"{path} could not be made safe ({error}). Read its config and hooks first."
+    known = {repository.real for repository in layer.repositories()}
+    suspects = [path for path in pointers if git_pointer(path, path) not in known]
+    for path in (*suspects, *(hook for tree in trees for hook in _new_hooks(layer, tree))):
+        try:
+            hold_back(layer, path)
+        except OSError as error:
+            yield f"{path} could not be held back ({error}). Read it before you use git there."
+    layer.facts.swept = True
+    layer.save()
+
+
+def _new_hooks(layer: Layer, tree: Path) -> Iterator[Path]:
+    """A relative `core.hooksPath` applies in each working tree. The project's own hooks may stay."""
+    for hooks in layer.facts.hook_paths:
+        folder = tree / hooks
+        if links := [
+            step for step in (folder, *folder.parents) if tree in step.parents and step.is_symlink()
+        ]:
+            yield links[-1]
+        elif tree == layer.work and files.status(folder) and _is_new(layer, folder):
+            yield folder
+        else:
+            for each in list(overlay.differences(layer.work / hooks, folder, whole=True, made=[])):
+                if each.new and not files.is_folder(each.new):
+                    yield each.copy
