@@ -111,3 +111,6 @@ class SecretStore:
             if process.returncode is None:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
+            # The pipe is closed only once it has been read to its end.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(process.communicate(), _RETRY_SECONDS)
