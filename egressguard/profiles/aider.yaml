@@ -2,7 +2,7 @@
 version: 1
 overlay: true
 home: aider
-presets: [anthropic, openai, gemini]
+presets: [anthropic-strict, openai-strict, gemini-strict]
 credentials:
   - {host: api.anthropic.com, header: x-api-key, from_env: ANTHROPIC_API_KEY}
   - {host: api.openai.com, from_env: OPENAI_API_KEY}

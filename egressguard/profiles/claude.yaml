@@ -2,7 +2,7 @@
 version: 1
 overlay: true
 home: claude
-presets: [anthropic]
+presets: [anthropic-strict]
 credentials:
   - {host: api.anthropic.com, header: x-api-key, from_env: ANTHROPIC_API_KEY}
 env:

@@ -2,7 +2,7 @@
 version: 1
 overlay: true
 home: codex
-presets: [openai]
+presets: [openai-strict]
 credentials:
   - host: api.openai.com
     from_env: OPENAI_API_KEY

@@ -2,7 +2,7 @@
 version: 1
 overlay: true
 home: gemini
-presets: [gemini]
+presets: [gemini-strict]
 credentials:
   - {host: generativelanguage.googleapis.com, header: x-goog-api-key, from_env: GEMINI_API_KEY}
 env:

@@ -26,7 +26,9 @@ allow:
   - npm.test
   - {host: ssh.test, ports: [22], protocol: tcp}
   - {host: variable.test, credential: {from_env: MODEL_KEY}}
-  - {host: file.test, methods: [GET], credential: {from_file: ../../project/token.txt}}
+  - host: file.test
+    methods: [GET]
+    credential: {from_file: ../../project/token.txt, placeholder_env: FILE_KEY}
 """
 VARIABLE_SECRET, FILE_SECRET = "from-a-variable-7d41", "from-a-file-90be"
 
@@ -158,6 +160,7 @@ def test_no_secret_or_key_is_inside(jail):
     assert [path for path in found if not path.startswith((sys.prefix, sys.base_prefix, str(ROOT)))] == []
     assert "PRIVATE KEY" in (jail.log.parent / "ca-key.pem").read_text()
     assert jail.output("echo $MODEL_KEY $COPY") == "egressguard-placeholder egressguard-placeholder"
+    assert jail.output("echo $FILE_KEY") == "egressguard-placeholder"
     assert "--env MODEL_KEY: it holds a secret of the policy" in jail.messages
 
 

@@ -8,13 +8,12 @@ from pathlib import Path
 from egressguard.config.secrets import secret_file
 from egressguard.policy.model import Policy
 from egressguard.policy.rules import Credential
+from egressguard.policy.secrets import PLACEHOLDER
 from egressguard.sandbox.jail import PROGRAM, PROXY, TRUST
 from egressguard.sandbox.jail.plan import Plan
 from egressguard.sandbox.jail.view import homes
 from egressguard.sandbox.mirrors import mirror_variables
 from egressguard.sandbox.variables import client_variables
-
-PLACEHOLDER = "egressguard-placeholder"
 
 _HARMLESS = re.compile(
     r"USER|LOGNAME|SHELL|TERM|COLORTERM|NO_COLOR|TZ|LANG|LANGUAGE|LC_[A-Z]+|GIT_(?:AUTHOR|COMMITTER)_(?:NAME|EMAIL)"
@@ -54,12 +53,12 @@ def environment(
 ) -> dict[str, str]:
     names = {each.from_env for each in credentials(policy) if each.from_env}
     variables = {name: os.environ[name] for name in os.environ.keys() - names if _HARMLESS.fullmatch(name)}
+    variables |= {each.variable: PLACEHOLDER for each in credentials(policy) if each.variable}
     variables |= plan.variables | {"HOME": str(homes()[0]), "PWD": str(plan.view.work)}
     variables["PATH"] = os.environ.get("PATH", os.defpath)
     variables["EGRESSGUARD_PROTECT"] = os.pathsep.join(dict.fromkeys(map(str, plan.protected())))
     variables |= client_variables("http://{}:{}".format(*PROXY), TRUST, f"{PROGRAM} relay --stdio")
 
-    variables |= dict.fromkeys(names, PLACEHOLDER)
     secrets = _secrets(names, files)
     variables |= {name: value for name, value in mirror_variables().items() if not _holds(value, secrets)}
     for path, content in list(plan.view.files.items()):
