@@ -16,6 +16,7 @@ from egressguard.config.settings import Endpoint, Settings
 from egressguard.policy.hosts import authority
 from egressguard.proxy.listener import Listener, ListenSpec
 from egressguard.review.routes import PageRoutes
+from egressguard.review.warnings import warnings_for
 from egressguard.server.guard import Guard, describe
 from egressguard.server.notices import notices
 
@@ -40,7 +41,7 @@ async def _run(
     live: Terminal | None,
     cleanup: ExitStack,
 ) -> None:
-    guard = Guard(settings)
+    guard = Guard(settings, warnings_for)
     listeners = [cleanup.enter_context(closing(Listener(spec, socket_mode))) for spec in specs]
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -48,6 +49,8 @@ async def _run(
     if live:
         guard.gate.recorder.watchers.append(live.show_refusal)
     page = PageRoutes(guard) if guard.admin_endpoint else None
+    if guard.asking and guard.admin_endpoint and page:
+        guard.asking.page_url = _url(guard.admin_endpoint) + page.path
     guard.start(listener.endpoint for listener in listeners if listener.endpoint)
     for listener in listeners:
         listener.start(guard.context)
@@ -94,6 +97,8 @@ def _banner(guard: Guard, listeners: Sequence[Listener], page: PageRoutes | None
     if guard.admin_endpoint and page:
         yield f"  metrics    {_url(guard.admin_endpoint)}/metrics"
         yield f"  review     {_url(guard.admin_endpoint)}{page.path}"
+    if settings.ask:
+        yield f"  asking     `egressguard asks` lists requests, held up to {settings.limits.ask_timeout:g} s"
     if settings.upstream_proxy:
         yield f"  upstream   {settings.upstream_proxy}"
     if policy.decrypts:

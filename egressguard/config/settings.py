@@ -167,6 +167,11 @@ class Settings:
     policy: Annotated[Path | None, _value("FILE", read_path, "The policy file.")]
     allow: Annotated[tuple[str, ...], _values("HOST", str, "Allow a host beside the policy's.")]
     report: Annotated[bool, Setting("Let unlisted public hosts through, and log them as would_deny.")]
+    ask: Annotated[bool, Setting("Hold a request for an unlisted host until a person answers.")]
+    ask_command: Annotated[
+        str | None,
+        _value("CMD", str, "Ask by running this, with the question on standard input. Exit 0 is yes, 1 no."),
+    ]
     admin: Annotated[
         Endpoint | None,
         _value(
@@ -268,5 +273,6 @@ def read_settings(given: Mapping[str, Any]) -> Settings:
     elif values["upstream_resolves"] or values["upstream_direct"]:
         flag = "--upstream-resolves" if values["upstream_resolves"] else "--upstream-direct"
         raise StartError(f"{flag} needs --upstream-proxy.")
+    values["ask"] |= bool(values["ask_command"])
     read_limits(values["limit"])
     return Settings(**values)

@@ -4,6 +4,7 @@
 
 1. Identify the client, and search the name for the policy's secrets.
 2. Judge the name, the port and the request. A name that is refused here is never looked up.
+   Under --ask, an unlisted one first waits for a person, whose approval counts like an entry.
 3. Resolve the name.
 4. Judge each address. What passes becomes a `Grant`.
 5. Check the upload budget, and write the record.
@@ -20,9 +21,11 @@ from dataclasses import replace
 
 from egressguard.config.secret_store import SecretStore
 from egressguard.config.settings import Settings
+from egressguard.gate.approvals import ApprovedRule, Subject, subject_of
 from egressguard.gate.connections import ConnectionLimits
 from egressguard.gate.grant import Grant, Transfer
 from egressguard.gate.meters import Meters
+from egressguard.gate.questions import Questions
 from egressguard.gate.recorder import Recorder
 from egressguard.gate.resolver import LookupFailed, Resolver
 from egressguard.gate.tripwire import Tripwire
@@ -50,9 +53,10 @@ logger = logging.getLogger(__name__)
 class _Denied(Refusal):
     """A refusal by the policy. Its verdict has the entry and the addresses, for the record."""
 
-    def __init__(self, verdict: Verdict) -> None:
+    def __init__(self, verdict: Verdict, subject: Subject | None = None) -> None:
         super().__init__(verdict.reason or Reason.INTERNAL_ERROR, verdict.detail)
         self.verdict = verdict
+        self.subject = subject
 
 
 class Gate:
@@ -67,6 +71,7 @@ class Gate:
         )
         # In order of age.
         self.transfers: dict[Transfer, None] = {}
+        self.questions = Questions(recorder, settings.limits.ask_timeout) if settings.ask else None
         self._meters = Meters()
         self.adopt(policy)
 
@@ -83,6 +88,9 @@ class Gate:
             if self.tripwire and attempt.request:
                 self.identify(attempt)
                 await self.tripwire.check_name(attempt.request.host)
+            if self.questions and not (tunnel or attempt.flaw) and (subject := self.to_ask(attempt)):
+                self.connections.assign(attempt.caller, subject.sandbox.client)
+                await self.questions.hold(subject, attempt)
             client, request, verdict = self._judge_name(attempt)
             if attempt.flaw:
                 raise attempt.flaw
@@ -109,17 +117,27 @@ class Gate:
             verdict = judge_literal(self.policy.top, attempt.request, verdict, self.machine)
         raise _Denied(verdict)
 
+    def to_ask(self, attempt: Attempt) -> Subject | None:
+        """The question whose yes would overrule the attempt's refusal, if there is one."""
+        try:
+            self._judge_name(attempt)
+        except _Denied as denied:
+            return denied.subject
+        return None
+
     def _judge_name(self, attempt: Attempt) -> tuple[str, Request, Verdict]:
         """All that needs no look-up. For a bare address, that is everything."""
         client, request = self.identify(attempt), attempt.request
         if request is None:
             raise ValueError("the attempt has no destination")
-        scope = self.policy.scope(client)
-        verdict = judge_name(scope, request, time.time())
+        scope, now, subject = self.policy.scope(client), time.time(), None
+        verdict = judge_name(scope, request, now)
+        if self.questions and (subject := subject_of(attempt.sandbox_as(client), scope, request, verdict)):
+            verdict = self.questions.approvals.judge(subject, attempt, verdict, now)
         if not isinstance(request.host, str):
             verdict = judge_literal(scope, request, verdict, self.machine)
         if not verdict.passes:
-            raise _Denied(verdict)
+            raise _Denied(verdict, subject)
         return client, request, verdict
 
     async def _resolve(
@@ -212,7 +230,11 @@ class Gate:
             transfer.grant = grant
         except Exception as error:
             if isinstance(error, Refusal):
-                error.detail = "the policy changed, or the entry expired"
+                error.detail = (
+                    "the approval ended, or the policy changed"
+                    if isinstance(old.rule, ApprovedRule)
+                    else "the policy changed, or the entry expired"
+                )
             transfer.revoked = self.refuse(old.attempt, error, old.verdict)
             transfer.on_revoke(transfer.revoked)
 

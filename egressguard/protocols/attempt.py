@@ -55,6 +55,15 @@ class Caller:
 
     source: Source
     peer: str
+    # Its socket, under --ask, where a request that is held must notice that the client has left.
+    fd: int | None = None
+
+
+class Sandbox(NamedTuple):
+    """The callers that we cannot tell apart. They share their questions and approvals."""
+
+    client: str
+    source: Source
 
 
 def _new_id() -> str:
@@ -92,6 +101,9 @@ class Attempt:
     word_refusal: Callable[[str, dict[str, object]], Reply | None] | None = None
     # Set by the recorder: the latest decision record.
     record: dict[str, Any] | None = None
+
+    def sandbox_as(self, client: str) -> Sandbox:
+        return Sandbox(client, self.caller.source)
 
     def nested(self, *, decrypted: bool) -> "Attempt":
         """A request inside this tunnel. It has the tunnel's id, token and destination."""

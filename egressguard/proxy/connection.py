@@ -14,6 +14,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -77,6 +78,8 @@ class Connection:
 
     def start(self, sock: Socket, early: bytes = b"", original: Endpoint | None = None) -> None:
         """`early` has been read already. `original` is where a redirected connection was going."""
+        if self._context.gate.questions:
+            self._caller = replace(self._caller, fd=sock.fileno())
         client = self._client = self._context.stream(sock)
         client.unread(early)
         start(self._run(client, partial(self._serve, client, original)))

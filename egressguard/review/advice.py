@@ -10,14 +10,13 @@ from egressguard.policy.decision import Verdict
 from egressguard.policy.file.schema import NAME
 from egressguard.policy.hosts import Host, authority, read_host
 from egressguard.policy.model import Policy
+from egressguard.policy.ports import RAW_SERVICES
 from egressguard.policy.problems import BadValue
 from egressguard.policy.reasons import Reason
 from egressguard.policy.rules import WEB_PORTS, DenyRule, Rule
 from egressguard.review.concern import METADATA, concern
 from egressguard.review.replay import is_raw, known_client
 
-# What listens here speaks neither TLS nor HTTP first, so an entry without `protocol: tcp` would not help.
-RAW_SERVICES = {22: "SSH", 3306: "MySQL", 5432: "PostgreSQL", 6379: "Redis", 9418: "git", 27017: "MongoDB"}
 BARE_ADDRESS = "A bare address: nothing shows whose it is."
 SMUGGLED = "The name looks like encoded data, which a look-up alone would carry out."
 

@@ -39,12 +39,13 @@ class LivePage:
         self._rules: tuple[float, list[dict[str, str]]] = (0, [])
 
     def document(self) -> AdminResponse:
+        asks = self._guard.asking is not None
         headers = {
-            "Content-Security-Policy": f"{content_policy(live=True)}; frame-ancestors 'none'",
+            "Content-Security-Policy": f"{content_policy(live=True, asks=asks)}; frame-ancestors 'none'",
             "Referrer-Policy": "no-referrer",
             "Cross-Origin-Opener-Policy": "same-origin",
         }
-        return AdminResponse(live_page(), content_type="text/html; charset=utf-8", headers=headers)
+        return AdminResponse(live_page(asks), content_type="text/html; charset=utf-8", headers=headers)
 
     async def data(self) -> AdminResponse:
         loop = asyncio.get_running_loop()

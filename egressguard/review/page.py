@@ -13,29 +13,33 @@ def _asset(name: str) -> str:
     return (files("egressguard.review") / "assets" / name).read_text("utf-8")
 
 
-def _source(name: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(_asset(name).encode()).digest()).decode()}'"
+def _script(asks: bool) -> str:
+    return _asset("page.js") + (_asset("questions.js") if asks else "")
 
 
-def content_policy(live: bool) -> str:
+def _source(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+def content_policy(live: bool, asks: bool) -> str:
     """Only our own script and style run, and with Trusted Types no string can become markup."""
     return (
-        f"default-src 'none'; script-src {_source('page.js')}; style-src {_source('page.css')}; "
+        f"default-src 'none'; script-src {_source(_script(asks))}; style-src {_source(_asset('page.css'))}; "
         f"img-src data:; connect-src '{'self' if live else 'none'}'; base-uri 'none'; form-action 'none'; "
         "require-trusted-types-for 'script'; trusted-types 'none'"
     )
 
 
-def _page(data: dict[str, Any] | None) -> bytes:
-    page = _asset("page.html").replace("@POLICY@", content_policy(data is None))
-    page = page.replace("@STYLE@", _asset("page.css")).replace("@SCRIPT@", _asset("page.js"))
+def _page(data: dict[str, Any] | None, asks: bool) -> bytes:
+    page = _asset("page.html").replace("@POLICY@", content_policy(data is None, asks))
+    page = page.replace("@STYLE@", _asset("page.css")).replace("@SCRIPT@", _script(asks))
     # Last, so that no text from the log is searched for a placeholder. Without < it cannot end its element.
     return page.replace("@DATA@", json.dumps(data).replace("<", "\\u003c")).encode()
 
 
-def live_page() -> bytes:
-    return _page(None)
+def live_page(asks: bool) -> bytes:
+    return _page(None, asks)
 
 
 def standalone_page(data: dict[str, Any]) -> bytes:
-    return _page(data)
+    return _page(data, asks=False)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from egressguard.audit.record import Record
 from egressguard.review.concern import METADATA, alarming_class
+from egressguard.review.questions import list_questions, take_answer
 from egressguard.server.admin import AdminRequest, AdminResponse
 from egressguard.server.guard import Guard
 
@@ -33,6 +34,8 @@ class PageRoutes:
             self._kept = {}
             guard.gate.recorder.watchers.append(self._keep)
         guard.admin.routes.update({"/": self._answer, "/review.json": self._answer})
+        if guard.asking:
+            guard.admin.routes["/questions.json"] = guard.admin.actions["/answer"] = self._answer
 
     @property
     def path(self) -> str:
@@ -46,6 +49,10 @@ class PageRoutes:
     async def _answer(self, request: AdminRequest) -> AdminResponse:
         if not hmac.compare_digest(request.query.get("token", "").encode(), self._token.encode()):
             return _NO_TOKEN
+        if (asking := self._guard.asking) and request.path == "/questions.json":
+            return list_questions(asking)
+        if asking and request.path == "/answer":
+            return take_answer(asking, request)
         if not self._page:
             from egressguard.review.live import LivePage
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from egressguard.authoring.editing.spelling import value_text
-from egressguard.review.advice import RAW_SERVICES
+from egressguard.policy.ports import RAW_SERVICES
 from egressguard.review.display import counted, moment, safe, shortened, target
 from egressguard.review.learning import Caution, Lessons, Proposal
 from egressguard.review.replay import is_raw

@@ -1,4 +1,4 @@
-"""The admin address: a small read-only HTTP server. No route changes anything."""
+"""The admin address: a small HTTP server. It is read-only, but for the page's answers under --ask."""
 
 import asyncio
 import logging
@@ -46,6 +46,8 @@ async def _alive(_request: AdminRequest) -> AdminResponse:
 class AdminServer:
     def __init__(self) -> None:
         self.routes: dict[str, Route] = {"/livez": _alive}
+        # These take POST and nothing else, so that no link or image can set them off.
+        self.actions: dict[str, Route] = {}
         self._waiting: dict[asyncio.StreamWriter, None] = {}
 
     async def serve(self, listener: socket.socket) -> None:
@@ -97,13 +99,17 @@ class AdminServer:
 
     async def _route(self, request: h11.Request) -> AdminResponse:
         path, _, query = request.target.decode("latin-1").partition("?")
-        if request.method not in (b"GET", b"HEAD"):
+        route = self.actions.get(path) or self.routes.get(path)
+        if path in self.actions:
+            if request.method != b"POST":
+                return AdminResponse(b"This takes only POST.\n", 405, headers={"Allow": "POST"})
+        elif request.method not in (b"GET", b"HEAD"):
             return AdminResponse(b"This address is read-only.\n", 405, headers={"Allow": "GET, HEAD"})
-        if path not in self.routes:
+        if not route:
             return AdminResponse(b"Not found. Try /metrics or /healthz.\n", 404)
         headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
         try:
-            return await self.routes[path](AdminRequest(path, dict(parse_qsl(query)), headers))
+            return await route(AdminRequest(path, dict(parse_qsl(query)), headers))
         except Exception:
             logger.exception("the admin route %s failed", path)
             return AdminResponse(b"Internal error.\n", 500)

@@ -28,6 +28,8 @@ from egressguard.policy.problems import PolicyError
 from egressguard.proxy.context import Context
 from egressguard.proxy.decryption import Decryption
 from egressguard.server.admin import AdminRequest, AdminResponse, AdminServer
+from egressguard.server.ask_socket import AskSocket
+from egressguard.server.asking import Asking, Warnings
 from egressguard.server.reload import PolicyFile
 
 logger = logging.getLogger(__name__)
@@ -45,7 +47,7 @@ _FREED_AT_ONCE = 2000
 class Guard:
     """Must be made inside the running loop. Raises PolicyError or StartError."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, warnings: Warnings = lambda *_: []) -> None:
         self.settings = settings
         decryption = Decryption(settings)
         self.policy_file = PolicyFile(settings, decryption.prepare)
@@ -67,6 +69,9 @@ class Guard:
         self.context = Context(self.gate, decryption)
         self.admin = AdminServer()
         self.admin.routes.update({"/metrics": self._scrape, "/healthz": self._health})
+        questions = self.gate.questions
+        self.asking = Asking(self.gate, questions, self.policy_file, warnings) if questions else None
+        self._ask_socket = AskSocket(self.asking, settings.state, settings.run) if self.asking else None
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self, listeners: Iterable[Endpoint]) -> None:
@@ -83,6 +88,8 @@ class Guard:
         ]
         if self._admin_socket:
             jobs.append(self.admin.serve(self._admin_socket))
+        if self._ask_socket:
+            jobs += [self._ask_socket.serve(), _repeat(self._follow_questions, _TICK_SECONDS / 2)]
         self._tasks = [asyncio.create_task(job) for job in jobs]
 
     def listening_on(self, listeners: Iterable[Endpoint]) -> None:
@@ -94,6 +101,9 @@ class Guard:
     def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
+        if self.asking and self._ask_socket:
+            self.asking.stop()
+            self._ask_socket.close()
         for transfer in list(self.gate.transfers):
             self.gate.close(transfer)
         self.context.poller.close()
@@ -131,6 +141,8 @@ class Guard:
             return
         retired = [*self.gate.policy.top.groups.values(), *self.gate.policy.top.deny]
         self._adopt(outcome)
+        if self.asking:
+            self.asking.reconsider()
         logger.info("reloaded the policy: %s", describe(outcome))
         await self._recheck(list(self.gate.transfers))
         while retired:
@@ -139,9 +151,15 @@ class Guard:
 
     async def _follow_expiries(self) -> None:
         """Looks at each transfer's own entry, so that it does not matter how the clock got here."""
-        if self.gate.policy.expiries:
+        if self.gate.policy.expiries or self.asking:
             now = time.time()
             await self._recheck([each for each in self.gate.transfers if each.grant.expires <= now])
+
+    async def _follow_questions(self) -> None:
+        if questions := self.gate.questions:
+            questions.release_departed()
+            if self.draining:
+                questions.release_where(lambda *_: True)
 
     async def _follow_machine(self) -> None:
         self.log.probe()

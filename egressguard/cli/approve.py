@@ -1,0 +1,93 @@
+"""`egressguard approve`: say yes to a held request."""
+
+from pathlib import Path
+
+import click
+
+from egressguard.cli.answering import (
+    HOUR,
+    Target,
+    answer,
+    client_option,
+    run_option,
+    state_option,
+    target_argument,
+)
+from egressguard.cli.options import Read, fail
+from egressguard.config.ask_sockets import Message
+from egressguard.policy.problems import BadValue
+from egressguard.policy.rules import WEB_PORTS
+from egressguard.policy.text import quoted
+from egressguard.policy.units import read_duration
+
+
+def _read_lifetime(text: str) -> float:
+    if not 1 <= (seconds := read_duration(text)) <= 3650 * 86400:
+        raise BadValue(f"{quoted(text)} is not between 1s and 3650d", "To allow it for good, use --always")
+    return seconds
+
+
+@click.command()
+@target_argument
+@click.option("--for", "lifetime", type=Read("DURATION", _read_lifetime), help="How long.  [default: 1h]")
+@click.option("--once", is_flag=True, help="Release only the requests that are waiting.")
+@click.option("--always", is_flag=True, help="Also add the host to the guard's policy, as `allow` does.")
+@click.option(
+    "--protocol",
+    type=click.Choice(["http", "tcp"], case_sensitive=False),
+    help="With tcp, any protocol passes on the port.  [default: as the question says]",
+)
+@client_option
+@run_option
+@click.option(
+    "--policy",
+    type=click.Path(path_type=Path),
+    help="The file that --always edits.  [default: the guard's own]",
+)
+@state_option
+def command(
+    target: Target,
+    lifetime: float | None,
+    once: bool,
+    always: bool,
+    protocol: str | None,
+    client: str | None,
+    run: str | None,
+    policy: Path | None,
+    state: Path,
+) -> None:
+    """Let a held request through, for the sandbox that asked.
+
+    Without a port, every open question about the host is answered. With none open, this replaces a
+    rejection or a time-out of the last ten minutes.
+    """
+    if always and (once or lifetime):
+        fail("--always has no end, so it cannot go with --once or --for.")
+    if protocol == "tcp" and not target.port:
+        fail("--protocol tcp needs a port, as in git.example.com:22.")
+    request = {"do": "approve", "seconds": lifetime or HOUR, "once": once, "protocol": protocol}
+    answered = answer(state, target, request | {"client": client, "run": run})
+    if always:
+        allow_for_good(answered, policy, exact_port=target.port is not None)
+
+
+def allow_for_good(answered: list[Message], policy: Path | None = None, *, exact_port: bool = True) -> None:
+    """The guard never writes the policy, so this process does. It exits if it cannot."""
+    from egressguard.cli import allow
+
+    edits = []
+    for each in answered:
+        whole_host = not exact_port and each["port"] in WEB_PORTS and each["protocol"] != "tcp"
+        target = each["host"] if whole_host else f"{each['host']}:{each['port']}"
+        flags = {
+            "policy": policy or each["policy_file"],
+            "client": each["client"],
+            "protocol": each["protocol"],
+        }
+        edits.append((*(f"--{name}={value}" for name, value in flags.items()), "--", target))
+    for arguments in dict.fromkeys(edits):
+        try:
+            allow.command.main(arguments, standalone_mode=False)
+        except SystemExit:
+            click.echo("egressguard: the approval still holds for its hour.", err=True)
+            raise

@@ -1,0 +1,42 @@
+"""--ask-command: the user's own program answers a question."""
+
+import asyncio
+import logging
+import os
+import signal
+import subprocess
+from contextlib import suppress
+
+from egressguard.config.ask_sockets import Message, encode
+from egressguard.gate.questions import Question
+from egressguard.net.tasks import start
+
+logger = logging.getLogger(__name__)
+
+# The command may have answered by running `egressguard approve --always`, which then has to finish.
+_SECONDS_TO_FINISH = 5
+
+
+async def run_ask_command(command: str, facts: Message, question: Question) -> bool | None:
+    """Yes, no, or None if it gave neither. It is ended once the question is closed."""
+    try:
+        # Nothing that the sandbox chose is in the command line. Standard output may be the decision log.
+        process = await asyncio.create_subprocess_shell(
+            command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+        )
+    except OSError as error:
+        logger.warning("--ask-command cannot be run: %s", error.strerror)
+        return None
+    ended, closed = start(process.communicate(encode(facts))), start(question.closed.wait())
+    try:
+        await asyncio.wait([ended, closed], return_when=asyncio.FIRST_COMPLETED)
+        if question.answer and question.answer.yes:
+            await asyncio.wait([ended], timeout=_SECONDS_TO_FINISH)
+    finally:
+        closed.cancel()
+        if process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode in (126, 127):
+        logger.warning("--ask-command was not found, or cannot be run. The question stays open.")
+    return {0: True, 1: False}.get(-1 if process.returncode is None else process.returncode)
