@@ -36,7 +36,7 @@ class Tunnel(Link):
     def __init__(self, relay: Relay, client: socket.socket, host: str, port: int) -> None:
         super().__init__(relay, client)
         target = joined(host, port)
-        self._request = f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{relay.login}\r\n".encode()
+        self._request = f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{relay.login()}\r\n".encode()
         self._port = port
         self._answer = self._held = b""
         self._answered = False
@@ -133,7 +133,7 @@ class _GuardRequest(Link):
         except OSError:
             self.reset()
         else:
-            self.server.owed = first.replace(b"\r\n", f"\r\n{self._relay.login}".encode(), 1)
+            self.server.owed = first.replace(b"\r\n", f"\r\n{self._relay.login()}".encode(), 1)
             self.copy()
 
 

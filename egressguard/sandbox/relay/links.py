@@ -7,10 +7,11 @@ import os
 import socket
 import struct
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from egressguard.sandbox.relay.loop import READ, WRITE, End, Loop
-from egressguard.sandbox.relay.proxy import escaped, explain
+from egressguard.sandbox.relay.proxy import escaped, explain, joined
 
 PIECE = 256 * 1024
 # A guard that restarts within this many seconds fails no new connection.
@@ -21,25 +22,29 @@ _MOST_HALF_CLOSED, _HALF_CLOSED_SECONDS = 64, 10.0
 
 
 class Relay(Loop):
-    """`guard` is a Unix socket's path, or a vsock port of the host."""
+    """`guard` is a Unix socket's path, a vsock port of the host, or an IP address and a port."""
 
-    def __init__(self, guard: str | int) -> None:
+    def __init__(self, guard: str | int | tuple[str, int]) -> None:
         super().__init__()
-        self.address: str | tuple[int, int]
+        self.address: str | tuple[int | str, int]
         if isinstance(guard, int):
             self.family, self.address = socket.AF_VSOCK, (socket.VMADDR_CID_HOST, guard)
+            self.name = f"vsock port {guard}"
+        elif isinstance(guard, tuple):
+            self.family, self.address = socket.AF_INET6 if ":" in guard[0] else socket.AF_INET, guard
+            self.name = joined(*guard)
         else:
-            self.family, self.address = socket.AF_UNIX, guard
-        self.name = f"vsock port {guard}" if isinstance(guard, int) else guard
-        # A header line with the sandbox's token, for the requests that the relay writes itself.
-        self.login = ""
+            self.family, self.address, self.name = socket.AF_UNIX, guard, guard
+        # Gives a header line with the sandbox's token, or nothing.
+        self.login: Callable[[], str] = lambda: ""
+        self.link_type = Link
         self.passes_half_close = not isinstance(guard, int)
         # When each last carried bytes, the longest silent first.
         self.half_closed: dict[Link, float] = {}
 
     def pass_on(self, client: socket.socket) -> None:
         """For a client that speaks to the proxy itself."""
-        Link(self, client).dial()
+        self.link_type(self, client).dial()
 
     def note_half_closed(self, link: Link) -> None:
         if self._expire not in self.later:
@@ -151,6 +156,8 @@ class Link(Pipe):
     def dial(self) -> None:
         try:
             self.server = End(socket.socket(self._relay.family))
+            if self._relay.family in (socket.AF_INET, socket.AF_INET6):
+                self.server.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self.server.sock.connect(self._relay.address)
         except OSError as error:
             self._dialled(error)

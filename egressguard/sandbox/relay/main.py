@@ -12,11 +12,12 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from ipaddress import IPv4Network
+from ipaddress import IPv4Network, ip_address
 
 from egressguard.sandbox.export import export
 from egressguard.sandbox.relay.capture import FALLBACK_NOTICE, capture
 from egressguard.sandbox.relay.links import PIECE, Relay
+from egressguard.sandbox.relay.login import LoginLink, TokenFile
 from egressguard.sandbox.relay.loop import listen_on
 from egressguard.sandbox.relay.names import DEFAULT_RANGE, StandIns, name_servers, read_range
 from egressguard.sandbox.relay.proxy import (
@@ -32,7 +33,7 @@ from egressguard.sandbox.relay.proxy import (
 )
 from egressguard.sandbox.relay.redirect import redirect
 
-_DESCRIPTION = "Pass a loopback port to the guard's Unix socket or vsock port, or pass ssh through the proxy."
+_DESCRIPTION = "Pass a loopback port to the guard, or pass ssh through the proxy."
 _SO_NETNS_COOKIE = 71
 _CAPABILITY_VERSION = 0x20080522
 
@@ -103,8 +104,9 @@ def _start_capture(relay: Relay, port: int, options: argparse.Namespace) -> None
         ) from None
     if not nftables:
         _say(FALLBACK_NOTICE)
-    if any(map(os.environ.get, PROXY_VARIABLES)):
-        relay.login = Proxy().login
+    if not options.token_file and any(map(os.environ.get, PROXY_VARIABLES)):
+        proxy = Proxy()
+        relay.login = lambda: proxy.login
     capture(relay, port, stand_ins, servers, nftables)
 
 
@@ -144,7 +146,9 @@ def _end_with(parent: int) -> None:
 
 
 def _serve(listen: tuple[str, int], options: argparse.Namespace) -> None:
-    relay = Relay(options.socket if options.vsock is None else options.vsock)
+    relay = Relay((options.guard or options.socket) if options.vsock is None else options.vsock)
+    if options.token_file is not None:
+        relay.login, relay.link_type = TokenFile(options.token_file).login, LoginLink
     if options.capture:
         _start_capture(relay, listen[1], options)
     else:
@@ -168,6 +172,15 @@ def _vsock_port(text: str) -> int:
     return int(text)
 
 
+def _address_and_port(text: str) -> tuple[str, int]:
+    """No name: a sandbox has no resolver, and a look-up would hold up every other connection."""
+    host, port = host_and_port(text)
+    try:
+        return str(ip_address(host)), port
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"'{escaped(host)}' is not an IP address") from None
+
+
 def _range(text: str) -> IPv4Network:
     try:
         return read_range(text)
@@ -186,10 +199,12 @@ def _read_options(arguments: list[str], name: str | None) -> argparse.Namespace:
     add = parser.add_mutually_exclusive_group().add_argument
     add("--socket", metavar="PATH", default=DEFAULT_SOCKET, help="the guard's socket (%(default)s)")
     add("--vsock", metavar="PORT", type=_vsock_port, help="a vsock port of this microVM's host")
+    add("--guard", metavar="IP:PORT", type=_address_and_port, help="the guard's TCP port")
     add("--stdio", metavar="HOST:PORT", type=host_and_port, help="be ssh's ProxyCommand, through HTTPS_PROXY")
     add("--export", metavar="FILE", help="write this command as one file, for Python 3.9 or later")
     add = parser.add_argument
     add("--listen", metavar="HOST:PORT", type=host_and_port, help=f"({DEFAULT_LISTEN})")
+    add("--token-file", metavar="FILE", help="send the token in this file, read again for each connection")
     add("--capture", action="store_true", help="also carry programs that use no proxy; needs NET_ADMIN")
     add("--capture-range", metavar="RANGE", type=_range, help=f"the stand-in addresses ({DEFAULT_RANGE})")
     add("--capture-state", metavar="FILE", help="keep the stand-in addresses here, for a relay that restarts")
@@ -198,8 +213,9 @@ def _read_options(arguments: list[str], name: str | None) -> argparse.Namespace:
     options.command = arguments[split + 1 :]
     if "--" in arguments and not options.command:
         parser.error("name a command after --")
-    if (options.stdio or options.export) and (options.listen or options.capture or options.command):
-        parser.error("--listen, --capture and a command go with --socket or --vsock")
+    serving = options.listen or options.token_file or options.capture or options.command
+    if (options.stdio or options.export) and serving:
+        parser.error("--listen, --token-file, --capture and a command go with --socket, --vsock or --guard")
     if (options.capture_range or options.capture_state) and not options.capture:
         parser.error("--capture-range and --capture-state go with --capture")
     if options.capture and options.listen and options.listen[0] != "127.0.0.1":

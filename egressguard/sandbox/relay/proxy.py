@@ -41,6 +41,10 @@ def joined(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def login_header(name_and_password: bytes) -> str:
+    return f"Proxy-Authorization: Basic {base64.b64encode(name_and_password).decode()}\r\n"
+
+
 def _is_captured() -> bool:
     """Whether a capturing relay has the usual port, which its resolver then has too."""
     with suppress(OSError), open("/proc/net/udp") as table:
@@ -65,8 +69,7 @@ class Proxy:
             raise ValueError(f"{name} is not a URL like http://{DEFAULT_LISTEN}")
         self.login = ""
         if url.username or url.password:
-            pair = unquote_to_bytes(os.fsencode(f"{url.username}:{url.password or ''}"))
-            self.login = f"Proxy-Authorization: Basic {base64.b64encode(pair).decode()}\r\n"
+            self.login = login_header(unquote_to_bytes(os.fsencode(f"{url.username}:{url.password or ''}")))
 
     def __str__(self) -> str:
         return joined(*self.address)
