@@ -236,6 +236,12 @@ def test_a_blocked_canary_turns_its_own_routes_to_warnings(verify):
     assert network.DNS in report.says("DNS", "warn")
 
 
+def test_a_default_route_leads_to_no_loopback_address(verify):
+    quick = "from egressguard.sandbox.verify import canary; canary._SECONDS = 0.05"
+    report = verify("--canary", f"{network.PUBLIC_DECOY}:80", ip=FILTERED, inside=quick, dns="127.0.0.1")
+    assert report.failed == set()
+
+
 def test_resolvers_that_need_no_route_fail(verify, unix_server):
     bind = "a, b = (socket.socket(type=socket.SOCK_DGRAM) for _ in 'ab')"
     bind += "; a.bind(('127.0.0.53', 53)); b.bind(('127.0.0.11', 41000))"

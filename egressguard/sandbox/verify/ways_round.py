@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from ipaddress import IPv4Address, IPv6Address
 
 from egressguard.sandbox.relay.proxy import joined
 from egressguard.sandbox.verify import network, system
@@ -50,8 +51,9 @@ def check_ways_round(
         yield Finding("vsock", WARN, evidence, mend)
 
 
-def _is_routed(address: object, routes: list[Route]) -> bool:
-    return address is not None and any(address in route.network for route in routes)
+def _is_routed(address: IPv4Address | IPv6Address | None, routes: list[Route]) -> bool:
+    """A default route covers loopback addresses too, but their packets never take it."""
+    return bool(address and not address.is_loopback and any(address in route.network for route in routes))
 
 
 def _routes(version: int, routes: list[Route], proofs: list[Canary]) -> Finding:
