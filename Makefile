@@ -4,7 +4,7 @@ PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
 # Folders of tests with targets of their own, so that `make test` stays under five minutes.
 SLOW := abuse clients sandbox agents
 
-.PHONY: install run test $(addprefix test-,$(SLOW)) test-docker test-vm lint format bench soak fuzz clean
+.PHONY: install run test $(addprefix test-,$(SLOW)) test-docker test-cluster test-vm lint format bench soak fuzz clean
 
 install: $(READY)
 
@@ -25,6 +25,10 @@ $(addprefix test-,$(SLOW)): test-%: $(READY)
 test-docker: $(READY)
 	tests/docker/prepare
 	$(BIN)/pytest -m docker tests/docker $(ARGS)
+
+test-cluster: $(READY)
+	tests/cluster/prepare
+	$(BIN)/pytest -m docker tests/cluster $(ARGS)
 
 test-vm: $(READY)
 	tests/vm/run $(ARGS)

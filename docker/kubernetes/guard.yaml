@@ -31,6 +31,8 @@ spec:
       containers:
         - name: guard
           image: egressguard
+          # Left out, it is chosen once, by the first tag applied, and `latest` would make it Always for good.
+          imagePullPolicy: IfNotPresent
           args:
             - serve
             - --policy=/etc/egressguard/policy.yaml
@@ -79,14 +81,32 @@ spec:
 apiVersion: v1
 kind: Service
 metadata:
-  # Pods get its address in GUARD_SERVICE_HOST, so they need no DNS.
   name: guard
+  labels: {app.kubernetes.io/name: egressguard}
 spec:
   selector: {app.kubernetes.io/name: egressguard}
-  # Upload limits and the list behind `why` belong to one replica, so a pod keeps to one.
+  # The list behind `why` belongs to one replica, as do limits without a store. So a pod keeps to one.
   sessionAffinity: ClientIP
   ports:
     - {name: proxy, port: 3128, targetPort: proxy}
+---
+# Headless, so that its name gives every replica: each has counters of its own.
+apiVersion: v1
+kind: Service
+metadata:
+  name: guard-metrics
+  labels: {app.kubernetes.io/name: egressguard}
+  annotations:
+    prometheus.io/scrape: "true"
+    prometheus.io/port: "9750"
+    prometheus.io/path: /metrics
+spec:
+  clusterIP: None
+  # A guard that cannot write its log is not ready, and that is when its metrics matter.
+  publishNotReadyAddresses: true
+  selector: {app.kubernetes.io/name: egressguard}
+  ports:
+    - {name: metrics, port: 9750, targetPort: admin}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

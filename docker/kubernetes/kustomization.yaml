@@ -22,4 +22,5 @@ images:
   # Where you pushed the image built from docker/Dockerfile.
   - name: egressguard
     newName: registry.example.com/egressguard
-    newTag: latest
+    # Give each build a tag of its own: a node keeps the image that it has for a tag.
+    newTag: 0.1.0

@@ -8,6 +8,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from egressguard.policy import addresses
 from egressguard.sandbox.variables import client_variables
 from tests.lab import wire
 from tests.lab.guard import BIN, ROOT, Guard
@@ -23,23 +24,28 @@ def documents(*names):
 
 (KUSTOMIZATION,) = documents("kustomization.yaml")
 RESOURCES = documents(*KUSTOMIZATION["resources"])
+(AGENTS_KUSTOMIZATION,) = documents("agents/kustomization.yaml")
+AGENTS_RESOURCES = documents(*(f"agents/{name}" for name in AGENTS_KUSTOMIZATION["resources"]))
 (AGENT_POD,) = documents("agent.yaml")
 
 
-def all_of(kind):
-    return [resource for resource in RESOURCES if resource["kind"] == kind]
+def all_of(kind, resources=RESOURCES):
+    return [resource for resource in resources if resource["kind"] == kind]
 
 
 (DEPLOYMENT,) = all_of("Deployment")
-(SERVICE,) = all_of("Service")
+SERVICE, METRICS_SERVICE = all_of("Service")
 POD = DEPLOYMENT["spec"]["template"]
 (CONTAINER,) = POD["spec"]["containers"]
 
-HOME = KUSTOMIZATION["namespace"]
+HOME, AGENTS = KUSTOMIZATION["namespace"], AGENTS_KUSTOMIZATION["namespace"]
+NAMESPACES = {HOME: RESOURCES, AGENTS: AGENTS_RESOURCES}
+METADATA = addresses._RANGES[addresses.AddressClass.METADATA].split()
 # A pod is its namespace and labels. Anything outside the cluster is an address.
 PLACES = {
-    "agent": (HOME, AGENT_POD["metadata"].get("labels", {})),
-    "labelled agent": (HOME, {"app.kubernetes.io/name": "worker"}),
+    "agent": (AGENT_POD["metadata"]["namespace"], AGENT_POD["metadata"].get("labels", {})),
+    "agent labelled as a guard": (AGENTS, POD["metadata"]["labels"]),
+    "agent beside the guard": (HOME, {"app.kubernetes.io/name": "worker"}),
     "guard": (HOME, POD["metadata"]["labels"]),
     "guard's double": ("default", POD["metadata"]["labels"]),
     "cluster dns": ("kube-system", {"k8s-app": "kube-dns"}),
@@ -47,9 +53,9 @@ PLACES = {
     "internet": "203.0.113.7",
     "internet v6": "2001:db8::7",
     "api server": "10.96.0.1",
-    "metadata": "169.254.169.254",
-    "metadata v6": "fd00:ec2::254",
+    **{address: address for address in METADATA},
 }
+AGENT_PLACES = [place for place in PLACES if place.startswith("agent")]
 PORTS = list(product(("TCP", "UDP", "SCTP"), (22, 53, 80, 443, 3128, 9750)))
 
 
@@ -58,28 +64,32 @@ def selects(selector, labels):
     return selector.get("matchLabels", {}).items() <= labels.items()
 
 
-def is_peer(peer, place):
+def namespace_labels(name):
+    declared = all_of("Namespace", NAMESPACES.get(name, []))
+    return {"kubernetes.io/metadata.name": name} | (declared[0]["metadata"]["labels"] if declared else {})
+
+
+def is_peer(peer, place, own_namespace):
     if isinstance(place, str) or "ipBlock" in peer:
         if not (isinstance(place, str) and (block := peer.get("ipBlock"))):
             return False
         inside = [ip_address(place) in ip_network(each) for each in (block["cidr"], *block.get("except", []))]
         return inside[0] and not any(inside[1:])
     namespace, labels = place
-    spaces = peer.get("namespaceSelector", {"matchLabels": {"kubernetes.io/metadata.name": HOME}})
-    in_namespace = selects(spaces, {"kubernetes.io/metadata.name": namespace})
-    return in_namespace and selects(peer.get("podSelector", {}), labels)
+    spaces = peer.get("namespaceSelector", {"matchLabels": {"kubernetes.io/metadata.name": own_namespace}})
+    return selects(spaces, namespace_labels(namespace)) and selects(peer.get("podSelector", {}), labels)
 
 
 def lets(place, direction, other, protocol, port):
     """As the API defines it: a pod that no policy selects is open, rules add up, an empty list is all."""
-    if isinstance(place, str) or place[0] != HOME:
+    if isinstance(place, str) or place[0] not in NAMESPACES:
         return True
-    specs = [policy["spec"] for policy in all_of("NetworkPolicy")]
+    specs = [policy["spec"] for policy in all_of("NetworkPolicy", NAMESPACES[place[0]])]
     specs = [s for s in specs if direction in s["policyTypes"] and selects(s["podSelector"], place[1])]
     for rule in (rule for spec in specs for rule in spec.get(direction.lower(), [])):
         peers, ports = rule.get("to" if direction == "Egress" else "from"), rule.get("ports")
         assert all(set(each) == {"protocol", "port"} for each in ports or []), "teach this test port ranges"
-        if (not peers or any(is_peer(peer, other) for peer in peers)) and (
+        if (not peers or any(is_peer(peer, other, place[0]) for peer in peers)) and (
             not ports or {"protocol": protocol, "port": port} in ports
         ):
             return True
@@ -92,7 +102,9 @@ def open_ports(source, target):
 
 
 @pytest.mark.parametrize(
-    "resource", [*RESOURCES, AGENT_POD], ids=lambda each: f"{each['kind']}/{each['metadata']['name']}"
+    "resource",
+    [*RESOURCES, *AGENTS_RESOURCES, AGENT_POD],
+    ids=lambda each: f"{each['kind']}/{each['metadata']['name']}",
 )
 def test_each_resource_fits_its_schema(resource):
     kubernetes_validate.validate(resource, VERSION, strict=True)
@@ -116,16 +128,15 @@ def test_the_decryption_patch_fits_the_deployment_and_puts_the_key_in_the_state_
     )
 
 
-@pytest.mark.parametrize("agent", ["agent", "labelled agent"])
+@pytest.mark.parametrize("agent", AGENT_PLACES)
 def test_an_agent_has_the_proxy_port_and_nothing_else(agent):
     assert {(to, *port) for to in PLACES for port in open_ports(agent, to)} == {("guard", "TCP", 3128)}
     assert not any(open_ports(source, agent) for source in PLACES)
 
 
-def test_the_guard_serves_its_own_namespace_and_shows_its_metrics_to_monitoring():
+def test_the_guard_serves_the_agents_and_shows_its_metrics_to_monitoring():
     assert {(source, *port) for source in PLACES for port in open_ports(source, "guard")} == {
-        ("agent", "TCP", 3128),
-        ("labelled agent", "TCP", 3128),
+        *((agent, "TCP", 3128) for agent in AGENT_PLACES),
         ("guard", "TCP", 3128),
         ("prometheus", "TCP", 9750),
     }
@@ -133,24 +144,27 @@ def test_the_guard_serves_its_own_namespace_and_shows_its_metrics_to_monitoring(
 
 def test_the_guard_reaches_the_internet_and_dns_but_not_the_metadata_service():
     assert open_ports("guard", "internet") == open_ports("guard", "internet v6") == set(PORTS)
-    for place in ("cluster dns", "metadata", "metadata v6"):
+    for place in ("cluster dns", *METADATA):
         assert open_ports("guard", place) == {("UDP", 53), ("TCP", 53)}
 
 
 def test_the_service_and_the_budget_find_the_replicas():
     assert DEPLOYMENT["spec"]["replicas"] > 1
-    assert selects({"matchLabels": SERVICE["spec"]["selector"]}, POD["metadata"]["labels"])
+    for service in (SERVICE, METRICS_SERVICE):
+        assert selects({"matchLabels": service["spec"]["selector"]}, POD["metadata"]["labels"])
     assert selects(all_of("PodDisruptionBudget")[0]["spec"]["selector"], POD["metadata"]["labels"])
     assert CONTAINER["image"] == KUSTOMIZATION["images"][0]["name"]
 
 
 def test_the_agent_s_variables_are_the_table_of_env():
-    variable = f"$({SERVICE['metadata']['name'].upper()}_SERVICE_HOST)"
-    given = {
-        e["name"]: e["value"].replace(variable, "10.96.0.9")
-        for e in AGENT_POD["spec"]["containers"][0]["env"]
-    }
-    assert given == client_variables(f"http://10.96.0.9:{SERVICE['spec']['ports'][0]['port']}")
+    given = {each["name"]: each["value"] for each in AGENT_POD["spec"]["containers"][0]["env"]}
+    assert given == client_variables("http://127.0.0.1:3128", ssh_relay="/run/egressguard/bin/relay --stdio")
+
+
+def test_the_relay_runs_the_guard_s_image_under_a_fixed_tag():
+    (image,) = KUSTOMIZATION["images"]
+    assert image["newTag"] != "latest"
+    assert AGENT_POD["spec"]["initContainers"][0]["image"] == f"{image['newName']}:{image['newTag']}"
 
 
 def test_the_pod_s_command_serves_its_config_map_and_answers_its_probes(lab, tmp_path):
