@@ -64,6 +64,8 @@ class Sandbox(NamedTuple):
 
     client: str
     source: Source
+    # From its signed token.
+    name: str | None = None
 
 
 def _new_id() -> str:
@@ -99,11 +101,13 @@ class Attempt:
     flaw: Refusal | None = None
     # Words a refusal for the client of git, GraphQL, MCP or a model API, given its message and JSON fields.
     word_refusal: Callable[[str, dict[str, object]], Reply | None] | None = None
+    # Set by the gate: the sandbox that a verified token names.
+    sandbox: str | None = None
     # Set by the recorder: the latest decision record.
     record: dict[str, Any] | None = None
 
     def sandbox_as(self, client: str) -> Sandbox:
-        return Sandbox(client, self.caller.source)
+        return Sandbox(client, self.caller.source, self.sandbox)
 
     def nested(self, *, decrypted: bool) -> "Attempt":
         """A request inside this tunnel. It has the tunnel's id, token and destination."""
