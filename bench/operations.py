@@ -9,6 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from random import Random
 from string import ascii_letters, digits
 
@@ -16,10 +17,14 @@ from bench.proxies import route_of, running_guard
 from bench.results import Row, Target
 from bench.stage import DECRYPTED_HOST, TLS, CannotRun, Stage, open_stage
 from tests.lab import wire
+from tests.lab.origin import Origin
+from tests.lab.servers import TcpServer
 
 MEGABYTE = 1_000_000
 SECRETS = 20
-_DECRYPTED = f"allow: [{{host: {DECRYPTED_HOST}, methods: [GET, POST]}}]\n"
+# The native origin takes only its own pattern as a body, so the lab's origin takes the JSON, here.
+_MODEL_PORT = 7443
+_DECRYPTED = f"allow: [{{host: {DECRYPTED_HOST}, ports: [{TLS}, {_MODEL_PORT}], methods: [GET, POST]}}]\n"
 
 
 def conversation() -> bytes:
@@ -38,17 +43,23 @@ def conversation() -> bytes:
 
 def model_request(stage: Stage, rounds: int = 5) -> Iterator[Row]:
     row = Row("model-request", "Time added to a 1 MB model request", "ms", [Target("model_api", "under", 20)])
-    body, judged = conversation(), f"allow: [{{host: {DECRYPTED_HOST}, model_api: {{}}}}]\n"
+    body, judged = (
+        conversation(),
+        f"allow: [{{host: {DECRYPTED_HOST}, ports: [{_MODEL_PORT}], model_api: {{}}}}]\n",
+    )
 
     def milliseconds(sock: object) -> float:
         start = time.perf_counter()
-        reply = wire.ask(sock, "POST", "/upload", DECRYPTED_HOST, {"Content-Type": "application/json"}, body)
+        reply = wire.ask(
+            sock, "POST", "/v1/messages", DECRYPTED_HOST, {"Content-Type": "application/json"}, body
+        )
         if reply.status != 200:
             raise CannotRun(f"the model request got {reply.status} {reply.phrase}")
         return (time.perf_counter() - start) * 1e3
 
-    with running_guard(stage, _DECRYPTED) as plain, running_guard(stage, judged) as reading:
-        before, after = (guard.tls(f"{DECRYPTED_HOST}:{TLS}") for guard in (plain, reading))
+    origin = closing(TcpServer(Origin(stage.pki, [], b"{}").serve_https, port=_MODEL_PORT))
+    with origin, running_guard(stage, _DECRYPTED) as plain, running_guard(stage, judged) as reading:
+        before, after = (guard.tls(f"{DECRYPTED_HOST}:{_MODEL_PORT}") for guard in (plain, reading))
         for _ in range(rounds):
             added = [milliseconds(after) - milliseconds(before) for _ in range(20)]
             row.series("model_api").add(statistics.median(added))

@@ -169,9 +169,7 @@ class Exchange:
     async def _receive(self, origin: Origin, request: RequestHead) -> tuple[ResponseHead, Body]:
         """The final response. Interim ones are passed on as they come."""
         for _ in range(_MOST_INTERIM_RESPONSES):
-            response, content = self._inspection.response(
-                request.method, *await origin.receive(request.method)
-            )
+            response, content = self._inspection.response(request, *await origin.receive(request.method))
             if response.status >= 200 or response.status == 101:
                 return response, content
             if request.version != "1.0":

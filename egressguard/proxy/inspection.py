@@ -141,7 +141,7 @@ class Inspection:
                 (b"Accept-Encoding", b"identity"),
             ]
 
-    def response(self, method: str, head: ResponseHead, body: Body) -> tuple[ResponseHead, Body]:
+    def response(self, request: RequestHead, head: ResponseHead, body: Body) -> tuple[ResponseHead, Body]:
         """Raises Refusal."""
         if not (self._masked or self._permits_tool):
             return head, body
@@ -152,7 +152,7 @@ class Inspection:
             return [(masker.mask(name), masker.mask(value)) for name, value in headers]
 
         shown = replace(head, headers=masked(head.headers), phrase=masker.mask(head.phrase))
-        if head.has_no_body(method) and head.status != 101:
+        if head.has_no_body(request.method) and head.status != 101:
             return shown, body
         try:
             decoder = _decoder(head)
@@ -165,7 +165,7 @@ class Inspection:
         size = body.size
         if decoder or self._permits_tool:
             shown = replace(shown, headers=_without(shown.headers, b"content-encoding"))
-            size = UNTIL_CLOSE if size == UNTIL_CLOSE else UNKNOWN_SIZE
+            size = UNTIL_CLOSE if size == UNTIL_CLOSE or request.version == "1.0" else UNKNOWN_SIZE
         return shown, FilteredBody(body, size, decoder or Decoder(), filters, masked)
 
     def close(self) -> None:

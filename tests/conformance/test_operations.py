@@ -203,6 +203,14 @@ def test_an_echoed_credential_is_masked(guard, lab, coding, compress):
     assert reply.headers["X-Echo"] == basic and KEY not in reply.phrase
 
 
+def test_a_decoded_response_is_not_chunked_for_an_old_client(guard, lab):
+    body = gzip.compress(KEY.encode())
+    lab.origin.routes["/old"] = lambda handler: handler.reply(body, headers={"Content-Encoding": "gzip"})
+    sock = guard.tls("keyed.test:443")
+    sock.sendall(b"GET /old HTTP/1.0\r\n\r\n")
+    assert wire.read_to_end(sock).endswith(b"\r\n\r\n" + b"*" * len(KEY))
+
+
 def test_a_response_that_cannot_be_masked_is_not_passed_on(guard, lab):
     lab.origin.routes["/odd"] = lambda handler: handler.reply(b"x", headers={"Content-Encoding": "compress"})
     assert guard.fetch("https://keyed.test/odd").status == 502

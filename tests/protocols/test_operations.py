@@ -127,6 +127,7 @@ def test_graphql_is_read_the_same_however_it_is_sent(query, expected):
     [
         ("/graphql", b'{"query": "{a}", "query": "mutation{b}"}'),
         ("/graphql", b'{"query": "{a}", "\\u0071uery": "mutation{b}"}'),
+        ("/graphql", b'{"query": "mutation{b}", "query": "{a(b\\u003a 1)}"}'),
         ("/graphql", {"query": "{a}", "Query": "mutation{b}"}),
         ("/graphql", {"query": "{a}", "documentId": "1"}),
         ("/graphql", {"query": "{a}", "extensions": {"persistedQuery": {"sha256Hash": "1"}}}),

@@ -3,8 +3,11 @@
 import json
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
+
+import orjson
 
 from egressguard.policy.text import quoted
 from egressguard.protocols.operations.reader import Head, Unreadable
@@ -17,6 +20,13 @@ _NOT_ALPHANUMERIC = re.compile(r"\0.*|[^a-z0-9]", re.DOTALL)
 def read_json(data: bytes | bytearray) -> Any:
     if len(data) > 2 * _MOST_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > _MOST_VALUES:
         raise Unreadable(f"the body has more than {_MOST_VALUES:,} commas and brackets")
+    # orjson is twice as fast, but silently keeps the last of two equal keys. That loses a colon, which shows
+    # when the document is written out again, unless an escaped colon (\u003a) makes up for it.
+    with suppress(orjson.JSONDecodeError, orjson.JSONEncodeError):
+        document = orjson.loads(data)
+        if b"u003" not in data and orjson.dumps(document).count(b":") == data.count(b":"):
+            return document
+        del document
     try:
         return json.loads(data.decode(), object_pairs_hook=_object, parse_constant=_constant)
     except ValueError:

@@ -48,7 +48,10 @@ _UPLOAD_FIELD = re.compile(rb'name="?(?:[^"\r\n]{0,60}ur[il]\]?"|purpose"?\r\n\r
 _OWN_FILE = re.compile(r"(?:https://generativelanguage\.googleapis\.com/v1[a-z]*/)?files/[a-z0-9-]+")
 _PARAMETER = re.compile(r"tool|content|message|input|request|batch|method|httpmethod|^ct$|^req$|mcp|search")
 
-_TEXT = frozenset({"type", "role", "text", "content", "id", "name", "tooluseid", "callid", "output"})
+# The keys that hold tools, or one tool.
+_TOOL_KEYS = ("tools", "definition", "add")
+# Most objects in a conversation have only these keys, under which text can do nothing.
+_TEXT = frozenset({"type", "role", "text", "content", "id", "name", "tool_use_id", "call_id", "output"})
 # The caller's own data and schemas, where a key named `url` or `tools` means nothing to the provider.
 _DATA = frozenset(
     {
@@ -123,14 +126,18 @@ def _walk(value: Any, under: str) -> Iterator[Operation]:
     if isinstance(value, list):
         for item in value:
             yield from _walk(item, under)
+    elif isinstance(value, dict) and value.keys() <= _TEXT and under not in _TOOL_KEYS:
+        # A short cut, for speed.
+        for key, member in value.items():
+            if not isinstance(member, str):
+                yield from _walk(member, key)
     elif isinstance(value, dict):
         members = _members(value)
-        if under in ("tools", "definition", "add"):
+        if under in _TOOL_KEYS:
             yield from _hosted_tools(value, members)
         data = _data_keys(members, under)
         for key, member in members.items():
-            # Most members are plain text, which is passed over here for speed.
-            if member is None or (type(member) is str and key in _TEXT):
+            if member is None or (isinstance(member, str) and key in _TEXT):
                 continue
             if key not in _DATA and key not in data:
                 yield from _field(key, member, members, under)
