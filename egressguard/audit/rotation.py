@@ -5,16 +5,47 @@ import gzip
 import os
 import re
 import shutil
-from collections.abc import Iterator
+import zlib
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from egressguard.audit import chain
+
 _ROTATED = re.compile(r"\.[0-9]{8}T[0-9]{6}\.[0-9]{6}Z(?:\.gz)?")
+_TIME = ".%Y%m%dT%H%M%S.%fZ"
 
 
 def rotated_name(log: Path) -> Path:
-    return log.with_name(f"{log.name}.{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}")
+    """It sorts after the others, also if the clock was set back."""
+    moment = datetime.now(UTC)
+    for newest in rotated_files(log)[-1:]:
+        with suppress(ValueError, OverflowError):
+            before = datetime.strptime(newest.name[len(log.name) :].removesuffix(".gz"), _TIME)
+            moment = max(moment, before.replace(tzinfo=UTC) + timedelta(microseconds=1))
+    return log.with_name(log.name + moment.strftime(_TIME))
+
+
+def move_aside(log: Path, inode: int, overdue: bool) -> bool:
+    """Rename the log, if it is still that file. Returns False if another guard may be doing so.
+
+    Two guards that raced could name their files in the wrong order. But any reader of the folder can hold
+    its lock, so a file that is `overdue` is renamed regardless.
+    """
+    folder = os.open(log.parent, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            # Some network file systems cannot lock a folder.
+            if isinstance(error, BlockingIOError) and not overdue:
+                return False
+        with suppress(FileNotFoundError):
+            if log.stat().st_ino == inode:
+                log.rename(rotated_name(log))
+        return True
+    finally:
+        os.close(folder)
 
 
 def rotated_files(log: Path) -> list[Path]:
@@ -63,17 +94,23 @@ def compress(log: Path) -> bool:
     return finished
 
 
-def enforce_budget(log: Path, budget: int) -> Iterator[tuple[str, int]]:
-    """Delete the oldest rotated files until the log fits. Yields the name and size of each."""
+def past_budget(log: Path, budget: int) -> list[tuple[Path, int, str | None]]:
+    """The oldest rotated files, which must go for the log to fit. Each has its size and digest."""
     sizes = {}
     for path in (*rotated_files(log), log):
         with suppress(FileNotFoundError):
             sizes[path] = path.stat().st_size
-    total = sum(sizes.values())
+    total, excess = sum(sizes.values()), []
     for path, size in sizes.items():
         if total <= budget or path == log:
-            return
+            break
         total -= size
-        with suppress(FileNotFoundError):
-            path.unlink()
-            yield path.name, size
+        excess.append((path, size, _digest(path)))
+    return excess
+
+
+def _digest(path: Path) -> str | None:
+    with suppress(OSError, EOFError, zlib.error), open(path, "rb", opener=_open_no_link) as file:
+        content = gzip.GzipFile(fileobj=file) if path.suffix == ".gz" else file
+        return chain.file_digest(content.read(chain.FIRST_BYTES))
+    return None

@@ -1,6 +1,5 @@
 """Writing lines to a pipe, terminal or socket without waiting for its reader."""
 
-import errno
 import fcntl
 import os
 import select
@@ -13,6 +12,10 @@ from contextlib import suppress
 _PIPE_SIZE = 1024 * 1024
 # A terminal turns a writer away for the instant that another is printing. This is the most wait in a second.
 _TERMINAL_WAIT = 0.01
+
+
+class Unfinished(OSError):
+    """A line did not get out whole, but its rest will precede the next."""
 
 
 class LineStream:
@@ -49,7 +52,8 @@ class LineStream:
             self._fd = own
 
     def write(self, line: bytes) -> None:
-        """Raises OSError unless all of the line went out. The rest of a begun line precedes the next."""
+        """Raises OSError unless all of the line went out, and Unfinished if some of it did."""
+        written = 0
         try:
             # A full pipe may still take a short line, which must not pass for a recovery.
             if self._stalled and not self._poll.poll(0):
@@ -58,9 +62,10 @@ class LineStream:
             written = self._send(line)
             self._unsent = line[written:]
             self._flush()
-        except BlockingIOError:
-            self._stalled = True
-            raise BlockingIOError(errno.EAGAIN, "its reader is not keeping up") from None
+        except OSError as error:
+            self._stalled = isinstance(error, BlockingIOError)
+            cause = "its reader is not keeping up" if self._stalled else error.strerror
+            raise (Unfinished if written else OSError)(error.errno, cause) from None
         self._stalled = False
 
     def _flush(self) -> None:

@@ -1,30 +1,29 @@
-"""Appending to the decision log: one whole line a write, safe beside other guards."""
+"""The decision log: each record chained to the one before, and the log's own records, which are signed.
+
+A writer's first record is `start` and its last is `stop`. Between them, `seal` signs what is new,
+`log continued` opens each further file, and `log deleted` accounts for a file that the budget removed.
+"""
 
 import asyncio
-import errno
-import fcntl
 import json
 import logging
-import os
-import stat
-import sys
 import time
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
 import orjson
 
+from egressguard import __version__
 from egressguard.audit import rotation
+from egressguard.audit.chain import Chain
+from egressguard.audit.file import LogFile
 from egressguard.audit.record import Record, event_record
-from egressguard.audit.stream import LineStream
+from egressguard.audit.stream import Unfinished
 
 logger = logging.getLogger(__name__)
 
-# How often a busy guard looks whether the file has been moved. Looking costs as much as writing.
-_LOOK_SECONDS = 0.01
-_OPEN_TRIES = 3
-# Opening a pipe or a terminal must not wait, or make that terminal ours.
-_NO_WAIT = os.O_NONBLOCK | os.O_NOCTTY
+SEAL_SECONDS = 10.0
 
 
 def encode(record: Record) -> bytes:
@@ -39,110 +38,111 @@ def encode(record: Record) -> bytes:
 
 
 class DecisionLog:
-    """With no path, the log goes to standard output. Raises OSError if it cannot be opened."""
+    """With no path, the log goes to standard output. Raises OSError if it cannot be opened.
 
-    def __init__(self, path: Path | None, rotate_at: int, budget: int | None) -> None:
+    `state` is the folder of the signing key, and `run` a name to put in each record.
+    """
+
+    def __init__(
+        self,
+        path: Path | None,
+        rotate_at: int,
+        budget: int | None,
+        state: Path | None = None,
+        run: str | None = None,
+    ) -> None:
+        # Imported late: commands that only encode a record need not wait for the cryptography library.
+        from egressguard.audit.keys import name_of, signing_key
+
         self.writable = True
         self._path = path
-        self._name = os.fsencode(path or "")
-        self._rotate_at = rotate_at
         self._budget = budget
-        self._fd = -1
-        # In place of `_fd`, for a pipe, terminal or socket.
-        self._stream: LineStream | None = None
-        # None for a stream or standard output, which is neither reopened nor rotated.
-        self._inode: int | None = None
-        self._torn = False
-        self._look_again_at = 0.0
-        self._room = 0
+        self._run = run
+        self._file = LogFile(path, rotate_at, self._moved)
+        self._key = signing_key(state)
+        self._key_name = name_of(self._key.public_key())
+        self._chain = Chain()
+        # The log's own records that have yet to be written. No other record overtakes them.
+        self._due: deque[Record] = deque([{"event": "start", "version": __version__}])
+        self._sealed = 0
+        self._seal_at = 0.0
         self._lost = 0
-        self._untidy = False
-        if path is None:
-            self._adopt(os.dup(sys.stdout.fileno()))
-        else:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._open()
+        self._untidy = path is not None and path.is_file()
 
     def write(self, record: Record) -> bool:
         """Whether the record is now in the log. It never waits for a reader."""
+        if self._write(record):
+            return True
+        self._lost += 1
+        return False
+
+    def _write(self, record: Record | None) -> bool:
+        """Whatever is due, and then the record."""
         try:
-            self._append(encode(record))
+            # `start` goes into the opened file even if that is full, so that a chain spans each rotation.
+            if not self._chain.seq:
+                self._write_due()
+            self._file.follow_path(at_once=record is None)
+            if self._due:
+                self._write_due()
+            if record is not None:
+                if self._run:
+                    record["run"] = self._run
+                self._append(self._chain.link(encode(record)))
         except OSError as error:
             if self.writable:
                 logger.error("cannot write the decision log (%s): refusing everything new", error.strerror)
             self.writable = False
-            self._lost += 1
             return False
         if not self.writable:
             self.writable = True
             logger.warning("the decision log can be written again")
         return True
 
+    def _write_due(self) -> None:
+        while self._due:
+            # Naming another writer's line shows if that writer's end, or all of it, is later removed.
+            last = self._file.last_digest()
+            follows = None if last == self._chain.prev.decode() else last
+            record = event_record(**self._due[0], key=self._key_name, follows=follows)
+            if self._run:
+                record["run"] = self._run
+            seq = self._chain.seq
+            try:
+                self._append(self._chain.link(encode(record), self._key.sign))
+            finally:
+                if self._chain.seq > seq:
+                    self._due.popleft()
+                    self._sealed, self._seal_at = self._chain.seq, time.monotonic() + SEAL_SECONDS
+
     def _append(self, line: bytes) -> None:
-        self._room -= len(line)
-        if self._inode is not None and (self._room < 0 or time.monotonic() >= self._look_again_at):
-            self._follow_path()
-        if self._stream:
-            self._stream.write(line)
-            return
-        if self._torn:
-            line = b"\n" + line
-        while (written := os.write(self._fd, line)) < len(line):
-            self._torn = not line.endswith(b"\n", 0, written)
-            line = line[written:]
-        self._torn = False
-
-    def _follow_path(self) -> None:
-        """Another guard or logrotate may have moved the file, and records must not go into a deleted one."""
-        self._look_again_at = self._room = 0
+        """The chain moves on only past a line that the log holds, so a failed write leaves no gap."""
         try:
-            status = os.stat(self._name)
-        except FileNotFoundError:
-            self._open()
-            return
-        if status.st_ino != self._inode:
-            self._open()
-        elif status.st_size >= self._rotate_at:
-            self._rotate()
-        else:
-            self._look_again_at = time.monotonic() + _LOOK_SECONDS
-            self._room = self._rotate_at - status.st_size
+            self._file.append(line + b"\n")
+        except Unfinished:
+            self._chain.advance(line)
+            raise
+        self._chain.advance(line)
 
-    def _open(self) -> None:
-        fd, status = _open_and_hold(self._name)
-        regular = stat.S_ISREG(status.st_mode)
-        self.close()
-        self._adopt(fd)
-        self._inode, self._untidy = status.st_ino if regular else None, regular
-        self._torn = regular and _ends_in_a_torn_line(fd)
-
-    def _adopt(self, fd: int) -> None:
-        if stat.S_ISREG(os.fstat(fd).st_mode):
-            self._fd = fd
-        else:
-            self._stream = LineStream(fd)
-
-    def _rotate(self) -> None:
-        assert self._path
-        real = self._path.resolve()
-        try:
-            with suppress(FileNotFoundError):
-                real.rename(rotation.rotated_name(real))
-        except OSError as error:
-            # As with a file that is bind-mounted alone. Growing is better than losing records.
-            logger.warning("cannot rotate the decision log (%s): it will keep growing", error.strerror)
-            self._rotate_at *= 2
-            return
-        self._open()
+    def _moved(self, left: str) -> None:
+        self._untidy = True
+        # If one is still due, the chain's last line is in the file that it names.
+        if not (self._due and self._due[0].get("action") == "continued"):
+            self._due.appendleft({"event": "log", "action": "continued", "first_line": left})
 
     def probe(self) -> None:
-        """Called now and then, so that an idle guard notices a recovery and lets go of a rotated file."""
-        if self._lost:
-            lost = self._lost
-            self._lost = 0 if self.write(event_record("log", action="resumed", lost=lost)) else lost
-        elif self._inode is not None:
+        """Called now and then: to seal, to notice a recovery, and to let go of a rotated file."""
+        if self._lost or not self.writable:
+            if self._write(event_record("log", action="resumed", lost=self._lost)):
+                self._lost = 0
+            return
+        if self._chain.seq > self._sealed and time.monotonic() >= self._seal_at:
+            self._due.append({"event": "seal"})
+        if self._chain.seq:
             with suppress(OSError):
-                self._follow_path()
+                self._file.follow_path(at_once=True)
+            if self._due:
+                self._write(None)
 
     async def tidy(self) -> None:
         """Compress rotated files and keep to the budget, away from the serving loop."""
@@ -158,45 +158,19 @@ class DecisionLog:
             logger.warning("cannot compress a rotated log (%s)", error.strerror)
         if self._budget is None:
             return
-        deletions = rotation.enforce_budget(real, self._budget)
         try:
-            while deleted := await asyncio.to_thread(next, deletions, None):
-                self.write(event_record("log", action="deleted", file=deleted[0], bytes=deleted[1]))
+            for path, size, digest in await asyncio.to_thread(rotation.past_budget, real, self._budget):
+                # The record comes first, or a kill between the two would look like tampering.
+                facts = {"action": "deleted", "file": path.name, "bytes": size, "first_line": digest}
+                self._due.append({"event": "log", **facts})
+                self._write(None)
+                await asyncio.to_thread(path.unlink, missing_ok=True)
         except OSError as error:
             logger.warning("cannot keep the log to its budget (%s)", error.strerror)
 
     def close(self) -> None:
-        if self._stream:
-            self._stream.close()
-            self._stream = None
-        if self._fd >= 0:
-            os.close(self._fd)
-            self._fd = -1
-
-
-def _create(name: str, flags: int) -> int:
-    return os.open(name, flags | _NO_WAIT, 0o640)
-
-
-def _open_and_hold(name: bytes) -> tuple[int, os.stat_result]:
-    """The shared lock keeps another guard from compressing and deleting the file under us."""
-    for _ in range(_OPEN_TRIES):
-        with open(name, "a+b", buffering=0, opener=_create) as file:
-            status = os.fstat(file.fileno())
-            if not stat.S_ISREG(status.st_mode):
-                # Were we a reader of our own pipe, we would never learn that the real one has gone.
-                return os.open(name, os.O_WRONLY | _NO_WAIT), status
-            with suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                if os.fstat(file.fileno()).st_nlink:
-                    return os.dup(file.fileno()), status
-    raise BlockingIOError(errno.EAGAIN, "another program has locked it")
-
-
-def _ends_in_a_torn_line(fd: int) -> bool:
-    size = os.fstat(fd).st_size
-    if size == 0 or os.pread(fd, 1, size - 1) == b"\n":
-        return False
-    # Another guard's line can be seen half written for an instant.
-    time.sleep(0.02)
-    return os.fstat(fd).st_size == size
+        if self._chain.seq:
+            self._due.append({"event": "stop"})
+            with suppress(OSError):
+                self._write_due()
+        self._file.close()

@@ -68,10 +68,11 @@ def test_a_stalled_reader_refuses_writes_and_then_gets_whole_lines(kind, size, t
         data += drain(reader)
         log.probe()
     assert log.write({"n": "last"})
-    while not data.endswith(b'"last"}\n'):
+    while not (b'"last"' in data and data.endswith(b"\n")):
         data += drain(reader)
     records = [json.loads(line) for line in data.splitlines()]
     assert set(accepted) <= {record.get("n") for record in records}
+    assert [record["seq"] for record in records] == list(range(len(records)))
     assert records[-2]["lost"] == 3_000_000 // size - len(accepted)
     log.close()
     os.close(reader)
@@ -85,7 +86,7 @@ def test_a_fifo_needs_no_reader_at_the_start_and_outlives_one(tmp_path):
         assert not log.write({"n": "unread"})
         reader = os.open(tmp_path / "fifo", os.O_RDONLY | os.O_NONBLOCK)
         assert log.write({"n": number})
-        assert json.loads(drain(reader)) == {"n": number}
+        assert json.loads(drain(reader).splitlines()[-1])["n"] == number
         os.close(reader)
 
 

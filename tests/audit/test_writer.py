@@ -9,6 +9,15 @@ from egressguard.audit.writer import DecisionLog, encode
 
 
 def all_records(path):
+    """What was written by `write`, without its place in the chain."""
+    return [
+        {name: value for name, value in record.items() if name not in ("writer", "seq", "prev")}
+        for record in with_own_records(path)
+        if "signature" not in record
+    ]
+
+
+def with_own_records(path):
     files = [*rotation.rotated_files(path), path]
     contents = (gzip.decompress(f.read_bytes()) if f.suffix == ".gz" else f.read_bytes() for f in files)
     return [json.loads(line) for content in contents for line in content.splitlines() if line]
@@ -26,7 +35,8 @@ def test_a_torn_last_line_does_not_swallow_the_next_record(tmp_path):
     path = tmp_path / "log"
     path.write_bytes(b'{"v":1,"ti')
     assert DecisionLog(path, 10**6, None).write({"n": 1})
-    assert path.read_bytes() == b'{"v":1,"ti\n{"n":1}\n'
+    torn, start, record = path.read_bytes().splitlines()
+    assert (torn, json.loads(start)["event"], json.loads(record)["n"]) == (b'{"v":1,"ti', "start", 1)
 
 
 def test_records_follow_the_path_when_the_file_is_moved_or_deleted(tmp_path):
@@ -34,27 +44,28 @@ def test_records_follow_the_path_when_the_file_is_moved_or_deleted(tmp_path):
     log = DecisionLog(path, 10**6, None)
     for number, change in enumerate([lambda: path.rename(tmp_path / "log.1"), path.unlink]):
         change()
+        log.probe()
         log.write({"n": number})
         assert all_records(path) == [{"n": number}]
 
 
 def test_past_the_budget_the_oldest_file_goes_and_a_record_says_which(tmp_path):
     path = tmp_path / "log"
-    log = DecisionLog(path, 1000, 1500)
+    log = DecisionLog(path, 5000, 8000)
     for number in range(400):
         log.write({"n": number, "noise": hash(str(number))})
     oldest = rotation.rotated_files(path)[0].name
     asyncio.run(log.tidy())
-    records = all_records(path)
+    records = with_own_records(path)
     numbers = [record["n"] for record in records if "n" in record]
     assert numbers == list(range(numbers[0], 400)) and numbers[0] > 0
-    assert next(record for record in records if record.get("event") == "log")["file"] == f"{oldest}.gz"
+    assert next(record for record in records if "file" in record)["file"] == f"{oldest}.gz"
 
 
 def write_and_tidy(path, writer):
     log = DecisionLog(path, 20_000, None)
     for number in range(3000):
-        assert log.write(event_record("test", writer=writer, n=number))
+        assert log.write(event_record("test", guard=writer, n=number))
         if number % 200 == 0:
             asyncio.run(log.tidy())
 
@@ -68,7 +79,7 @@ def test_several_guards_share_a_file_through_rotation_and_lose_nothing(tmp_path)
     for process in writers:
         process.join()
     assert [process.exitcode for process in writers] == [0, 0, 0]
-    assert sorted((r["writer"], r["n"]) for r in all_records(path)) == [
+    assert sorted((r["guard"], r["n"]) for r in all_records(path)) == [
         (w, n) for w in range(3) for n in range(3000)
     ]
     assert any(file.suffix == ".gz" for file in rotation.rotated_files(path))

@@ -1,0 +1,89 @@
+"""The Ed25519 key that signs the decision log. Records name it by its public half, in hex."""
+
+import logging
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+logger = logging.getLogger(__name__)
+
+KEY_FILE = "log.key"
+PUBLIC_FILE = "log.key.pub"
+_PEM = serialization.Encoding.PEM
+
+
+def signing_key(state: Path | None) -> Ed25519PrivateKey:
+    """The state folder's key, made if need be. Failing that, one that lasts as long as this process."""
+    fresh = Ed25519PrivateKey.generate()
+    if state is None:
+        return fresh
+    try:
+        return _kept_key(state, fresh)
+    except OSError as error:
+        cause = error.strerror
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        cause = "it is not an unencrypted Ed25519 key in PEM"
+    logger.warning(
+        "cannot use %s (%s), so the log is signed with a temporary key. Check it with: "
+        "egressguard log --verify --key %s",
+        state / KEY_FILE,
+        cause,
+        name_of(fresh.public_key()),
+    )
+    return fresh
+
+
+def _kept_key(state: Path, fresh: Ed25519PrivateKey) -> Ed25519PrivateKey:
+    path = state / KEY_FILE
+    if not path.exists():
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        pem = fresh.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+        _create(path, pem, 0o600)
+    key = serialization.load_pem_private_key(path.read_bytes(), None)
+    if not isinstance(key, Ed25519PrivateKey):
+        raise ValueError("another kind of key")
+    # A key that was mounted read-only signs all the same.
+    with suppress(OSError):
+        public = state / PUBLIC_FILE
+        pem = key.public_key().public_bytes(_PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+        if not public.exists() or public.read_bytes() != pem:
+            public.unlink(missing_ok=True)
+            _create(public, pem, 0o644)
+    return key
+
+
+def _create(path: Path, content: bytes, mode: int) -> None:
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".") as file:
+        file.write(content)
+        file.flush()
+        os.fchmod(file.fileno(), mode)
+        os.fsync(file.fileno())
+        # A link fails if the name is taken, so guards that start together end up with one key.
+        with suppress(FileExistsError):
+            os.link(file.name, path)
+
+
+def name_of(key: Ed25519PublicKey) -> str:
+    return key.public_bytes_raw().hex()
+
+
+def read_public_key(path: Path) -> str:
+    """Its name. Raises OSError or ValueError."""
+    with suppress(ValueError, UnsupportedAlgorithm):
+        key = serialization.load_pem_public_key(path.read_bytes())
+        if isinstance(key, Ed25519PublicKey):
+            return name_of(key)
+    raise ValueError("it is not an Ed25519 public key in PEM")
+
+
+def has_signed(name: str, data: bytes, signature: bytes) -> bool:
+    try:
+        Ed25519PublicKey.from_public_bytes(bytes.fromhex(name)).verify(signature, data)
+    except (InvalidSignature, ValueError):
+        return False
+    return True
