@@ -86,7 +86,16 @@ def decision_record(
     }
 
 
-def close_record(record_id: str, address: Address | None, up: int, down: int, seconds: float) -> Record:
+def close_record(
+    record_id: str,
+    address: Address | None,
+    up: int,
+    down: int,
+    seconds: float,
+    client: str | None = None,
+    host: str | None = None,
+    status: int | None = None,
+) -> Record:
     return {
         "v": FORMAT_VERSION,
         "time": timestamp(),
@@ -96,4 +105,7 @@ def close_record(record_id: str, address: Address | None, up: int, down: int, se
         "bytes_up": up,
         "bytes_down": down,
         "duration_ms": round(seconds * 1000),
+        "client": client,
+        "host": host,
+        "status": status,
     }

@@ -60,6 +60,7 @@ class Transfer:
         "on_revoke",
         "revoked",
         "started",
+        "status",
     )
 
     def __init__(self, grant: Grant, on_revoke: Callable[[RecordedRefusal], None]) -> None:
@@ -73,6 +74,8 @@ class Transfer:
         self.started = time.monotonic()
         self.bytes_up = 0
         self.bytes_down = 0
+        # Of the origin's response, if this is a request.
+        self.status: int | None = None
 
     def mark_connected(self, addresses: Sequence[Address]) -> None:
         self.addresses, self.connected = addresses, True

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from egressguard.audit.metrics import Metrics
-from egressguard.audit.record import Record, close_record, decision_record
+from egressguard.audit.record import Record, close_record, decision_record, event_record
 from egressguard.audit.writer import DecisionLog
 from egressguard.gate.grant import Transfer
 from egressguard.gate.tripwire import Tripwire
@@ -76,13 +76,27 @@ class Recorder:
                 watcher(record)
         return written
 
+    def response(self, transfer: Transfer, status: int) -> None:
+        """A request in a tunnel has no `close` record to carry its status, so it gets a record for that."""
+        attempt = transfer.grant.attempt
+        if attempt.in_tunnel:
+            self.write(event_record("response", id=attempt.id, stream=attempt.stream, status=status))
+        else:
+            transfer.status = status
+
     def close(self, transfer: Transfer) -> None:
         """Never raises, because the caller still has sockets to close."""
         grant, up, down = transfer.grant, transfer.bytes_up, transfer.bytes_down
         try:
             self.metrics.count_bytes(grant.client, up, down)
             address = transfer.addresses[0] if transfer.addresses else None
-            self.write(close_record(grant.attempt.id, address, up, down, time.monotonic() - transfer.started))
+            seconds, host = time.monotonic() - transfer.started, str(grant.request.host)
+            record = close_record(
+                grant.attempt.id, address, up, down, seconds, grant.client, host, transfer.status
+            )
+            if self.tripwire:
+                self.tripwire.redact(record)
+            self.write(record)
         except Exception:
             logger.exception("a connection's end could not be recorded")
 

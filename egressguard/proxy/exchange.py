@@ -124,6 +124,7 @@ class Exchange:
         upload = self._start_upload(origin, outgoing, _ChargedBody(body, transfer))
         try:
             response, content = await self._receive(origin, head)
+            self._gate.recorder.response(transfer, response.status)
             if response.status == 101:
                 if not (outgoing.is_websocket and response.is_websocket and upload.done()):
                     detail = "the origin switched to a protocol that was not offered"
