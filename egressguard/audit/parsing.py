@@ -3,10 +3,14 @@
 import json
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import reduce
+from operator import or_
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
+
+from egressguard.audit.chain import RECORD_START
 
 # Summaries keep some records, so their size must have a bound. What is longer is clipped.
 _LONGEST_TEXT = 2048
@@ -38,6 +42,9 @@ class DecisionRecord(Struct, tag_field="event", tag="decision", gc=False):
     run: Text | None = None
     # "tcp" where a tunnel held raw bytes. Older logs lack the field.
     protocol: Text | UnsetType | None = UNSET
+    sandbox: Text | None = None
+    http_version: Text | None = None
+    stream: Count | None = None
 
 
 class CloseRecord(Struct, tag_field="event", tag="close", gc=False):
@@ -45,6 +52,7 @@ class CloseRecord(Struct, tag_field="event", tag="close", gc=False):
     id: Text
     bytes_up: Count
     bytes_down: Count
+    run: Text | None = None
 
 
 class LoadRecord(Struct, tag_field="event", tag="policy", gc=False):
@@ -55,14 +63,21 @@ class LoadRecord(Struct, tag_field="event", tag="policy", gc=False):
     mode: Text | None = None
     entries: Count | None = None
     errors: Texts | None = None
+    run: Text | None = None
+
+
+class _Other(Struct, tag_field="event", gc=False):
+    """An event that no reader uses."""
 
 
 LogRecord = DecisionRecord | CloseRecord | LoadRecord
 
 _EVENTS = ("decision", "close", "policy")
 _DECODER = msgspec.json.Decoder(LogRecord)
-# A quote inside a JSON string is escaped, so no text from a client can hold this.
-_RECORD_START = b'{"v":'
+# One unknown event would send all the lines around it down the slow path, so the usual ones have types.
+_OTHER_EVENTS = ("start", "seal", "stop", "log", "response", "run", "approval")
+_OTHERS = [msgspec.defstruct(event, [], bases=(_Other,), tag=event) for event in _OTHER_EVENTS]
+_LINES_DECODER: msgspec.json.Decoder[Any] = msgspec.json.Decoder(reduce(or_, _OTHERS, LogRecord))
 _BAD = (ValueError, msgspec.DecodeError, RecursionError)
 
 
@@ -81,7 +96,7 @@ class Parser:
 
     def parse(self, lines: bytes) -> list[LogRecord]:
         try:
-            return _DECODER.decode_lines(lines)
+            return [each for each in _LINES_DECODER.decode_lines(lines) if not isinstance(each, _Other)]
         except _BAD:
             return [record for line in lines.split(b"\n") if line.strip() for record in self._salvage(line)]
 
@@ -89,13 +104,13 @@ class Parser:
         try:
             return _read(line)
         except _BAD:
-            label, *pieces = line.split(_RECORD_START)
+            label, *pieces = line.split(RECORD_START)
         # Text before the record is the label of `docker compose logs` or the like, unless it is a torn start.
         damaged = not pieces or b"{" in label or b"\0" in label
         records = []
         for piece in pieces:
             try:
-                records += _read(_RECORD_START + piece)
+                records += _read(RECORD_START + piece)
             except _BAD:
                 damaged = True
         self.bad_lines += damaged

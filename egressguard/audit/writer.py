@@ -151,15 +151,19 @@ class DecisionLog:
         self._untidy = False
         real = self._path.resolve()
         try:
-            if not await asyncio.to_thread(rotation.compress, real):
+            if not (compressed := await asyncio.to_thread(rotation.compress, real)):
                 self._untidy = True
                 return
         except OSError as error:
+            compressed = False
             logger.warning("cannot compress a rotated log (%s)", error.strerror)
         if self._budget is None:
             return
         try:
             for path, size, digest in await asyncio.to_thread(rotation.past_budget, real, self._budget):
+                if compressed and path.suffix != ".gz":
+                    # It was rotated just now, and another guard may still be writing to it.
+                    break
                 # The record comes first, or a kill between the two would look like tampering.
                 facts = {"action": "deleted", "file": path.name, "bytes": size, "first_line": digest}
                 self._due.append({"event": "log", **facts})
