@@ -75,7 +75,7 @@ LogRecord = DecisionRecord | CloseRecord | LoadRecord
 _EVENTS = ("decision", "close", "policy")
 _DECODER = msgspec.json.Decoder(LogRecord)
 # One unknown event would send all the lines around it down the slow path, so the usual ones have types.
-_OTHER_EVENTS = ("start", "seal", "stop", "log", "response", "run", "approval")
+_OTHER_EVENTS = ("start", "seal", "stop", "log", "response", "run", "question", "approval")
 _OTHERS = [msgspec.defstruct(event, [], bases=(_Other,), tag=event) for event in _OTHER_EVENTS]
 _LINES_DECODER: msgspec.json.Decoder[Any] = msgspec.json.Decoder(reduce(or_, _OTHERS, LogRecord))
 _BAD = (ValueError, msgspec.DecodeError, RecursionError)

@@ -53,6 +53,7 @@ def test_a_listed_host_is_reached_and_logged(guard, name, scheme):
     assert guard.fetch(f"{scheme}://{name}/a?token=hunter2").body == HELLO
     guard.close_sockets()
     (record,) = guard.records(host=name)
+    assert record.pop("writer") and record.pop("seq") and record.pop("prev")
     assert record | {"time": None, "id": None, "peer": None} == {
         "v": 1,
         "time": None,
@@ -77,7 +78,8 @@ def test_a_listed_host_is_reached_and_logged(guard, name, scheme):
         "protocol": None,
     }
     (closed,) = wire.wait_for(lambda: guard.records("close", id=record["id"]))
-    assert closed["address"] == network.PUBLIC
+    assert (closed["address"], closed["client"], closed["host"]) == (network.PUBLIC, "default", name)
+    assert closed["status"] == (200 if scheme == "http" else None)
     assert closed["bytes_up"] > 0 and closed["bytes_down"] > len(HELLO)
     assert "hunter2" not in guard.log_file.read_text()
 

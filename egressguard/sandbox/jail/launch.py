@@ -80,7 +80,7 @@ def _launch(options: Options, cleanup: ExitStack) -> int:
         for message in (*refusals.summary(options.allow_command()), *session.notes):
             say(message)
         status = status or int(options.fail_on_refusal and refusals.count > 0)
-        _record(log, name, options.command[0], view.work, status)
+        _record(log, state, name, options.command[0], view.work, status)
         try:
             for message in afterword(layer):
                 say(message)
@@ -124,12 +124,12 @@ def _resumed(state: Path, name: str, work: Path) -> Layer:
     return layer
 
 
-def _record(log: Path, name: str, program: str, work: Path, status: int) -> None:
+def _record(log: Path, state: Path, name: str, program: str, work: Path, status: int) -> None:
     """Not the arguments, which may hold a prompt or a secret."""
     with suppress(OSError):
         if log.is_file():
-            writer = DecisionLog(log, _NEVER, None)
-            writer.write(event_record("run", run=name, program=program, folder=str(work), exit_status=status))
+            writer = DecisionLog(log, _NEVER, None, state, name)
+            writer.write(event_record("run", program=program, folder=str(work), exit_status=status))
             writer.close()
 
 
