@@ -57,7 +57,7 @@ class DecisionLog:
         self.writable = True
         self._path = path
         self._budget = budget
-        self._run = run
+        self.run = run
         self._file = LogFile(path, rotate_at, self._moved)
         self._key = signing_key(state)
         self._key_name = name_of(self._key.public_key())
@@ -86,8 +86,8 @@ class DecisionLog:
             if self._due:
                 self._write_due()
             if record is not None:
-                if self._run:
-                    record["run"] = self._run
+                if self.run:
+                    record["run"] = self.run
                 self._append(self._chain.link(encode(record)))
         except OSError as error:
             if self.writable:
@@ -105,8 +105,8 @@ class DecisionLog:
             last = self._file.last_digest()
             follows = None if last == self._chain.prev.decode() else last
             record = event_record(**self._due[0], key=self._key_name, follows=follows)
-            if self._run:
-                record["run"] = self._run
+            if self.run:
+                record["run"] = self.run
             seq = self._chain.seq
             try:
                 self._append(self._chain.link(encode(record), self._key.sign))

@@ -25,7 +25,7 @@ _OWN_FIELDS = ("time", "id", "decision", "reason", "method", "host", "port", "pa
 
 class Recorder:
     def __init__(self, log: DecisionLog, metrics: Metrics, run: str | None) -> None:
-        self._run = run
+        log.run = run
         self.log = log
         self.metrics = metrics
         # Called with each decision that is not a plain `allow`.
@@ -35,8 +35,6 @@ class Recorder:
 
     def write(self, record: Record) -> bool:
         """Whether the record is now in the log."""
-        if self._run:
-            record["run"] = self._run
         return self.log.write(record)
 
     def decision(
