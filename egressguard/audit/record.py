@@ -58,6 +58,7 @@ def decision_record(
     http_version: str | None = None,
     stream: int | None = None,
     protocol: str | None = None,
+    sandbox: str | None = None,
 ) -> Record:
     """`request` is None where the client's bytes could not be read as one."""
     addresses: Sequence[str] | None = [address_text(address) for address in verdict.addresses] or None
@@ -83,6 +84,7 @@ def decision_record(
         "http_version": http_version,
         "stream": stream,
         "protocol": protocol,
+        "sandbox": sandbox,
     }
 
 
@@ -95,6 +97,7 @@ def close_record(
     client: str | None = None,
     host: str | None = None,
     status: int | None = None,
+    sandbox: str | None = None,
 ) -> Record:
     return {
         "v": FORMAT_VERSION,
@@ -108,4 +111,5 @@ def close_record(
         "client": client,
         "host": host,
         "status": status,
+        "sandbox": sandbox,
     }

@@ -22,6 +22,9 @@ _MOST_RECENT = 50
 # What a sandbox may learn of its own refusals: no resolved address and no rule.
 _OWN_FIELDS = ("time", "id", "decision", "reason", "method", "host", "port", "path", "detail")
 
+# A client, where it connects from, and the sandbox that its token names.
+type _Caller = tuple[str | None, Source, str | None]
+
 
 class Recorder:
     def __init__(self, log: DecisionLog, metrics: Metrics, run: str | None) -> None:
@@ -31,7 +34,7 @@ class Recorder:
         # Called with each decision that is not a plain `allow`.
         self.watchers: list[Callable[[Record], None]] = []
         self.tripwire: Tripwire | None = None
-        self._recent: dict[tuple[str | None, Source], deque[Record]] = {}
+        self._recent: dict[_Caller, deque[Record]] = {}
 
     def write(self, record: Record) -> bool:
         """Whether the record is now in the log."""
@@ -59,6 +62,7 @@ class Recorder:
             http_version=attempt.http_version,
             stream=attempt.stream,
             protocol="tcp" if isinstance(cause, RawBytes) else None,
+            sandbox=attempt.sandbox,
         )
         if self.tripwire:
             self.tripwire.redact(record)
@@ -69,7 +73,7 @@ class Recorder:
             )
         self.metrics.count_decision(record)
         if record["reason"]:
-            self._remember((client, attempt.caller.source), record)
+            self._remember((client, attempt.caller.source, attempt.sandbox), record)
             for watcher in self.watchers:
                 watcher(record)
         return written
@@ -90,7 +94,15 @@ class Recorder:
             address = transfer.addresses[0] if transfer.addresses else None
             seconds, host = time.monotonic() - transfer.started, str(grant.request.host)
             record = close_record(
-                grant.attempt.id, address, up, down, seconds, grant.client, host, transfer.status
+                grant.attempt.id,
+                address,
+                up,
+                down,
+                seconds,
+                grant.client,
+                host,
+                transfer.status,
+                grant.attempt.sandbox,
             )
             if self.tripwire:
                 self.tripwire.redact(record)
@@ -98,15 +110,14 @@ class Recorder:
         except Exception:
             logger.exception("a connection's end could not be recorded")
 
-    def _remember(self, caller: tuple[str | None, Source], record: Record) -> None:
-        recent = self._recent.get(caller)
-        if recent is None:
-            if len(self._recent) >= _MOST_CALLERS:
-                del self._recent[next(iter(self._recent))]
-            recent = self._recent[caller] = deque(maxlen=_MOST_RECENT)
+    def _remember(self, caller: _Caller, record: Record) -> None:
+        """Sandboxes come and go, so the caller that was refused longest ago makes room."""
+        recent = self._recent[caller] = self._recent.pop(caller, None) or deque(maxlen=_MOST_RECENT)
         recent.append(record)
+        if len(self._recent) > _MOST_CALLERS:
+            del self._recent[next(iter(self._recent))]
 
-    def recent_refusals(self, client: str | None, source: Source) -> list[Record]:
+    def recent_refusals(self, client: str | None, source: Source, sandbox: str | None = None) -> list[Record]:
         """Oldest first."""
-        recent = self._recent.get((client, source), ())
+        recent = self._recent.get((client, source, sandbox), ())
         return [{name: record[name] for name in _OWN_FIELDS} for record in recent]

@@ -76,6 +76,7 @@ def test_a_listed_host_is_reached_and_logged(guard, name, scheme):
         "http_version": "1.1",
         "stream": None,
         "protocol": None,
+        "sandbox": None,
     }
     (closed,) = wire.wait_for(lambda: guard.records("close", id=record["id"]))
     assert (closed["address"], closed["client"], closed["host"]) == (network.PUBLIC, "default", name)
