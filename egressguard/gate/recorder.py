@@ -112,7 +112,7 @@ class Recorder:
 
     def _remember(self, caller: _Caller, record: Record) -> None:
         """Sandboxes come and go, so the caller that was refused longest ago makes room."""
-        recent = self._recent[caller] = self._recent.pop(caller, None) or deque(maxlen=_MOST_RECENT)
+        recent = self._recent[caller] = self._recent.pop(caller, deque(maxlen=_MOST_RECENT))
         recent.append(record)
         if len(self._recent) > _MOST_CALLERS:
             del self._recent[next(iter(self._recent))]
