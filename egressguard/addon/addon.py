@@ -157,16 +157,18 @@ class GuardAddon:
 
         try:
             sock.setblocking(False)
+            # Read before the hook, in which an addon could rewrite who the client is.
+            caller = caller_at(LISTENER_NAME, client.peername)
+            original = None
+            if isinstance(client.proxy_mode, mode_specs.TransparentMode):
+                original = (socket_address(client.sockname[0]), client.sockname[1])
             await ctx.master.addons.handle_lifecycle(server_hooks.ClientConnectedHook(client))
             if client.error:
                 sock.close()
                 closed()
                 return
-            original = None
-            if isinstance(client.proxy_mode, mode_specs.TransparentMode):
-                original = (socket_address(client.sockname[0]), client.sockname[1])
-            flows = partial(HookedFlow, self._held, client)
-            connection = Connection(guard.context, caller_at(LISTENER_NAME, client.peername), flows, closed)
+            flows = partial(HookedFlow, self._held, guard.settings.limits.idle_timeout, client)
+            connection = Connection(guard.context, caller, flows, closed)
             connection.start(sock, early, original)
         except BaseException:
             sock.close()

@@ -27,7 +27,7 @@ from egressguard.proxy.channel import Body, Killed
 # These of mitmproxy's addons listen only to request and response hooks, so they get those for a CONNECT too.
 # Other addons do not: they would take it for a request that they can answer or rewrite.
 _RECORDERS = ("view", "intercept", "save", "savehar")
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.1
 
 
 def publish(*events: hooks.Hook, recorded: tuple[hooks.Hook, ...] = ()) -> None:
@@ -53,6 +53,7 @@ class HookedFlow:
     def __init__(
         self,
         held: Quota,
+        idle_timeout: float,
         client: Client,
         attempt: Attempt,
         head: RequestHead | None,
@@ -60,6 +61,7 @@ class HookedFlow:
     ) -> None:
         """A replay brings its own `flow`."""
         self._held = held
+        self._idle_timeout = idle_timeout
         self._attempt = attempt
         self._head = head
         self._flow = flow or http.HTTPFlow(client, Server(address=None))
@@ -81,7 +83,10 @@ class HookedFlow:
         if event:
             await ctx.master.addons.handle_lifecycle(event)
         # `wait_for_resume` is not woken by a kill.
+        give_up_at = time.monotonic() + self._idle_timeout
         while self._flow.intercepted:
+            if time.monotonic() > give_up_at:
+                raise Killed
             await asyncio.sleep(_POLL_SECONDS)
         if self._flow.error:
             raise Killed

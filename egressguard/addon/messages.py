@@ -36,7 +36,8 @@ def to_request(attempt: Attempt, head: RequestHead | None) -> http.Request:
         path = b"".join(path.partition(b"://")[2].partition(b"/")[1:]) or b"/"
     scheme, authority = b"https" if request and request.secure else b"http", b""
     if method == "CONNECT":
-        scheme, authority, path = b"", _authority(host, port), b""
+        # A CONNECT has no scheme, but mitmweb shows one.
+        scheme, authority, path = b"http" if port == 80 else b"https", _authority(host, port), b""
     elif head and head.version == "2" and headers and headers[0][0] == b"host":
         authority = headers.pop(0)[1]
     version, now = _version(attempt.http_version), time.time()

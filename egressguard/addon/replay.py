@@ -29,7 +29,7 @@ class Replay:
 
     async def replay(self) -> None:
         context, attempt, flow = self._context, self._attempt, self._flow
-        hooked = HookedFlow(self._held, flow.client_conn, attempt, None, flow)
+        hooked = HookedFlow(self._held, context.limits.idle_timeout, flow.client_conn, attempt, None, flow)
         try:
             head = messages.from_request(flow.request, "1.1", len(self._content))
         except Refusal as refusal:
@@ -37,7 +37,7 @@ class Replay:
             return
         try:
             with closing(OriginPool(context, None)) as pool, suppress(RecordedRefusal, Disconnected):
-                await Exchange(context, attempt, self, pool.connect, None, lambda *_: hooked).run(head)
+                await Exchange(context, attempt, self, pool.origin_for, None, lambda *_: hooked).run(head)
         finally:
             context.gate.connections.close(attempt.caller)
 

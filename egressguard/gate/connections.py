@@ -78,8 +78,8 @@ class ConnectionLimits:
             if not waiting:
                 del self._unidentified[caller.source]
 
-    def __contains__(self, caller: Caller) -> bool:
-        return caller in self._clients or caller in self._unidentified.get(caller.source, ())
+    def is_identified(self, caller: Caller) -> bool:
+        return caller in self._clients
 
     def client_of(self, attempt: Attempt, policy: Policy) -> str | None:
         """Whose refusal it is: the token's holder or, with a wrong or revoked token, the connection's."""

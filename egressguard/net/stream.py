@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from egressguard.net.closing import reset
+from egressguard.net.pacing import Pacer
 from egressguard.net.poller import READ, WRITE, Poller, Socket
 from egressguard.net.quota import Share
 
@@ -41,6 +42,8 @@ class Stream:
         self.partner: Stream | None = None
         # Where unsent bytes are counted. Once that share is used up, reads are small.
         self.buffers: Share | None = None
+        # The client's, once it is known.
+        self.pacer: Pacer | None = None
         # Set on an origin's stream.
         self.counts: ByteCounts | None = None
         # Called when something arrives while nobody is reading.
@@ -172,6 +175,7 @@ class Stream:
                 waiter.set_exception(error) if error else waiter.set_result(None)
 
     def expire(self) -> None:
+        """`deadline` is only the earliest time at which a wait can be over. This checks, and resets it."""
         now, reading = time.monotonic(), self._reader and not self._reader.done()
         self.deadline = max(self._moved, (self.partner or self)._moved) + self._idle_timeout
         if reading and self._read_deadline < math.inf:

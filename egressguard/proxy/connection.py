@@ -16,7 +16,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import Protocol
+from typing import Protocol, cast
 
 from egressguard.config.settings import Endpoint
 from egressguard.gate.connections import REFUSED_CONNECTIONS
@@ -107,8 +107,9 @@ class Connection:
                 read_connect(attempt, edited)
                 transfer = self._transfer = gate.open(await gate.admit(attempt), interrupter.interrupt)
             origin, addresses = await self._context.dialer.dial(transfer.grant)
-        except Exception as error:
-            failure = error if isinstance(error, Disconnected) else self._record(attempt, error)
+        except BaseException as error:
+            is_refusal = isinstance(error, Exception) and not isinstance(error, Disconnected)
+            failure = self._record(attempt, cast(Exception, error)) if is_refusal else error
             if flow:
                 flow.end(failure)
             raise failure from None
@@ -163,7 +164,7 @@ class Connection:
                 self._way_in = Http1Session(context, self._client, attempt, self._flows, tunnel, verified)
                 await self._way_in.read_destination(math.inf)
         finally:
-            origin.close()
+            origin.abort() if tunnel.revoked else origin.close()
 
     async def _run(self, client: Stream, serve: Callable[[Interrupter], Awaitable[None]]) -> None:
         last_bytes: bytes | None = None
@@ -217,12 +218,13 @@ class Connection:
             self.release()
             return
         context = self._context
-        counted = self._caller in context.gate.connections
+        counted = context.gate.connections.is_identified(self._caller)
         closing = LingeringClose(
             context.poller, *client.raw.detach(), context.limits.idle_timeout, self.release
         )
         if not counted:
-            # No limit on connections covers these, so their number needs a bound of its own.
+            # No client's limit covers these, so their number needs a bound of its own.
+            context.gate.connections.close(self._caller)
             context.turned_away.append(closing)
             if len(context.turned_away) > REFUSED_CONNECTIONS:
                 context.turned_away.popleft().abort()

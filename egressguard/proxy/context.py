@@ -1,13 +1,15 @@
 """What all of a guard's connections share."""
 
 from collections import deque
+from weakref import WeakKeyDictionary
 
 from egressguard.gate.dial import Dialer
 from egressguard.gate.gate import Gate
 from egressguard.gate.grant import Transfer
 from egressguard.net.closing import LingeringClose
+from egressguard.net.pacing import Pacer
 from egressguard.net.poller import Poller, Socket
-from egressguard.net.quota import Quota
+from egressguard.net.quota import Quota, Share
 from egressguard.net.splice import Splicer
 from egressguard.net.stream import Stream
 from egressguard.proxy.decryption import Decryption
@@ -32,6 +34,7 @@ class Context:
         self.windows = Quota(64 * _MIB)
         # Bodies that are held to be judged. Each counts twice: as it was sent, and decoded.
         self.bodies = Quota(max(4 * limits.body_size, 16 * _MIB))
+        self._pacers: WeakKeyDictionary[Share, Pacer] = WeakKeyDictionary()
         # Connections past the limits, kept open for a moment so that their refusals arrive.
         self.turned_away: deque[LingeringClose] = deque()
 
@@ -42,7 +45,9 @@ class Context:
         """The origin's end of a conversation with `client`."""
         origin = self.stream(sock)
         origin.buffers, origin.counts = self.buffers.share(transfer.grant.client), transfer
+        origin.pacer = self._pacers.setdefault(origin.buffers, Pacer())
         if client:
+            client.pacer = origin.pacer
             client.partner, origin.partner = origin, client
             client.buffers = client.buffers or origin.buffers
         return origin

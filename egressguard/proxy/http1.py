@@ -1,11 +1,13 @@
 """HTTP/1 towards the client and towards the origin: one exchange at a time on a stream."""
 
+import asyncio
 import math
 import time
 from collections.abc import Callable
 
 from egressguard.config.limits import Limits
 from egressguard.config.settings import Parent
+from egressguard.net.pacing import Pacer
 from egressguard.net.stream import Disconnected, Idle, Stream
 from egressguard.policy.reasons import Reason
 from egressguard.protocols import chunked, http1
@@ -16,7 +18,7 @@ from egressguard.proxy.channel import Body
 from egressguard.proxy.tls import TlsStream
 
 # A read that is full of one-byte chunks is slow to decode, and all other connections wait meanwhile.
-_CHUNKED_READ = 48 * 1024
+_CHUNKED_READ = 32 * 1024
 
 
 async def read_request_head(
@@ -88,8 +90,9 @@ class _Body(Body):
         return data
 
     async def _read_chunks(self, chunks: chunked.ChunkDecoder) -> bytes:
-        deadline, payload = math.inf, b""
+        deadline, payload, pacer = math.inf, b"", self._stream.raw.pacer or Pacer()
         while not (payload or chunks.done):
+            await pacer.wait()
             deadline = min(deadline, time.monotonic() + self._line_timeout) if chunks.mid_line else math.inf
             try:
                 data = await self._stream.read(deadline, _CHUNKED_READ)
@@ -97,7 +100,9 @@ class _Body(Body):
                 raise too_slow() from None
             if not data:
                 raise Disconnected
+            began = time.perf_counter()
             payload = chunks.feed(data)
+            pacer.spent += time.perf_counter() - began
         if chunks.done:
             self._stream.unread(chunks.rest)
             self.done, self.trailers = True, chunks.trailers
@@ -131,8 +136,15 @@ def _when_input(stream: Stream | TlsStream, callback: Callable[[bytes | None], o
         stream.raw.on_input = None
         callback(data)
 
+    def check_if_still_wanted() -> None:
+        if stream.raw.on_input is check:
+            check()
+
     stream.raw.on_input = check
     stream.raw.watch()
+    # The socket will not report what has been read from it already.
+    if stream.has_unread:
+        asyncio.get_running_loop().call_soon(check_if_still_wanted)
 
 
 class Http1Client:
@@ -164,14 +176,15 @@ class Http1Client:
 
     def when_closed(self, callback: Callable[[bool], None]) -> None:
         # Bytes that come instead are the next request, which waits its turn.
-        if not self._stream.has_unread:
-            _when_input(self._stream, lambda data: None if data else callback(data is not None))
+        _when_input(self._stream, lambda data: None if data else callback(data is not None))
 
 
 class Http1Origin:
-    """A connection to an origin or, with `parent`, to an upstream proxy that takes ordinary requests."""
-
-    def __init__(self, stream: Stream | TlsStream, limits: Limits, parent: Parent | None = None) -> None:
+    def __init__(
+        self, stream: Stream | TlsStream, limits: Limits, parent: Parent | None = None, authority: str = ""
+    ) -> None:
+        """With `parent`, it leads to that proxy, which is asked for URLs at the judged `authority`."""
+        self._url = b"http://" + authority.encode()
         self.stream = stream
         self.verified = isinstance(stream, TlsStream)
         # Whether it can take another request, as far as is known so far.
@@ -189,7 +202,7 @@ class Http1Origin:
             self._sent, self._heard, self._body, self.stream.raw.on_input = False, False, None, None
             self.keeps_alive &= head.keeps_alive
             if self._parent:
-                head.target = b"http://%b%b" % (head.fields[b"host"][0], head.target)
+                head.target = self._url + head.target
                 head.headers += self._parent.headers
             data = http1.write_request_head(head, body.size == UNKNOWN_SIZE)
         try:

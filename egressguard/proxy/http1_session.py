@@ -63,7 +63,7 @@ class Http1Session:
                 client = self._client = Http1Client(
                     stream, head, context.limits, pool.origin if tunnel else None
                 )
-                await Exchange(context, self.attempt, client, pool.connect, tunnel, self._flows).run(head)
+                await Exchange(context, self.attempt, client, pool.origin_for, tunnel, self._flows).run(head)
                 self._client, stream.raw.on_input, deadline, first = None, None, math.inf, False
                 if pool.origin and not pool.origin.keeps_alive:
                     pool.close()

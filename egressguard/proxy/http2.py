@@ -15,12 +15,14 @@ from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes, Settings
-from hyperframe.frame import GoAwayFrame
+from hyperframe.frame import GoAwayFrame, SettingsFrame
 
+from egressguard.net.pacing import Pacer
 from egressguard.net.quota import Share
 from egressguard.net.stream import LARGE_READ, Disconnected
 from egressguard.protocols import http2
 from egressguard.protocols.attempt import invalid
+from egressguard.protocols.frames import Flood, FrameReader
 from egressguard.protocols.messages import UNKNOWN_SIZE, Headers, RequestHead, ResponseHead, cleaned_headers
 from egressguard.proxy.channel import Body
 from egressguard.proxy.tls import TlsStream
@@ -29,11 +31,10 @@ MOST_STREAMS = 100
 _FIRST_WINDOW = 65535
 _LARGEST_WINDOW = 4 * 1024 * 1024
 _CONNECTION_WINDOW = 2**30
-# Frames that carry nothing (resets, pings, settings, empty data): so many at once, and so many a second.
-_IDLE_FRAMES, _IDLE_FRAMES_A_SECOND = 1000, 200
-_CARRYING = (events.RequestReceived, events.ResponseReceived, events.StreamEnded, events.WindowUpdated)
-# Input is handled in slices, with a pause when it has taken this long, so that tiny frames delay nobody.
-_SLICE, _TURN_SECONDS = 17 * 1024, 0.002
+_KNOWN_SETTINGS = range(1, 7)
+_HEADER_TABLE_SIZE = 4096
+# What a client may send in answer to one frame of ours: two window updates, a ping and a reset.
+_ANSWERS_TO_A_FRAME = 4
 # Past this, a peer that makes us write without reading the answers is no longer read either.
 _MOST_UNSENT = 256 * 1024
 
@@ -43,9 +44,16 @@ class StreamReset(Disconnected):
         self.code = code
 
 
-class _Frames(H2Connection):
+class _H2Connection(H2Connection):
     # h2 remembers 65,536 closed streams by default, which is megabytes for each connection.
     MAX_CLOSED_STREAMS = 1024
+
+    def _receive_settings_frame(self, frame: SettingsFrame) -> tuple[list[Any], list[events.Event]]:
+        """h2 would store every unknown setting, and let the peer choose how large our header table grows."""
+        frame.settings = {code: value for code, value in frame.settings.items() if code in _KNOWN_SETTINGS}
+        if frame.settings.get(SettingCodes.HEADER_TABLE_SIZE, 0) > _HEADER_TABLE_SIZE:
+            frame.settings[SettingCodes.HEADER_TABLE_SIZE] = _HEADER_TABLE_SIZE
+        return super()._receive_settings_frame(frame)
 
     def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Any], list[events.Event]]:
         """h2 takes GOAWAY for the end at once. It is not: streams that are under way may finish."""
@@ -65,8 +73,14 @@ class Http2Connection:
         self.heard = False
         self._went_away = False
         # Heads are checked by protocols/http2.py.
-        checks = ("validate_inbound", "validate_outbound", "normalize_inbound", "normalize_outbound")
-        self.h2 = _Frames(H2Configuration(to_origin, None, **{f"{each}_headers": False for each in checks}))  # type: ignore[arg-type]
+        configuration = H2Configuration(
+            client_side=to_origin,
+            validate_inbound_headers=False,
+            validate_outbound_headers=False,
+            normalize_inbound_headers=False,
+            normalize_outbound_headers=False,
+        )
+        self.h2 = _H2Connection(configuration)
         settings = {
             SettingCodes.MAX_CONCURRENT_STREAMS: MOST_STREAMS,
             SettingCodes.MAX_HEADER_LIST_SIZE: head_size,
@@ -77,18 +91,22 @@ class Http2Connection:
         self.h2.increment_flow_control_window(_CONNECTION_WINDOW)
         self.flush()
         self._room_for_streams = asyncio.Event()
-        self._idle_frames_left, self._refilled = float(_IDLE_FRAMES), time.monotonic()
+        self.frames = FrameReader(head_size, time.monotonic, from_client=not to_origin)
 
     async def run(self, on_request: Callable[["Http2Stream"], None], on_goaway: Callable[[], None]) -> None:
         """Reads until the peer closes. Raises Disconnected, or Refusal if the peer breaks the protocol."""
+        pacer = self.stream.raw.pacer or Pacer()
         while data := await self.stream.read():
-            self.heard, turn_ends = True, time.monotonic() + _TURN_SECONDS
-            for start in range(0, len(data), _SLICE):
-                for stream in self._receive(data[start : start + _SLICE], on_goaway):
-                    on_request(stream)
-                if time.monotonic() > turn_ends:
-                    await asyncio.sleep(0)
-                    turn_ends = time.monotonic() + _TURN_SECONDS
+            self.heard = True
+            try:
+                for frame in self.frames.feed(data):
+                    await pacer.wait()
+                    began = time.perf_counter()
+                    self._receive(frame, on_request, on_goaway)
+                    pacer.spent += time.perf_counter() - began
+            except Flood:
+                self.go_away(ErrorCodes.ENHANCE_YOUR_CALM)
+                raise invalid("it sent a flood of HTTP/2 control frames") from None
             del data
             if self.h2.inbound_flow_control_window < _CONNECTION_WINDOW // 2:
                 self.h2.increment_flow_control_window(_CONNECTION_WINDOW // 2)
@@ -96,19 +114,19 @@ class Http2Connection:
             if len(self.stream.raw.unsent) > _MOST_UNSENT:
                 await self.stream.drain()
 
-    def _receive(self, data: bytes, on_goaway: Callable[[], None]) -> list["Http2Stream"]:
-        """Returns the new requests. They start only after all events are handled, as h2 is by then."""
+    def _receive(
+        self, frame: bytes, on_request: Callable[["Http2Stream"], None], on_goaway: Callable[[], None]
+    ) -> None:
         try:
-            received = self.h2.receive_data(data)
+            received = self.h2.receive_data(frame)
         except ProtocolError as error:
             self.flush()
             raise invalid(f"it breaks the HTTP/2 protocol: {type(error).__name__}") from None
-        requests = []
+        request = None
         for event in received:
-            self._count(event)
             if isinstance(event, events.RequestReceived):
-                requests.append(new := Http2Stream(self))
-                new.id, self.streams[event.stream_id] = event.stream_id, new
+                request = self.streams[event.stream_id] = Http2Stream(self)
+                request.id = event.stream_id
             if stream := self.streams.get(getattr(event, "stream_id", 0)):
                 stream.handle(event)
             elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
@@ -118,23 +136,8 @@ class Http2Connection:
             elif isinstance(event, events.ConnectionTerminated) and self.to_origin:
                 self.close(StreamReset(ErrorCodes.REFUSED_STREAM), event.last_stream_id or 0)
                 on_goaway()
-        return requests
-
-    def _count(self, event: events.Event) -> None:
-        """Ends a client's flood, such as a rapid reset. Data earns credit, as gRPC pings along with it."""
-        if isinstance(event, events.DataReceived) and event.data:
-            self._idle_frames_left = min(_IDLE_FRAMES, self._idle_frames_left + len(event.data) / 1024)
-        elif not self.to_origin and not isinstance(event, _CARRYING):
-            if isinstance(event, events.DataReceived) and event.stream_ended:
-                return
-            earned, self._refilled = (
-                (time.monotonic() - self._refilled) * _IDLE_FRAMES_A_SECOND,
-                time.monotonic(),
-            )
-            self._idle_frames_left = min(_IDLE_FRAMES, self._idle_frames_left + earned) - 1
-            if self._idle_frames_left < 0:
-                self.go_away(ErrorCodes.ENHANCE_YOUR_CALM)
-                raise invalid("it sent a flood of HTTP/2 resets or empty frames")
+        if request:
+            on_request(request)
 
     async def open(self, stream: "Http2Stream") -> None:
         """Give a stream its number, once the origin has room. Its head must be sent with no wait between."""
@@ -184,6 +187,7 @@ class Http2Stream(Body):
         self.changed = asyncio.Event()
         self.connection = connection
         self._received = bytearray()
+        self._body_size = 0
         self._raw_trailers: Headers = []
         self._peer_ended = False
         # We have sent all of our message.
@@ -237,7 +241,12 @@ class Http2Stream(Body):
         data = bytes(self._received[:LARGE_READ])
         del self._received[:LARGE_READ]
         self._unacknowledged += len(data)
+        self._body_size += len(data)
         if not data:
+            # h2 does not check this when trailers end the stream. The origin would wait for the rest, and
+            # behind an HTTP/1 hop could take the next request for it.
+            if self.size >= 0 and self._body_size != self.size:
+                raise invalid("a body is shorter than its Content-Length")
             read_fields = cleaned_headers if self.connection.to_origin else http2.read_request_fields
             self.trailers = read_fields(self._raw_trailers)
         return data
@@ -274,6 +283,7 @@ class Http2Stream(Body):
             self.connection.h2.send_headers(self.id, fields, end_stream=end)
         else:
             self.connection.h2.end_stream(self.id)
+        self.connection.frames.earn(_ANSWERS_TO_A_FRAME)
         self.finished = end
         if flush:
             self.connection.flush()
@@ -288,6 +298,7 @@ class Http2Stream(Body):
                 size := min(len(data) - at, h2.local_flow_control_window(self.id), h2.max_outbound_frame_size)
             ) > 0:
                 h2.send_data(self.id, data[at : at + size])
+                self.connection.frames.earn(_ANSWERS_TO_A_FRAME)
                 at += size
             self.connection.flush()
             if at < len(data):

@@ -6,6 +6,7 @@ The two connections have separate stream numbers and header tables. No frame is 
 import asyncio
 import logging
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 
 from h2.errors import ErrorCodes
@@ -94,7 +95,7 @@ class Http2Session:
             self._interrupter.interrupt(Disconnected())
 
     def _accept(self, stream: Http2Stream) -> None:
-        if stream.error or self._draining:
+        if self._draining:
             stream.close(ErrorCodes.REFUSED_STREAM)
             return
         self._tasks.add(task := start(self._serve(stream)))
@@ -107,7 +108,8 @@ class Http2Session:
         self._end_if_drained()
 
     async def _serve(self, stream: Http2Stream) -> None:
-        attempt = replace(self._blank, http_version="2", stream=stream.id)
+        # An exception that is raised again and again would keep every request in its traceback.
+        attempt = replace(self._blank, http_version="2", stream=stream.id, flaw=copy(self._blank.flaw))
         client, head, code = _ClientStream(stream), None, int(ErrorCodes.INTERNAL_ERROR)
         counted = self._share.take(1)
         try:

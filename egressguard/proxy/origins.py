@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from egressguard.gate.grant import Transfer
 from egressguard.net.stream import Stream
-from egressguard.policy.hosts import Address
+from egressguard.policy.hosts import Address, authority
 from egressguard.proxy.context import Context
 from egressguard.proxy.http1 import Http1Origin
 
@@ -20,7 +20,7 @@ class OriginPool:
         self._key: object = None
         self._addresses: Sequence[Address] = ()
 
-    async def connect(self, transfer: Transfer) -> Http1Origin:
+    async def origin_for(self, transfer: Transfer) -> Http1Origin:
         """Raises Refusal."""
         grant, request = transfer.grant, transfer.grant.request
         if grant.attempt.in_tunnel:
@@ -42,7 +42,8 @@ class OriginPool:
         if request.secure:
             self.origin = Http1Origin(await self._context.decryption.to_origin(stream, transfer), limits)
         else:
-            self.origin = Http1Origin(stream, limits, parent)
+            judged = authority(request.host, None if request.port == 80 else request.port)
+            self.origin = Http1Origin(stream, limits, parent, judged)
         self._key = key
         return self.origin
 

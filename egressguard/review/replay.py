@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 
+from msgspec import UNSET
+
 from egressguard.audit.parsing import CloseRecord, DecisionRecord, LogRecord
 from egressguard.policy.addresses import AddressClass, Machine, classify
 from egressguard.policy.decision import REPORTABLE, Request, Verdict
@@ -24,8 +26,11 @@ _OPENNESS = {"deny": 0, "would_deny": 1, "allow": 2}
 
 def is_raw(record: DecisionRecord) -> bool:
     """Whether the record says that a tunnel held something that needs `protocol: tcp`."""
+    if record.protocol is not UNSET:
+        return record.protocol == "tcp"
+    # The first release had no such field. Its logs no longer change, so its wording can be relied on.
     return record.reason == Reason.PROTOCOL_NOT_ALLOWED and (
-        record.decision == "would_deny" or "neither TLS nor HTTP" in (record.detail or "")
+        record.decision == "would_deny" or record.detail == "the tunnel holds neither TLS nor HTTP/1"
     )
 
 

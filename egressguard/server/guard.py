@@ -140,11 +140,13 @@ class Guard:
             )
             return
         retired = [*self.gate.policy.top.groups.values(), *self.gate.policy.top.deny]
-        self._adopt(outcome)
-        if self.asking:
-            self.asking.reconsider()
-        logger.info("reloaded the policy: %s", describe(outcome))
-        await self._recheck(list(self.gate.transfers))
+        try:
+            self._adopt(outcome)
+            if self.asking:
+                self.asking.reconsider()
+            logger.info("reloaded the policy: %s", describe(outcome))
+        finally:
+            await self._recheck(list(self.gate.transfers))
         while retired:
             del retired[-_FREED_AT_ONCE:]
             await asyncio.sleep(0)
@@ -171,7 +173,10 @@ class Guard:
     async def _recheck(self, transfers: list[Transfer]) -> None:
         pause_at = time.monotonic() + _RECHECK_SECONDS
         for transfer in transfers:
-            self.gate.recheck(transfer)
+            try:
+                self.gate.recheck(transfer)
+            except Exception:
+                logger.exception("a revoked connection could not be closed")
             if time.monotonic() > pause_at:
                 await asyncio.sleep(0)
                 pause_at = time.monotonic() + _RECHECK_SECONDS

@@ -52,6 +52,8 @@ def test_it_exits_non_zero_with_the_cause(lab, egressguard, tmp_path):
             (["--policy", tmp_path / "none.yaml"], 2, "No such file"),
             (["--policy", tmp_path / "bad.yaml"], 2, "bad.yaml:2"),
             (["--policy", tmp_path / "secret.yaml"], 2, "NOT_SET is empty or not set"),
+            (["--log", "syslog://log.test:514"], 2, "--log: the log cannot be a URL"),
+            (["--upstream-direct", "a.test"], 1, "--upstream-direct needs --upstream-proxy"),
             (["--limit", "idle_timeout=soon"], 2, "not a duration"),
             (["--upstream-proxy", "socks5://me:hunter2@a.test"], 2, "http://"),
         ]

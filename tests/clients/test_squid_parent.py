@@ -25,7 +25,7 @@ KINDS = [("https", "tunnel", 443), ("http", "tunnel", 80), ("https", "read", 443
 
 
 class Squid:
-    def __init__(self, folder):
+    def __init__(self, folder, rules="acl forbidden port 8443\nhttp_access deny forbidden"):
         self.port = network.free_port()
         self.url = f"http://guard:{IN_URL}@127.0.0.1:{self.port}"
         self._log = folder / "access.log"
@@ -34,8 +34,7 @@ class Squid:
             http_port 127.0.0.1:{self.port}
             auth_param basic program /usr/lib/squid/basic_ncsa_auth {folder}/passwords
             acl known proxy_auth REQUIRED
-            acl forbidden port 8443
-            http_access deny forbidden
+            {rules}
             http_access allow known
             logformat short %un %rm %ru %>Hs
             access_log stdio:{self._log} short
@@ -59,18 +58,33 @@ class Squid:
 
     def asked(self):
         """(user, method, target, status) of each finished request."""
-        return [tuple(line.split()) for line in self._log.read_text().splitlines() if " CONNECT " in line]
+        return [tuple(line.split()) for line in self._log.read_text().splitlines() if " error:" not in line]
 
 
-@pytest.fixture(scope="module")
-def squid(whole_lab, tmp_path_factory):
-    squid = Squid(tmp_path_factory.mktemp("squid"))
+def running(squid):
     try:
         wire.wait_for(squid.listens, 60, "Squid to start")
         yield squid
     finally:
         squid.process.kill()
         squid.process.wait()
+
+
+@pytest.fixture(scope="module")
+def squid(whole_lab, tmp_path_factory):
+    yield from running(Squid(tmp_path_factory.mktemp("squid")))
+
+
+@pytest.fixture(scope="module")
+def company_squid(whole_lab, tmp_path_factory):
+    """As companies run it: it allows by name, and CONNECT only to port 443."""
+    rules = """
+        acl listed dstdomain -n .tunnel.test .read.test
+        acl tls port 443
+        http_access deny !listed
+        http_access deny CONNECT !tls
+    """
+    yield from running(Squid(tmp_path_factory.mktemp("squid"), rules))
 
 
 @pytest.fixture(scope="module", params=CARRIERS)
@@ -115,6 +129,7 @@ def test_a_target_that_the_parent_forbids_is_not_dialled(guard, lab):
     reply = guard.fetch("https://other.test:8443/")
     assert (reply.status, guard.record_of(reply)["reason"]) == (502, "connect_failure")
     assert "the upstream proxy answered 403" in reply.phrase
+    assert b"retrying will not help" in reply.body and b"--upstream-direct" in reply.body
     assert lab.origin.connections == []
 
 
@@ -141,3 +156,61 @@ def test_a_dead_or_refusing_parent_never_leads_to_a_direct_dial(start_guard, squ
         assert f"the upstream proxy {fault}" in reply.phrase
     assert lab.origin.connections == []
     assert_password_kept(guard, *replies)
+
+
+@pytest.mark.parametrize("carrier", CARRIERS)
+def test_a_parent_that_allows_by_name_serves_beside_a_private_mirror(
+    start_guard, company_squid, lab, carrier
+):
+    lab.dns.records.update({"pkg.corp.test": [network.MIRROR], "inside.corp.test": [network.PRIVATE]})
+    policy = (
+        f'{POLICY}  - {{host: "*.corp.test", addresses: [{network.MIRROR}]}}\n  - {network.MORE_PUBLIC[0]}\n'
+    )
+    flags = {"upstream_resolves": True, "upstream_direct": ["*.corp.test", "11.0.0.0/24"]}
+    if carrier == "serve":
+        flags["upstream_proxy"] = company_squid.url
+    else:
+        flags["extra"] = [
+            f"--mode=upstream:127.0.0.1:{company_squid.port}",
+            f"--upstream-auth=guard:{PASSWORD}",
+        ]
+    guard = start_guard(policy, carrier, **flags)
+    before = len(company_squid.asked())
+
+    sock = guard.socket()
+    for path in ("/one", "/two"):
+        assert (
+            wire.ask(sock, "POST", f"http://d.tunnel.test{path}", "d.tunnel.test", body=b"123").body == HELLO
+        )
+    assert [(seen.target, seen.headers["Proxy-Authorization"]) for seen in lab.origin.requests] == [
+        ("/one", None),
+        ("/two", None),
+    ]
+    for url in ("http://pkg.corp.test/", "https://pkg.corp.test/", f"http://{network.MORE_PUBLIC[0]}/"):
+        assert guard.fetch(url).body == HELLO
+    assert guard.fetch("https://inside.corp.test/").outcome == (403, "address_not_allowed")
+    assert_fetched_through(company_squid, guard, "https://d.read.test/", "d.read.test:443")
+    assert [line[1:] for line in company_squid.asked()[before:]] == [
+        ("POST", "http://d.tunnel.test/one", "200"),
+        ("POST", "http://d.tunnel.test/two", "200"),
+        ("CONNECT", "d.read.test:443", "200"),
+    ]
+    assert lab.decoy.connections == []
+    assert_password_kept(guard)
+
+
+def test_names_count_against_a_limit_when_they_go_to_the_parent(start_guard, company_squid, lab):
+    policy = 'allow: [{host: "*.tunnel.test", upload_limit: 1KB/hour}]'
+    guard = start_guard(policy, upstream_proxy=company_squid.url, upstream_resolves=True)
+    names = [f"{'x' * 60}.{'y' * 60}.{'z' * 58}{number:03}.tunnel.test" for number in range(300)]
+    passed = [name for name in names if guard.connect(f"{name}:443").reason != "upload_limit_exceeded"]
+    assert passed == names[:5]
+    assert sum(map(len, {name for name, _ in lab.dns.queries if name.startswith("xxx")})) <= 1000
+
+
+def test_the_parent_gets_the_judged_port_whatever_the_host_header_leaves_out(start_guard, company_squid, lab):
+    guard = start_guard(
+        "allow: [e.tunnel.test:8080]", upstream_proxy=company_squid.url, upstream_resolves=True
+    )
+    assert wire.ask(guard.socket(), "GET", "http://e.tunnel.test:8080/", "e.tunnel.test").body == HELLO
+    assert lab.origin.connections == [(network.PUBLIC, 8080)]

@@ -278,6 +278,7 @@ def test_a_failed_look_up_is_an_error_and_grants_nothing(guard, lab, name, answe
     lab.dns.records[name] = answer
     reply = guard.connect(f"{name}:443")
     assert reply.outcome == (status, None)
+    assert (b"A retry may help" in reply.body) == (answer != dns_server.NXDOMAIN)
     assert [(r["decision"], r["reason"]) for r in guard.records(id=reply.id)] == [("error", "dns_failure")]
     lab.dns.records[name] = [network.PRIVATE]
     assert guard.connect(f"{name}:443").status in (403, 502)

@@ -160,3 +160,10 @@ def test_a_fault_while_rechecking_closes_the_connection(guard, lab):
     with broken(guard, "gate.gate:judge_name"):
         guard.set_policy(POLICY + "# edited\n")
         assert wire.read_to_end(sock) == b""
+
+
+def test_a_fault_while_adopting_a_policy_does_not_lose_the_revocation(guard, lab):
+    sock = guard.tls("a.example.com:443")
+    with broken(guard, "audit.metrics:Metrics.declare"):
+        guard.write_policy("allow: []")
+        assert wire.read_to_end(sock) == b""

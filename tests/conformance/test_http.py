@@ -306,3 +306,50 @@ def test_close_notify_reaches_the_client_only_if_the_origin_sent_it(guard, lab, 
     wire.read_until(talk.sock, b"body")
     with nullcontext() if notifies else pytest.raises(ssl.SSLEOFError):
         assert talk.sock.recv(1) == b""
+
+
+OK = b"HTTP/1.1 200 OK\r\n"
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        OK + b"Content-Length: 99\r\nTransfer-Encoding: chunked\r\nA: b\r\n\r\n2\r\nok\r\n0\r\n\r\n",
+        OK + b"A : b\r\nContent-Length\t: 2\r\n\r\nok",
+        OK + b"A: b\r\nContent-Length: 2\r\nContent-Length: 2, 2\r\n\r\nok",
+        OK + b"A: b\r\nno colon\r\nbad name: c\r\nContent-Length: 2\r\n\r\nok",
+        OK + b"A:\r\n b\x01\r\nTransfer-Encoding: identity\r\nContent-Length: 2\r\n\r\nok",
+        b"HTTP/1.0  200\nA: b\nTransfer-Encoding: Chunked\n\n2 \nok\n0\n\n",
+    ],
+    ids=["length and chunks", "space before colon", "one length thrice", "odd lines", "identity", "bare LF"],
+)
+def test_a_response_whose_meaning_is_plain_is_passed_on_in_clean_form(talk, lab, response):
+    raw_route(lab, response)
+    reply = talk.ask("GET", "/raw")
+    assert (reply.status, reply.body, reply.headers["A"], reply.headers.defects) == (200, b"ok", "b", [])
+    framing = [name for name in reply.headers if name not in ("A", "Connection")]
+    assert framing in (["Content-Length"], ["Transfer-Encoding"])
+
+
+@pytest.mark.parametrize("greeting", [b"welcome\n", b"220 ", b"HTTP/1.1 fine\r\n"])
+def test_an_origin_that_speaks_another_protocol_is_a_502_at_once(talk, lab, greeting):
+    lab.origin.routes["/raw"] = lambda handler: (handler.wfile.write(greeting), handler.rfile.read(1))
+    reply = talk.ask("GET", "/raw")
+    assert reply.status == 502 and "status line" in reply.phrase
+    assert b"retrying will not help" in reply.body and b"protocol: tcp" in reply.body
+
+
+def test_te_is_for_one_hop(talk, lab):
+    talk.ask("GET", "/", {"TE": "trailers, gzip"})
+    assert "TE" not in lab.origin.requests[0].headers
+
+
+@pytest.mark.parametrize("way", ["plain", "decrypted"])
+def test_the_origin_is_told_when_a_websockets_client_closes(start_guard, lab, way):
+    """On a guard of its own, where no short idle limit would end it anyway."""
+    ended, echo = threading.Event(), lab.origin.routes["/websocket"]
+    lab.origin.routes["/websocket"] = lambda handler: (echo(handler), ended.set())
+    talk = Conversation(start_guard(POLICY), way)
+    assert talk.ask("GET", "/websocket", UPGRADE).status == 101
+    talk.sock.close()
+    assert ended.wait(15)

@@ -145,24 +145,25 @@ def test_an_origin_that_dies_is_a_502(guard, origin, client):
     assert guard.records()[-1]["reason"] == "connect_failure"
 
 
-@pytest.mark.parametrize("flood", ["resets", "pings", "settings", "empty data"])
+@pytest.mark.parametrize("flood", ["resets", "pings", "settings", "window updates", "empty data"])
 def test_a_flood_of_frames_ends_the_connection(guard, origin, client, flood):
-    number = client.request(TARGET, "/pub/a", "POST", end=False)
-    with pytest.raises(OSError):
+    number, before = client.request(TARGET, "/pub/a", "POST", end=False), len(guard.records())
+    with suppress(OSError):
         for _ in range(500):
             for _ in range(50):
                 if flood == "resets":
                     client.h2.reset_stream(client.request(TARGET, "/deaf", "POST", end=False))
                 elif flood == "pings":
                     client.h2.ping(bytes(8))
+                elif flood == "window updates":
+                    client.h2.increment_flow_control_window(1)
                 elif flood == "settings":
                     client.h2.update_settings({})
                 else:
                     client.h2.send_data(number, b"")
             client.flush()
-        wire.read_to_end(client.sock)
-        raise ConnectionError
-    wire.wait_for(lambda: "flood" in (guard.records(reason="invalid_request") or [{}])[-1].get("detail", ""))
+    wire.read_to_end(client.sock)
+    assert any("flood" in (record["detail"] or "") for record in guard.records()[before:])
     assert len(origin.requests) < 3000
 
 
@@ -230,3 +231,35 @@ def test_nghttp_fetches_many_files_at_once_from_nghttpd(guard, lab, tmp_path):
         server.wait()
     assert [line.split()[-3:-1] for line in lines if line.endswith("/pub/blob")] == [["200", "1M"]] * 20
     assert [line.split()[-3] for line in lines if line.endswith("/secret")] == ["403"] * 20
+
+
+def test_a_body_that_trailers_cut_short_is_not_passed_on_as_whole(origin, client):
+    number = client.request(TARGET, "/pub/a", "POST", [("content-length", "500")], end=False)
+    client.send(number, b"x=")
+    client.h2.send_headers(number, [("checksum", "1")], end_stream=True)
+    client.flush()
+    assert client.finished(number).outcome == (400, "invalid_request")
+    assert client.fetch(TARGET, "/pub/next").body == HELLO
+    assert [seen.ended for seen in origin.requests if seen.headers[":path"] == "/pub/a"] in ([], [False])
+
+
+@pytest.mark.parametrize(
+    ("frames", "cause"),
+    [
+        (b"\xff\xff\xff\0\0\0\0\0\1", "frame is too large"),
+        (b"\0\0\0\1\0\0\0\0\1" + (b"\0\x40\0\x09\0\0\0\0\1" + bytes(2**14)) * 5, "head_size"),
+    ],
+    ids=["frame", "header block"],
+)
+def test_what_is_too_large_is_refused_before_it_is_buffered(guard, client, frames, cause):
+    client.sock.sendall(frames)
+    wire.read_to_end(client.sock)
+    assert cause in guard.records()[-1]["detail"]
+
+
+def test_a_busy_client_that_pings_with_each_request_is_no_flood(origin, client):
+    for _ in range(30):
+        numbers = [client.h2.ping(bytes(8)) or client.request(TARGET, "/pub/a") for _ in range(50)]
+        for _ in numbers:
+            client.h2.ping(bytes(8))
+        assert {bytes(client.finished(number).body) for number in numbers} == {HELLO}

@@ -177,6 +177,8 @@ def test_the_origin_is_verified_against_the_connect_host(guard, lab, fault):
     reply = guard.fetch(f"https://llm.example.com:{PORT}/")
     assert reply.outcome == (502, None)
     assert guard.record_of(reply)["reason"] == "upstream_tls_failure"
+    assert (b"--upstream-ca" in reply.body) == (fault != "not tls")
+    assert fault == "not tls" or b"retrying will not help" in reply.body
     assert lab.origin.requests == []
 
 
@@ -290,3 +292,31 @@ def test_a_limit_added_by_a_reload_governs_tunnels_that_are_open(guard, lab, nam
     sock.sendall(bytes(101))
     assert len(wire.read_to_end(sock)) <= 100
     assert guard.records()[-1]["reason"] == "upload_limit_exceeded"
+
+
+def test_https_without_connect_is_under_the_entrys_rules(guard, lab):
+    def ask(host, method, path):
+        return guard.send(wire.head(method, f"https://{host}{path}", host))
+
+    assert ask("code.example.com", "GET", "/admin").reason == "path_not_allowed"
+    assert ask("key.example.com", "GET", "/").body == HELLO
+    assert [seen.headers["X-Api-Key"] for seen in lab.origin.requests] == [SECRET]
+    assert lab.origin.connections[0][1] == 443
+
+
+@pytest.mark.parametrize("way", ["tunnel", "http"])
+def test_at_an_upload_limit_no_more_is_charged_than_is_sent(guard, lab, name, way):
+    lab.serve(wire.read_to_end, port=PORT)
+    guard.set_policy(f"allow: [{{host: {name}, ports: [{PORT}], protocol: tcp, upload_limit: 1000/day}}]")
+    if way == "tunnel":
+        sock = guard.tunnel(f"{name}:{PORT}")
+        sock.sendall(bytes(2000))
+    else:
+        sock = guard.socket()
+        head = wire.head("PUT", f"http://{name}:{PORT}/", name, {"Transfer-Encoding": "chunked"})
+        sock.sendall(head + b"7d0\r\n" + bytes(2000) + b"\r\n")
+    wire.read_to_end(sock)
+    refusal = guard.records(host=name, reason="upload_limit_exceeded")[0]
+    (closed,) = wire.wait_for(lambda: guard.records("close", id=refusal["id"]))
+    # The look-up took the name's length. HTTP's framing, which the guard writes, is not charged.
+    assert 0 <= closed["bytes_up"] - (1000 - len(name)) <= (0 if way == "tunnel" else 60)

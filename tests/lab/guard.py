@@ -61,7 +61,7 @@ class Guard:
             arguments = [BIN / "egressguard", "serve", "--listen", f"127.0.0.1:{self.port}"]
         else:
             arguments = [
-                BIN / "mitmdump",
+                BIN / self.carrier,
                 "-s",
                 self.script,
                 "--listen-host",

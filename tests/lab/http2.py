@@ -88,10 +88,12 @@ class Peer:
         return self.finished(self.request(*request, **options))
 
 
-def connect(guard, target):
+def connect(guard, target, headers=None):
     context = ssl.create_default_context(cafile=guard.bundle)
     context.set_alpn_protocols(["h2", "http/1.1"])
-    sock = guard.keep(context.wrap_socket(guard.tunnel(target), server_hostname=target.partition(":")[0]))
+    sock = guard.keep(
+        context.wrap_socket(guard.tunnel(target, headers), server_hostname=target.partition(":")[0])
+    )
     assert sock.selected_alpn_protocol() == "h2"
     return Peer(sock)
 

@@ -163,6 +163,18 @@ def world():
     return _inside("world")
 
 
+@contextmanager
+def dropping(addresses):
+    """More black holes, for the length of the `with`."""
+    with world():
+        _ip([f"route replace blackhole {address}" for address in addresses])
+    _ip([f"route add {address} via 10.99.0.2" for address in addresses])
+    try:
+        yield
+    finally:
+        _ip([f"route del {address}" for address in addresses])
+
+
 def free_port():
     """A port on loopback that is free now, below the range that the kernel hands out."""
     while True:

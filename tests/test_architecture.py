@@ -1,0 +1,87 @@
+"""What an auditor relies on, held by reading the source."""
+
+import ast
+import re
+
+from tests.lab.guard import ROOT
+
+PACKAGE = ROOT / "egressguard"
+SENDING = {
+    *(
+        "connect",
+        "connect_ex",
+        "sock_connect",
+        "create_connection",
+        "open_connection",
+        "sendto",
+        "sock_sendto",
+    ),
+    *("create_datagram_endpoint", "create_unix_connection", "open_unix_connection"),
+    *("getaddrinfo", "gethostbyname", "urlopen", "HTTPConnection", "HTTPSConnection", "from_url", "Redis"),
+}
+# Every module outside sandbox/ that may start a conversation, and with whom.
+MAY_CONNECT = {
+    "gate/dial.py": "origins, and the parent proxy",
+    "gate/resolver/servers.py": "nobody: connecting a UDP socket only shows whether there is a route",
+    "gate/resolver/sockets.py": "DNS servers",
+    "gate/resolver/system.py": "nobody: it gives getaddrinfo only numeric addresses",
+    "review/live.py": "its own child process, over a socket pair",
+    "proxy/listener.py": "its own Unix socket's path, to see whether it is stale",
+}
+
+
+def modules():
+    for path in sorted(PACKAGE.rglob("*.py")):
+        yield str(path.relative_to(PACKAGE)), ast.parse(path.read_text())
+
+
+def names_used(tree):
+    """Whether called or not, so that passing one on as a callback counts too."""
+    for node in ast.walk(tree):
+        # `flow.connect` runs other addons' hooks for a CONNECT.
+        if isinstance(node, ast.Attribute) and ast.unparse(node) != "flow.connect":
+            yield node.attr
+        elif isinstance(node, ast.ImportFrom):
+            yield from (alias.name for alias in node.names)
+
+
+def test_only_the_dialer_connects_to_origins():
+    """sandbox/ is left out: it runs inside the sandbox or sets one up, and carries nothing past the guard."""
+    connecting = {name for name, tree in modules() if SENDING & set(names_used(tree))}
+    assert {name for name in connecting if not name.startswith("sandbox/")} == MAY_CONNECT.keys()
+
+
+def imports_the_grant(name):
+    """The policy editor has a class of the same name."""
+    return re.search(
+        r"gate\.grant|gate import .*grant|^class Transfer", (PACKAGE / name).read_text(), re.MULTILINE
+    )
+
+
+def test_only_one_method_of_the_gate_makes_a_grant():
+    makers = [
+        (name, function.name)
+        for name, tree in modules()
+        for function in ast.walk(tree)
+        if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef)
+        for call in ast.walk(function)
+        if isinstance(call, ast.Call)
+        and re.match(r"(\w+\.)?Grant\(|replace\(\S*grant[,)]", ast.unparse(call))
+    ]
+    assert [maker for maker in makers if imports_the_grant(maker[0])] == [("gate/gate.py", "_judge")]
+
+
+def test_no_check_on_the_way_out_is_an_assert():
+    """`python -O` removes those."""
+    core = [
+        (name, tree) for name, tree in modules() if name.startswith(("gate/", "proxy/", "protocols/", "net/"))
+    ]
+    assert [name for name, tree in core if any(isinstance(node, ast.Assert) for node in ast.walk(tree))] == []
+
+
+def test_the_files_that_the_architecture_page_lists_exist():
+    listed = re.findall(r"`(\w+/[\w/]+\.py)`", (ROOT / "docs" / "architecture.md").read_text())
+    assert (
+        listed
+        and [name for name in listed if not (PACKAGE / name).exists() and not (ROOT / name).exists()] == []
+    )
