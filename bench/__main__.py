@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from bench import memory, promises, proxies, rates, report
+from bench import capture, large_policy, memory, operations, overlay, promises, proxies, rates, report
 from bench.proxies import Proxy
 from bench.results import Row
 from bench.stage import CannotRun, Stage, need, open_stage
@@ -23,9 +23,14 @@ _PROMISES = {
     "reload-delay": promises.reload_delay,
     "decision": promises.decision_cost,
     "upload-limit": promises.upload_limit,
+    "many-clients": large_policy.large_policy,
     "run": promises.jail_start,
+    "overlay": overlay.overlay,
+    "capture": capture.captured_download,
+    "model-request": operations.model_request,
+    "watched-upload": operations.watched_upload,
 }
-ROWS = [*rates.CONTESTS, "idle", "large-policy", *_PROMISES, "bodies"]
+ROWS = [*rates.CONTESTS, "idle", "large-policy", *_PROMISES, "bodies", "bodies-http2"]
 _PEERS = {proxy.name.lower().replace(" ", "-"): proxy for proxy in proxies.BUILT_IN}
 
 
@@ -42,6 +47,8 @@ def _measure(
         yield from _PROMISES[key](stage, rounds)
     if "bodies" in keys:
         yield from memory.large_bodies(stage)
+    if "bodies-http2" in keys:
+        yield from memory.http2_bodies(stage)
 
 
 def _some_of(known: Sequence[str], text: str | None, flag: str) -> list[str]:

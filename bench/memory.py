@@ -1,17 +1,21 @@
 """Memory for idle tunnels, and for large bodies behind a slow reader."""
 
+import itertools
 import resource
+import subprocess
 from collections.abc import Iterator, Sequence
 
 from bench import processes
 from bench.proxies import GUARD, NO_PROXY, Proxy, policy, route_of, running_guard
 from bench.results import Row, Target
-from bench.stage import DECRYPTED_HOST, ECHO, HOST, HTTP, OPAQUE, TLS, Stage
+from bench.stage import DECRYPTED_HOST, ECHO, HOST, HTTP, OPAQUE, TLS, Stage, need
+from tests.lab import network
 
 GIB = 1024**3
 CARRIERS = {"serve": "serve", "mitmdump": "addon"}
 _WAYS = {"tunnel": (OPAQUE, HOST), "plain HTTP": (HTTP, HOST), "decrypted": (TLS, DECRYPTED_HOST)}
 _SPARE_FILES = 200
+_HTTP2_PORT = 7443
 _LONGEST_OPENING_SECONDS = 25
 
 
@@ -38,6 +42,50 @@ def idle_tunnels(stage: Stage, proxies: Sequence[Proxy]) -> Iterator[Row]:
         each.series(proxy.name).add(added / max(1, count) / 1e3, failed)
         base.series(proxy.name).add(before / 1e6)
     yield from (held, each, base)
+
+
+def http2_bodies(stage: Stage) -> Iterator[Row]:
+    """curl and nghttpd, since the native load generator has no HTTP/2."""
+    row, folder = Row("bodies-http2", "Memory added by 1 GiB over HTTP/2", "MB"), stage.new_folder()
+    with (folder / "large").open("wb") as file:
+        file.truncate(GIB)
+    (folder / "small").touch()
+    url = f"https://{DECRYPTED_HOST}:{_HTTP2_PORT}"
+    jobs = {"download": [f"{url}/large"], "upload": ["-T", folder / "large", f"{url}/small"]}
+    command = [
+        need("nghttpd", "nghttp2-server"),
+        "-d",
+        folder,
+        str(_HTTP2_PORT),
+        *[stage.folder / "origin.pem"] * 2,
+    ]
+    with network.world():
+        server = subprocess.Popen(command)
+    try:
+        for (carrier, carrier_name), (job, arguments) in itertools.product(CARRIERS.items(), jobs.items()):
+            row.targets.append(Target(column := f"{job}, {carrier_name}", "under", 20))
+            text = f"allow: [{{host: {DECRYPTED_HOST}, ports: [{_HTTP2_PORT}], inspect: true}}]"
+            with running_guard(stage, text, carrier) as guard:
+                processes.reset_peak(guard.process.pid)
+                before = processes.resident_bytes(guard.process.pid)
+                curl = [
+                    "curl",
+                    "-sS",
+                    "-o",
+                    "/dev/null",
+                    "-w",
+                    f"%{{http_version}} %{{size_{job}}}",
+                    *arguments,
+                ]
+                said = subprocess.run(
+                    curl, env=guard.client_environment(), capture_output=True, text=True
+                ).stdout
+                added = processes.peak_bytes(guard.process.pid) - before
+            row.series(column).add(added / 1e6, said != f"2 {GIB}")
+    finally:
+        server.kill()
+        server.wait()
+    yield row
 
 
 def large_bodies(stage: Stage) -> Iterator[Row]:

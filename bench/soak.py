@@ -16,12 +16,13 @@ from pathlib import Path
 import click
 
 from bench import processes, soak_traffic
+from bench.neighbour import hostile_neighbour
 from bench.soak_checks import Check, Rest, bookkeeping, flatness, log_records
-from bench.soak_traffic import ECHO_PORT, MIX, Client
+from bench.soak_traffic import ECHO_PORT, HTTP2_PORT, MIX, Client
 from bench.stage import CannotRun, seal
 from egressguard.audit.rotation import rotated_files
 from egressguard.gate.resolver import MOST_CACHED
-from tests.lab import servers, wire
+from tests.lab import http2, servers, wire
 from tests.lab.guard import CARRIERS, Guard
 from tests.lab.lab import Lab
 
@@ -36,15 +37,12 @@ class Soak:
     def __init__(self, lab: Lab, guard: Guard, seed: int) -> None:
         self._lab = lab
         self._guard = guard
-        self._mix = dict(MIX)
-        # Only `serve` speaks SOCKS5.
-        if guard.carrier != "serve":
-            del self._mix[soak_traffic.socks5]
         # One root for each host, so that TLS fails if the guard decrypts the wrong one.
         roots = {
             "plain.test": lab.pki.client_context(),
             "decrypted.test": ssl.create_default_context(cafile=guard.bundle.with_name("ca.pem")),
         }
+        roots["decrypted.test"].set_alpn_protocols(["h2", "http/1.1"])
         self._keeper, *self._clients = (
             Client(guard.port, roots, seed * 1000 + number) for number in range(_CLIENTS + 1)
         )
@@ -65,7 +63,7 @@ class Soak:
     def _work(self, client: Client, deadline: float) -> Counter[str]:
         done: Counter[str] = Counter()
         while time.monotonic() < deadline and self._guard.process.poll() is None:
-            (kind,) = client.chance.choices(list(self._mix), list(self._mix.values()))
+            (kind,) = client.chance.choices(list(MIX), list(MIX.values()))
             try:
                 with client.sockets:
                     kind(client)
@@ -131,8 +129,8 @@ class Soak:
         faults = "; ".join(f"{count} of {fault}" for fault, count in Counter(self._faults).most_common(8))
         summary = f"{self._done.total():,} exchanges, {verified / 1e6:,.0f} MB"
         yield Check("every answer is right and every hash intact", not faults, faults or summary)
-        kinds = ", ".join(f"{kind.__name__} {self._done[kind.__name__]:,}" for kind in self._mix)
-        yield Check("every kind of traffic ran", len(self._done) == len(self._mix), kinds)
+        kinds = ", ".join(f"{kind.__name__} {self._done[kind.__name__]:,}" for kind in MIX)
+        yield Check("every kind of traffic ran", len(self._done) == len(MIX), kinds)
         yield from flatness(self._rests)
         refusal_ids = (each for client in clients for each in client.refusal_ids)
         yield from bookkeeping(log_records(guard.log_file), metrics, refusal_ids)
@@ -147,6 +145,7 @@ class Soak:
 def _run(folder: Path, seconds: float, carrier: str, seed: int) -> list[Check]:
     lab = Lab(folder)
     lab.serve(servers.echo, port=ECHO_PORT)
+    http2.Origin(lab, "decrypted.test", HTTP2_PORT, remember=False)
     guard = Guard(lab, folder, soak_traffic.policy(0), carrier, log_rotate="500KB", log_budget="none")
     try:
         soak = Soak(lab, guard.start(), seed)
@@ -156,7 +155,10 @@ def _run(folder: Path, seconds: float, carrier: str, seed: int) -> list[Check]:
         with suppress(OSError):
             for number in range(1, _SPELLS + 1):
                 click.echo(f"{number:2}/{_SPELLS} {soak.spell(seconds / _SPELLS)}")
-            return list(soak.finish())
+            checks = list(soak.finish())
+            click.echo("Beside a hostile neighbour")
+            (folder / "neighbour").mkdir()
+            return [*checks, *hostile_neighbour(lab, folder / "neighbour", carrier)]
         return [Check("the guard keeps answering", False, f"its exit status is {guard.process.poll()}")]
     finally:
         guard.stop()
@@ -172,7 +174,7 @@ def main(seconds: int, carrier: str, seed: int) -> None:
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
     checks = _run(folder, seconds, carrier, seed)
     for check in checks:
-        click.echo(f"{'ok  ' if check.passed else 'FAIL'}  {check.name}: {check.found}")
+        click.echo(str(check))
     if not all(check.passed for check in checks):
         click.echo(f"The guard's log and output are kept in {folder}")
         sys.exit(1)

@@ -24,6 +24,9 @@ class Check:
     passed: bool
     found: str
 
+    def __str__(self) -> str:
+        return f"{'ok  ' if self.passed else 'FAIL'}  {self.name}: {self.found}"
+
 
 @dataclass(frozen=True)
 class Rest:

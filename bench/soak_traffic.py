@@ -12,10 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from http.client import HTTPResponse
 
-from tests.lab import wire
+from tests.lab import http2, wire
+from tests.lab.lab import HELLO
 from tests.lab.origin import blob_sha256
 
 ECHO_PORT = 7000
+HTTP2_PORT = 7001
 # Every other policy lists it.
 FICKLE_HOST = "fickle.test"
 _PATIENCE_SECONDS = 60
@@ -31,7 +33,7 @@ _MALFORMED = [
 def policy(generation: int) -> str:
     entries = [
         "plain.test",
-        "{host: decrypted.test, methods: [GET, POST], websocket: true}",
+        f"{{host: decrypted.test, ports: [443, {HTTP2_PORT}], methods: [GET, POST], websocket: true}}",
         f'{{host: "*.echo.test", ports: [{ECHO_PORT}], protocol: tcp}}',
         *(f"host{number}.g{generation}.test" for number in range(200)),
     ]
@@ -69,6 +71,14 @@ class Client:
     def tls(self, host: str) -> socket.socket:
         secured = self._roots[host].wrap_socket(self.tunnel(f"{host}:443"), server_hostname=host)
         return self.sockets.enter_context(secured)
+
+    def http2(self) -> http2.Peer:
+        sock = self.tunnel(f"decrypted.test:{HTTP2_PORT}")
+        return http2.Peer(
+            self.sockets.enter_context(
+                self._roots["decrypted.test"].wrap_socket(sock, server_hostname="decrypted.test")
+            )
+        )
 
     def any_http(self) -> tuple[socket.socket, str, str]:
         """A connection of any kind that carries HTTP, its host, and what comes before a path."""
@@ -225,6 +235,23 @@ def slow_reader(client: Client) -> None:
     client.verify(digest.hexdigest(), blob_sha256(size), size)
 
 
+def http2_streams(client: Client) -> None:
+    """Side by side: an upload, a refusal, and a download that stalls and is then reset or abandoned."""
+    peer, host = client.http2(), f"decrypted.test:{HTTP2_PORT}"
+    peer.stalled.add(stalled := peer.request(host, "/endless"))
+    upload, data = peer.request(host, "/", "POST", end=False), bytes(client.size())
+    while data := data[peer.send(upload, data) :]:
+        peer.step()
+    peer.h2.end_stream(upload)
+    refused = peer.fetch(host, "/", "DELETE")
+    expect(refused.outcome, (403, "method_not_allowed"), "the refusal")
+    client.refusal_ids.append(refused.headers["x-egressguard-id"])
+    expect(peer.finished(upload).body, HELLO, "the answer")
+    if client.chance.random() < 0.5:
+        peer.h2.reset_stream(stalled)
+        peer.flush()
+
+
 def revoked(client: Client) -> None:
     """A tunnel that a reload may refuse or cut. What does come back must be right."""
     sock, target = client.connect(), f"{FICKLE_HOST}:{ECHO_PORT}"
@@ -249,6 +276,7 @@ MIX: dict[Callable[[Client], None], int] = {
     plain_http: 12,
     http_in_tunnel: 6,
     decrypted: 8,
+    http2_streams: 5,
     websocket: 6,
     refused_host: 12,
     refused_inside: 4,

@@ -1,7 +1,7 @@
 """An HTTP/2 peer that sends exactly the frames that a test gives it, and an origin made of one."""
 
 import ssl
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 from h2 import events
@@ -104,8 +104,8 @@ class Origin:
     /endless sends for as long as its window allows, and /deaf takes no more than its first window.
     """
 
-    def __init__(self, lab, host, port):
-        self.requests = []
+    def __init__(self, lab, host, port, remember=True):
+        self.requests = [] if remember else deque(maxlen=0)
         self.routes = {}
         self.sent = 0
         self._context = lab.pki.context_for(host, "with-h2.test")
