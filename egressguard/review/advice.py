@@ -35,6 +35,8 @@ _NO_ENTRY_HELPS: dict[str | None, str] = {
     Reason.PROTOCOL_NOT_ALLOWED: "The entry does not allow this protocol. WebSockets need `websocket: true`.",
     Reason.METHOD_NOT_ALLOWED: "The entry restricts methods. If this is meant to work, widen its `methods`.",
     Reason.PATH_NOT_ALLOWED: "The entry restricts paths. If this is meant to work, widen its `paths`.",
+    Reason.OPERATION_NOT_ALLOWED: "The entry restricts operations. If this is meant to work, list it there.",
+    Reason.SECRET_IN_REQUEST: "The request held one of the policy's secrets. Find out what sent it.",
     Reason.ADDRESS_NOT_ALLOWED: "The name led to no address that the policy permits.",
 }
 

@@ -22,7 +22,7 @@ _NOT_PUBLIC = frozenset({"private", "loopback", "link_local", "reserved"})
 # These come after the policy has accepted the address, as it does for a company's mirror.
 _AFTER_THE_ADDRESS = frozenset(
     {"host_mismatch", "sni_mismatch", "method_not_allowed", "path_not_allowed"}
-    | {"protocol_not_allowed", "upload_limit_exceeded"}
+    | {"protocol_not_allowed", "upload_limit_exceeded", "operation_not_allowed", "secret_in_request"}
 )
 
 

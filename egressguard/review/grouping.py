@@ -16,6 +16,8 @@ GROUP_FIELDS = (
     *("host", "decision", "count", "ports", "reasons", "clients"),
     *("address_class", "first_seen", "last_seen"),
 )
+# The record's detail names the ref, mutation, tool or secret.
+_NAMED = ("operation_not_allowed", "secret_in_request")
 OVERFLOW_NOTE = (
     "There were too many distinct hosts to list. The rest are counted under *.DOMAIN or *, "
     "so the totals are exact but a single host's count may be too low."
@@ -43,6 +45,7 @@ def _group(host: str | None, decision: str, rows: list[Row]) -> Group:
         "address_class": concern(latest.record) or latest.record.address_class,
         "first_seen": stamp(min(row.first for row in rows)),
         "last_seen": stamp(latest.last),
+        **({"detail": latest.record.detail} if latest.record.reason in _NAMED else {}),
     }
 
 

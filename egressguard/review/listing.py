@@ -126,7 +126,8 @@ def _host_cells(group: Group) -> Sequence[str]:
         f"{group['count']:,}",
         shortened(target(group["host"]), _WIDEST_HOST),
         listed(group["ports"]),
-        listed(group["reasons"], 2),
+        listed(group["reasons"], 2)
+        + (f" ({shortened(safe(group['detail']), 60)})" if group.get("detail") else ""),
         listed(group["clients"], 2),
         moment(group["first_seen"])[:16],
         moment(group["last_seen"])[:16],

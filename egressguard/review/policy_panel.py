@@ -49,6 +49,7 @@ def _terms(rule: Rule | DenyRule) -> Iterator[str]:
         yield " ".join(sorted(rule.methods))
     if rule.paths:
         yield listed(path.text for path in rule.paths)
+    yield from (each.key for each in rule.operation_rules)
     if rule.credential:
         yield "credential"
     if rule.upload_limit:

@@ -67,6 +67,8 @@ class Refusals:
         )
         if record["reason"] in ("method_not_allowed", "path_not_allowed"):
             target = f"{record['method']} {target}{record['path'] or ''}"
+        elif record["reason"] in ("operation_not_allowed", "secret_in_request") and record["detail"]:
+            target += f" ({record['detail']})"
         key = (record["decision"], printable(record["reason"]), printable(target[:160]))
         self._totals[record["decision"]] += 1
         if record["decision"] == "deny":
