@@ -41,7 +41,8 @@ def _address(path: Path) -> Iterator[str]:
         os.close(folder)
 
 
-def listen(state: Path) -> tuple[socket.socket, Path]:
+@contextmanager
+def listening(state: Path) -> Iterator[socket.socket]:
     """Raises OSError."""
     folder = state / "asks"
     folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -57,10 +58,15 @@ def listen(state: Path) -> tuple[socket.socket, Path]:
     # It gets its name only once it listens, or it could be taken for a dead guard's and removed.
     with _address(fresh := path.with_suffix(".new")) as address:
         listener.bind(address)
-    fresh.chmod(0o600)
-    listener.listen()
-    fresh.rename(path)
-    return listener, path
+        fresh.chmod(0o600)
+        listener.listen()
+        fresh.rename(path)
+        # The folder's descriptor stays open, because the event loop looks at the address again.
+        try:
+            yield listener
+        finally:
+            with suppress(OSError):
+                path.unlink()
 
 
 def sockets(state: Path) -> list[Path]:

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 # The command may have answered by running `egressguard approve --always`, which then has to finish.
 _SECONDS_TO_FINISH = 5
+_SECONDS_TO_TIDY = 0.5
 
 
 async def run_ask_command(command: str, facts: Message, question: Question) -> bool | None:
@@ -34,9 +35,18 @@ async def run_ask_command(command: str, facts: Message, question: Question) -> b
             await asyncio.wait([ended], timeout=_SECONDS_TO_FINISH)
     finally:
         closed.cancel()
-        if process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    if process.returncode in (126, 127):
+        if (status := process.returncode) is None:
+            await _end(process.pid)
+    if status in (126, 127):
         logger.warning("--ask-command was not found, or cannot be run. The question stays open.")
-    return {0: True, 1: False}.get(-1 if process.returncode is None else process.returncode)
+    return None if status not in (0, 1) else status == 0
+
+
+async def _end(group: int) -> None:
+    """Ctrl-C comes first, on which notify-send takes its notification off the screen."""
+    with suppress(ProcessLookupError, PermissionError):
+        try:
+            os.killpg(group, signal.SIGINT)
+            await asyncio.sleep(_SECONDS_TO_TIDY)
+        finally:
+            os.killpg(group, signal.SIGKILL)

@@ -6,7 +6,7 @@ import os
 import pwd
 import socket
 import struct
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from egressguard.gate.approvals import Subject
 from egressguard.server.asking import Asking, Reply, Unrecorded
 
 _SECONDS_TO_CONVERSE = 5
-LONGEST_APPROVAL = 3650 * 86400
+_LONGEST_APPROVAL = 3650 * 86400
 
 
 class AskSocket:
@@ -26,8 +26,9 @@ class AskSocket:
     def __init__(self, asking: Asking, state: Path, run: str | None) -> None:
         self._asking = asking
         self._run = run
+        self._cleanup = ExitStack()
         try:
-            self._listener, self._path = ask_sockets.listen(state)
+            self._listener = self._cleanup.enter_context(ask_sockets.listening(state))
         except OSError as error:
             cause = error.strerror or error
             raise StartError(f"--ask needs a socket in {state}: {cause}. Choose another --state.") from None
@@ -38,8 +39,7 @@ class AskSocket:
             await asyncio.Event().wait()
 
     def close(self) -> None:
-        with suppress(OSError):
-            self._path.unlink()
+        self._cleanup.close()
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError):
@@ -47,7 +47,7 @@ class AskSocket:
             async with asyncio.timeout(_SECONDS_TO_CONVERSE):
                 try:
                     reply = self._handle(json.loads(await reader.readline()), user)
-                except (ValueError, KeyError, TypeError):
+                except (ValueError, KeyError, TypeError, RecursionError):
                     reply = {"error": "the guard cannot read the request. Is it of another release?"}
                 except Unrecorded as error:
                     reply = {"error": str(error)}
@@ -62,7 +62,7 @@ class AskSocket:
         if request["do"] == "list":
             return {"questions": self._asking.listing(), "run": self._run, "page": self._asking.page_url}
         yes, seconds = {"approve": True, "reject": False}[request["do"]], float(request["seconds"])
-        if not 0 < seconds <= LONGEST_APPROVAL:
+        if not 0 < seconds <= _LONGEST_APPROVAL:
             raise ValueError
         raw_tcp = {None: None, "tcp": True, "http": False}[request.get("protocol")]
         reply = Reply(yes, user, seconds, request.get("once") is True, raw_tcp)
