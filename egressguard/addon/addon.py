@@ -33,6 +33,7 @@ from egressguard.net.quota import Quota
 from egressguard.policy.problems import BadValue, PolicyError
 from egressguard.proxy.connection import Connection
 from egressguard.proxy.listener import caller_at
+from egressguard.review.warnings import warnings_for
 from egressguard.server.guard import Guard, describe
 from egressguard.server.notices import notices
 
@@ -96,7 +97,7 @@ class GuardAddon:
         if found := options.objections(ctx.options):
             _exit("; ".join(found) + ".", 2)
         try:
-            self._guard = Guard(options.settings(ctx.options))
+            self._guard = Guard(options.settings(ctx.options), warnings_for)
         except (BadValue, PolicyError) as error:
             _exit(str(error), 2)
         except StartError as error:

@@ -66,6 +66,11 @@ def test_a_no_is_the_usual_refusal_is_remembered_and_can_be_changed(guard, lab, 
     assert [event["answer"] for event in guard.records("approval", host=name)] == ["reject", "approve"]
 
 
+def test_a_question_carries_learns_warnings(guard):
+    held_get(guard, "pastebin.com")
+    assert "file-drop service" in question_about(guard, "pastebin.com")["warnings"][0]
+
+
 def test_an_unlisted_port_is_asked_about(guard):
     sock = held_tunnel(guard, "listed.test", 8080)
     person(guard, "reject", "listed.test:8080")

@@ -1,4 +1,4 @@
-"""Makes docs/asking.png from real held requests in the sealed lab: python -m tests.review.screenshot_asking"""
+"""Makes docs/asking.png from held requests in the sealed lab: python -m tests.review.screenshot_asking"""
 
 import shutil
 import tempfile
