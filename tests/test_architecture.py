@@ -21,6 +21,7 @@ SENDING = {
 }
 # Every module outside sandbox/ that may start a conversation, and with whom.
 MAY_CONNECT = {
+    "config/ask_sockets.py": "guards on this machine, at their Unix sockets in the state folder",
     "gate/dial.py": "origins, and the parent proxy",
     "gate/resolver/servers.py": "nobody: connecting a UDP socket only shows whether there is a route",
     "gate/resolver/sockets.py": "DNS servers",
