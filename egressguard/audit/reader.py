@@ -99,6 +99,31 @@ class LogReader:
         finally:
             self.close()
 
+    def lines(self) -> Iterator[tuple[str, int, bytes]]:
+        """All that the log holds now, unparsed: a file's name, a line's number in it, and the line."""
+        try:
+            for path, file in self._open_older():
+                yield from self._lines_of(file, path)
+            if self._file:
+                yield from self._lines_of(self._file, self.path)
+        finally:
+            self.close()
+
+    def _lines_of(self, file: io.BufferedReader, path: Path) -> Iterator[tuple[str, int, bytes]]:
+        number, rest = 0, b""
+        try:
+            for chunk in chunks(file):
+                if len(rest := rest.lstrip(b"\0")) > _LONGEST_LINE:
+                    self.damaged[path.name] = f"line {number + 1} is longer than any record"
+                    rest = b""
+                *lines, rest = (rest + chunk).split(b"\n")
+                for line in lines:
+                    number += 1
+                    yield path.name, number, line
+        except DAMAGE as error:
+            self._note_damage(path, error)
+        yield path.name, number + 1, rest
+
     def follow(self) -> Batches:
         """The same, and then what is added. An empty batch means that nothing is new: wait a while."""
         if self.total is None or self.path.suffix in PACKED:
@@ -118,6 +143,10 @@ class LogReader:
             self.close()
 
     def _read_older(self) -> Batches:
+        for path, file in self._open_older():
+            yield from self._read_whole(file, path)
+
+    def _open_older(self) -> Iterator[tuple[Path, io.BufferedReader]]:
         while self._older:
             path = self._older.pop(0)
             self._marks_read.add(_mark_of(path))
@@ -127,7 +156,7 @@ class LogReader:
                 self._note_damage(path, error)
                 continue
             with file:
-                yield from self._read_whole(file, path)
+                yield path, file
 
     def _read_whole(self, file: io.BufferedReader, path: Path) -> Batches:
         before = self.done

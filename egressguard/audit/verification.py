@@ -8,6 +8,7 @@ from typing import Any
 
 from egressguard.audit.chain import LINK, PADDING, RECORD_START, digest, signed_part
 from egressguard.audit.keys import has_signed
+from egressguard.audit.reader import LogReader
 
 _MOST_PROBLEMS = 100
 # How far back a line that `follows` names is looked for. It was the file's last an instant before.
@@ -136,6 +137,16 @@ class Verifier:
             cut_off = self._partial and self.chained == 1
             if not cut_off:
                 self.fail(place, "another writer's record before this one was changed, removed or moved")
+
+
+def verify(reader: LogReader, keys: Collection[str], partial: bool = False) -> Verifier:
+    verifier = Verifier(keys, partial)
+    for file, number, line in reader.lines():
+        verifier.add((file, number), line)
+    for file, cause in reader.damaged.items():
+        verifier.fail((file, 0), f"this file cannot be read to its end: {cause}")
+    verifier.finish()
+    return verifier
 
 
 def show(place: Place) -> str:

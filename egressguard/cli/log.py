@@ -14,9 +14,10 @@ import click
 
 from egressguard.audit.parsing import DecisionRecord, stamp
 from egressguard.audit.reader import LogReader
-from egressguard.cli.options import Read, fail, json_option, path_type
+from egressguard.cli.options import FAILED_CHECK, Read, fail, json_option, path_type
 from egressguard.cli.reading import log_option, open_log, read_all, run_option, since_option, warn_of_damage
 from egressguard.config.output import write_file
+from egressguard.config.places import default_state
 from egressguard.policy.file.fields import did_you_mean
 from egressguard.policy.hosts import read_host
 from egressguard.policy.problems import BadValue
@@ -67,6 +68,16 @@ def _read_host(text: str) -> str:
 @json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @click.option("--html", type=path_type(), help="Write the review page to this file.")
+@click.option("--verify", is_flag=True, help="Exit 1 if a record was changed, removed, added or moved.")
+@click.option(
+    "--key",
+    "keys",
+    metavar="FILE",
+    multiple=True,
+    help="With --verify: a guard's log.key.pub. Repeatable.  [default: the one in --state]",
+)
+@click.option("--state", type=path_type("DIR"), envvar="EGRESSGUARD_STATE", help="The guard's state folder.")
+@click.option("--partial", is_flag=True, help="With --verify: accept a log whose beginning is missing.")
 def command(
     log_path: Path | None,
     everything: bool,
@@ -80,11 +91,26 @@ def command(
     as_json: bool,
     as_csv: bool,
     html: Path | None,
+    verify: bool,
+    keys: tuple[str, ...],
+    state: Path | None,
+    partial: bool,
 ) -> None:
     """Review the decision log: by default, what was refused, grouped by host.
 
     Rotated and compressed files beside the log are read too.
     """
+    if verify:
+        if any((everything, since, runs, clients, reasons, hosts, each, follow, as_csv, html)):
+            raise click.UsageError(
+                "--verify reads the whole log. It takes --key, --state, --partial and --json."
+            )
+        from egressguard.cli.log_verify import report_verification
+
+        passed = report_verification(open_log(log_path), keys, state or default_state(), partial, as_json)
+        sys.exit(0 if passed else FAILED_CHECK)
+    if keys or partial:
+        raise click.UsageError("--key and --partial need --verify.")
     if as_json + as_csv + bool(html) > 1:
         raise click.UsageError("Give only one of --json, --csv and --html.")
     if html and (each or follow):

@@ -57,7 +57,7 @@ class Guard:
         self._admin_socket = listen_tcp(settings.admin, "--admin") if settings.admin else None
         self.admin_endpoint = bound_endpoint(self._admin_socket) if self._admin_socket else None
         try:
-            self.log = DecisionLog(settings.log, settings.log_rotate, settings.log_budget)
+            self.log = DecisionLog(settings.log, settings.log_rotate, settings.log_budget, settings.state)
         except OSError as error:
             message = (
                 f"cannot open the decision log {settings.log}: {error.strerror}. Choose another with --log."

@@ -20,7 +20,7 @@ LONG_NAME = "a" * 60 + ".long.test"
 def test_the_ca_is_made_when_a_reload_first_needs_it_and_is_kept(start_guard):
     guard = start_guard("allow: [a.test]")
     state = guard.folder / "state"
-    assert not state.exists()
+    assert {path.name for path in state.iterdir()} == {"log.key", "log.key.pub"}
     guard.set_policy("allow: [{host: a.test, inspect: true}]")
     assert guard.fetch("https://a.test/").body == HELLO
     assert (state / KEY_FILE).stat().st_mode & 0o777 == 0o600

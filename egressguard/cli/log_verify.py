@@ -1,0 +1,97 @@
+"""`egressguard log --verify`: whose keys to trust, and the report."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import click
+
+from egressguard.audit.keys import PUBLIC_FILE, read_public_key
+from egressguard.audit.reader import LogReader
+from egressguard.audit.verification import Verifier, show, verify
+from egressguard.cli.options import fail
+from egressguard.policy.text import printable
+
+_MOST_WRITERS_SHOWN = 20
+
+
+def report_verification(
+    reader: LogReader, keys: Sequence[str], state: Path, partial: bool, as_json: bool
+) -> bool:
+    """Returns whether the log passed."""
+    found = verify(reader, [_read_key(key) for key in keys] or _own_key(state), partial)
+    click.echo(json.dumps(_as_json(found)) if as_json else "\n".join(map(printable, _as_text(found))))
+    return not found.problem_count
+
+
+def _read_key(text: str) -> str:
+    if re.fullmatch(r"[0-9a-fA-F]{64}", text):
+        return text.lower()
+    try:
+        return read_public_key(Path(text).expanduser())
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        fail(
+            printable(f"cannot use --key {text}: {cause}. Give the {PUBLIC_FILE} of a guard's state folder.")
+        )
+
+
+def _own_key(state: Path) -> list[str]:
+    """A log from before chains needs no key, and any other fails without one."""
+    path = state / PUBLIC_FILE
+    return [_read_key(str(path))] if os.path.exists(path) else []
+
+
+def _as_json(found: Verifier) -> dict[str, object]:
+    return {
+        "ok": not found.problem_count,
+        "problems": [
+            {"file": file, "line": line or None, "message": text} for (file, line), text in found.problems
+        ],
+        "problem_count": found.problem_count,
+        "records": found.chained,
+        "writers": len(found.writers),
+        "without_stop": [
+            {
+                "writer": name,
+                "run": each.run,
+                "file": each.place[0],
+                "line": each.place[1],
+                "unsealed": each.unsealed,
+            }
+            for name, each in found.writers.items()
+            if not each.stopped
+        ],
+        "before_chains": found.before_chains,
+        "other_lines": found.other_lines,
+    }
+
+
+def _as_text(found: Verifier) -> Iterator[str]:
+    for place, message in found.problems:
+        yield f"{show(place)}: {message}."
+    if unstopped := [(name, each) for name, each in found.writers.items() if not each.stopped]:
+        yield "Without a `stop` (still running, killed, or its last records were removed):"
+        for name, each in unstopped[-_MOST_WRITERS_SHOWN:]:
+            run = f" of the run {each.run}" if each.run else ""
+            tail = f"; its last {_count(each.unsealed, 'record')} may be anyone's, having no seal" * bool(
+                each.unsealed
+            )
+            yield f"  writer {name}{run} ends at {show(each.place)}{tail}"
+        if len(unstopped) > _MOST_WRITERS_SHOWN:
+            yield f"  and {len(unstopped) - _MOST_WRITERS_SHOWN:,} earlier ones: see --json"
+    if found.before_chains:
+        yield f"Not checked: {_count(found.before_chains, 'record')} from before chains."
+    if found.other_lines:
+        yield f"Passed over: {_count(found.other_lines, 'line')} cut short or holding no record."
+    size = f"{_count(found.chained, 'record')} of {_count(len(found.writers), 'writer')}"
+    if found.problem_count:
+        yield f"FAILED: {_count(found.problem_count, 'problem')} in {size}."
+    else:
+        yield f"OK: {size}." if found.chained else "Nothing to verify: no record is chained."
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
