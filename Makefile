@@ -4,7 +4,7 @@ PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
 # Folders of tests with targets of their own, so that `make test` stays under five minutes.
 SLOW := abuse clients sandbox agents
 
-.PHONY: install run test $(addprefix test-,$(SLOW)) test-docker test-cluster test-vm lint format bench soak fuzz clean
+.PHONY: install run test $(addprefix test-,$(SLOW)) test-docker test-cluster test-vm lint resolve format bench soak fuzz clean
 
 install: $(READY)
 
@@ -49,6 +49,12 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The pinned versions must install on each Python that the README names, not only on the one in use.
+resolve: $(READY)
+	for version in 3.12 3.13 3.14; do \
+		$(BIN)/uv pip compile --quiet --python-version $$version --extra dev --constraint constraints.txt pyproject.toml >/dev/null || exit 1; \
+	done
 
 format: $(READY)
 	$(BIN)/ruff check --fix .
