@@ -6,9 +6,12 @@ import socket
 import threading
 import typing
 
+import pytest
+
+pytest.importorskip("mcp", reason="the SDKs need Python 3.13 beside mitmproxy")
+
 import anthropic
 import openai
-import pytest
 import typing_extensions
 import uvicorn
 from google import genai
