@@ -41,7 +41,7 @@ def signing_key(state: Path | None) -> Ed25519PrivateKey:
 def _kept_key(state: Path, fresh: Ed25519PrivateKey) -> Ed25519PrivateKey:
     path = state / KEY_FILE
     if not path.exists():
-        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        state.mkdir(parents=True, exist_ok=True)
         pem = fresh.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
         _create(path, pem, 0o600)
     key = serialization.load_pem_private_key(path.read_bytes(), None)
