@@ -46,9 +46,9 @@ def policy(entries: int = SMALL_POLICY, series: int = 0) -> str:
 
 
 @contextmanager
-def running_guard(stage: Stage, text: str, carrier: str = "serve") -> Iterator[Guard]:
+def running_guard(stage: Stage, text: str, carrier: str = "serve", **flags: object) -> Iterator[Guard]:
     # Compressing a rotated log would take a core from whichever proxy came next.
-    guard = Guard(stage, stage.new_folder(), text, carrier, log_rotate="1GB")
+    guard = Guard(stage, stage.new_folder(), text, carrier, log_rotate="1GB", **flags)
     try:
         yield guard.start()
     finally:

@@ -150,6 +150,7 @@ class Stage:
             "port": port,
             "hello": self.folder / f"{host}.hello",
             "ca": route.ca if route.ca and host == DECRYPTED_HOST else self.pki.file,
+            "login": "",
             "clients": 1,
             "seconds": 120,
             "size": 0,

@@ -26,6 +26,8 @@ MAY_CONNECT = {
     "gate/resolver/servers.py": "nobody: connecting a UDP socket only shows whether there is a route",
     "gate/resolver/sockets.py": "DNS servers",
     "gate/resolver/system.py": "nobody: it gives getaddrinfo only numeric addresses",
+    "gate/store/redis.py": "the Valkey or Redis server that --store names",
+    "gate/store/sqlite.py": "nobody: it opens the file that --store names",
     "review/live.py": "its own child process, over a socket pair",
     "proxy/listener.py": "its own Unix socket's path, to see whether it is stale",
 }

@@ -14,6 +14,7 @@
  *   address, via  where to connect: the proxy, or the origin itself if `direct` is 1
  *   host, port    the destination. The port chooses the protocol, as in origin.c
  *   hello, ca     files: a ClientHello for `host`, and the root that TLS must lead to
+ *   login         the value of a CONNECT's Proxy-Authorization, or nothing
  *   clients       how many do the job at once
  */
 #include "stream.h"
@@ -24,7 +25,7 @@ enum { HTTP = 80, TLS = 443, MOST_TIMINGS = 1 << 20, PATIENCE_SECONDS = 10 };
 
 static char **settings;
 static struct sockaddr_in first_hop;
-static const char *host;
+static const char *host, *login;
 static int port;
 static bool direct;
 static uint64_t size;
@@ -79,7 +80,8 @@ static int status_of(const char *head) { return strncmp(head, "HTTP/1.", 7) ? 0 
 
 static int ask_to_connect(Stream *s) {
     char head[LONGEST_HEAD];
-    int length = sprintf(head, "CONNECT %s:%d HTTP/1.1\r\nHost: %s:%d\r\n\r\n", host, port, host, port);
+    int length = sprintf(head, "CONNECT %s:%d HTTP/1.1\r\nHost: %s:%d\r\n%s%.2000s%s\r\n", host, port, host, port,
+                         *login ? "Proxy-Authorization: " : "", login, *login ? "\r\n" : "");
     return put(s, head, length) && take_head(s, head) ? status_of(head) : 0;
 }
 
@@ -224,6 +226,7 @@ static void prepare(void) {
     first_hop = (struct sockaddr_in){AF_INET, htons(atoi(setting("via"))), {inet_addr(setting("address"))}, {0}};
     direct = atoi(setting("direct"));
     host = setting("host");
+    login = setting("login");
     port = atoi(setting("port"));
     size = strtoull(setting("size"), NULL, 10);
     FILE *file = fopen(setting("hello"), "rb");

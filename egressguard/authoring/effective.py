@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from egressguard.authoring.editing.spelling import Fields, entry_text, time_text, value_text
 from egressguard.policy.model import DEFAULT_CLIENT, Client, Policy, Scope
 from egressguard.policy.patterns import show
-from egressguard.policy.rules import WEB_PORTS, DenyRule, Rule
+from egressguard.policy.rules import WEB_PORTS, DenyRule, Limit, Rule
 from egressguard.policy.text import printable
 
 _WINDOWS = {60: "minute", 3600: "hour", 86400: "day"}
@@ -15,7 +15,7 @@ def fields_of(rule: Rule | DenyRule) -> Fields:
     """The rule in the policy file's own keys. A credential is only where its secret is kept."""
     fields: Fields = {"host": show(rule.pattern), "ports": sorted(rule.ports or ())}
     if isinstance(rule, Rule):
-        limit, credential = rule.upload_limit, rule.credential
+        credential = rule.credential
         fields |= {
             "protocol": rule.raw_tcp and "tcp",
             "addresses": [show(network) for network in rule.addresses or ()],
@@ -23,7 +23,7 @@ def fields_of(rule: Rule | DenyRule) -> Fields:
             "paths": [path.text for path in rule.paths or ()],
             "websocket": rule.websocket,
             "inspect": rule.inspect,
-            "upload_limit": limit and f"{limit.size}B/{_WINDOWS[limit.seconds]}",
+            **_limits(rule.upload_limit, rule.rate_limit),
             "credential": credential
             and _given(
                 {
@@ -46,6 +46,26 @@ def fields_of(rule: Rule | DenyRule) -> Fields:
     return (
         _given(fields) | {each.key: _given(each.fields()) for each in narrowing} | _given({"note": rule.note})
     )
+
+
+def _limits(upload: Limit | None, rate: Limit | None) -> Fields:
+    return {
+        "upload_limit": upload and f"{upload.size}B/{_WINDOWS[upload.seconds]}",
+        "rate_limit": rate and f"{rate.size}/{_WINDOWS[rate.seconds]}",
+    }
+
+
+def _client_fields(client: Client | None) -> Fields:
+    """Its limits, and what goes with `signed_by`."""
+    fields = _limits(client.upload_limit, client.rate_limit) if client else {}
+    if client and (signer := client.signer):
+        fields |= {
+            "signed_by": signer.key_file,
+            "subjects": signer.subjects and sorted(signer.subjects.patterns),
+            "revoked": sorted(signer.revoked.patterns),
+            "may_grant": list(map(fields_of, signer.may_grant)),
+        }
+    return _given(fields)
 
 
 def _secret_fields(policy: Policy) -> list[Fields]:
@@ -95,7 +115,8 @@ def effective_json(policy: Policy, only: str | None, now: float) -> dict[str, ob
     return {
         name: {
             "from": _sources(client),
-            "token": bool(client and client.token_sha256),
+            "token": bool(client and client.needs_token),
+            **_client_fields(client),
             "mode": scope.mode,
             "allow": [placed(rule) | {"state": state} for rule, state in _states(scope, now)],
             "deny": [placed(rule) for rule in scope.deny],
@@ -108,9 +129,11 @@ def effective_json(policy: Policy, only: str | None, now: float) -> dict[str, ob
 
 def effective_lines(policy: Policy, only: str | None, now: float) -> Iterator[str]:
     for name, client, scope in _callers(policy, only):
-        known_by = _sources(client) + (["a token"] if client and client.token_sha256 else [])
+        known_by = _sources(client) + (["a token"] if client and client.needs_token else [])
         if policy.clients:
             yield f"# client {name}" + (f" ({', '.join(known_by)})" if known_by else "")
+        for key, value in _client_fields(client).items():
+            yield printable(f"# {key}: {value_text(value)}")
         yield f"mode: {scope.mode}"
         yield "allow:" if scope.written else "allow: []"
         for rule, state in _states(scope, now):

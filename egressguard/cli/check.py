@@ -13,9 +13,10 @@ from egressguard.authoring.lint.ways_out import advice
 from egressguard.authoring.presets import catalogue
 from egressguard.cli.check_urls import Resolution, explain_urls, read_resolution
 from egressguard.cli.options import BAD_INPUT, FAILED_CHECK, Read, fail, json_option, path_type, policy_option
-from egressguard.config.loading import policy_from, read_file
+from egressguard.config.loading import policy_from, presets, read_file
 from egressguard.config.places import default_policy
 from egressguard.config.secrets import missing_secrets
+from egressguard.policy.file.json_schema import json_schema
 from egressguard.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.policy.problems import PolicyError, Problem
 from egressguard.policy.text import quoted
@@ -43,8 +44,9 @@ _MOST_REPEATED = 100_000
     help="Show what this policy would change about a log's traffic.",
 )
 @click.option("--presets", "list_presets", is_flag=True, help="List the presets. Needs no policy.")
+@click.option("--schema", is_flag=True, help="Print the policy file's JSON Schema. Needs no policy.")
 @click.option(
-    "--no-secrets", is_flag=True, help="Do not require the secrets of `credential` entries to be here."
+    "--no-secrets", is_flag=True, help="Do not require the policy's secrets and key files to be here."
 )
 @json_option
 def command(
@@ -56,6 +58,7 @@ def command(
     effective: bool,
     log: Path | None,
     list_presets: bool,
+    schema: bool,
     no_secrets: bool,
     as_json: bool,
 ) -> None:
@@ -66,17 +69,20 @@ def command(
     mutation NAME, subscription, tool NAME, hosted_tool TYPE or remote_url.
     With -, URLs are read from standard input.
     """
-    if sum(map(bool, (urls, effective, log, list_presets))) > 1:
-        raise click.UsageError("Give only one of URLs, --effective, --against and --presets.")
+    if sum(map(bool, (urls, effective, log, list_presets, schema))) > 1:
+        raise click.UsageError("Give only one of URLs, --effective, --against, --presets and --schema.")
     if log and (client or resolutions):
         raise click.UsageError("--against takes clients and addresses from the log, not from flags.")
+    if schema:
+        click.echo(json.dumps(json_schema(presets()), indent=2))
+        return
     if list_presets:
         _list_presets(as_json)
         return
 
     path, now = policy_path or default_policy(), time.time()
     about_the_policy = not urls and not log
-    data, policy = _load(path, no_secrets, as_json and about_the_policy)
+    data, policy, warnings = _load(path, no_secrets, as_json and about_the_policy)
     if client not in (None, DEFAULT_CLIENT, *policy.clients):
         fail(
             f"the policy has no client {quoted(str(client))}. It has: {', '.join(policy.clients) or 'none'}."
@@ -86,7 +92,7 @@ def command(
             f"--effective would repeat over {_MOST_REPEATED:,} shared entries and paths for "
             f"{len(policy.clients):,} clients. Choose one with --client NAME."
         )
-    warnings = lint(policy, data, str(path), now)
+    warnings += lint(policy, data, str(path), now)
     notes = advice(policy, now) if about_the_policy else []
     failed = bool(policy.failed_tests) or (strict and bool(warnings))
 
@@ -132,18 +138,30 @@ def _list_presets(as_json: bool) -> None:
         click.echo("\n\n".join("\n".join(preset.lines()) for preset in catalogue()))
 
 
-def _load(path: Path, no_secrets: bool, as_json: bool) -> tuple[bytes, Policy]:
+def _load(path: Path, no_secrets: bool, as_json: bool) -> tuple[bytes, Policy, list[Problem]]:
     try:
         data = read_file(path)
         policy = policy_from(data, str(path))
-        if not no_secrets and (problems := missing_secrets(policy, path.parent)):
-            raise PolicyError(problems)
+        errors, warnings = ([], []) if no_secrets else _missing_files(policy, path.parent)
+        if errors:
+            raise PolicyError(errors)
     except PolicyError as error:
         if as_json:
             click.echo(json.dumps(_report(None, error.problems, [])))
             sys.exit(BAD_INPUT)
         fail(error)
-    return data, policy
+    return data, policy, warnings
+
+
+def _missing_files(policy: Policy, folder: Path) -> tuple[list[Problem], list[Problem]]:
+    """Errors and warnings about the secrets and keys that the policy names."""
+    if not policy.callers.key_files:
+        return missing_secrets(policy, folder), []
+    # Imported late: the libraries for keys would slow every other use of this command.
+    from egressguard.config.keys import key_problems
+
+    errors, warnings = key_problems(policy, folder)
+    return missing_secrets(policy, folder) + errors, warnings
 
 
 def _listed(problems: list[Problem]) -> list[dict[str, object]]:

@@ -20,6 +20,7 @@ COMMANDS = {
     "reject": "Refuse a held request, or take an approval back.",
     "log": "Review the decision log.",
     "learn": "Print the entries that the log suggests.",
+    "token": "Make a key pair, or a signed token for a sandbox.",
     "env": "Print the variables that a sandbox needs.",
     "relay": "Pass a loopback port, or ssh, to the guard.",
     "verify": "From inside a sandbox: check the ways out.",

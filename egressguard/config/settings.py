@@ -60,6 +60,17 @@ class Parent:
         return authority(self.host, self.port)
 
 
+@dataclass(frozen=True, slots=True)
+class StoreUrl:
+    """A Valkey or Redis server. It is shown without its login and options, which may hold a password."""
+
+    url: str = field(repr=False)
+
+    def __str__(self) -> str:
+        scheme, _, rest = self.url.partition("://")
+        return f"{scheme}://{rest.partition('?')[0].rpartition('@')[2]}"
+
+
 def read_endpoint(text: str) -> Endpoint:
     """`ADDRESS:PORT` to listen on. A bare port means loopback, and port 0 any free one."""
     host, port = split_authority(text) if ":" in text else ("", text)
@@ -136,6 +147,20 @@ def read_path(text: str) -> Path:
     return Path(text).expanduser().absolute()
 
 
+def read_store(text: str) -> Path | StoreUrl:
+    """No message repeats a URL: it may hold a password."""
+    scheme, separator, rest = text.partition("://")
+    if not separator and not re.fullmatch(r"[^/]*:[0-9]+(/[0-9]+)?", text):
+        return read_path(text)
+    mend = "Write it like redis://:PASSWORD@store.example.com:6379/0, with the password percent-encoded"
+    if not (known := re.fullmatch("(?:redis|valkey)(s?)", scheme.lower())):
+        raise BadValue("this is neither a file nor a redis:// or rediss:// URL", mend)
+    # The client would read a database that is not a number as 0, and part of a password as the host.
+    if not re.fullmatch(r"([^/?#]*@)?[^/?#@]+(/[0-9]*)?(\?[^#@]*)?", rest):
+        raise BadValue("the URL's host or database cannot be read", mend)
+    return StoreUrl(f"redis{known[1]}://{rest}")
+
+
 def read_state(text: str) -> Path:
     return read_path(text) if text else default_state()
 
@@ -207,6 +232,12 @@ class Settings:
             read_state,
             "Where the CA is kept. Only DIR/public may be shown to a sandbox.",
             "",
+        ),
+    ]
+    store: Annotated[
+        Path | StoreUrl | None,
+        _value(
+            "FILE_OR_URL", read_store, "Keep upload and rate budgets in an SQLite file, or at redis://HOST."
         ),
     ]
     always_bundle: Annotated[

@@ -1,4 +1,4 @@
-"""Counting connections against the limits, in all and for each client."""
+"""Counting connections against the limits, in all and for each client or sandbox."""
 
 import resource
 from collections.abc import Callable
@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from egressguard.config.limits import Limits
 from egressguard.gate import resolver
-from egressguard.policy.identity import Source, identify
+from egressguard.policy.identity import Identity, Source, identify
 from egressguard.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.policy.reasons import Reason
-from egressguard.protocols.attempt import Attempt, Caller, Refusal
+from egressguard.protocols.attempt import Caller, Refusal
 
 # File descriptors beside the two of each connection. Each use has its own, so none can starve another.
 RACING_DIALS = 24
@@ -25,15 +25,17 @@ class ConnectionLimits:
         self.capacity = _connections_that_fit(limits.connections)
         self._limits = limits
         self._for_one_client = limits.client_connections
-        self._clients: dict[Caller, str] = {}
+        self._holders: dict[Caller, Identity] = {}
+        # By account.
         self._counts: dict[str, int] = {}
         # Connections whose client is not known yet, oldest first, each with the call that ends it.
         self._unidentified: dict[Source, dict[Caller, Callable[[Refusal], None]]] = {}
         self.taken = 0
 
-    def share_between(self, clients: int) -> None:
+    def share_between(self, policy: Policy) -> None:
         """Whatever the limits say, one client of several cannot take every connection."""
-        most = max(1, self.capacity * 3 // 4) if clients > 1 else self.capacity + 1
+        several = len(policy.clients) > 1 or policy.callers.key_files
+        most = max(1, self.capacity * 3 // 4) if several else self.capacity + 1
         self._for_one_client = min(self._limits.client_connections, most)
 
     def open(self, caller: Caller, policy: Policy, evict: Callable[[Refusal], None]) -> None:
@@ -55,23 +57,24 @@ class ConnectionLimits:
                 raise full
             self._evict(max(self._unidentified, key=lambda source: len(self._unidentified[source])), full)
         if known:
-            self._count(caller, client)
+            self._count(caller, Identity(client, client))
         else:
             self._unidentified.setdefault(caller.source, {})[caller] = evict
             self.taken += 1
 
-    def assign(self, caller: Caller, client: str) -> None:
-        """Count a connection as that client's. Raises Refusal."""
-        if self._clients.get(caller) != client:
-            self._check_share(client)
+    def assign(self, caller: Caller, who: Identity) -> None:
+        """Count a connection as that client's or sandbox's. Raises Refusal."""
+        holder = self._holders.get(caller)
+        if not holder or holder.account != who.account:
+            self._check_share(who.account)
             self.close(caller)
-            self._count(caller, client)
+            self._count(caller, who)
 
     def close(self, caller: Caller) -> None:
-        if (client := self._clients.pop(caller, None)) is not None:
+        if holder := self._holders.pop(caller, None):
             self.taken -= 1
-            if left := self._counts.pop(client) - 1:
-                self._counts[client] = left
+            if left := self._counts.pop(holder.account) - 1:
+                self._counts[holder.account] = left
         elif caller in (waiting := self._unidentified.get(caller.source, {})):
             self.taken -= 1
             del waiting[caller]
@@ -79,26 +82,26 @@ class ConnectionLimits:
                 del self._unidentified[caller.source]
 
     def is_identified(self, caller: Caller) -> bool:
-        return caller in self._clients
+        return caller in self._holders
 
-    def client_of(self, attempt: Attempt, policy: Policy) -> str | None:
-        """Whose refusal it is: the token's holder or, with a wrong or revoked token, the connection's."""
-        client = identify(policy, attempt.caller.source, attempt.token)
-        if isinstance(client, Reason) and attempt.caller not in self._clients:
-            client = identify(policy, attempt.caller.source, None)
-        return self._clients.get(attempt.caller) if isinstance(client, Reason) else client
+    def holder(self, caller: Caller, policy: Policy) -> Identity | None:
+        """Whose connection it is, when its request has a wrong token or none."""
+        if caller in self._holders:
+            return self._holders[caller]
+        client = identify(policy, caller.source, None)
+        return None if isinstance(client, Reason) else Identity(client, client)
 
-    def _check_share(self, client: str) -> None:
-        if self._counts.get(client, 0) >= self._for_one_client:
+    def _check_share(self, account: str) -> None:
+        if self._counts.get(account, 0) >= self._for_one_client:
             raise self._share_is_full()
 
     def _share_is_full(self) -> Refusal:
         detail = f"the limit client_connections={self._for_one_client} is reached"
         return Refusal(Reason.TOO_MANY_CONNECTIONS, detail)
 
-    def _count(self, caller: Caller, client: str) -> None:
-        self._clients[caller] = client
-        self._counts[client] = self._counts.get(client, 0) + 1
+    def _count(self, caller: Caller, who: Identity) -> None:
+        self._holders[caller] = who
+        self._counts[who.account] = self._counts.get(who.account, 0) + 1
         self.taken += 1
 
     def _evict(self, source: Source, refusal: Refusal) -> None:

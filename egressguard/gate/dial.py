@@ -56,9 +56,9 @@ class Dialer:
             if grant.parent:
                 targets: Sequence[Host] = grant.addresses or (grant.request.host,)
                 connect = partial(self._connect_through, grant.parent, grant)
-                sock, target = await self._race(grant.client, connect, targets)
+                sock, target = await self._race(grant.account, connect, targets)
             else:
-                sock, target = await self._race(grant.client, partial(self._connect, port), grant.addresses)
+                sock, target = await self._race(grant.account, partial(self._connect, port), grant.addresses)
         except TimeoutError:
             raise Refusal(Reason.CONNECT_FAILURE, "no answer within connect_timeout", 504) from None
         except OSError as error:
@@ -139,7 +139,7 @@ class Dialer:
                 if isinstance(host, str)
                 else [host]
             )
-            sock, _ = await self._race(grant.client, partial(self._connect, parent.port), addresses)
+            sock, _ = await self._race(grant.account, partial(self._connect, parent.port), addresses)
         except LookupFailed as failure:
             raise OSError(0, f"the upstream proxy was not found: {failure}") from None
         except OSError as error:

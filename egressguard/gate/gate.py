@@ -2,15 +2,15 @@
 
 `admit` takes an attempt through these steps, in order, and skips none:
 
-1. Identify the client, and search the name for the policy's secrets.
+1. Identify the client and, by a signed token, its sandbox. Then search the name for the policy's secrets.
 2. Judge the name, the port and the request. A name that is refused here is never looked up.
    Under --ask, an unlisted one first waits for a person, whose approval counts like an entry.
 3. Resolve the name.
 4. Judge each address. What passes becomes a `Grant`.
-5. Check the upload budget, and write the record.
+5. Check the rate and upload limits, and write the record.
 
 Any error on the way is a refusal. While a grant is in use, `recheck` judges it again whenever the policy
-changes or its entry expires.
+changes or its entry or token expires.
 """
 
 import asyncio
@@ -22,12 +22,13 @@ from dataclasses import replace
 from egressguard.config.secret_store import SecretStore
 from egressguard.config.settings import Settings
 from egressguard.gate.approvals import ApprovedRule, Subject, subject_of
+from egressguard.gate.budgets import Budgets
 from egressguard.gate.connections import ConnectionLimits
 from egressguard.gate.grant import Grant, Transfer
-from egressguard.gate.meters import Meters
 from egressguard.gate.questions import Questions
 from egressguard.gate.recorder import Recorder
 from egressguard.gate.resolver import LookupFailed, Resolver
+from egressguard.gate.tokens import Identities, TokenRefused
 from egressguard.gate.tripwire import Tripwire
 from egressguard.policy.addresses import Machine
 from egressguard.policy.decision import (
@@ -39,7 +40,7 @@ from egressguard.policy.decision import (
     judge_unresolved,
 )
 from egressguard.policy.hosts import Address
-from egressguard.policy.identity import identify
+from egressguard.policy.identity import Identity
 from egressguard.policy.model import Policy
 from egressguard.policy.reasons import Decision, Reason
 from egressguard.policy.rules import Rule
@@ -60,9 +61,19 @@ class _Denied(Refusal):
 
 
 class Gate:
-    def __init__(self, settings: Settings, policy: Policy, recorder: Recorder, secrets: SecretStore) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        policy: Policy,
+        recorder: Recorder,
+        secrets: SecretStore,
+        identities: Identities,
+        budgets: Budgets,
+    ) -> None:
         self.settings = settings
         self.secrets = secrets
+        self.identities = identities
+        self.budgets = budgets
         self.machine = Machine()
         self.recorder = recorder
         self.connections = ConnectionLimits(settings.limits)
@@ -72,7 +83,6 @@ class Gate:
         # In order of age.
         self.transfers: dict[Transfer, None] = {}
         self.questions = Questions(recorder, settings.limits.ask_timeout) if settings.ask else None
-        self._meters = Meters()
         self.adopt(policy)
 
     def adopt(self, policy: Policy) -> None:
@@ -89,33 +99,40 @@ class Gate:
                 self.identify(attempt)
                 await self.tripwire.check_name(attempt.request.host)
             if self.questions and not (tunnel or attempt.flaw) and (subject := self.to_ask(attempt)):
-                self.connections.assign(attempt.caller, subject.sandbox.client)
+                self.connections.assign(attempt.caller, self.identify(attempt))
                 await self.questions.hold(subject, attempt)
-            client, request, verdict = self._judge_name(attempt)
+            who, request, verdict = self._judge_name(attempt)
             if attempt.flaw:
                 raise attempt.flaw
-            self.connections.assign(attempt.caller, client)
-            addresses = tunnel.addresses if tunnel else await self._resolve(attempt, client, request, verdict)
+            self.connections.assign(attempt.caller, who)
+            addresses = tunnel.addresses if tunnel else await self._resolve(attempt, who, request, verdict)
             # The policy may have changed during the look-up, so this judges the name again as well.
             grant = self._judge(attempt, addresses)
             verdict = grant.verdict
-            if grant.meter and grant.meter.left() < max(1, attempt.body_size):
-                raise Refusal(Reason.UPLOAD_LIMIT_EXCEEDED)
+            if tunnel and grant.budget:
+                tunnel.pay_for_first(attempt)
+            while grant.budget and (renewal := grant.budget.admit(attempt)):
+                await renewal
+                # The policy may also have changed while we waited for the store.
+                grant = self._judge(attempt, addresses)
+                verdict = grant.verdict
             self.record(attempt, grant.client, verdict)
         except Exception as error:
             raise self.refuse(attempt, error, verdict) from None
         return grant
 
-    def identify(self, attempt: Attempt) -> str:
+    def identify(self, attempt: Attempt) -> Identity:
         """Raises Refusal."""
-        client = identify(self.policy, attempt.caller.source, attempt.token)
-        if not isinstance(client, Reason):
-            return client
-        verdict = Verdict(Decision.DENY, client)
-        if attempt.request and not isinstance(attempt.request.host, str):
-            # An attempt on the metadata address must show as one, whoever made it.
-            verdict = judge_literal(self.policy.top, attempt.request, verdict, self.machine)
-        raise _Denied(verdict)
+        try:
+            who = self.identities.of(self.policy, attempt.caller.source, attempt.token)
+        except Refusal as refusal:
+            verdict = Verdict(Decision.DENY, refusal.reason, detail=refusal.detail)
+            if attempt.request and not isinstance(attempt.request.host, str):
+                # An attempt on the metadata address must show as one, whoever made it.
+                verdict = judge_literal(self.policy.top, attempt.request, verdict, self.machine)
+            raise _Denied(verdict) from None
+        attempt.sandbox = who.sandbox
+        return who
 
     def to_ask(self, attempt: Attempt) -> Subject | None:
         """The question whose yes would overrule the attempt's refusal, if there is one."""
@@ -125,23 +142,25 @@ class Gate:
             return denied.subject
         return None
 
-    def _judge_name(self, attempt: Attempt) -> tuple[str, Request, Verdict]:
+    def _judge_name(self, attempt: Attempt) -> tuple[Identity, Request, Verdict]:
         """All that needs no look-up. For a bare address, that is everything."""
-        client, request = self.identify(attempt), attempt.request
+        who, request = self.identify(attempt), attempt.request
         if request is None:
             raise ValueError("the attempt has no destination")
-        scope, now, subject = self.policy.scope(client), time.time(), None
+        scope, now, subject = who.scope(self.policy, request), time.time(), None
         verdict = judge_name(scope, request, now)
-        if self.questions and (subject := subject_of(attempt.sandbox_as(client), scope, request, verdict)):
+        if self.questions and (
+            subject := subject_of(attempt.sandbox_as(who.client), scope, request, verdict)
+        ):
             verdict = self.questions.approvals.judge(subject, attempt, verdict, now)
         if not isinstance(request.host, str):
             verdict = judge_literal(scope, request, verdict, self.machine)
         if not verdict.passes:
             raise _Denied(verdict, subject)
-        return client, request, verdict
+        return who, request, verdict
 
     async def _resolve(
-        self, attempt: Attempt, client: str, request: Request, verdict: Verdict
+        self, attempt: Attempt, who: Identity, request: Request, verdict: Verdict
     ) -> Sequence[Address]:
         name = request.host
         if not isinstance(name, str):
@@ -153,14 +172,13 @@ class Gate:
         # be working, and the name is charged like an upload.
         if not self.recorder.log.writable:
             raise Refusal(Reason.LOG_UNAVAILABLE)
-        meter = self._meters.of(client, verdict.rule)
-        if meter and meter.take(len(name)) < len(name):
-            raise Refusal(Reason.UPLOAD_LIMIT_EXCEEDED)
+        if budget := self.budgets.of(self.policy, who, verdict.rule):
+            await budget.admit_lookup(attempt, name)
         if left_to_parent:
             return ()
         entry = verdict.rule.label if verdict.rule else ""
         try:
-            return await asyncio.shield(self.resolver.look_up(name, entry, client))
+            return await asyncio.shield(self.resolver.look_up(name, entry, who.account))
         except asyncio.CancelledError:
             # The name has left, so it goes into the log although nobody waits for the answer.
             self.refuse(attempt, LookupFailed("the connection ended during the look-up"), verdict)
@@ -168,22 +186,21 @@ class Gate:
 
     def _judge(self, attempt: Attempt, addresses: Sequence[Address]) -> Grant:
         """The whole decision, by the policy in force now. Raises Refusal."""
-        client, request, verdict = self._judge_name(attempt)
+        who, request, verdict = self._judge_name(attempt)
         if isinstance(request.host, str):
             if self.settings.parent_resolves(request.host):
                 verdict = judge_unresolved(verdict)
             else:
                 verdict = judge_addresses(
-                    self.policy.scope(client), request, verdict, addresses, self.machine
+                    who.scope(self.policy, request), request, verdict, addresses, self.machine
                 )
         if not verdict.passes:
             raise _Denied(verdict)
         rule: Rule | None = verdict.carriers[0] if verdict.carriers else None
         passed = tuple(verdict.addresses)
         parent = self.settings.parent_for(request.host, passed)
-        return Grant(
-            attempt, client, request, verdict, rule, passed, parent, self._meters.of(client, verdict.rule)
-        )
+        budget = self.budgets.of(self.policy, who, verdict.rule)
+        return Grant(attempt, who, request, verdict, rule, passed, parent, budget)
 
     def record(self, attempt: Attempt, client: str, verdict: Verdict, cause: Refusal | None = None) -> None:
         """Nothing passes without its record. Raises RecordedRefusal if that cannot be written."""
@@ -198,13 +215,22 @@ class Gate:
         try:
             verdict = error.verdict if isinstance(error, _Denied) else verdict or Verdict()
             verdict = replace(verdict, decision=refusal.reason.decision, reason=refusal.reason)
-            client = self.connections.client_of(attempt, self.policy)
+            who = self._whose(attempt)
+            client, attempt.sandbox = (who.client, who.sandbox) if who else (None, None)
             if not self.recorder.decision(attempt, client, verdict, self.policy.sha256, refusal):
                 refusal = Refusal(Reason.LOG_UNAVAILABLE)
         except Exception:
             logger.exception("a refusal could not be recorded")
             refusal = Refusal(Reason.INTERNAL_ERROR)
         return RecordedRefusal(attempt, refusal)
+
+    def _whose(self, attempt: Attempt) -> Identity | None:
+        """For a refusal's record: the token's holder or, with a wrong token, the connection's."""
+        try:
+            return self.identities.of(self.policy, attempt.caller.source, attempt.token)
+        except Refusal as refusal:
+            signed = refusal.holder if isinstance(refusal, TokenRefused) else None
+            return signed or self.connections.holder(attempt.caller, self.policy)
 
     def open(self, grant: Grant, on_revoke: Callable[[RecordedRefusal], None]) -> Transfer:
         """Call it straight after `admit`, with no wait between, so that no change of policy is missed."""
@@ -229,7 +255,7 @@ class Gate:
                 raise Refusal(Reason.PROTOCOL_NOT_ALLOWED)
             transfer.grant = grant
         except Exception as error:
-            if isinstance(error, Refusal):
+            if isinstance(error, Refusal) and not (old.who.sandbox and error.detail):
                 error.detail = (
                     "the approval ended, or the policy changed"
                     if isinstance(old.rule, ApprovedRule)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from egressguard.config.settings import Parent
-from egressguard.gate.meters import Meter
+from egressguard.gate.budgets import Budget, Renewal
 from egressguard.policy.decision import Request, Verdict
 from egressguard.policy.hosts import Address
-from egressguard.policy.reasons import Reason
+from egressguard.policy.identity import Identity
 from egressguard.policy.rules import Rule
-from egressguard.protocols.attempt import Attempt, RecordedRefusal, Refusal
+from egressguard.protocols.attempt import Attempt, RecordedRefusal
 from egressguard.protocols.opening import Content
 
 
@@ -20,7 +20,7 @@ class Grant:
     """The only thing that can be dialled. Only `Gate._judge` makes one, and a test holds that."""
 
     attempt: Attempt
-    client: str
+    who: Identity
     request: Request
     verdict: Verdict
     # The entry that allows it. None for a destination that only report mode lets through.
@@ -28,11 +28,25 @@ class Grant:
     # All that may be dialled. Empty only where the parent proxy resolves the name.
     addresses: tuple[Address, ...]
     parent: Parent | None
-    meter: Meter | None
+    budget: Budget | None
+
+    @property
+    def client(self) -> str:
+        return self.who.client
+
+    @property
+    def account(self) -> str:
+        return self.who.account
+
+    @property
+    def limits_upload(self) -> bool:
+        return bool(self.budget and self.budget.uploads)
 
     @property
     def expires(self) -> float:
-        return self.rule.expires if self.rule and self.rule.expires is not None else math.inf
+        """When its entry or its token ends."""
+        entry = self.rule.expires if self.rule and self.rule.expires is not None else math.inf
+        return min(entry, self.who.expires)
 
     @property
     def allows_raw_bytes(self) -> bool:
@@ -80,7 +94,7 @@ class Transfer:
     def mark_connected(self, addresses: Sequence[Address]) -> None:
         self.addresses, self.connected = addresses, True
 
-    def charge(self, size: int, *, whole: bool = False) -> int:
+    def charge(self, size: int, *, whole: bool = False) -> int | Renewal:
         """How many of `size` bytes may go to the origin. Every byte from a client is charged here first.
 
         At the upload limit the part that fits is sent, unless it is of no use in part, and the next call
@@ -88,8 +102,15 @@ class Transfer:
         """
         if self.revoked:
             raise self.revoked
-        if not (meter := self.grant.meter):
-            return size
-        if meter.left() < (size if whole else min(size, 1)):
-            raise Refusal(Reason.UPLOAD_LIMIT_EXCEEDED)
-        return meter.take(size)
+        return self.grant.budget.charge(size, whole=whole) if self.grant.budget else size
+
+    async def spend(self, size: int, *, whole: bool = False) -> int:
+        """`charge`, for a caller that can wait."""
+        while not isinstance(fits := self.charge(size, whole=whole), int):
+            await fits
+        return fits
+
+    def pay_for_first(self, request: Attempt) -> None:
+        """Against a rate limit, a tunnel and the first request in it count as one."""
+        request.counted += self.grant.attempt.counted
+        self.grant.attempt.counted = ()

@@ -1,53 +1,52 @@
-"""Upload budgets over a sliding window. They outlive connections and reloads."""
+"""Counting bytes or requests over a sliding window."""
 
+import asyncio
 import time
 from collections import deque
 
-from egressguard.policy.rules import DenyRule, Rule, UploadLimit
+from egressguard.policy.rules import Limit
 
 _SLICES = 60
 
 
 class Meter:
-    __slots__ = ("_slices", "_used", "limit")
+    """What this guard has spent of one limit. gate/store/leases.py has the kind that guards share."""
 
-    def __init__(self, limit: UploadLimit) -> None:
+    __slots__ = ("__weakref__", "_slices", "_used", "key", "limit")
+
+    def __init__(self, key: str, limit: Limit) -> None:
+        self.key = key
         self.limit = limit
-        # When each began, when it was last added to, and its bytes. It leaves the window only as a whole.
+        # When each began, when it was last added to, and its amount. It leaves the window only as a whole.
         self._slices: deque[tuple[float, float, int]] = deque()
         self._used = 0
 
-    def left(self) -> int:
+    def change(self, limit: Limit) -> None:
+        self.limit = limit
+
+    @property
+    def used(self) -> int:
         horizon = time.monotonic() - self.limit.seconds
         while self._slices and self._slices[0][1] <= horizon:
             self._used -= self._slices.popleft()[2]
-        return max(0, self.limit.size - self._used)
+        return self._used
 
-    def take(self, wanted: int) -> int:
-        """Spend up to `wanted` bytes. Returns how many may be sent."""
-        granted = min(wanted, self.left())
-        if granted:
-            now = time.monotonic()
-            began, earlier = now, 0
-            if self._slices and now - self._slices[-1][0] < self.limit.seconds / _SLICES:
-                began, _, earlier = self._slices.pop()
-            self._slices.append((began, now, earlier + granted))
-            self._used += granted
-        return granted
+    def left(self) -> int:
+        return max(0, self.limit.size - self.used)
 
+    def renewal(self, least: int, most: int) -> asyncio.Future[None] | None:
+        """What to wait for before `left` can tell whether `least` may be spent. Ask again afterwards."""
+        return None
 
-class Meters:
-    def __init__(self) -> None:
-        self._meters: dict[tuple[str, str, bool], Meter] = {}
+    def spend(self, amount: int) -> None:
+        """At most what `left` has just said."""
+        now = time.monotonic()
+        began, earlier = now, 0
+        if self._slices and now - self._slices[-1][0] < self.limit.seconds / _SLICES:
+            began, _, earlier = self._slices.pop()
+        self._slices.append((began, now, earlier + amount))
+        self._used += amount
 
-    def of(self, client: str, rule: Rule | DenyRule | None) -> Meter | None:
-        """One for each client and host pattern, whatever else about the entry is edited.
-
-        Pass the verdict's entry: in report mode none allows an unlisted port, but the host's limit holds.
-        """
-        if not isinstance(rule, Rule) or rule.upload_limit is None:
-            return None
-        key = (client, rule.label, rule.override)
-        meter = self._meters.get(key) or self._meters.setdefault(key, Meter(rule.upload_limit))
-        meter.limit = rule.upload_limit
-        return meter
+    def seconds_until_more(self) -> float:
+        oldest = self._slices[0][1] if self._slices else time.monotonic()
+        return oldest + self.limit.seconds - time.monotonic()

@@ -145,6 +145,7 @@ def _record(event: str, subject: Subject, question: Question | None) -> Record:
         event,
         question=question.id if question else None,
         client=subject.sandbox.client,
+        sandbox=subject.sandbox.name,
         peer=question.peer if question else None,
         host=str(subject.host),
         port=subject.port,

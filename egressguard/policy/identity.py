@@ -1,13 +1,16 @@
 """Which client a caller is."""
 
 import hashlib
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from egressguard.policy.decision import Request
 from egressguard.policy.hosts import Address
-from egressguard.policy.model import DEFAULT_CLIENT, Callers, Client, Policy
+from egressguard.policy.model import DEFAULT_CLIENT, Callers, Client, Policy, Scope
 from egressguard.policy.problems import Problem
 from egressguard.policy.reasons import Reason
+from egressguard.policy.signers import TokenHosts
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,15 +21,34 @@ class Source:
     address: Address | None
 
 
+@dataclass(slots=True)
+class Identity:
+    """A caller that is known: a client or, with a signed token, one of a client's sandboxes."""
+
+    client: str
+    # Whom limits and shares count for: the client's name, or CLIENT/SANDBOX.
+    account: str
+    sandbox: str | None = None
+    expires: float = math.inf
+    hosts: TokenHosts | None = None
+
+    def scope(self, policy: Policy, request: Request) -> Scope:
+        """The entries that decide this request."""
+        if self.hosts and self.hosts.cover(request.host, request.port):
+            client = policy.clients[self.client]
+            return client.widest_scope or client.scope
+        return policy.scope(self.client)
+
+
 def identify(policy: Policy, source: Source, token: bytes | None) -> str | Reason:
-    """The client's name, or why the caller is refused."""
+    """The client's name, or why the caller is refused. Signed tokens are left to gate/tokens.py."""
     if not policy.clients:
         return DEFAULT_CLIENT
     callers = policy.callers
     if token:
         # The time of this look-up can tell something about a hash, but nothing about a token.
         holder = callers.by_token.get(hashlib.sha256(token).digest())
-        if holder and (not _has_sources(holder) or _comes_from(holder, source)):
+        if holder and comes_from(holder, source):
             return holder.name
         return Reason.CLIENT_NOT_ALLOWED
 
@@ -36,7 +58,7 @@ def identify(policy: Policy, source: Source, token: bytes | None) -> str | Reaso
     # Only clients with tokens may share a source, so the first speaks for the rest.
     at_source = {clients[0].name: clients[0] for clients in sharing}
     for client in at_source.values():
-        if client.token_sha256 is None:
+        if not client.needs_token:
             # One client by its listener and another by its range: we cannot tell which is meant.
             return client.name if len(at_source) == 1 else Reason.CLIENT_NOT_ALLOWED
     # A caller from a token client's own source must not become `default` by keeping its token back.
@@ -45,12 +67,9 @@ def identify(policy: Policy, source: Source, token: bytes | None) -> str | Reaso
     return Reason.AUTHENTICATION_REQUIRED if policy.has_tokens else Reason.CLIENT_NOT_ALLOWED
 
 
-def _has_sources(client: Client) -> bool:
-    return bool(client.networks or client.listeners)
-
-
-def _comes_from(client: Client, source: Source) -> bool:
-    if source.listener in client.listeners:
+def comes_from(client: Client, source: Source) -> bool:
+    """Whether the client's token counts from there. Without `from`, it counts from anywhere."""
+    if not (client.networks or client.listeners) or source.listener in client.listeners:
         return True
     return source.address is not None and any(source.address in network for network in client.networks)
 
@@ -79,5 +98,5 @@ def _rivals(client: Client, callers: Callers) -> Iterator[tuple[Client, str]]:
     for same, shared in sharing:
         # If there is a rival, one is among the first two: those without a token come first.
         for other in same[:2]:
-            if other is not client and not (client.token_sha256 and other.token_sha256):
+            if other is not client and not (client.needs_token and other.needs_token):
                 yield other, shared

@@ -11,8 +11,9 @@ from egressguard.policy.index import HostIndex
 from egressguard.policy.overlaps import Group, Groups
 from egressguard.policy.patterns import Pattern, Wildcard
 from egressguard.policy.problems import Findings, Place, Problem
-from egressguard.policy.rules import DenyRule, Origin, Rule
+from egressguard.policy.rules import DenyRule, Limit, Origin, Rule
 from egressguard.policy.secrets import Secret
+from egressguard.policy.signers import Signer
 
 DEFAULT_CLIENT = "default"
 
@@ -97,6 +98,15 @@ class Client:
     networks: tuple[Network, ...] = ()
     listeners: frozenset[str] = frozenset()
     token_sha256: bytes | None = None
+    signer: Signer | None = None
+    # Its entries and all of `may_grant`: what decides for a host that a token names.
+    widest_scope: Scope | None = None
+    upload_limit: Limit | None = None
+    rate_limit: Limit | None = None
+
+    @property
+    def needs_token(self) -> bool:
+        return self.token_sha256 is not None or self.signer is not None
 
 
 class Callers:
@@ -106,7 +116,11 @@ class Callers:
         self.by_token: dict[bytes, Client] = {}
         self.by_listener: dict[str, list[Client]] = {}
         self.by_network: dict[Pattern, list[Client]] = {}
-        for client in sorted(clients, key=lambda client: client.token_sha256 is not None):
+        # Every client's `signed_by`.
+        self.key_files: set[str] = set()
+        for client in sorted(clients, key=lambda client: client.needs_token):
+            if client.signer:
+                self.key_files.add(client.signer.key_file)
             if client.token_sha256:
                 self.by_token.setdefault(client.token_sha256, client)
             for listener in client.listeners:
@@ -143,7 +157,7 @@ class Policy:
     @property
     def has_tokens(self) -> bool:
         """Whether some client is known by a token."""
-        return bool(self.callers.by_token)
+        return bool(self.callers.by_token or self.callers.key_files)
 
     @property
     def scopes(self) -> list[Scope]:

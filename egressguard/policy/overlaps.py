@@ -170,6 +170,8 @@ def grants_no_more(rule: Rule, limit: Rule) -> bool:
     # Another pattern has a meter of its own, which would add to the budget.
     if limit.upload_limit and (rule.upload_limit != limit.upload_limit or rule.pattern != limit.pattern):
         return False
+    if limit.rate_limit and (rule.rate_limit != limit.rate_limit or rule.pattern != limit.pattern):
+        return False
     if limit.expires is not None and (rule.expires is None or rule.expires > limit.expires):
         return False
     return (
@@ -185,6 +187,7 @@ def _loosens(rule: Rule, limit: Rule) -> Problem:
     mend = {
         Origin.PRESET: "Drop the preset, or write your own restricted entry for this host",
         Origin.FLAG: "To mean that, add the entry to the policy file with `override: true`",
+        Origin.MAY_GRANT: "Remove it from `may_grant`, or restrict it as much",
     }.get(rule.origin, "Remove it, restrict it as much, or say `override: true` to mean that")
     loose, strict = rule.label, limit.label
     if not rule.ports <= limit.ports:

@@ -20,6 +20,7 @@ class Reason(StrEnum):
     OPERATION_NOT_ALLOWED = "operation_not_allowed"
     SECRET_IN_REQUEST = "secret_in_request"
     UPLOAD_LIMIT_EXCEEDED = "upload_limit_exceeded"
+    RATE_LIMIT_EXCEEDED = "rate_limit_exceeded"
     CLIENT_NOT_ALLOWED = "client_not_allowed"
     SNI_MISMATCH = "sni_mismatch"
     PROTOCOL_NOT_ALLOWED = "protocol_not_allowed"
@@ -27,6 +28,7 @@ class Reason(StrEnum):
     AUTHENTICATION_REQUIRED = "authentication_required"
     TOO_MANY_CONNECTIONS = "too_many_connections"
     LOG_UNAVAILABLE = "log_unavailable"
+    STORE_UNAVAILABLE = "store_unavailable"
     INTERNAL_ERROR = "internal_error"
     DNS_FAILURE = "dns_failure"
     CONNECT_FAILURE = "connect_failure"
@@ -49,7 +51,9 @@ _FAILURES = frozenset(
 _STATUS = {
     Reason.INVALID_REQUEST: 400,
     Reason.AUTHENTICATION_REQUIRED: 407,
+    Reason.RATE_LIMIT_EXCEEDED: 429,
     Reason.TOO_MANY_CONNECTIONS: 503,
+    Reason.STORE_UNAVAILABLE: 503,
     Reason.LOG_UNAVAILABLE: 503,
     Reason.INTERNAL_ERROR: 503,
 }

@@ -20,10 +20,13 @@ class Origin(IntEnum):
     FILE = 1
     CLIENT = 2
     FLAG = 3
+    MAY_GRANT = 4
 
 
 @dataclass(frozen=True, slots=True)
-class UploadLimit:
+class Limit:
+    """So many bytes, or requests, in a sliding window."""
+
     size: int
     seconds: int
 
@@ -69,12 +72,13 @@ class Rule:
     websocket: bool = False
     inspect: bool = False
     credential: Credential | None = None
-    upload_limit: UploadLimit | None = None
+    upload_limit: Limit | None = None
     override: bool = False
     note: str | None = field(default=None, compare=False)
     # Its `git`, `graphql` and `mcp`. An entry with any allows only their requests.
     protocols: tuple[ProtocolRule, ...] = ()
     model_api: ModelApiRule | None = None
+    rate_limit: Limit | None = None
 
     @property
     def label(self) -> str:
@@ -91,7 +95,7 @@ class Rule:
 
     @property
     def restricted(self) -> bool:
-        return self.filters_requests or self.upload_limit is not None
+        return self.filters_requests or self.upload_limit is not None or self.rate_limit is not None
 
     @property
     def decrypts(self) -> bool:

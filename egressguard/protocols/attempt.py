@@ -13,6 +13,9 @@ from egressguard.policy.reasons import Reason
 class Refusal(Exception):
     """Any no. `detail` is shown to the client and logged; `advice` replaces the reason's usual advice."""
 
+    # In seconds, where that is known.
+    retry_after: int | None = None
+
     def __init__(
         self, reason: Reason, detail: str | None = None, status: int | None = None, advice: str | None = None
     ) -> None:
@@ -27,6 +30,12 @@ class RawBytes(Refusal):
 
     def __init__(self) -> None:
         super().__init__(Reason.PROTOCOL_NOT_ALLOWED, "the tunnel holds neither TLS nor HTTP/1")
+
+
+class RateLimited(Refusal):
+    def __init__(self, seconds: int) -> None:
+        super().__init__(Reason.RATE_LIMIT_EXCEEDED, f"try again in {seconds} s")
+        self.retry_after = seconds
 
 
 def invalid(detail: str, status: int = 400) -> Refusal:
@@ -101,8 +110,9 @@ class Attempt:
     flaw: Refusal | None = None
     # Words a refusal for the client of git, GraphQL, MCP or a model API, given its message and JSON fields.
     word_refusal: Callable[[str, dict[str, object]], Reply | None] | None = None
-    # Set by the gate: the sandbox that a verified token names.
+    # Set by the gate: the sandbox that a verified token names, and the rate limits that have counted this.
     sandbox: str | None = None
+    counted: tuple[str, ...] = ()
     # Set by the recorder: the latest decision record.
     record: dict[str, Any] | None = None
 
@@ -128,3 +138,4 @@ class RecordedRefusal(Refusal):
     def __init__(self, attempt: Attempt, refusal: Refusal) -> None:
         super().__init__(refusal.reason, refusal.detail, refusal.status, refusal.advice)
         self.attempt = attempt
+        self.retry_after = refusal.retry_after

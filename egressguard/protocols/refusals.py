@@ -70,6 +70,12 @@ _TEXTS = {
         "This is the sandbox's egress policy: retrying now will not help. The budget comes back over time. "
         "If you need more, ask your operator to raise `upload_limit` for {}.",
     ),
+    Reason.RATE_LIMIT_EXCEEDED: (
+        "this would pass the egress policy's rate limit for {}",
+        "http_request_denied",
+        "This is the sandbox's egress policy: wait as long as Retry-After says, and make fewer requests. "
+        "If you need more, ask your operator to raise `rate_limit`.",
+    ),
     Reason.CLIENT_NOT_ALLOWED: (
         "the egress policy does not know this caller",
         "http_request_denied",
@@ -91,6 +97,11 @@ _TEXTS = {
         "Close some connections and try again.",
     ),
     Reason.LOG_UNAVAILABLE: ("the guard cannot write its log", "proxy_internal_error", _CLOSED),
+    Reason.STORE_UNAVAILABLE: (
+        "the guard cannot reach its store of budgets",
+        "proxy_internal_error",
+        _CLOSED,
+    ),
     Reason.INTERNAL_ERROR: ("the guard failed", "proxy_internal_error", _CLOSED),
     Reason.DNS_FAILURE: ("{} could not be looked up", "dns_error", _FAULT),
     Reason.CONNECT_FAILURE: ("{} could not be reached", "destination_unavailable", _FAULT),
@@ -149,6 +160,8 @@ def _headers(refusal: RecordedRefusal) -> Headers:
     headers = [(b"X-Deny-Reason", reason.encode())] if reason.decision is Decision.DENY else []
     if refusal.status == 407:
         headers.append((b"Proxy-Authenticate", b'Basic realm="egressguard"'))
+    if refusal.retry_after:
+        headers.append((b"Retry-After", b"%d" % refusal.retry_after))
     headers.append((b"X-Egressguard-Id", refusal.attempt.id.encode()))
     headers.append((b"Proxy-Status", b"egressguard; error=" + _TEXTS[reason][1].encode()))
     return headers

@@ -44,7 +44,7 @@ class Context:
     def origin_stream(self, sock: Socket, client: Stream | None, transfer: Transfer) -> Stream:
         """The origin's end of a conversation with `client`."""
         origin = self.stream(sock)
-        origin.buffers, origin.counts = self.buffers.share(transfer.grant.client), transfer
+        origin.buffers, origin.counts = self.buffers.share(transfer.grant.account), transfer
         origin.pacer = self._pacers.setdefault(origin.buffers, Pacer())
         if client:
             client.pacer = origin.pacer

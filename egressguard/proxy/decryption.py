@@ -68,7 +68,7 @@ class Decryption:
         connection = None
         try:
             # The name leaves in our hello, and can carry data like any other bytes.
-            transfer.charge(len(str(host)), whole=True)
+            await transfer.spend(len(str(host)), whole=True)
             connection = self._verifying(host)
             connection.set_alpn_protos([each for each in (HTTP2, HTTP1) if each in offers] or [HTTP1])
             secured = TlsStream(stream, connection, to_client=False)

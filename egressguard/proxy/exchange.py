@@ -117,7 +117,7 @@ class Exchange:
     async def _forward(self, head: RequestHead, body: Body, origin: Origin, transfer: Transfer) -> None:
         outgoing = forwarding.request_head(head, body.size, transfer.grant.rule)
         # The credential is not charged, or the limit would give away its length.
-        transfer.charge(len(head.method) + len(head.target) + _size(outgoing.headers), whole=True)
+        await transfer.spend(len(head.method) + len(head.target) + _size(outgoing.headers), whole=True)
         outgoing.credential = await self._credential(transfer.grant, origin)
         self._inspection.prepare(transfer.grant, outgoing)
 
@@ -199,12 +199,14 @@ class _ChargedBody(Body):
 
     async def read(self) -> bytes:
         if data := self._data or await self._body.read():
-            fits = self._transfer.charge(len(data))
+            # Kept here, in case the wait for the store is cancelled.
+            self._data = data
+            fits = await self._transfer.spend(len(data))
             self._data = data[fits:]
             return data[:fits]
         if self._body.trailers:
             self.trailers = forwarding.request_trailers(self._body.trailers, self._transfer.grant.rule)
-            self._transfer.charge(_size(self.trailers), whole=True)
+            await self._transfer.spend(_size(self.trailers), whole=True)
         return b""
 
 

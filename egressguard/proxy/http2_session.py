@@ -43,8 +43,8 @@ class Http2Session:
         self._blank = blank
         self._flows = flows
         self._tunnel = tunnel
-        self._share = context.streams.share(tunnel.grant.client)
-        windows, head_size = context.windows.share(tunnel.grant.client), context.limits.head_size
+        self._share = context.streams.share(tunnel.grant.account)
+        windows, head_size = context.windows.share(tunnel.grant.account), context.limits.head_size
         self._client = Http2Connection(client, head_size, windows, to_origin=False)
         self._origin = Http2Connection(origin, head_size, windows, to_origin=True) if origin else None
         self._tasks: set[asyncio.Task[None]] = set()

@@ -16,6 +16,7 @@ from egressguard.config.secrets import as_sent
 from egressguard.gate.grant import Grant
 from egressguard.net.stream import Disconnected
 from egressguard.policy.decision import Request, judge_name
+from egressguard.policy.identity import Identity
 from egressguard.policy.operations import Action, Operation, OperationRule
 from egressguard.protocols import forwarding
 from egressguard.protocols.attempt import Attempt, Refusal
@@ -62,12 +63,12 @@ class Inspection:
         request, gate = attempt.request, self._gate
         if request is None or not (gate.tripwire or gate.policy.reads_requests):
             return head, body
-        client = gate.identify(attempt)
+        who = gate.identify(attempt)
         try:
             if gate.tripwire:
                 body = _watched(head, body, await gate.tripwire.watched_at(request.host))
             if not attempt.flaw:
-                head, body = await self._hold(attempt, request, client, head, body)
+                head, body = await self._hold(attempt, request, who, head, body)
         except Refusal as refusal:
             attempt.flaw = refusal
         if attempt.flaw:
@@ -76,33 +77,33 @@ class Inspection:
         return head, body
 
     async def _hold(
-        self, attempt: Attempt, request: Request, client: str, head: RequestHead, body: Body
+        self, attempt: Attempt, request: Request, who: Identity, head: RequestHead, body: Body
     ) -> tuple[RequestHead, Body]:
         gate = self._gate
         # No body is read for a request that is refused anyway. This only looks ahead: the gate decides.
-        foreseen = judge_name(gate.policy.scope(client), replace(request, operations=()), time.time())
+        foreseen = judge_name(who.scope(gate.policy, request), replace(request, operations=()), time.time())
         hold_all = isinstance(body, WatchedBody) and 0 < body.size <= _SEARCHED_FIRST
         if not (foreseen.passes and (foreseen.read_for or hold_all)):
             return head, body
-        gate.connections.assign(attempt.caller, client)
+        gate.connections.assign(attempt.caller, who)
         if head.tokens(b"expect") == [b"100-continue"] and body.size and head.version != "1.0":
             await self._client.send(ResponseHead(head.version, [], 100, b"Continue"), Body())
             head = replace(head, headers=_without(head.headers, b"expect"))
-        held = self._held = HeldBody(body, self._allowance(client))
+        held = self._held = HeldBody(body, self._allowance(who))
         if foreseen.read_for:
             # As the origin will get it: `Connection: content-type` takes that header away.
             outgoing = forwarding.request_head(head, body.size, foreseen.carriers[0])
-            request.operations = await self._read(attempt, client, foreseen.read_for, outgoing, held)
+            request.operations = await self._read(attempt, who, foreseen.read_for, outgoing, held)
         while hold_all and await held.hold():
             pass
         return head, held
 
     async def _read(
-        self, attempt: Attempt, client: str, rule: OperationRule, head: RequestHead, body: HeldBody
+        self, attempt: Attempt, who: Identity, rule: OperationRule, head: RequestHead, body: HeldBody
     ) -> tuple[Operation, ...]:
         reader = self._reader = reader_for(rule, head, self._context.limits.body_size)
         attempt.word_refusal = reader.refusal
-        decoded = self._allowance(client)
+        decoded = self._allowance(who)
         while (data := await body.hold()) and not reader.feed(data):
             decoded.resize(len(reader.body))
         decoded.resize(len(reader.body))
@@ -121,7 +122,7 @@ class Inspection:
 
     def prepare(self, grant: Grant, outgoing: RequestHead) -> None:
         """Choose what is done to the response. Call it once the credential has been fetched."""
-        scope, request = self._gate.policy.scope(grant.client), grant.request
+        scope, request = grant.who.scope(self._gate.policy, grant.request), grant.request
         credentials = {
             rule.credential
             for group in scope.allow_index.covering(request.host)
@@ -133,7 +134,7 @@ class Inspection:
                 self._masked += (secret, as_sent(credential, secret))
         if isinstance(self._reader, McpReader) and self._reader.may_list_tools:
             self._permits_tool = lambda name: judge_name(scope, _calling(request, name), time.time()).passes
-            self._listing = self._allowance(grant.client)
+            self._listing = self._allowance(grant.who)
         if self._masked or self._permits_tool:
             # A compressed response is decoded all the same, but a range of one could not be.
             outgoing.headers = [
@@ -172,8 +173,8 @@ class Inspection:
         for allowance in self._allowances:
             allowance.resize(0)
 
-    def _allowance(self, client: str) -> Allowance:
-        self._allowances.append(Allowance(self._context.bodies.share(client)))
+    def _allowance(self, who: Identity) -> Allowance:
+        self._allowances.append(Allowance(self._context.bodies.share(who.account)))
         return self._allowances[-1]
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from egressguard.config.settings import Endpoint, StartError, read_endpoint
 from egressguard.config.sockets import BACKLOG, bound_endpoint, listen_tcp, socket_address
 from egressguard.net.poller import READ, Socket
-from egressguard.policy.file.schema import NAME
+from egressguard.policy.file.clients import NAME
 from egressguard.policy.hosts import authority
 from egressguard.policy.identity import Source
 from egressguard.policy.problems import BadValue

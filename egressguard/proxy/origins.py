@@ -28,7 +28,7 @@ class OriginPool:
                 raise RuntimeError("a tunnel has one origin connection, and never dials another")
             return self.origin
         # A connection may carry one client's login, so another client never gets it.
-        key = (grant.client, request.host, request.port, request.secure, grant.parent_takes_request)
+        key = (grant.account, request.host, request.port, request.secure, grant.parent_takes_request)
         if self.origin and key == self._key and all(each in grant.addresses for each in self._addresses):
             self.origin.stream.raw.counts = transfer
             transfer.mark_connected(self._addresses)

@@ -44,11 +44,13 @@ class Owner(Protocol):
 class _Side:
     """One socket, and the bytes on their way into it."""
 
-    __slots__ = ("bulky", "reading", "sock", "unsent", "watched", "write_failed", "writing")
+    __slots__ = ("bulky", "reading", "sock", "uncharged", "unsent", "watched", "write_failed", "writing")
 
     def __init__(self, sock: Socket, reading: bool) -> None:
         self.sock = sock
         self.unsent = b""
+        # Only for the origin: bytes that wait for a lease from the store.
+        self.uncharged = b""
         self.reading = reading
         self.writing = True
         self.write_failed = False
@@ -77,7 +79,7 @@ class Tunnel:
         self._context = context
         self._owner = owner
         self._transfer = transfer
-        self._buffers = context.buffers.share(transfer.grant.client)
+        self._buffers = context.buffers.share(transfer.grant.account)
         self._client = _Side(client, True)
         # On a TLS or HTTP entry the origin is not read until the client has shown what it speaks.
         self._origin = _Side(origin, transfer.grant.allows_raw_bytes)
@@ -112,7 +114,7 @@ class Tunnel:
         try:
             if source.unsent and events != READ:
                 self._send(source, b"")
-            if source.reading and not sink.unsent and events != WRITE:
+            if source.reading and not (sink.unsent or sink.uncharged) and events != WRITE:
                 try:
                     self._read(source, sink)
                 except BlockingIOError:
@@ -133,7 +135,7 @@ class Tunnel:
         if upward and self._opening:
             self._check_opening(self._opening, source.sock.recv(SMALL_READ))
             return
-        must_see_bytes = retry or (upward and transfer.grant.meter)
+        must_see_bytes = retry or (upward and transfer.grant.limits_upload)
         if source.bulky and not must_see_bytes and self._buffers.has_room(LARGE_STEP):
             size, unsent = self._context.splicer.move(source.sock, sink.sock)
             transfer.bytes_up += size if upward else 0
@@ -194,9 +196,25 @@ class Tunnel:
     def _send_up(self, data: bytes) -> None:
         while data:
             fits = self._transfer.charge(len(data))
+            if not isinstance(fits, int):
+                self._origin.uncharged = data
+                fits.add_done_callback(self._lease_came)
+                return
             self._transfer.bytes_up += fits
             self._send(self._origin, data[:fits])
             data = data[fits:]
+
+    def _lease_came(self, _renewal: object) -> None:
+        if self._closed:
+            return
+        try:
+            data, self._origin.uncharged = self._origin.uncharged, b""
+            self._send_up(data)
+            if not self._client.reading:
+                self._half_close(self._client, self._origin)
+            self._watch()
+        except Exception as error:
+            self._fail(error)
 
     def _send(self, side: _Side, data: bytes) -> None:
         before = len(side.unsent)
@@ -220,7 +238,7 @@ class Tunnel:
         source.reading = False
         if source.write_failed and sink.writing:
             self._finish(sink, cut=True)
-        elif sink.writing and not sink.unsent:
+        elif sink.writing and not (sink.unsent or sink.uncharged):
             sink.writing = False
             if source.writing:
                 with suppress(OSError):
@@ -234,7 +252,8 @@ class Tunnel:
             one_failed = client.write_failed != origin.write_failed
             self._finish((client if origin.write_failed else origin) if one_failed else None, cut=True)
             return
-        wanted = (READ if client.reading and not origin.unsent else 0) | (WRITE if client.unsent else 0)
+        backed_up = origin.unsent or origin.uncharged
+        wanted = (READ if client.reading and not backed_up else 0) | (WRITE if client.unsent else 0)
         if wanted != client.watched:
             client.watched = wanted
             self._context.poller.watch(client.sock.fileno(), wanted, self._client_ready)

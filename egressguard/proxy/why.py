@@ -25,8 +25,8 @@ def asks_why(gate: Gate, attempt: Attempt) -> bool:
 
 def answer_why(gate: Gate, attempt: Attempt) -> tuple[ResponseHead, Body]:
     """It is recorded like any request, but nothing is dialled for it. Raises Refusal."""
-    client = gate.identify(attempt)
-    refusals = gate.recorder.recent_refusals(client, attempt.caller.source)
+    client = gate.identify(attempt).client
+    refusals = gate.recorder.recent_refusals(client, attempt.caller.source, attempt.sandbox)
     gate.record(attempt, client, Verdict(Decision.ALLOW, None))
     if attempt.wants_json:
         kind, text = b"application/json", json.dumps({"refusals": refusals})

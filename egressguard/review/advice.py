@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from egressguard.audit.parsing import DecisionRecord
 from egressguard.authoring.lint.services import SERVICES, SHARED_STORES, lineage
 from egressguard.policy.decision import Verdict
-from egressguard.policy.file.schema import NAME
+from egressguard.policy.file.clients import NAME
 from egressguard.policy.hosts import Host, authority, read_host
 from egressguard.policy.model import Policy
 from egressguard.policy.ports import RAW_SERVICES
@@ -27,7 +27,9 @@ _OF_A_RESTRICTED_ENTRY = (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED)
 _NO_ENTRY_HELPS: dict[str | None, str] = {
     Reason.HOST_MISMATCH: "The Host header named another host, as in domain fronting. No entry allows that.",
     Reason.SNI_MISMATCH: "TLS named another host or none, as in domain fronting. No entry allows that.",
-    Reason.UPLOAD_LIMIT_EXCEEDED: "If this much is expected, raise the entry's `upload_limit`.",
+    Reason.UPLOAD_LIMIT_EXCEEDED: "If this much is expected, raise `upload_limit`.",
+    Reason.RATE_LIMIT_EXCEEDED: "If this many requests are expected, raise `rate_limit`.",
+    Reason.STORE_UNAVAILABLE: "The guard could not reach its --store, so it refused what has a limit.",
     Reason.CLIENT_NOT_ALLOWED: "The caller matches none of the policy's `clients`.",
     Reason.AUTHENTICATION_REQUIRED: "The caller sent no token. Clients often try once without it.",
     Reason.INVALID_REQUEST: "The request could not be read. No entry allows that.",

@@ -23,6 +23,7 @@ _NOT_PUBLIC = frozenset({"private", "loopback", "link_local", "reserved"})
 _AFTER_THE_ADDRESS = frozenset(
     {"host_mismatch", "sni_mismatch", "method_not_allowed", "path_not_allowed"}
     | {"protocol_not_allowed", "upload_limit_exceeded", "operation_not_allowed", "secret_in_request"}
+    | {"rate_limit_exceeded", "store_unavailable"}
 )
 
 

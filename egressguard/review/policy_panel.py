@@ -54,6 +54,8 @@ def _terms(rule: Rule | DenyRule) -> Iterator[str]:
         yield "credential"
     if rule.upload_limit:
         yield f"uploads up to {size(rule.upload_limit.size)} in {rule.upload_limit.seconds // 60:,} min"
+    if rule.rate_limit:
+        yield f"up to {rule.rate_limit.size:,} requests in {rule.rate_limit.seconds // 60:,} min"
     if rule.expires is not None:
         yield f"until {datetime.fromtimestamp(rule.expires, UTC):%Y-%m-%d %H:%M} UTC"
     if rule.origin is Origin.CLIENT:

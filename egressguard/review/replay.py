@@ -65,6 +65,7 @@ class Judge:
             tuple(record.addresses or ()),
             record.address_class,
             raw,
+            record.decision == "allow",
         )
         unchanged = record.policy == self.policy.sha256
         if verdict and unchanged and record.reason in (*_OF_THE_REQUEST, Reason.ADDRESS_NOT_ALLOWED):
@@ -81,6 +82,7 @@ class Judge:
         logged_addresses: tuple[str, ...],
         logged_class: str | None,
         raw: bool,
+        was_allowed: bool,
     ) -> Verdict | None:
         clients = self.policy.clients
         if clients and client != DEFAULT_CLIENT and client not in clients and DEFAULT_CLIENT not in clients:
@@ -94,6 +96,9 @@ class Judge:
         own = addresses[:1] if logged_class == AddressClass.PRIVATE else []
         machine = Machine(frozenset(each for each in own if classify(each) is AddressClass.PUBLIC))
         scope = self.policy.scope(known_client(self.policy, client))
+        if was_allowed and client and client in clients:
+            # The log does not have a token's hosts. What was allowed may have been among them.
+            scope = clients[client].widest_scope or scope
         _, verdict = dry_run(scope, request, self._now, addresses, enforce=self._enforce, machine=machine)
         if raw and verdict.passes and verdict.carriers and not verdict.carriers[0].raw_tcp:
             return replace(verdict, decision=Decision.DENY, reason=Reason.PROTOCOL_NOT_ALLOWED)

@@ -91,6 +91,7 @@ class Asking:
             "port": subject.port,
             "protocol": "tcp" if raw_tcp else "http",
             "client": subject.sandbox.client,
+            "sandbox": subject.sandbox.name,
             "run": self._gate.settings.run,
             "policy_file": str(self._policy_file.path),
         }

@@ -19,9 +19,12 @@ from egressguard.audit.writer import DecisionLog
 from egressguard.config.secret_store import SecretStore
 from egressguard.config.settings import Endpoint, Settings, StartError
 from egressguard.config.sockets import bound_endpoint, interface_addresses, listen_tcp
+from egressguard.gate.budgets import Budgets
 from egressguard.gate.gate import Gate
 from egressguard.gate.grant import Transfer
+from egressguard.gate.keyring import Keyring
 from egressguard.gate.recorder import Recorder
+from egressguard.gate.tokens import Identities
 from egressguard.policy.addresses import Machine
 from egressguard.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.policy.problems import PolicyError
@@ -49,9 +52,11 @@ class Guard:
 
     def __init__(self, settings: Settings, warnings: Warnings = lambda *_: []) -> None:
         self.settings = settings
-        decryption = Decryption(settings)
-        self.policy_file = PolicyFile(settings, decryption.prepare)
+        self._decryption = decryption = Decryption(settings)
+        self.policy_file = PolicyFile(settings, self._prepare)
+        self._keyring = Keyring(self.policy_file.path.parent)
         policy = self.policy_file.load()
+        budgets = Budgets(settings.store)
         self.draining = False
         self.loaded_at = time.time()
         self._admin_socket = listen_tcp(settings.admin, "--admin") if settings.admin else None
@@ -65,7 +70,8 @@ class Guard:
             raise StartError(message) from None
         self.metrics = Metrics(self._snapshot)
         secrets = SecretStore(self.policy_file.path.parent)
-        self.gate = Gate(settings, policy, Recorder(self.log, self.metrics, settings.run), secrets)
+        recorder = Recorder(self.log, self.metrics, settings.run)
+        self.gate = Gate(settings, policy, recorder, secrets, Identities(self._keyring), budgets)
         self.context = Context(self.gate, decryption)
         self.admin = AdminServer()
         self.admin.routes.update({"/metrics": self._scrape, "/healthz": self._health})
@@ -73,6 +79,10 @@ class Guard:
         self.asking = Asking(self.gate, questions, self.policy_file, warnings) if questions else None
         self._ask_socket = AskSocket(self.asking, settings.state, settings.run) if self.asking else None
         self._tasks: list[asyncio.Task[None]] = []
+
+    def _prepare(self, policy: Policy) -> None:
+        self._decryption.prepare(policy)
+        self._keyring.prepare(policy)
 
     def start(self, listeners: Iterable[Endpoint]) -> None:
         self.gate.machine = Machine(interface_addresses())
@@ -84,8 +94,11 @@ class Guard:
             _repeat(self._follow_policy, 0),
             _repeat(self._follow_expiries, _TICK_SECONDS),
             _repeat(self._follow_machine, 2 * _TICK_SECONDS),
+            _repeat(self._follow_sandboxes, 2 * _TICK_SECONDS),
             _repeat(self.log.tidy, _TICK_SECONDS),
         ]
+        if self.gate.budgets.leases:
+            jobs.append(self.gate.budgets.leases.run())
         if self._admin_socket:
             jobs.append(self.admin.serve(self._admin_socket))
         if self._ask_socket:
@@ -107,12 +120,14 @@ class Guard:
         for transfer in list(self.gate.transfers):
             self.gate.close(transfer)
         self.context.poller.close()
+        if self.gate.budgets.leases:
+            self.gate.budgets.leases.close()
         self.log.close()
 
     def _adopt(self, policy: Policy) -> None:
         self.gate.adopt(policy)
         self.loaded_at = time.time()
-        self.gate.connections.share_between(len(policy.clients))
+        self.gate.connections.share_between(policy)
         self.metrics.declare(
             [*policy.clients, NONE] if policy.clients else [DEFAULT_CLIENT], self.policy_file.rule_labels
         )
@@ -153,7 +168,7 @@ class Guard:
 
     async def _follow_expiries(self) -> None:
         """Looks at each transfer's own entry, so that it does not matter how the clock got here."""
-        if self.gate.policy.expiries or self.asking:
+        if self.gate.policy.expiries or self.gate.policy.callers.key_files or self.asking:
             now = time.time()
             await self._recheck([each for each in self.gate.transfers if each.grant.expires <= now])
 
@@ -162,6 +177,16 @@ class Guard:
             questions.release_departed()
             if self.draining:
                 questions.release_where(lambda *_: True)
+
+    async def _follow_sandboxes(self) -> None:
+        """Let go of what departed sandboxes have left, and follow the files of their keys."""
+        self.gate.budgets.tidy()
+        self.gate.identities.forget_expired()
+        policy = self.gate.policy
+        if not policy.callers.key_files:
+            return
+        if await asyncio.to_thread(self._keyring.refresh, policy):
+            await self._recheck(list(self.gate.transfers))
 
     async def _follow_machine(self) -> None:
         self.log.probe()

@@ -1,14 +1,16 @@
 from egressguard.gate import meters
-from egressguard.policy.rules import UploadLimit
+from egressguard.policy.rules import Limit
 
 
 def test_the_window_slides(monkeypatch):
     now = 0
     monkeypatch.setattr(meters.time, "monotonic", lambda: now)
-    meter = meters.Meter(UploadLimit(100, 60))
-    assert meter.take(70) == 70
+    meter = meters.Meter("key", Limit(100, 60))
+    meter.spend(70)
     now = 30
-    assert (meter.take(70), meter.take(1)) == (30, 0)
+    assert meter.left() == 30
+    meter.spend(30)
+    assert meter.seconds_until_more() == 30
     now = 59.9
     assert meter.left() == 0
     now = 60

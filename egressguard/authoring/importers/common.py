@@ -10,8 +10,8 @@ from egressguard.authoring.editing.spelling import Fields, target_fields
 from egressguard.authoring.init.draft import Draft, Entry, Section
 from egressguard.authoring.lint.wording import oddly_spelled
 from egressguard.policy.addresses import AddressClass, classify, needs_exact_entry
+from egressguard.policy.file.clients import NAME
 from egressguard.policy.file.document import MOST_ENTRIES, Node, Pairs
-from egressguard.policy.file.schema import NAME
 from egressguard.policy.hosts import Hostname
 from egressguard.policy.model import DEFAULT_CLIENT
 from egressguard.policy.patterns import Pattern, read_pattern, show

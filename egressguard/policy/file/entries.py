@@ -13,13 +13,13 @@ from egressguard.policy.hosts import read_port
 from egressguard.policy.paths import PathSet, read_path_pattern
 from egressguard.policy.patterns import Pattern, Wildcard, read_network, read_pattern
 from egressguard.policy.problems import BadValue
-from egressguard.policy.rules import WEB_PORTS, DenyRule, Origin, Rule, UploadLimit
+from egressguard.policy.rules import WEB_PORTS, DenyRule, Limit, Origin, Rule
 from egressguard.policy.text import quoted
 from egressguard.policy.units import read_size
 
 _ALLOW_KEYS = (
     *("host", "ports", "protocol", "addresses", "expires", "note", "override"),
-    *("methods", "paths", "websocket", "inspect", "credential", "upload_limit"),
+    *("methods", "paths", "websocket", "inspect", "credential", "upload_limit", "rate_limit"),
     *OPERATION_KEYS,
 )
 _DENY_KEYS = ("host", "ports", "note")
@@ -53,7 +53,8 @@ def read_allow(reader: Reader, node: Node, origin: Origin) -> Rule | None:
         websocket=bool(reader.value(fields.get("websocket"), read_boolean)),
         inspect=bool(reader.value(fields.get("inspect"), read_boolean)),
         credential=read_credential(reader, fields["credential"]) if "credential" in fields else None,
-        upload_limit=reader.value(fields.get("upload_limit"), _read_upload_limit),
+        upload_limit=reader.value(fields.get("upload_limit"), read_upload_limit),
+        rate_limit=reader.value(fields.get("rate_limit"), read_rate_limit),
         override=bool(reader.value(fields.get("override"), read_boolean)),
         note=reader.value(fields.get("note"), str),
         protocols=read_protocols(reader, fields),
@@ -77,6 +78,8 @@ def _check_keys_fit(reader: Reader, node: Node, rule: Rule, fields: dict[str, No
         reader.complain(node, message, "Name the one host")
     if rule.addresses is not None and not isinstance(pattern, str):
         reader.complain(node, "`addresses` applies to names, and this entry is an address", "Remove it")
+    if rule.override and rule.origin is Origin.MAY_GRANT:
+        reader.complain(node, "`override` in `may_grant` would let a token loosen a restriction", "Remove it")
     if "websocket" in fields and not rule.websocket and not rule.decrypts:
         reader.complain(
             node, "`websocket: false` cannot be enforced without decryption", "Add `inspect: true`"
@@ -139,8 +142,22 @@ def _read_method(text: str) -> str:
     return text.upper()
 
 
-def _read_upload_limit(text: str) -> UploadLimit:
-    size, _, window = text.partition("/")
+def read_upload_limit(text: str) -> Limit:
+    size, seconds = _split_window(text, "5MB/hour")
+    return Limit(read_size(size), seconds)
+
+
+def read_rate_limit(text: str) -> Limit:
+    count, seconds = _split_window(text, "600/minute")
+    if not re.fullmatch("[1-9][0-9]{0,11}", count):
+        raise BadValue(f"{quoted(count)} is not a number of requests, from 1 up", "Write it like 600/minute")
+    return Limit(int(count), seconds)
+
+
+def _split_window(text: str, example: str) -> tuple[str, int]:
+    amount, _, window = text.partition("/")
     if window.strip().lower() not in _WINDOWS:
-        raise BadValue(f"{quoted(text)} has no window", "End it with /minute, /hour or /day, as in 5MB/hour")
-    return UploadLimit(read_size(size), _WINDOWS[window.strip().lower()])
+        raise BadValue(
+            f"{quoted(text)} has no window", f"End it with /minute, /hour or /day, as in {example}"
+        )
+    return amount.strip(), _WINDOWS[window.strip().lower()]

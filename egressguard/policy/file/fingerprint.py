@@ -22,6 +22,7 @@ def fingerprint(top: Scope, clients: Collection[Client], secrets: Collection[Sec
     for client in clients:
         sources = sorted([*map(str, client.networks), *client.listeners])
         digest.update(f"client {client.name} {sources} {client.token_sha256!r}\n".encode())
+        digest.update(_fleet_line(client))
         for part in client_text(client.scope):
             digest.update(part)
     if secrets is not None:
@@ -70,6 +71,18 @@ class _Text:
         return self._lines[id(rule)]
 
 
+def _fleet_line(client: Client) -> bytes:
+    """Empty unless one of these keys is used, so that a policy without them keeps its hash."""
+    limits = [limit and (limit.size, limit.seconds) for limit in (client.upload_limit, client.rate_limit)]
+    signed = (signer := client.signer) and (
+        signer.key_file,
+        signer.subjects and sorted(signer.subjects.patterns),
+        sorted(signer.revoked.patterns),
+        [_rule_line(rule) for rule in signer.may_grant],
+    )
+    return f"{limits!a} {signed!a}\n".encode() if signed or any(limits) else b""
+
+
 def _preset_patterns(scope: Scope) -> dict[Pattern, bytes]:
     return {rule.pattern: b"" for rule in scope.own_allow if rule.origin is Origin.PRESET}
 
@@ -84,6 +97,8 @@ def _rule_line(rule: Rule) -> str:
     optional: list[object] = [(each.key, each.fields()) for each in rule.operation_rules]
     if credential and (credential.from_command or credential.placeholder_env):
         optional.append((credential.from_command, credential.ttl, credential.placeholder_env))
+    if rule.rate_limit:
+        optional.append(("rate_limit", rule.rate_limit.size, rule.rate_limit.seconds))
     return ascii(
         (
             rule.label,

@@ -2,13 +2,21 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from egressguard.policy.addresses import Network, classify, needs_exact_entry
 from egressguard.policy.decision import Request
 from egressguard.policy.dry_run import BEFORE_ANY_EXPIRY, dry_run, read_question
+from egressguard.policy.file.clients import (
+    IDENTITY_KEYS,
+    SIGNER_KEYS,
+    check_identity,
+    read_signer,
+    read_source,
+    read_token_hash,
+)
 from egressguard.policy.file.document import MOST_ENTRIES, Node, parse
-from egressguard.policy.file.entries import read_allow, read_deny
+from egressguard.policy.file.entries import read_allow, read_deny, read_rate_limit, read_upload_limit
 from egressguard.policy.file.fields import Reader, did_you_mean, one_of
 from egressguard.policy.file.fingerprint import fingerprint
 from egressguard.policy.file.flags import with_flags
@@ -21,13 +29,10 @@ from egressguard.policy.rules import DenyRule, Origin, Rule
 from egressguard.policy.text import quoted
 
 _SECTION_KEYS = ("mode", "presets", "allow", "deny", "tests")
-_TOP_KEYS = ("version", *_SECTION_KEYS, "treat_as_public", "clients", "secrets")
-_CLIENT_KEYS = ("from", "token_sha256", *_SECTION_KEYS)
+_TOP_KEYS = ("$schema", "version", *_SECTION_KEYS, "treat_as_public", "clients", "secrets")
+_CLIENT_KEYS = (*IDENTITY_KEYS, *SIGNER_KEYS, "upload_limit", "rate_limit", *_SECTION_KEYS)
 _PRESET_KEYS = ("version", "about", "allow", "tests")
-# "none" is what the metrics call a caller that matched no client.
-NAME = re.compile(r"(?!none$)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 _USERINFO = re.compile(r"(?:(?<=://)|^|(?<= ))[^/@ ]*@")
-_SHA256 = re.compile(r"[0-9a-fA-F]{64}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +74,7 @@ class _PolicyReader(Reader):
     def read(self, root: Node) -> Policy:
         fields = self.mapping(root, "the policy", _TOP_KEYS)
         self.value(fields.get("version"), _read_version)
+        self.value(fields.get("$schema"), str)
         public = tuple(self.values(fields.get("treat_as_public"), _read_public_range))
         base = self._section(fields, Origin.FILE)
         top = self._scope(base, public)
@@ -80,8 +86,7 @@ class _PolicyReader(Reader):
             own = self.mapping(node, f"the client {quoted(name)}", _CLIENT_KEYS)
             section = sections[name] = self._section(own, Origin.CLIENT)
             section.presets = [preset for preset in section.presets if preset not in base.presets]
-            adds = section.mode or section.presets or section.allow or section.deny
-            clients[name] = self._client(name, node, own, self._scope(section, public, top) if adds else top)
+            clients[name] = self._client(name, node, own, section, top)
         callers = Callers(clients.values())
         for problem in clashes(clients.values(), callers):
             self.findings.add(problem)
@@ -94,7 +99,10 @@ class _PolicyReader(Reader):
         if self.findings.problems:
             raise PolicyError(self.findings.problems)
 
-        scopes = dict.fromkeys([top, *(client.scope for client in clients.values())])
+        own_scopes = (
+            scope for each in clients.values() for scope in (each.scope, each.widest_scope) if scope
+        )
+        scopes = dict.fromkeys([top, *own_scopes])
         rules = tuple({id(rule): rule for scope in scopes for rule in scope.own_in_force}.values())
         return Policy(
             top,
@@ -115,15 +123,20 @@ class _PolicyReader(Reader):
         mode = self.value(fields.get("mode"), one_of("mode", *Mode))
         presets = list(dict.fromkeys(self.values(fields.get("presets"), self._read_preset_name)))
         section = _Section(Mode(mode) if mode else None, presets, tests=fields.get("tests"))
-        for node in self.items(fields.get("allow")):
-            self._count(node)
-            if rule := read_allow(self, node, origin):
-                section.allow.append(rule)
+        section.allow = self._allow_entries(fields.get("allow"), origin)
         for node in self.items(fields.get("deny")):
             self._count(node)
             if denial := read_deny(self, node):
                 section.deny.append(denial)
         return section
+
+    def _allow_entries(self, entries: Node | None, origin: Origin) -> list[Rule]:
+        rules = []
+        for node in self.items(entries):
+            self._count(node)
+            if rule := read_allow(self, node, origin):
+                rules.append(rule)
+        return rules
 
     def _count(self, node: Node) -> None:
         self._entries += 1
@@ -171,26 +184,25 @@ class _PolicyReader(Reader):
             DEFAULT_CLIENT if name.lower() == DEFAULT_CLIENT else name: each for name, each in nodes.items()
         }
 
-    def _client(self, name: str, node: Node, fields: dict[str, Node], scope: Scope) -> Client:
-        if not NAME.fullmatch(name):
-            mend = "Use letters, digits, dots, hyphens and underscores, and not `none`"
-            self.complain(node, f"{quoted(name)} cannot be a client's name", mend)
-        identified = "from" in fields or "token_sha256" in fields
-        if name == DEFAULT_CLIENT and identified:
-            message = "`default` is whoever matches no other client, so it has no `from` or `token_sha256`"
-            self.complain(node, message, "Give this client another name")
-        elif name != DEFAULT_CLIENT and not identified:
-            self.complain(
-                node, f"no caller could be the client {quoted(name)}", "Add `from` or `token_sha256`"
-            )
-        sources = self.some(fields, "from", _read_source) or []
+    def _client(
+        self, name: str, node: Node, fields: dict[str, Node], section: _Section, top: Scope
+    ) -> Client:
+        check_identity(self, name, node, fields)
+        adds = section.mode or section.presets or section.allow or section.deny
+        may_grant = self._allow_entries(fields.get("may_grant"), Origin.MAY_GRANT)
+        widest = replace(section, allow=section.allow + may_grant)
+        sources = self.some(fields, "from", read_source) or []
         return Client(
             name,
             self.place(node),
-            scope,
+            self._scope(section, top.treat_as_public, top) if adds else top,
             tuple(source for source in sources if not isinstance(source, str)),
             frozenset(source for source in sources if isinstance(source, str)),
-            self.value(fields.get("token_sha256"), _read_token_hash),
+            self.value(fields.get("token_sha256"), read_token_hash),
+            read_signer(self, fields, may_grant),
+            self._scope(widest, top.treat_as_public, top) if may_grant else None,
+            self.value(fields.get("upload_limit"), read_upload_limit),
+            self.value(fields.get("rate_limit"), read_rate_limit),
         )
 
     def _run_tests(self, node: Node | None, scope: Scope, sound: bool) -> None:
@@ -240,19 +252,3 @@ def _read_public_range(text: str) -> Network:
             "List the exact address under `addresses` of the entry that needs it",
         )
     return network
-
-
-def _read_source(text: str) -> Network | str:
-    kind, _, name = text.partition(":")
-    if kind.lower() != "listener":
-        return read_network(text)
-    if not NAME.fullmatch(name.strip()):
-        raise BadValue(f"{quoted(text)} names no listener", 'Write "listener:NAME", as in --listen NAME=...')
-    return name.strip()
-
-
-def _read_token_hash(text: str) -> bytes:
-    if not _SHA256.fullmatch(text):
-        mend = 'Store the hash, not the token: printf %s "$TOKEN" | sha256sum'
-        raise BadValue("`token_sha256` must be 64 hexadecimal digits", mend)
-    return bytes.fromhex(text)

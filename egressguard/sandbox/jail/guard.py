@@ -25,7 +25,7 @@ def listener_for(policy: Policy, client: str | None) -> str:
     """The listener's name, which decides who the jail is, and marks its records. Raises BadValue."""
     if client in (None, DEFAULT_CLIENT) and (not policy.clients or DEFAULT_CLIENT in policy.clients):
         return f"run-{os.urandom(4).hex()}"
-    fit = {c.name: min(c.listeners) for c in policy.clients.values() if c.listeners and not c.token_sha256}
+    fit = {c.name: min(c.listeners) for c in policy.clients.values() if c.listeners and not c.needs_token}
     if client is None and any("run" in policy.clients[name].listeners for name in fit):
         return "run"
     if client in fit:

@@ -1,0 +1,135 @@
+"""The keys that sign and verify tokens. A key's kind fixes its algorithm, so a token cannot choose one."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jwt
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+
+from egressguard.policy.model import Policy
+from egressguard.policy.problems import BadValue, Problem
+from egressguard.policy.text import quoted
+
+_LARGEST_FILE = 1024 * 1024
+_PEM_BLOCK = re.compile(r"-----BEGIN [^-]*-----.*?-----END [^-]*-----", re.DOTALL)
+_CURVES = {"secp256r1": "ES256", "secp384r1": "ES384", "secp521r1": "ES512"}
+_MAKE_ONE = "Make a pair with `egressguard token --new-key FILE`"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Key:
+    material: Any
+    algorithm: str
+    # Its `kid`. Only the keys of a JWKS have one.
+    id: str | None = None
+
+
+def key_file(name: str, policy_folder: Path) -> Path:
+    """A relative `signed_by` starts at the policy's folder."""
+    return policy_folder / os.path.expanduser(name)
+
+
+def read_key_file(path: Path) -> bytes:
+    """Raises BadValue."""
+    try:
+        # A named pipe in the key's place must not block us.
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+            return file.read(_LARGEST_FILE) or b""
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not a path"
+        # The key itself may have been pasted in place of its file's name.
+        name = "the key file" if "-----" in str(path) else f"the key file {quoted(str(path), 200)}"
+        raise BadValue(f"{name} cannot be read ({cause})", "Check the path") from None
+
+
+def public_keys(data: bytes) -> tuple[Key, ...]:
+    """From PEM, with one key or several, or from a JWKS. Raises BadValue."""
+    text = _text(data)
+    try:
+        if "PRIVATE KEY-----" in text:
+            raise _is_private()
+        if text.startswith("{"):
+            keys = _from_jwks(json.loads(text))
+        else:
+            blocks = _PEM_BLOCK.findall(text)
+            keys = [_key(serialization.load_pem_public_key(block.encode())) for block in blocks]
+    except BadValue:
+        raise
+    except (ValueError, TypeError, KeyError, RecursionError, jwt.PyJWTError, UnsupportedAlgorithm):
+        keys = []
+    if not keys:
+        raise BadValue("the key file holds neither a PEM public key nor a JWKS of signing keys", _MAKE_ONE)
+    return tuple(keys)
+
+
+def private_key(data: bytes) -> Key:
+    """Raises BadValue."""
+    text = _text(data)
+    if "PUBLIC KEY-----" in text and "PRIVATE KEY-----" not in text:
+        raise BadValue("this is a public key, which cannot sign", "Give the file without .pub")
+    try:
+        material = serialization.load_pem_private_key(text.encode(), None)
+    except TypeError:
+        raise BadValue("the key has a passphrase", "Give a key without one") from None
+    except (ValueError, UnsupportedAlgorithm):
+        raise BadValue("the key is not a PEM private key", _MAKE_ONE) from None
+    return Key(material, _key(material.public_key()).algorithm)
+
+
+def new_key_pair() -> tuple[bytes, bytes]:
+    """The private and the public key, as PEM. Ed25519's signatures are short enough for SOCKS5."""
+    key, pem = ed25519.Ed25519PrivateKey.generate(), serialization.Encoding.PEM
+    return (
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
+        key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo),
+    )
+
+
+def key_problems(policy: Policy, policy_folder: Path) -> tuple[list[Problem], list[Problem]]:
+    """Errors and warnings about the files that `signed_by` names."""
+    errors, warnings = [], []
+    for client in policy.clients.values():
+        if not client.signer:
+            continue
+        try:
+            data = read_key_file(key_file(client.signer.key_file, policy_folder))
+            public_keys(data)
+        except BadValue as error:
+            errors.append(Problem(client.place, f"`signed_by` of {client.name}: {error.message}", error.mend))
+            continue
+        if _text(data).startswith("{") and client.signer.subjects is None:
+            message = f"whoever gets a token from this JWKS's issuer, such as any pod, can be {client.name}"
+            warnings.append(Problem(client.place, message, "Add `subjects`"))
+    return errors, warnings
+
+
+def _text(data: bytes) -> str:
+    return data.decode(json.detect_encoding(data), "replace").strip()
+
+
+def _from_jwks(document: Any) -> list[Key]:
+    members = [dict(member) for member in document["keys"]]
+    if any("d" in member or "k" in member for member in members):
+        raise _is_private()
+    return [_key(jwt.PyJWK(each).key, each.get("kid")) for each in members if each.get("use", "sig") == "sig"]
+
+
+def _is_private() -> BadValue:
+    mend = "Name the public key (.pub), and keep this one away from the guard"
+    return BadValue("the key file holds a private key", mend)
+
+
+def _key(public: object, key_id: str | None = None) -> Key:
+    if isinstance(public, ed25519.Ed25519PublicKey):
+        return Key(public, "EdDSA", key_id)
+    if isinstance(public, rsa.RSAPublicKey) and public.key_size >= 2048:
+        return Key(public, "RS256", key_id)
+    if isinstance(public, ec.EllipticCurvePublicKey) and public.curve.name in _CURVES:
+        return Key(public, _CURVES[public.curve.name], key_id)
+    raise BadValue("the key is not Ed25519, P-256, P-384, P-521, or RSA of 2048 bits or more", _MAKE_ONE)
