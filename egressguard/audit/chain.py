@@ -19,6 +19,7 @@ LINK = re.compile(
 PADDING = b"\0\t\r\n "
 # How much of a file's first line names the file.
 FIRST_BYTES = 1024
+EMPTY = sha256().hexdigest()
 
 
 def digest(line: bytes) -> str:
@@ -31,7 +32,9 @@ def file_digest(start: bytes) -> str:
 
 
 def last_digest(end: bytes) -> str | None:
-    """Of the last record in these bytes that has its line end."""
+    """Of the last record in these bytes that has its line end, or of nothing if there are none."""
+    if not end:
+        return EMPTY
     _, found, rest = end.rpartition(b"\n")[0].rpartition(RECORD_START)
     return digest((found + rest.partition(b"\n")[0]).rstrip(PADDING)) if found else None
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from egressguard.audit.chain import RECORD_START
+from egressguard.audit.chain import PADDING, RECORD_START
 
 # Summaries keep some records, so their size must have a bound. What is longer is clipped.
 _LONGEST_TEXT = 2048
@@ -110,7 +110,7 @@ class Parser:
         records = []
         for piece in pieces:
             try:
-                records += _read(RECORD_START + piece)
+                records += _read(RECORD_START + piece.rstrip(PADDING))
             except _BAD:
                 damaged = True
         self.bad_lines += damaged

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from egressguard.audit.chain import LINK, PADDING, RECORD_START, digest, signed_part
+from egressguard.audit.chain import EMPTY, LINK, PADDING, RECORD_START, digest, signed_part
 from egressguard.audit.keys import has_signed
-from egressguard.audit.reader import LogReader
+from egressguard.audit.reader import STANDARD_INPUT, LogReader
 
 _MOST_PROBLEMS = 100
 # How far back a line that `follows` names is looked for. It was the file's last an instant before.
@@ -44,6 +44,7 @@ class Verifier:
         self.other_lines = 0
         self._keys = set(keys)
         self._partial = partial
+        self._last_unchained: Place | None = None
         self._recent: set[str] = set()
         self._less_recent: set[str] = set()
         # By digest: the files that the budget deleted, and those in which a chain must have begun.
@@ -80,6 +81,7 @@ class Verifier:
             self.fail(place, "this record is in no chain: it was added, or an older guard shares the log")
         else:
             self.before_chains += 1
+            self._last_unchained = place
         if len(self._recent) >= _RECENT_LINES:
             self._less_recent, self._recent = self._recent, set()
         self._recent.add(own)
@@ -133,7 +135,11 @@ class Verifier:
         if fields.get("action") == "deleted":
             self._deleted.add(str(fields.get("first_line")))
         follows = fields.get("follows")
-        if follows and not (str(follows) in self._recent or str(follows) in self._less_recent):
+        if follows == EMPTY:
+            # Piped in, several files look like one.
+            if self._last_unchained and self._last_unchained[0] == place[0] != str(STANDARD_INPUT):
+                self.fail(self._last_unchained, "the guard found this file empty: this record was added")
+        elif follows and not (str(follows) in self._recent or str(follows) in self._less_recent):
             cut_off = self._partial and self.chained == 1
             if not cut_off:
                 self.fail(place, "another writer's record before this one was changed, removed or moved")

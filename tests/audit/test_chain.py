@@ -264,6 +264,19 @@ def test_what_a_reader_might_take_for_a_record_is_never_passed_over(tmp_path, di
     assert not verify(tmp_path)["ok"]
 
 
+def test_a_record_put_first_does_not_pass_for_one_from_before_chains(tmp_path):
+    write_one_guard(tmp_path)
+    (tmp_path / NAME).write_bytes(encode(refusal("forged.test")) + (tmp_path / NAME).read_bytes())
+    assert [each["line"] for each in verify(tmp_path)["problems"]] == [1]
+
+
+def test_padding_that_passes_hides_no_record_from_the_reader(tmp_path):
+    write_one_guard(tmp_path)
+    save(tmp_path, [(file, b"\0x " + line + b"\0\t\r ") for file, line in load(tmp_path)])
+    passes(tmp_path)
+    assert sum(map(len, LogReader(tmp_path / NAME).read())) == 3
+
+
 def test_a_cut_archive_fails(tmp_path):
     write_history(tmp_path, 5, None)
     oldest = files_of(tmp_path)[0]
