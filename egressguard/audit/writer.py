@@ -14,7 +14,6 @@ from pathlib import Path
 
 import orjson
 
-from egressguard import __version__
 from egressguard.audit import rotation
 from egressguard.audit.chain import Chain
 from egressguard.audit.file import LogFile
@@ -63,7 +62,7 @@ class DecisionLog:
         self._key_name = name_of(self._key.public_key())
         self._chain = Chain()
         # The log's own records that have yet to be written. No other record overtakes them.
-        self._due: deque[Record] = deque([{"event": "start", "version": __version__}])
+        self._due: deque[Record] = deque([{"event": "start"}])
         self._sealed = 0
         self._seal_at = 0.0
         self._lost = 0

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 
 import uvloop
@@ -23,15 +23,20 @@ from egressguard.server.notices import notices
 logger = logging.getLogger(__name__)
 
 
-def serve(settings: Settings, specs: Sequence[ListenSpec], socket_mode: int, quiet: bool) -> None:
-    """Raises PolicyError or StartError before anything is served."""
+type Ready = Callable[[Guard, Sequence[Listener]], None]
+
+
+def serve(
+    settings: Settings, specs: Sequence[ListenSpec], socket_mode: int, quiet: bool, ready: Ready | None = None
+) -> None:
+    """Raises PolicyError or StartError before anything is served. `ready` is called once it serves."""
     terminal = Terminal()
     logging.basicConfig(format="%(message)s", handlers=[terminal])
     logging.getLogger("egressguard").setLevel(logging.WARNING if quiet else logging.INFO)
     with ExitStack() as cleanup:
         cleanup.callback(terminal.finish)
         live = terminal if sys.stderr.isatty() and not quiet else None
-        uvloop.run(_run(settings, specs, socket_mode, live, cleanup))
+        uvloop.run(_run(settings, specs, socket_mode, live, cleanup, ready))
 
 
 async def _run(
@@ -40,6 +45,7 @@ async def _run(
     socket_mode: int,
     live: Terminal | None,
     cleanup: ExitStack,
+    ready: Ready | None,
 ) -> None:
     guard = Guard(settings, warnings_for)
     listeners = [cleanup.enter_context(closing(Listener(spec, socket_mode))) for spec in specs]
@@ -50,13 +56,15 @@ async def _run(
         guard.gate.recorder.watchers.append(live.show_refusal)
     page = PageRoutes(guard) if guard.admin_endpoint else None
     if guard.asking and guard.admin_endpoint and page:
-        guard.asking.page_url = _url(guard.admin_endpoint) + page.path
+        guard.asking.page_url = url_of(guard.admin_endpoint) + page.path
     guard.start(listener.endpoint for listener in listeners if listener.endpoint)
     for listener in listeners:
         listener.start(guard.context)
     logger.info("%s", "\n".join(_banner(guard, listeners, page)))
     for notice in notices(guard, [listener.name for listener in listeners]):
         logger.warning("%s", notice)
+    if ready:
+        ready(guard, listeners)
 
     await signals.get()
     for listener in listeners:
@@ -79,7 +87,7 @@ async def _drain(guard: Guard, signals: asyncio.Queue[None]) -> None:
         await asyncio.sleep(0.02)
 
 
-def _url(endpoint: Endpoint) -> str:
+def url_of(endpoint: Endpoint) -> str:
     address, port = endpoint
     return f"http://{'127.0.0.1' if address.is_unspecified else authority(address)}:{port}"
 
@@ -95,8 +103,8 @@ def _banner(guard: Guard, listeners: Sequence[Listener], page: PageRoutes | None
     yield f"  policy     {source} ({describe(policy)})"
     yield f"  log        {settings.log or 'standard output'}"
     if guard.admin_endpoint and page:
-        yield f"  metrics    {_url(guard.admin_endpoint)}/metrics"
-        yield f"  review     {_url(guard.admin_endpoint)}{page.path}"
+        yield f"  metrics    {url_of(guard.admin_endpoint)}/metrics"
+        yield f"  review     {url_of(guard.admin_endpoint)}{page.path}"
     if settings.ask:
         yield f"  asking     `egressguard asks` lists requests, held up to {settings.limits.ask_timeout:g} s"
     if settings.upstream_proxy:
@@ -107,6 +115,6 @@ def _banner(guard: Guard, listeners: Sequence[Listener], page: PageRoutes | None
     if endpoint:
         names = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy")
         yield "In the sandbox (`egressguard env` prints the full set):"
-        yield "  export " + " ".join(f"{name}={_url(endpoint)}" for name in names)
+        yield "  export " + " ".join(f"{name}={url_of(endpoint)}" for name in names)
     else:
         yield "In the sandbox, run `egressguard relay` and export what `egressguard env` prints."

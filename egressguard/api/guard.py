@@ -1,0 +1,208 @@
+"""`egressguard.Guard`: a guard for the length of a `with` block.
+
+It is `serve`, in a child process. A guard handles signals, tunes the interpreter and holds thousands of
+sockets, and none of that belongs in the caller, whose forks and busy threads must not reach it either.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+from egressguard.api import shared
+from egressguard.api.shared import Decision, Error, PolicySource, StrPath
+from egressguard.config.settings import declared, read_settings
+from egressguard.config.trust import BUNDLE_FILE, public_folder
+from egressguard.sandbox.variables import client_variables
+
+logger = logging.getLogger("egressguard")
+
+# Begins the child's one line that is not a message.
+ANSWER = "egressguard-answer "
+# Beyond the limit `drain_timeout`.
+_STOP_SECONDS = 10
+
+
+class Guard:
+    """`flags` are those of `serve`: `report=True`, `dns=["192.0.2.53"]`. Raises Error."""
+
+    def __init__(
+        self,
+        policy: PolicySource | None = None,
+        *,
+        allow: Iterable[str] = (),
+        listen: str | int = "127.0.0.1:0",
+        log: StrPath | None = None,
+        **flags: object,
+    ) -> None:
+        self._folder = Path(tempfile.mkdtemp(prefix="egressguard-"))
+        # Not at the end of the block, so that `decisions` still works after it.
+        weakref.finalize(self, _remove, self._folder, os.getpid())
+        self._log = shared.log_file(log, self._folder)
+        defaults = {
+            "admin": "off",
+            "run": f"api-{os.urandom(6).hex()}",
+            "state": None if log else self._folder,
+        }
+        given = _as_settings(
+            defaults
+            | {name: value for name, value in flags.items() if value is not None}
+            | {"policy": shared.policy_file(policy, self._folder), "allow": allow, "log": self._log}
+        )
+        # Leaving the block does not wait for idle connections, unless the caller asks for that.
+        given["limit"] = ["drain_timeout=0", *given.get("limit", ())]
+        with shared.as_error():
+            self._settings = read_settings(given)
+        self._request = json.dumps({"settings": given, "listen": str(listen)}).encode() + b"\n"
+        self._process: subprocess.Popen[bytes] | None = None
+        self._ready: dict[str, Any] = {}
+        self._began = time.time()
+
+    def __enter__(self) -> Self:
+        answer = self._start()
+        try:
+            self._ready = answer.result()
+        except BaseException:
+            self._stop()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+
+    async def __aenter__(self) -> Self:
+        answer = self._start()
+        try:
+            self._ready = await asyncio.wrap_future(answer)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        assert self._process
+        # At once: the loop's threads may all be busy, or this task may be cancelled again.
+        self._process.terminate()
+        await asyncio.to_thread(self._wait)
+
+    @property
+    def url(self) -> str:
+        """Such as http://127.0.0.1:41873, or unix:PATH."""
+        return str(self._fact("url"))
+
+    @property
+    def admin_url(self) -> str | None:
+        """Where /metrics and /healthz are, if `admin` was given."""
+        url: str | None = self._fact("admin_url")
+        return url
+
+    def env(self, token: str | None = None) -> dict[str, str]:
+        """What `egressguard env` prints: the proxy, the CA if there is one, and credentials' placeholders."""
+        if not self.url.startswith("http://"):
+            raise Error("clients cannot use a Unix socket. Run `egressguard relay` in the sandbox.")
+        url = self.url.replace("//", f"//sandbox:{quote(token, '')}@") if token else self.url
+        public = public_folder(self._settings.state)
+        trust = str(public) if (public / BUNDLE_FILE).is_file() else None
+        placeholders: dict[str, str] = self._fact("placeholders")
+        ssh_relay = shlex.join([*shared.own_module("egressguard"), "relay", "--stdio"])
+        return placeholders | client_variables(url, trust, ssh_relay)
+
+    def decisions(self, sandbox: str | None = None) -> list[Decision]:
+        """This guard's so far, oldest first; or only those of one sandbox. Also after the block."""
+        self._fact("url")
+        records = shared.records_of_run(self._log, str(self._settings.run), self._began)
+        return [each for each in records if isinstance(each, Decision) and sandbox in (None, each.sandbox)]
+
+    def _fact(self, name: str) -> Any:
+        if not self._ready:
+            raise Error("the guard has not started. Use it in a `with` block.")
+        return self._ready[name]
+
+    def _start(self) -> Future[dict[str, Any]]:
+        if self._process:
+            raise Error("a Guard runs only once. Make another.")
+        self._process = process = subprocess.Popen(
+            shared.own_module("egressguard.cli.embedded"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            # Ctrl-C is for the caller.
+            start_new_session=True,
+        )
+        answer: Future[dict[str, Any]] = Future()
+        answer.set_running_or_notify_cancel()
+        arguments = (process, self._request, answer)
+        threading.Thread(target=_converse, args=arguments, name="egressguard", daemon=True).start()
+        return answer
+
+    def _stop(self) -> None:
+        assert self._process
+        self._process.terminate()
+        self._wait()
+
+    def _wait(self) -> None:
+        assert self._process
+        try:
+            self._process.wait(self._settings.limits.drain_timeout + _STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+
+def _as_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    """As `read_settings` takes them."""
+    settings = dict(declared())
+    given: dict[str, Any] = {}
+    for name, value in flags.items():
+        if name not in settings:
+            raise TypeError(f"Guard() got an unexpected keyword argument {name!r}")
+        if not settings[name].read:
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False")
+            given[name] = value
+        elif settings[name].repeatable:
+            given[name] = shared.texts(value)
+        elif len(values := shared.texts(value)) > 1:
+            raise TypeError(f"{name} takes one value")
+        elif values:
+            given[name] = values[0]
+    return given
+
+
+def _converse(process: subprocess.Popen[bytes], request: bytes, answer: Future[dict[str, Any]]) -> None:
+    """Start the child, and then pass its messages on until it ends. See cli/embedded.py."""
+    assert process.stdin and process.stdout
+    early = []
+    with suppress(BrokenPipeError), process.stdin, process.stdout:
+        process.stdin.write(request)
+        process.stdin.flush()
+        for line in process.stdout:
+            text = line.decode(errors="replace").rstrip()
+            if answer.done() or not text.startswith(ANSWER):
+                early += [text] * (not answer.done())
+                logger.warning("%s", text.removeprefix("warning: "))
+            elif "error" in (facts := json.loads(text.removeprefix(ANSWER))):
+                answer.set_exception(Error(facts["error"]))
+            else:
+                answer.set_result(facts)
+    if not answer.done():
+        answer.set_exception(Error("\n".join([f"the guard ended with status {process.wait()}.", *early])))
+
+
+def _remove(folder: Path, owner: int) -> None:
+    """A fork of the caller must not take the folder with it."""
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,81 @@
+"""What the API's functions share: its error, its arguments, and reading decisions back from a log."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from egressguard.audit.parsing import DecisionRecord, LogRecord
+from egressguard.audit.reader import LogError, LogReader
+from egressguard.config.settings import StartError
+from egressguard.policy.problems import BadValue, PolicyError
+
+Decision = DecisionRecord
+
+type StrPath = str | os.PathLike[str]
+# A policy's file, or what such a file would hold.
+type PolicySource = StrPath | Mapping[str, Any]
+
+
+class Error(Exception):
+    """A bad policy or argument, or a guard that cannot start. The message says why and what to do."""
+
+
+@contextmanager
+def as_error() -> Iterator[None]:
+    try:
+        yield
+    except (BadValue, LogError, PolicyError, StartError) as error:
+        raise Error(str(error)) from None
+
+
+def texts(value: Any) -> list[str]:
+    """A flag's values, given as one or as several."""
+    if value is None:
+        return []
+    if isinstance(value, timedelta):
+        return [f"{value.total_seconds():f}s"]
+    if isinstance(value, str | int | float | os.PathLike):
+        return [os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)]
+    if isinstance(value, Mapping):
+        return [f"{name}={text}" for name, each in value.items() for text in texts(each)]
+    return [text for each in value for text in texts(each)]
+
+
+def policy_bytes(policy: Mapping[str, Any]) -> bytes:
+    return json.dumps(dict(policy), indent=1, ensure_ascii=False, default=os.fspath).encode()
+
+
+def policy_file(policy: PolicySource | None, folder: Path) -> Path:
+    """With no policy, an empty one: the user's own must not widen a list that the caller gave."""
+    if policy is not None and not isinstance(policy, Mapping):
+        return Path(policy).expanduser().absolute()
+    # In a folder of its own, since a jail makes the policy's folder read-only.
+    path = folder / "policy" / "policy.json"
+    path.parent.mkdir()
+    path.write_bytes(policy_bytes(policy or {"allow": []}))
+    return path
+
+
+def log_file(log: StrPath | None, folder: Path) -> Path:
+    path = folder / "decisions.jsonl" if log is None else Path(log).expanduser().absolute()
+    if log == "-" or (path.exists() and not path.is_file()):
+        raise Error(f"decisions cannot be read back from {log}. Name a regular file as the log.")
+    return path
+
+
+def own_module(name: str) -> list[str]:
+    """-P keeps the working directory, where an agent may write, off the search path."""
+    return [sys.executable, "-P", "-m", name]
+
+
+def records_of_run(log: Path, run: str, since: float) -> Iterator[LogRecord]:
+    """Other guards may share the log, and an earlier run may have had the name."""
+    # A record's time is cut to the millisecond, and a file's is coarser still.
+    with as_error():
+        for batch in LogReader(log, since - 2).read():
+            yield from (each for each in batch if each.run == run and each.time.timestamp() > since - 0.001)

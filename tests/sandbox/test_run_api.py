@@ -1,0 +1,65 @@
+"""`egressguard.run`, and the documented CI job."""
+
+import json
+import re
+
+import pytest
+
+import egressguard
+from tests.lab import programs
+from tests.lab.guard import ROOT, clean_environment
+from tests.lab.lab import HELLO
+
+
+@pytest.fixture
+def work(lab, tmp_path, monkeypatch):
+    programs.need("bwrap")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    (tmp_path / "work").mkdir()
+    return tmp_path / "work"
+
+
+def test_run_gives_the_status_the_output_and_the_refusals(work, monkeypatch):
+    monkeypatch.setenv("EGRESSGUARD_ALLOW", "b.test")
+    script = "cat; echo $WORD; curl -s http://a.test/; curl -sf http://b.test/; touch made; exit 2"
+    result = egressguard.run(
+        ["sh", "-c", script],
+        allow=["a.test"],
+        cwd=work,
+        env={"WORD": "two"},
+        input="one ",
+        capture_output=True,
+    )
+    assert (result.returncode, result.stdout) == (2, f"one two\n{HELLO.decode()}"), result.stderr
+    assert [each.host for each in result.decisions] == ["a.test", "b.test"]
+    assert [(each.host, each.run) for each in result.refusals] == [("b.test", result.name)]
+    assert (work / "made").exists()
+
+
+def test_run_ends_at_the_timeout(work):
+    assert egressguard.run(["sleep", "60"], cwd=work, timeout=0.5, no_capture=True).returncode == 124
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"), [({"policy": {"alow": []}}, "alow"), ({"overlai": True}, "--overlai")]
+)
+def test_a_mistake_is_not_taken_for_the_commands_status(work, mistake, words):
+    with pytest.raises(egressguard.Error, match=words):
+        egressguard.run(["true"], cwd=work, capture_output=True, **mistake)
+
+
+def test_the_documented_ci_job_fails_on_a_refusal_and_its_log_verifies(work):
+    programs.need("make")
+    job = re.search(r"# ci\.sh\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)[1]
+    (work / "ci").mkdir()
+    (work / "ci" / "policy.yaml").write_text("allow: [a.test]")
+    for host, status in (("a.test", 0), ("b.test", 1)):
+        (work / "Makefile").write_text(f"test:\n\tcurl -s http://{host}/\n")
+        done = programs.run("sh", "-c", job, env=clean_environment(work.parent), cwd=work)
+        assert done.returncode == status, done.stderr
+    assert "b.test" in done.stderr
+    checked = programs.egressguard(work.parent, "log", "--verify", "--json", "--log", work / "egress.jsonl")
+    report = json.loads(checked.stdout)
+    assert (report["problems"], report["writers"], report["without_stop"]) == ([], 4, [])
