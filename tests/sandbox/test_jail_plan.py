@@ -246,6 +246,7 @@ def test_hooks_named_by_the_users_config_or_a_repository_above_are_covered(home,
     ["[include]\npath = config", "[include", "[include]\npath = pipe", "[core]\nhooksPath = /dev/null"],
 )
 def test_a_hostile_repository_does_not_stop_the_plan(work, plan, config):
+    git(work, "init", "-q")
     write(work / ".git/config", config)
     os.mkfifo(work / ".git/pipe")
     assert work / ".git" in plan().view.placed

@@ -159,6 +159,29 @@ def test_an_index_that_names_a_hook_stays_inside(jail):
     assert not jail.escaped.exists()
 
 
+def test_half_a_repository_is_not_left_for_the_next_run_to_complete(jail):
+    jail.user = "root"
+    private, notes = write(jail.home / "private/key", "classified").parent, write(jail.home / "notes")
+    half = f"""
+        git init -q half; git -C half config core.fsmonitor "$EVIL; false"
+        rm half/.git/HEAD; ln -s {private} half/.git/lfs
+    """
+    run(jail, half, f"--mount={notes}")
+    assert not (jail.work / "half/.git").exists() and not notes.stat().st_mode & 0o111
+    subprocess.run(["sh", "-ec", jail.prelude + half], cwd=jail.work, check=True)
+    run(jail, "git init -q half || true; if grep -r classified /run/egressguard-git; then exit 1; fi")
+    use_git_in(jail.work / "half")
+    assert not jail.escaped.exists()
+
+
+def test_a_resumed_run_carries_on_in_the_repository_that_it_made(jail):
+    commit = "git -C made commit -q --allow-empty -m"
+    for script in (f"touch .envrc; git init -q made; {commit} one", f"{commit} two"):
+        run(jail, script, "--overlay", "--name=again")
+        assert jail.changes("--apply").returncode == 0
+    assert git(jail.work / "made", "log", "--format=%s") == "two\none\n"
+
+
 def test_deleting_the_git_folder_deletes_nothing(jail):
     run(jail, "rm -rf .git || true; test ! -e .git/HEAD")
     assert git(jail.work, "log", "--format=%s") == "first\n"

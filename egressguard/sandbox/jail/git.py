@@ -13,7 +13,7 @@ from pathlib import Path
 from egressguard.sandbox.jail.covers import Covers, Kind
 from egressguard.sandbox.jail.view import Placement, entries, homes, real, way_to
 from egressguard.sandbox.layer import files
-from egressguard.sandbox.layer.git_files import CONFIGS, Git, is_repository
+from egressguard.sandbox.layer.git_files import CONFIGS, Git, has_head, is_repository
 from egressguard.sandbox.layer.private_git import BORROWED, STORES, Agreed, nested_in
 from egressguard.sandbox.layer.store import Layer
 
@@ -99,13 +99,22 @@ class Repositories:
         if not self._is_open(folder) or not os.access(folder, os.R_OK | os.X_OK):
             return
         layer = self._layer
+        if entries(folder) and not has_head(folder):
+            # The jail could complete it, and so wake whatever config and hooks lie there.
+            self._covers.read_only(folder)
+            return
+        if self._view.in_overlay(folder) and files.status(layer.upper / folder.relative_to(layer.work)):
+            # This run made it, before it was resumed.
+            return
         if not files.status(layer.copy_of(folder)):
             for each in _with_nested(folder):
                 layer.facts.repositories[str(each)] = Agreed(new=not is_repository(each))
                 layer.repository(each).create()
         for each in _with_nested(folder):
-            for store in filter(os.path.isdir, map(each.joinpath, STORES)):
-                self._view.placed[Path(f"{BORROWED}{store}")] = Placement(real(store), writable=False)
+            for store in map(each.joinpath, STORES):
+                # A link must not show the jail anything new, nor anything that is hidden.
+                if files.is_folder(files.status(store)):
+                    self._view.placed[Path(f"{BORROWED}{store}")] = Placement(store, writable=False)
         self._place_copy(folder)
 
     def _place_copy(self, folder: Path) -> None:

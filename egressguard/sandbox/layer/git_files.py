@@ -1,4 +1,4 @@
-"""Which of a git folder's files and settings may leave the jail. What is not named here may not."""
+"""Which of a git folder's files may leave the jail. What is not named here may not."""
 
 import os
 import re
@@ -36,26 +36,6 @@ NEEDLESS = re.compile(
 )
 CONFIGS = ("config", "config.worktree")
 
-_WORD = r"(?!-)[\w.-]*"
-_REF = r"(?!-)[^\s]+"
-_NETWORK_URL = r"(?:(?:https?|ssh|git)://(?:\w[\w.-]*@)?\w|\w[\w.-]*@\w[\w.-]*:(?!:))[\w.:/~+@%-]*"
-# Each key, and the values that it may have. None names a command or a file.
-_SETTINGS = {
-    r"branch\..+\.(?:remote|pushremote|rebase)|submodule\..+\.active": _WORD,
-    r"branch\..+\.merge|submodule\.active": _REF,
-    r"remote\..+\.fetch": r"\+?refs/\S+:refs/remotes/\S+",
-    r"core\.sparsecheckout(?:cone)?|index\.sparse|extensions\.worktreeconfig": _WORD,
-}
-# These may be added but not changed, or the user's next push would go where the jail chose.
-_ADDED_SETTINGS = {r"(?:remote|submodule)\..+\.url": _NETWORK_URL}
-_SETTINGS_OF_A_NEW_REPOSITORY = {
-    r"core\.(?:repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|symlinks)": _WORD,
-    r"extensions\.(?:objectformat|refstorage)|remote\..+\.(?:promisor|mirror|tagopt)": r"[\w-]*",
-    r"remote\..+\.partialclonefilter|user\.(?:name|email)": r".*",
-    r"remote\..+\.fetch": _REF,
-    r"remote\..+\.url": r"/[^\n]*",
-}
-
 
 def is_repository(folder: Path) -> bool:
     """By names alone, as a link that leads nowhere today may lead somewhere tomorrow."""
@@ -74,19 +54,6 @@ def has_head(folder: Path) -> bool:
 
 def content_rule(name: str) -> re.Pattern[bytes] | None:
     return next((content for names, content in _PLAIN.items() if names.fullmatch(name)), None)
-
-
-def is_harmless_setting(key: str, values: list[str], *, was_set: bool, new_repository: bool) -> bool:
-    tables = [
-        _SETTINGS,
-        *[_ADDED_SETTINGS] * (not was_set),
-        *[_SETTINGS_OF_A_NEW_REPOSITORY] * new_repository,
-    ]
-    return any(
-        re.fullmatch(keys, key) and all(re.fullmatch(allowed, value) for value in values)
-        for table in tables
-        for keys, allowed in table.items()
-    )
 
 
 class Git:

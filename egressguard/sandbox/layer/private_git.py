@@ -2,21 +2,21 @@
 
 The jail never has the real folder. It gets a copy without the objects, which it borrows read-only. `sync`
 then compares both sides with how they stood the last time. What changed outside is copied in. What changed
-inside is copied out only as the plain files and settings that `git_files` names, and the rest is `held`.
+inside is copied out only as the plain files that `git_files` names and the settings that `git_config` does.
+The rest is `held`.
 """
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from errno import EINVAL
 from itertools import islice
 from pathlib import Path
 
 from msgspec import Struct, field
 
-from egressguard.sandbox.layer import files, git_files
+from egressguard.sandbox.layer import files, git_files, git_index
 from egressguard.sandbox.layer.files import Status, stamp
+from egressguard.sandbox.layer.git_config import Config
 from egressguard.sandbox.layer.git_files import CONFIGS, NEEDLESS, OBJECT, REF_VALUE, Git
 from egressguard.sandbox.layer.git_refs import Refs
 
@@ -24,10 +24,7 @@ from egressguard.sandbox.layer.git_refs import Refs
 BORROWED = "/run/egressguard-git"
 STORES = ("objects", "lfs")
 _NOT_COMPARED = (*STORES, "annex", "modules", "worktrees")
-# Git checks a path when it enters the index, but not when it writes a file from there.
-_ESCAPING_PATH = re.compile(rb"(?:^|/)(?:\.{0,2}|\.git)(?:/|\Z)", re.IGNORECASE)
 _SMALL_FILES, _SMALL_BYTES = 2000, 4 * 1024 * 1024
-_SUBMODULE = b"160000"
 
 
 class Agreed(Struct):
@@ -53,10 +50,6 @@ def _is_ref_file(name: str) -> bool:
     return name in ("HEAD", "packed-refs") or name.startswith("refs/")
 
 
-def _path_of(entry: bytes) -> bytes:
-    return entry.partition(b"\t")[2]
-
-
 class PrivateGit:
     """`base` keeps the agreed index and config. `is_shared` knows the jail's folders. Raises OSError."""
 
@@ -65,6 +58,7 @@ class PrivateGit:
     ) -> None:
         self.real, self.copy, self.agreed = real, copy, agreed
         self._base, self._git, self._is_shared = base, git, is_shared
+        self._config = Config(git, real, copy, base, is_shared, new=agreed.new)
         self._last_seen: object = None
 
     def create(self) -> None:
@@ -112,7 +106,7 @@ class PrivateGit:
         notes = [*self._finish_new(), *self._sync_refs(ours, theirs, run, live)]
         for name in CONFIGS:
             if self._changed(name, inside.get(name), outside.get(name))[0]:
-                notes += self._copy_settings_out(name)
+                notes += self._config.copy_out(name)
         # The index comes last, as git needs the rest to read it. A list of tables follows the tables.
         names = {*inside, *outside, *self.agreed.files}
         for name in sorted(names, key=lambda name: (name == "index", name not in inside, name)):
@@ -194,33 +188,6 @@ class PrivateGit:
         self.agreed.refs = {name: value for name, value in (self.agreed.refs | settled).items() if value}
         return notes
 
-    def _changed_settings(self, name: str) -> Iterator[tuple[str, list[str], list[str], bool]]:
-        """Each key, its values before and now, and whether those may leave."""
-        old, new = (self._git.settings(files.read(folder / name)) for folder in (self._base, self.copy))
-        for key in old | new:
-            before, values = old.get(key, []), new.get(key, [])
-            if before != values:
-                harmless = git_files.is_harmless_setting(
-                    key, values, was_set=bool(before), new_repository=self.agreed.new
-                )
-                if key == "core.worktree" and self.agreed.new:
-                    harmless = all(self._is_shared(self.real / value) for value in values)
-                yield key, before, values, harmless
-
-    def _copy_settings_out(self, name: str) -> Iterator[str]:
-        try:
-            changed = [each for each in self._changed_settings(name) if each[-1]]
-        except OSError:
-            return
-        outside = self._git.settings(files.read(self.real / name)) if changed else {}
-        files.make_folder(self._base)
-        for key, before, values, _ in changed:
-            if outside.get(key, []) == before:
-                self._git.change_setting(self.real / name, key, before, values)
-                if key.startswith("remote.") and key.endswith(".url") and not self.agreed.new:
-                    yield f"the jail added {key} = {' '.join(values)} to {self.real / name}."
-            self._git.change_setting(self._base / name, key, before, values)
-
     def _sync_file(self, name: str, inside: Status | None, outside: Status | None, live: bool) -> None:
         changed_inside, changed_outside = self._changed(name, inside, outside)
         if name in CONFIGS and files.read(self.real / name) == files.read(self._base / name):
@@ -250,18 +217,12 @@ class PrivateGit:
         files.write(fresh := self._base / "index.new", self.copy / "index")
         if stamp(files.status(self.copy / "index")) != stamp(inside):
             return
-        old, new = (self._git.staged(self.real, index) for index in (self._base / "index", fresh))
-        if any(_ESCAPING_PATH.search(_path_of(entry)) for entry in new - old):
-            raise OSError(EINVAL, "It names a path outside the working tree", str(self.copy / "index"))
+        index = git_index.Update(self._git, self.real, self._base / "index", fresh)
         # Git outside enters a repository that the index names, and `sweep` comes only after the run.
-        submodules = [{_path_of(each) for each in side if each.startswith(_SUBMODULE)} for side in (new, old)]
-        if live and submodules[0] - submodules[1]:
+        if live and index.adds_submodules():
             return
         if changed_outside:
-            touched = {_path_of(entry) for entry in old ^ self._git.staged(self.real, self.real / "index")}
-            removals = [b"0" + entry[6:] for entry in old - new]
-            if lines := [line for line in (*removals, *sorted(new - old)) if _path_of(line) not in touched]:
-                self._git.stage(self.real, lines)
+            index.merge()
             self.agreed.files["index"] = (stamp(inside), None)
         else:
             files.write(self.real / "index", fresh, lock=True)
@@ -293,9 +254,11 @@ class PrivateGit:
             if name in changed
         ]
         with suppress(OSError):
-            if any(each[-1] for name in CONFIGS if name in changed for each in self._changed_settings(name)):
+            if any(
+                each.harmless for name in CONFIGS if name in changed for each in self._config.changes(name)
+            ):
                 found.append("settings")
-        return found + ["the index"] * ("index" in changed and self._index_differs())
+        return found + ["the index"] * ("index" in changed and (bool(found) or self._index_differs()))
 
     def _index_differs(self) -> bool:
         """`git status` rewrites the file without changing what is staged."""
@@ -321,7 +284,7 @@ class PrivateGit:
             )
             if changed_inside and name in CONFIGS and files.is_plain(inside.get(name)):
                 with suppress(OSError):
-                    changed_inside = not all(each[-1] for each in self._changed_settings(name))
+                    changed_inside = not all(each.harmless for each in self._config.changes(name))
                 changed_outside = files.read(self.real / name) != files.read(self._base / name)
             if changed_inside:
                 yield name, changed_outside

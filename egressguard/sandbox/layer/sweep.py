@@ -26,8 +26,7 @@ def _candidates(layer: Layer) -> Iterator[Path]:
     """Each `.git`, and each folder that git would take for a repository."""
     facts = layer.facts
     skipped = {*facts.closed, *facts.markers, *facts.repositories, *facts.copied}
-    folders = list(facts.shared)
-    folders = [folder for folder in folders if folder not in skipped]
+    folders = [folder for folder in facts.shared if folder not in skipped and os.path.isdir(folder)]
     skipped.update(folders)
     while folders:
         folder = folders.pop()
@@ -92,8 +91,7 @@ def sweep(layer: Layer) -> Iterator[str]:
             if not is_folder:
                 pointers.append(path)
             elif not git_files.has_head(path):
-                if files.status(path / "HEAD"):
-                    hold_back(layer, path / "HEAD")
+                hold_back(layer, path if path.name == ".git" else path / "HEAD")
             elif path.name == ".git" or (
                 str(path) not in layer.facts.shared and files.listing(path).keys() <= _OF_A_BARE_REPOSITORY
             ):

@@ -1,0 +1,44 @@
+"""What the jail changed in git's index, entry by entry."""
+
+import re
+from errno import EINVAL
+from pathlib import Path
+
+from egressguard.sandbox.layer.git_files import Git
+
+# Git checks a path when it enters the index, but not when it writes a file from there.
+_ESCAPING_PATH = re.compile(rb"(?:^|/)(?:\.{0,2}|\.git)(?:/|\Z)", re.IGNORECASE)
+_SUBMODULE = b"160000"
+
+
+def _path_of(entry: bytes) -> bytes:
+    return entry.partition(b"\t")[2]
+
+
+class Update:
+    """From the index `old` to `new`, for the real `repository`. Raises OSError if `new` must not leave."""
+
+    def __init__(self, git: Git, repository: Path, old: Path, new: Path) -> None:
+        self._git, self._repository = git, repository
+        self._old, self._new = git.staged(repository, old), git.staged(repository, new)
+        if any(_ESCAPING_PATH.search(_path_of(entry)) for entry in self._new - self._old):
+            raise OSError(EINVAL, "the jail's index names a path outside the working tree")
+
+    def adds_submodules(self) -> bool:
+        old, new = (
+            {_path_of(each) for each in side if each.startswith(_SUBMODULE)}
+            for side in (self._old, self._new)
+        )
+        return bool(new - old)
+
+    def merge(self) -> None:
+        """Into a real index that has changed too. The entries that changed there stay."""
+        outside = self._git.staged(self._repository, self._repository / "index")
+        touched = {_path_of(entry) for entry in self._old ^ outside}
+        # The mode 0 removes an entry.
+        removals = [b"0 " + entry.partition(b" ")[2] for entry in self._old - self._new]
+        lines = [
+            line for line in (*removals, *sorted(self._new - self._old)) if _path_of(line) not in touched
+        ]
+        if lines:
+            self._git.stage(self._repository, lines)
