@@ -58,6 +58,12 @@ def _read_timeout(text: str) -> float:
     return seconds
 
 
+def _read_ask_command(text: str) -> str:
+    if text.lstrip().startswith(("./", "../")):
+        raise BadValue("it does not run in the working directory, which is the jail's", "Give the whole path")
+    return text
+
+
 class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """A profile's flags go before those on the line, which so add to them or replace them."""
@@ -102,6 +108,23 @@ class _Command(click.Command):
 @click.option("--timeout", type=Read("DURATION", _read_timeout), help="End the command after 90s, 10m, 8h...")
 @click.option(
     "--fail-on-refusal", is_flag=True, help="Exit with 1 if CMD succeeds but something was refused."
+)
+@click.option(
+    "--ask",
+    is_flag=True,
+    envvar="EGRESSGUARD_ASK",
+    help="Hold a request for an unlisted host until you answer, with `egressguard asks`.",
+)
+@click.option(
+    "--ask-command",
+    type=Read("CMD", _read_ask_command),
+    envvar="EGRESSGUARD_ASK_COMMAND",
+    help="Ask by running this outside the jail. Exit 0 is yes, 1 no.",
+)
+@click.option(
+    "--admin",
+    type=_checked("HOST:PORT", settings.read_admin),
+    help="Serve the review page and the metrics there.",
 )
 @policy_option
 @click.option(

@@ -2,7 +2,9 @@
 
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from egressguard.config.secrets import secret_file
@@ -29,6 +31,17 @@ def credentials(policy: Policy) -> set[Credential]:
 
 def secret_files(policy: Policy, policy_folder: Path) -> list[Path]:
     return sorted({path for each in credentials(policy) if (path := secret_file(each, policy_folder))})
+
+
+def command_files(policy: Policy, policy_folder: Path, ask_command: str | None) -> list[Path]:
+    """The files that are named in the commands which the guard runs outside the jail."""
+    words = [word for each in credentials(policy) for word in each.from_command or ()]
+    paths = [policy_folder / os.path.expanduser(word) for word in words]
+    with suppress(ValueError):
+        shell = shlex.shlex(ask_command or "", posix=True, punctuation_chars=True)
+        shell.whitespace_split = True
+        paths += (Path("/", os.path.expanduser(os.path.expandvars(word))) for word in shell)
+    return list(filter(os.path.isfile, paths))
 
 
 def _secrets(names: Iterable[str], files: Iterable[Path]) -> set[str]:

@@ -44,8 +44,7 @@ class Guard:
     def __init__(self, listener: str, flags: Sequence[str], variables: Mapping[str, str]) -> None:
         self._folder = tempfile.mkdtemp(prefix="egressguard-", dir="/tmp")
         self.socket = Path(self._folder, _SOCKET_NAME)
-        fixed = [f"--listen={listener}=unix:{self.socket}", "--socket-mode=600", "--admin=off"]
-        fixed += ["--quiet", "--always-bundle"]
+        fixed = [f"--listen={listener}=unix:{self.socket}", "--socket-mode=600", "--always-bundle"]
         self.process = subprocess.Popen(
             [*own_code.python("egressguard"), "serve", *fixed, *flags],
             stdin=subprocess.DEVNULL,

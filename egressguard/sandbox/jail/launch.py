@@ -18,7 +18,7 @@ from egressguard.policy.problems import PolicyError
 from egressguard.sandbox.jail import CANNOT_BUILD, JailError
 from egressguard.sandbox.jail.attention import Attention
 from egressguard.sandbox.jail.bubblewrap import Bubblewrap
-from egressguard.sandbox.jail.environment import environment, secret_files
+from egressguard.sandbox.jail.environment import command_files, environment, secret_files
 from egressguard.sandbox.jail.guard import Guard, listener_for
 from egressguard.sandbox.jail.options import Options
 from egressguard.sandbox.jail.plan import GuardFiles, Plan
@@ -57,7 +57,7 @@ def _launch(options: Options, cleanup: ExitStack) -> int:
         flags += [f"--log-rotate={_NEVER}B", "--log-budget=none"]
     _clean_up_on_signals()
     # First, as it takes longer than all the rest.
-    guard = Guard(listener, flags, options.guard_variables())
+    guard = Guard(listener, flags, options.guard_variables(view))
     cleanup.callback(guard.stop)
 
     with ExitStack() as unless_it_runs:
@@ -65,14 +65,21 @@ def _launch(options: Options, cleanup: ExitStack) -> int:
         cleanup.callback(layer.unlock)
         policy_file = options.policy or default_policy()
         secrets = secret_files(policy, policy_file.parent)
-        plan = Plan(view, GuardFiles(policy_file, log, state, secrets, options.upstream_ca), layer, options)
+        scripts = command_files(policy, policy_file.parent, options.ask_command)
+        files = GuardFiles(
+            policy_file, log, state, secrets, options.upstream_ca, [*options.profiles, *scripts]
+        )
+        plan = Plan(view, files, layer, options)
         inside = environment(plan, policy, secrets, options.env, say)
         bubblewrap = Bubblewrap(view, options.command, inside, bool(terminal_streams()), network)
         unless_it_runs.pop_all()
     for notice in (*[f"this run is named {name}."] * (not options.name), *plan.covers.notices):
         say(notice)
     refusals, status = Refusals(log, listener, name), CANNOT_BUILD
-    session = Session(plan, guard, refusals, Attention(name, view.program("notify-send")), options.timeout)
+    attention = Attention(
+        name, view.program("notify-send"), state if options.ask or options.ask_command else None
+    )
+    session = Session(plan, guard, refusals, attention, options.timeout)
     try:
         status = session.run(bubblewrap)
     finally:

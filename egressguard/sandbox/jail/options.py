@@ -10,10 +10,11 @@ from pathlib import Path
 
 from egressguard.audit.runs import VERIFY_RUN
 from egressguard.config.places import default_log, default_state
+from egressguard.config.settings import read_admin
 from egressguard.policy.problems import BadValue
 from egressguard.policy.text import quoted
 from egressguard.sandbox.jail.network import Network
-from egressguard.sandbox.jail.view import Mount
+from egressguard.sandbox.jail.view import Mount, View
 from egressguard.sandbox.relay.names import DEFAULT_RANGE
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
@@ -49,6 +50,9 @@ class Options:
     name: str | None = None
     timeout: float | None = None
     fail_on_refusal: bool = False
+    ask: bool = False
+    ask_command: str | None = None
+    admin: str | None = None
     publish: Sequence[tuple[int, int]] = ()
     forward: Sequence[int] = ()
     no_capture: bool = False
@@ -66,6 +70,8 @@ class Options:
         """Raises BadValue."""
         if self.no_capture and self.capture_range:
             raise BadValue("--capture-range has no meaning with --no-capture", "Give only one")
+        if self.admin and (page := read_admin(self.admin)) and page[1] in self.forward:
+            raise BadValue(f"{page[1]} is the guard's own --admin port", "It cannot be forwarded")
         stand_ins = None if self.no_capture else self.capture_range or DEFAULT_RANGE
         return Network(stand_ins, self.publish, list(dict.fromkeys(self.forward)))
 
@@ -90,6 +96,8 @@ class Options:
         direct += ["127.0.0.1"] * bool(self.forward and has_parent)
         values: dict[str, Sequence[object]] = {
             "run": [name],
+            "admin": [self.admin or "off"],
+            "ask-command": [self.ask_command],
             "log": [self.log],
             "state": [self.state],
             "policy": [self.policy],
@@ -99,14 +107,20 @@ class Options:
             "dns": self.dns,
             "limit": self.limit,
         }
-        switches = {"report": self.report, "upstream-resolves": self.upstream_resolves}
+        switches = {"report": self.report, "upstream-resolves": self.upstream_resolves, "ask": self.ask}
+        # Only its banner has the page's URL.
+        switches["quiet"] = not (self.admin and read_admin(self.admin))
         flags = [
             f"--{flag}={value}" for flag, given in values.items() for value in given if value is not None
         ]
         return flags + [f"--{flag}" for flag, given in switches.items() if given]
 
-    def guard_variables(self) -> dict[str, str]:
-        variables = dict(os.environ)
+    def guard_variables(self, view: View) -> dict[str, str]:
+        # Or the jail could supply the programs that --ask-command and a `from_command` run.
+        folders = [
+            each for each in os.get_exec_path() if os.path.isabs(each) and not view.changeable(Path(each))
+        ]
+        variables = {**os.environ, "PATH": os.pathsep.join(folders) or os.defpath}
         if self.upstream_proxy:
             # Its password must not show in `ps`.
             variables["EGRESSGUARD_UPSTREAM_PROXY"] = self.upstream_proxy

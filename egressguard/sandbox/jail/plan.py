@@ -34,6 +34,8 @@ class GuardFiles:
     state: Path
     secrets: Sequence[Path]
     upstream_ca: Path | None
+    # Profiles, and the scripts that the guard runs.
+    instructions: Sequence[Path] = ()
 
 
 def is_rotated(name: str, log: Path) -> bool:
@@ -76,11 +78,12 @@ class Plan:
         self._cover_read_only_mounts()
         self._cover_code()
         self._cover_guard_files()
-        for profile in options.profiles:
-            covers.read_only(profile)
+        for path in files.instructions:
+            covers.read_only(path)
         hide_private_settings(covers)
         hidden = [*self._hide(options.hide), self._log, *self._rotated, *files.secrets, *entries(files.state)]
-        single = {real(files.policy): Kind.READ_ONLY} | dict.fromkeys(map(real, hidden), Kind.HIDDEN)
+        single = dict.fromkeys(map(real, (files.policy, *files.instructions)), Kind.READ_ONLY)
+        single |= dict.fromkeys(map(real, hidden), Kind.HIDDEN)
         survey = Survey(covers, own_code.libraries(), single)
         self.sockets = survey.sockets
         self._cover_git(survey.repositories)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import select
 import signal
 import socket
@@ -27,6 +28,10 @@ from egressguard.sandbox.relay.capture import FALLBACK_NOTICE
 TIMED_OUT = 124
 _TICK_SECONDS = 0.2
 _SECONDS_TO_EXIT = 3
+# With --admin, `serve` prints this. Only the page's URL applies to a jail.
+_BANNER = re.compile(r"egressguard \S+\n(?:  .*\n)*?  review +(\S+)\n(?:(?:  |In the sandbox).*\n)*")
+# And this, which `Attention` shows without drawing on the screen.
+_QUESTION = re.compile(r"(?m)^waiting for an answer: .*\n")
 _PASSED_ON = (
     *(signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP),
@@ -104,6 +109,8 @@ class Session:
             pipes = PipeWatch(self._plan.view, mounts, lambda path: self._warden.send(os.fsencode(path)))
             pipes.start()
             cleanup.callback(pipes.over.set)
+            self._attention.start()
+            cleanup.callback(self._attention.stop)
             if not self._plan.layer.facts.overlay:
                 sync = LiveSync(self._plan.layer, self.notes)
                 sync.start()
@@ -176,7 +183,8 @@ class Session:
             if time.monotonic() >= due:
                 self._refusals.catch_up()
                 self._trust.catch_up()
-                self._attention.show(terminal, self._refusals.status(), urgent=False)
+                for line in self._attention.show(terminal, self._refusals.status()):
+                    say(line)
                 self._keep_deadline(time.monotonic() - deadline)
                 due = time.monotonic() + _TICK_SECONDS
 
@@ -232,7 +240,9 @@ class Session:
     def _hear_guard(self) -> bool:
         """Whether it still runs."""
         if text := os.read(self._guard.messages.fileno(), 64 * 1024):
-            say(text.decode(errors="replace").rstrip("\n").replace("\nwarning: ", "\negressguard: warning: "))
+            said = _BANNER.sub(r"the review page is at \1\n", text.decode(errors="replace"))
+            if said := _QUESTION.sub("", said).rstrip("\n"):
+                say(said.replace("\nwarning: ", "\negressguard: warning: "))
         elif not select.select([self._warden], [], [], 0)[0]:
             say("the guard has stopped, so the jail has no way out at all.")
         return bool(text)
