@@ -164,6 +164,12 @@ class Policy:
         """The top level's scope, then that of each client that adds to it."""
         return list(dict.fromkeys([self.top, *(client.scope for client in self.clients.values())]))
 
+    @property
+    def written(self) -> list[Rule]:
+        """Every client's `allow` and `may_grant` entries, in force or not."""
+        grantable = (rule for each in self.clients.values() if each.signer for rule in each.signer.may_grant)
+        return [*(rule for scope in self.scopes for rule in scope.own_allow), *grantable]
+
     def scope(self, client: str = DEFAULT_CLIENT) -> Scope:
         """Raises KeyError for an undeclared client, except `default`, which then means the top level."""
         if client == DEFAULT_CLIENT and client not in self.clients:

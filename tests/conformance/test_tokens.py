@@ -9,7 +9,7 @@ import jwt
 import pytest
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from tests.lab import network, wire
+from tests.lab import asking, network, wire
 from tests.lab.fleet import Issuer, login
 
 _KEYS = tempfile.TemporaryDirectory()
@@ -55,6 +55,17 @@ def test_a_token_loosens_no_restriction_port_or_address(guard, lab, name):
     lab.dns.records.update({"inner.tasks.test": [network.MIRROR], "mirror.test": [network.MIRROR]})
     assert guard.connect("inner.tasks.test:443", job).reason == "address_not_allowed"
     assert guard.connect("mirror.test:443", job).status == 200
+
+
+def test_rules_for_operations_in_may_grant_hold(guard):
+    guard.set_policy(POLICY.replace('["*.tasks.test",', "[{host: api.test, graphql: {mutations: [open]}},"))
+
+    def run(mutation):
+        body, kind = json.dumps({"query": f"mutation {{ {mutation} }}"}), {"Content-Type": "application/json"}
+        job = ISSUER.login("job", "api.test")
+        return guard.fetch("https://api.test/graphql", "POST", kind, body.encode(), job).outcome
+
+    assert [run("open"), run("delete")] == [(200, None), (403, "operation_not_allowed")]
 
 
 def test_a_refused_token_is_logged_under_its_sandbox_only_if_it_is_genuine(guard, tmp_path):
@@ -157,8 +168,16 @@ def test_a_token_is_a_socks_password(guard):
     assert wire.read_exactly(sock, 6) == b"\5\2\1\0\5\0"
 
 
-def test_each_sandbox_has_its_own_share_of_connections(start_guard):
-    guard = start_guard(POLICY, limit=["client_connections=2"])
+def test_each_sandbox_has_its_own_share_of_connections_and_its_own_approvals(start_guard):
+    guard = start_guard(POLICY, limit=["client_connections=2"], ask=True)
     greedy, modest = ISSUER.login("greedy"), ISSUER.login("modest")
     assert [guard.connect("shared.test:443", greedy).status for _ in range(3)] == [200, 200, 503]
     assert guard.connect("shared.test:443", modest).status == 200
+
+    asker, bystander = guard.socket(), guard.socket()
+    asker.sendall(wire.head("GET", "http://new.test/", "new.test", ISSUER.login("asker")))
+    assert asking.question_about(guard, "new.test")["sandbox"] == "asker"
+    assert asking.person(guard, "approve", "new.test").exit_code == 0
+    assert wire.read_reply(asker).status == 200
+    bystander.sendall(wire.head("GET", "http://new.test/", "new.test", ISSUER.login("bystander")))
+    assert asking.question_about(guard, "new.test")["sandbox"] == "bystander"

@@ -2,6 +2,7 @@
 
 import socket
 import sqlite3
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -9,7 +10,7 @@ import pytest
 
 from egressguard.gate.store import sqlite
 from egressguard.gate.store.claims import LEASE_MS, Claim
-from tests.lab import wire
+from tests.lab import http2, wire
 from tests.lab.shared_budgets import LIMIT, POLICY, PORT, Sink, sent, upload_until_refused
 
 
@@ -33,6 +34,21 @@ def test_two_guards_pass_one_rate_limit_together(guards, lab):
     replies = [guard.fetch("http://slow.test/") for guard in guards * 6]
     assert [reply.status for reply in replies] == [200] * 10 + [429] * 2
     assert 3400 < int(replies[-1].headers["Retry-After"]) <= 3604
+
+
+def test_http2_streams_wait_for_their_leases_and_each_is_counted(guards, lab):
+    origin, guard = http2.Origin(lab, "h2.test", 7443), guards[0]
+    entry = "{host: h2.test, ports: [7443], inspect: true, upload_limit: 100KB/hour, rate_limit: 3/hour}"
+    guard.set_policy(f"{POLICY}  - {entry}\n")
+    peer = http2.connect(guard, "h2.test:7443")
+    numbers = [peer.request("h2.test:7443", "/", "POST", end=False) for _ in range(3)]
+    for number in numbers:
+        assert peer.send(number, bytes(20_000)) == 20_000
+        peer.h2.end_stream(number)
+    peer.flush()
+    assert [peer.finished(number).outcome[0] for number in numbers] == [200] * 3
+    assert len(origin.requests) == 3
+    assert peer.fetch("h2.test:7443", "/").outcome == (429, "rate_limit_exceeded")
 
 
 def test_a_budget_outlives_a_restart_and_waiting_for_a_lease_loses_no_byte(start_guard, lab, tmp_path):
@@ -70,6 +86,17 @@ def test_accounts_leave_the_file_with_their_window(tmp_path, monkeypatch):
     one.settle([])
     with closing(sqlite3.connect(tmp_path / "budgets.db")) as db:
         assert db.execute("SELECT count(*) FROM accounts").fetchone() == (0,)
+
+
+def test_guards_that_start_together_all_open_a_new_file(tmp_path):
+    def start(path, together):
+        together.wait()
+        sqlite.SqliteStore(path).settle([])
+
+    with ThreadPoolExecutor(4) as pool:
+        for number in range(10):
+            list(pool.map(start, [tmp_path / f"{number}.db"] * 4, [threading.Barrier(4)] * 4))
+    assert len(list(tmp_path.glob("*.db"))) == 10
 
 
 def test_a_store_that_cannot_be_used_stops_the_start_and_is_left_alone(lab, egressguard, tmp_path):

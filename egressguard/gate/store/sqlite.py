@@ -45,8 +45,17 @@ class SqliteStore:
                 raise StoreError("it is another program's database")
             if (version := db.execute("PRAGMA user_version").fetchone()[0]) != _VERSION:
                 raise StoreError(f"it is of version {version}, and this release reads version {_VERSION}")
-        db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = NORMAL")
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while True:
+            try:
+                db.execute("PRAGMA journal_mode = WAL")
+                return
+            except sqlite3.OperationalError as error:
+                # This statement does not wait for its lock, which a guard that starts with us may hold.
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
 
     def settle(self, claims: Sequence[Claim]) -> Answers:
         try:
