@@ -167,7 +167,8 @@ def test_no_cell_is_a_formula(tmp_path, flags, separator):
 def test_records_as_json_are_the_logs_own():
     printed = invoke("log", "--log", SAMPLE, "--records", "--all", "--json").stdout.splitlines()
     logged = [json.loads(line) for line in SAMPLE.read_text().splitlines()]
-    assert list(map(json.loads, printed)) == [record for record in logged if record["event"] == "decision"]
+    newer = dict.fromkeys(("sandbox", "http_version", "stream"))
+    assert list(map(json.loads, printed)) == [each | newer for each in logged if each["event"] == "decision"]
 
 
 def test_standard_input_and_bad_lines():
