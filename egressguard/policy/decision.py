@@ -14,7 +14,7 @@ from egressguard.policy.addresses import (
 )
 from egressguard.policy.hosts import Address, Host
 from egressguard.policy.model import Mode, Scope
-from egressguard.policy.operations import Operation, OperationRule, repository
+from egressguard.policy.operations import Operation, OperationRule, might_match, repository
 from egressguard.policy.overlaps import Group
 from egressguard.policy.paths import RequestPath, path_allowed
 from egressguard.policy.reasons import Decision, Reason
@@ -108,6 +108,9 @@ def judge_name(scope: Scope, request: Request, now: float, *, enforce: bool = Fa
     if not on_port:
         verdict = Verdict(Decision.DENY, Reason.PORT_NOT_ALLOWED if live else Reason.HOST_NOT_ALLOWED)
     elif request.path is None:
+        if len(on_port) > 1 and any(rule.protocols for rule in on_port):
+            # An entry with only an `upload_limit` would carry the tunnel unread, past the rules beside it.
+            on_port = [rule for rule in on_port if rule.decrypts or rule.override]
         return Verdict(Decision.ALLOW, None, on_port[0], on_port)
     elif (verdict := _judge_request(on_port, request, request.path)).passes:
         return verdict
@@ -154,9 +157,19 @@ def _judge_request(rules: list[Rule], request: Request, path: str) -> Verdict:
         checks = [each for rule, each in owners if rule in willing]
     else:
         checks = [rule.model_api for rule in willing if rule.model_api]
+        # Another spelling of a model's request must not slip under a wider entry.
+        checks = checks or [r.model_api for r in rules if r.model_api and _might_allow(r, request, path)]
     if checks and (detail := _unpermitted(checks, request)):
         return _refused_operation(detail, willing[0])
     return Verdict(Decision.ALLOW, None, willing[0], willing, read_for=checks[0] if checks else None)
+
+
+def _might_allow(rule: Rule, request: Request, path: str) -> bool:
+    """Whether some server could take the request for one that `rule` allows."""
+    any_method = rule.methods is None or request.header_names & METHOD_OVERRIDES
+    if not (any_method or request.method.upper() in (rule.methods or ())):
+        return False
+    return rule.paths is None or might_match(rule.paths, path)
 
 
 def _unpermitted(checks: list[OperationRule], request: Request) -> str | None:

@@ -69,6 +69,11 @@ def run_check(tmp_path, policy, *arguments, **variables):
         ("llm.test/v1/x hosted_tool mcp_servers", True),
         ("llm.test/v1/x hosted_tool urlContext", False),
         ("llm.test/v1/x remote_url", False),
+        ("llm.test/V1/x remote_url", False),
+        ("llm.test/%761/x remote_url", False),
+        ("llm.test/other/../v1/x remote_url", False),
+        ("llm.test/v1;a/x remote_url", False),
+        ("POST llm.test/other/a%20b", True),
     ],
 )
 def test_decisions(question, passes):
@@ -82,6 +87,30 @@ def test_a_repository_gets_its_own_entrys_credential():
 
 def test_a_request_that_was_not_read_does_not_pass():
     assert not judge_name(load(POLICY).top, Request("api.test", 443, "POST", "/graphql", True), 0).passes
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "headers", "read"),
+    [
+        ("post", "/v1/cachedContents", (), True),
+        ("PUT", "/v1/cachedContents", ("x-http-method-override",), True),
+        ("POST", "/v1/cachedcontents/", (), True),
+        ("PUT", "/v1/cachedContents", (), False),
+        ("POST", "/v1/files", (), False),
+    ],
+)
+def test_a_wider_entry_leaves_unread_only_what_is_surely_no_model_request(method, path, headers, read):
+    narrow = "{host: a.test, methods: POST, paths: /v1/cachedContents, model_api: {}}"
+    policy = load(f"allow: [{narrow}, {{host: a.test, paths: '/v1/**'}}]")
+    request = Request("a.test", 443, method, path, True, header_names=frozenset(headers))
+    assert judge_name(policy.top, request, 0).passes != read
+
+
+def test_an_entry_with_only_a_limit_does_not_carry_a_tunnel_past_a_rule():
+    limit = "host: a.test, upload_limit: 1GB/day"
+    policy = load(f"allow: [{{{limit}}}, {{{limit}, git: {{}}}}]")
+    assert [rule.decrypts for rule in judge_name(policy.top, Request("a.test", 443), 0).carriers] == [True]
+    assert judged(policy, "POST a.test/other").passes
 
 
 def test_report_mode_reports_unless_there_is_a_credential():
