@@ -22,6 +22,8 @@ class Decoder:
 
     # Whether a second compressed stream may follow the first. Some decoders read it and some do not.
     concatenated = False
+    # How much of its latest output it may keep in memory.
+    window = 0
 
     @property
     def finished(self) -> bool:
@@ -31,7 +33,8 @@ class Decoder:
     def feed(self, data: bytes) -> Iterator[bytes]:
         """Raises BadCoding."""
         try:
-            yield from filter(None, self._pieces(data))
+            for piece in self._pieces(data):
+                yield from (piece[start : start + _PIECE] for start in range(0, len(piece), _PIECE))
         except (zlib.error, brotli.error, zstandard.ZstdError):
             raise BadCoding("the compressed body is damaged, or goes on after its end") from None
 
@@ -40,6 +43,8 @@ class Decoder:
 
 
 class _Zlib(Decoder):
+    window = 32 * 1024
+
     def __init__(self, window_bits: int) -> None:
         self._window_bits = window_bits
         self._stream = zlib.decompressobj(window_bits)
@@ -60,6 +65,8 @@ class _Zlib(Decoder):
 
 
 class _Brotli(Decoder):
+    window = 16 * 1024 * 1024
+
     def __init__(self) -> None:
         self._stream = brotli.Decompressor()
 
@@ -74,6 +81,8 @@ class _Brotli(Decoder):
 
 
 class _Zstd(Decoder):
+    window = _ZSTD_WINDOW
+
     def __init__(self) -> None:
         self._decompressor = zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW)
         self._stream = self._decompressor.decompressobj()

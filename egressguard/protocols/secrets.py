@@ -3,7 +3,7 @@
 import json
 from base64 import b64encode
 from collections.abc import Iterable, Iterator
-from string import hexdigits
+from string import ascii_letters, digits, hexdigits
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
@@ -15,6 +15,8 @@ _ESCAPES = BytesAhoCorasick([f"%{high}{low}".encode() for high in hexdigits for 
 _URL_SAFE = bytes.maketrans(b"+/", b"-_")
 # Of a long secret, such as a key file, this much of the start, the middle and the end is looked for.
 _PART = 256
+_TOKEN_BYTES = f"{ascii_letters}{digits}-_.~+/=:%\\".encode()
+_LINE_BYTES = bytes(byte for byte in range(256) if byte not in b"\r\n")
 
 
 def _base64_forms(secret: bytes) -> Iterator[bytes]:
@@ -47,6 +49,17 @@ def _unwrapped(data: bytes) -> bytes:
     return data.replace(b"\n", b"").replace(b"\r", b"")
 
 
+def _around_escapes(data: bytes, reach: int) -> Iterator[bytes]:
+    """The stretches within `reach` of a percent escape. None overlap, so no byte is decoded twice."""
+    start = end = 0
+    for _, position, _ in _ESCAPES.find_matches_as_indexes(data):
+        if position - reach > end:
+            yield data[start:end]
+            start = position - reach
+        end = position + reach
+    yield data[start:end]
+
+
 class SecretSet:
     """Secrets, each with the name of its source, ready to be searched for."""
 
@@ -65,17 +78,12 @@ class SecretSet:
 
     def find(self, data: bytes) -> str | None:
         """The source of a secret that is in `data`."""
+        if not self._sources:
+            return None
         if source := self._find_literal(data):
             return source
-        position = 0
-        for _, start, _ in _ESCAPES.find_matches_as_indexes(data):
-            if start < position:
-                continue
-            position = start + self.reach
-            window = data[max(0, start - self.reach) : position + self.reach]
-            if source := self._find_literal(unquote_to_bytes(window)):
-                return source
-        return None
+        escaped = b"\0".join(_around_escapes(data, self.reach))
+        return self._find_literal(unquote_to_bytes(escaped)) if escaped else None
 
     def find_in_name(self, host: str) -> str | None:
         """A host name has no letter case, and a long secret would be spread over several labels."""
@@ -106,7 +114,12 @@ class Scanner:
 
 
 class Masker:
-    """Overwrites secrets with asterisks. The length stays, so a body's framing does too."""
+    """Overwrites secrets with asterisks. The length stays, so a body's framing does too.
+
+    The last word of each chunk waits for the next, as a secret may have begun there. Every word waits alike.
+    If only a secret's true start did, a sandbox that has the origin repeat its guesses would learn the secret
+    byte by byte from where the response is cut.
+    """
 
     def __init__(self, secrets: Iterable[bytes], *, waits: bool = True) -> None:
         self._waits = waits
@@ -116,6 +129,9 @@ class Masker:
             if len(secret) >= SHORTEST:
                 forms.update(_base64_forms(secret))
         self._forms = sorted(forms, key=len, reverse=True)
+        self._word_bytes = _LINE_BYTES if b"".join(forms).strip(_TOKEN_BYTES) else _TOKEN_BYTES
+        # Rounded up, so that it does not tell the secret's length.
+        self._reach = (max(map(len, forms), default=0) // _PART + 1) * _PART
         # The end of what has come, unmasked, and how much of that has not been passed on.
         self._recent = b""
         self._held = 0
@@ -127,23 +143,16 @@ class Masker:
         return data
 
     def feed(self, chunk: bytes) -> bytes:
-        """Keeps back only an ending that could be the start of a secret, which no line's end is."""
+        """A finished line is never kept back, so an event stream is not delayed."""
         if not (self._waits and self._forms):
             return self.mask(chunk)
         data = self._recent + chunk
         start = len(self._recent) - self._held
-        end = max(start, min(_start_of_ending(data, form) for form in self._forms))
-        self._recent, self._held = data[max(0, end - len(self._forms[0])) :], len(data) - end
+        tail = data[-self._reach :]
+        end = max(start, len(data) - len(tail) + len(tail.rstrip(self._word_bytes)))
+        self._recent, self._held = data[max(0, end - self._reach) :], len(data) - end
         return self.mask(data)[start:end]
 
     def flush(self) -> bytes:
         held, self._held = self._held, 0
         return self.mask(self._recent)[len(self._recent) - held :]
-
-
-def _start_of_ending(data: bytes, form: bytes) -> int:
-    """Where the longest ending of `data` starts that `form` begins with."""
-    start = data.find(form[0], max(0, len(data) - len(form) + 1))
-    while start >= 0 and not form.startswith(data[start:]):
-        start = data.find(form[0], start + 1)
-    return len(data) if start < 0 else start

@@ -88,12 +88,16 @@ class WatchedBody(Body):
     depend on the secrets, or the sandbox could guess one byte by byte from what arrives.
     """
 
-    def __init__(self, body: Body, secrets: SecretSet, decoder: Decoder | None, *, waits: bool) -> None:
+    def __init__(
+        self, body: Body, secrets: SecretSet, decoder: Decoder | None, allowance: Allowance, *, waits: bool
+    ) -> None:
         super().__init__()
         self.size = body.size
         self._body = body
         self._secrets = secrets
         self._decoder = decoder
+        self._allowance = allowance
+        self._decoded_size = 0
         self._as_sent, self._decoded = Scanner(secrets), Scanner(secrets)
         self._reach = secrets.reach if waits else 0
         self._waiting = b""
@@ -108,6 +112,8 @@ class WatchedBody(Body):
             self._waiting = data[cut:]
             if cut:
                 return data[:cut]
+        self._decoder = None
+        self._allowance.resize(0)
         refuse_if_found(self._secrets.find(header_text(self._body.trailers)))
         data, self._waiting, self.trailers = self._waiting, b"", self._body.trailers
         return data
@@ -115,9 +121,14 @@ class WatchedBody(Body):
     async def _search(self, data: bytes) -> None:
         refuse_if_found(self._as_sent.find(data))
         decoder, self._decoder = self._decoder, None
+        if not decoder:
+            return
         # What cannot be decoded is still searched as it is.
         with suppress(BadCoding):
-            for piece in decoder.feed(data) if decoder else ():
+            for piece in decoder.feed(data):
+                # Thirty bytes can fill the decoder's window, which stays for as long as the client stalls.
+                self._decoded_size += len(piece)
+                self._allowance.resize(min(self._decoded_size, decoder.window))
                 refuse_if_found(self._decoded.find(piece))
                 # A few bytes can expand to gigabytes, and other clients must not wait for that.
                 await asyncio.sleep(0)

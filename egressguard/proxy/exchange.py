@@ -150,10 +150,15 @@ class Exchange:
         credential = grant.rule.credential
         try:
             secret = await self._gate.secrets.current(credential.source)
-            return credential.header.encode(), header_value(credential, secret)
         except MissingSecret as error:
             logger.error("the secret for %s is missing: %s", grant.rule.label, error)
             raise Refusal(Reason.INTERNAL_ERROR, "the secret for this host is missing") from None
+        # A command takes time, in which a reload can take the credential away and leave the entry.
+        rule = self._transfer.grant.rule if self._transfer else None
+        if not rule or rule.credential != credential:
+            raise Refusal(Reason.INTERNAL_ERROR, "the policy's credential for this host has just changed")
+        self._inspection.mask(credential, secret)
+        return credential.header.encode(), header_value(credential, secret)
 
     def _start_upload(self, origin: Origin, head: RequestHead | None, body: Body) -> asyncio.Task[None]:
         def client_closed(may_be_listening: bool) -> None:

@@ -18,6 +18,7 @@ from egressguard.net.stream import Disconnected
 from egressguard.policy.decision import Request, judge_name
 from egressguard.policy.identity import Identity
 from egressguard.policy.operations import Action, Operation, OperationRule
+from egressguard.policy.rules import Credential
 from egressguard.protocols import forwarding
 from egressguard.protocols.attempt import Attempt, Refusal
 from egressguard.protocols.codings import BadCoding, Decoder, decoder_for
@@ -42,9 +43,10 @@ from egressguard.proxy.context import Context
 
 # A body that declares no more than this is searched whole before any of it is sent.
 _SEARCHED_FIRST = 1024 * 1024
-# A longer one is parsed in a thread, so that other connections go on. One thread, to bound the memory.
-_PARSED_AT_ONCE = 16 * 1024
+# What is slow to parse goes to a thread, so that other connections go on. One thread, to bound the memory.
 _parser = ThreadPoolExecutor(1, "egressguard-parser")
+# Streams of binary messages. They have no line's end, so to wait for more could stall them.
+_MESSAGE_STREAMS = (b"application/grpc", b"application/connect+", b"application/vnd.amazon.eventstream")
 
 
 class Inspection:
@@ -55,7 +57,7 @@ class Inspection:
         self._allowances: list[Allowance] = []
         self._reader: Reader | None = None
         self._held: HeldBody | None = None
-        self._masked: list[bytes] = []
+        self._masked: set[bytes] = set()
         self._permits_tool: Callable[[str], bool] | None = None
 
     async def request(self, attempt: Attempt, head: RequestHead, body: Body) -> tuple[RequestHead, Body]:
@@ -66,7 +68,8 @@ class Inspection:
         who = gate.identify(attempt)
         try:
             if gate.tripwire:
-                body = _watched(head, body, await gate.tripwire.watched_at(request.host))
+                secrets = await gate.tripwire.watched_at(request.host)
+                body = _watched(head, body, secrets, self._allowance(who))
             if not attempt.flaw:
                 head, body = await self._hold(attempt, request, who, head, body)
         except Refusal as refusal:
@@ -107,7 +110,7 @@ class Inspection:
         while (data := await body.hold()) and not reader.feed(data):
             decoded.resize(len(reader.body))
         decoded.resize(len(reader.body))
-        if len(reader.body) <= _PARSED_AT_ONCE:
+        if reader.is_quick():
             operations = reader.finish()
         else:
             operations = await asyncio.get_running_loop().run_in_executor(_parser, reader.finish)
@@ -131,7 +134,7 @@ class Inspection:
         }
         for credential in credentials:
             for secret in self._gate.secrets.known(credential.source):
-                self._masked += (secret, as_sent(credential, secret))
+                self.mask(credential, secret)
         if isinstance(self._reader, McpReader) and self._reader.may_list_tools:
             self._permits_tool = lambda name: judge_name(scope, _calling(request, name), time.time()).passes
             self._listing = self._allowance(grant.who)
@@ -142,12 +145,15 @@ class Inspection:
                 (b"Accept-Encoding", b"identity"),
             ]
 
+    def mask(self, credential: Credential, secret: bytes) -> None:
+        self._masked |= {secret, as_sent(credential, secret)}
+
     def response(self, request: RequestHead, head: ResponseHead, body: Body) -> tuple[ResponseHead, Body]:
         """Raises Refusal."""
         if not (self._masked or self._permits_tool):
             return head, body
-        # gRPC and WebSocket messages have no line's end, so to wait for more could stall them.
-        masker = Masker(self._masked, waits=not (head.is_grpc or head.status == 101))
+        in_messages = head.status == 101 or head.media_type.startswith(_MESSAGE_STREAMS)
+        masker = Masker(self._masked, waits=not in_messages)
 
         def masked(headers: Headers) -> Headers:
             return [(masker.mask(name), masker.mask(value)) for name, value in headers]
@@ -170,6 +176,9 @@ class Inspection:
         return shown, FilteredBody(body, size, decoder or Decoder(), filters, masked)
 
     def close(self) -> None:
+        if self._reader:
+            # The parser's queue may still hold a reader whose client has left.
+            self._reader.body = bytearray()
         for allowance in self._allowances:
             allowance.resize(0)
 
@@ -195,7 +204,7 @@ class _Bounded:
         return passed
 
 
-def _watched(head: RequestHead, body: Body, secrets: SecretSet) -> Body:
+def _watched(head: RequestHead, body: Body, secrets: SecretSet, allowance: Allowance) -> Body:
     """Raises Refusal if the head holds a secret."""
     refuse_if_found(
         secrets.find(b"%b %b\0%b" % (head.method.encode(), head.target, header_text(head.headers)))
@@ -203,7 +212,7 @@ def _watched(head: RequestHead, body: Body, secrets: SecretSet) -> Body:
     decoder = None
     with suppress(BadCoding):
         decoder = _decoder(head)
-    return WatchedBody(body, secrets, decoder, waits=not head.is_grpc) if body.size else body
+    return WatchedBody(body, secrets, decoder, allowance, waits=not head.is_grpc) if body.size else body
 
 
 def _decoder(head: Head) -> Decoder | None:

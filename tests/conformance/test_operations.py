@@ -164,6 +164,15 @@ def test_a_long_upload_is_cut_before_the_secret(guard, lab, ending):
     assert done.wait(15) and b"correct" not in received
 
 
+def test_a_decoders_window_counts_as_a_held_body(guard, lab):
+    def post(size):
+        body = brotli.compress(bytes(size), quality=4, lgwin=24)
+        return guard.fetch("https://seen.test/", "POST", {"Content-Encoding": "br"}, body)
+
+    assert post(16 << 20).outcome == (503, "too_many_connections") and not lab.origin.requests
+    assert post(8 << 20).body == post(8 << 20).body == HELLO
+
+
 def test_a_credential_counts_except_at_its_own_host(guard):
     assert guard.fetch(f"https://seen.test/?{KEY}").outcome == LEAK
     assert guard.fetch(f"https://keyed.test/?{KEY}").body == HELLO
@@ -229,3 +238,15 @@ def test_a_command_that_fails_refuses_its_own_host_only(guard, lab):
     assert reply.status == 503 and not lab.origin.requests
     assert "exited with 3" in guard.output
     assert "half-a-secret" not in guard.log_file.read_text()
+
+
+def test_a_credential_that_a_reload_takes_away_during_its_command_is_not_sent(start_guard, lab, tmp_path):
+    script = f"cd {tmp_path}; touch began; timeout 25 sh -c 'until [ -e go ]; do sleep .1; done'; echo {KEY}"
+    guard = start_guard(f'allow: [{{host: a.test, credential: {{from_command: [sh, -c, "{script}"]}}}}]')
+    sock = guard.tls("a.test:443")
+    sock.sendall(wire.head("GET", "/", "a.test", {}))
+    wire.wait_for((tmp_path / "began").exists)
+    guard.set_policy("allow: [{host: a.test, inspect: true}]")
+    (tmp_path / "go").touch()
+    assert wire.read_reply(sock).status == 503 and not lab.origin.requests
+    assert guard.fetch("https://a.test/").body == HELLO

@@ -270,6 +270,7 @@ SCHEMA = {"properties": {"tools": {"type": "array"}, "url": {"default": URL}, "U
         ({"input_file_id": "file-1", "endpoint": "/v1/responses"}, UNREADABLE),
         ({"batch": {"inputConfig": {"fileName": "files/1"}}}, UNREADABLE),
         (b"[" * 100_000, UNREADABLE),
+        ({"urls": [URL] * 20_001}, UNREADABLE),
     ],
     ids=lambda value: str(value)[:50],
 )
@@ -287,6 +288,10 @@ def test_model_requests(body, expected):
         ("POST", "/v1/messages/../sessions", UNREADABLE),
         ("GET", "/v1beta/models/x:generateContent?$httpMethod=POST", UNREADABLE),
         ("POST", "/v1beta/models/x:generateContent?tools.googleSearch=", UNREADABLE),
+        ("POST", "/v1beta/interactions?webhook_config.uris=x", UNREADABLE),
+        ("POST", "/v1beta/interactions?agent=deep-research", UNREADABLE),
+        ("POST", "/v1beta/models/x:streamGenerateContent?alt=sse&key=k", []),
+        ("GET", "/v1/chat/completions?model=x", []),
     ],
 )
 def test_model_endpoints(method, target, expected):
@@ -303,3 +308,30 @@ def test_uploads(target, purpose, expected):
         outcome(start(ModelApiReader, target, content_type="multipart/form-data; boundary=b"), body)
         == expected
     )
+
+
+@pytest.mark.parametrize(
+    ("rest", "expected"),
+    [
+        ('name="image[]"; filename="a b.html"\r\nContent-Type: text/html\r\n\r\n<input name="url">', []),
+        ("name=file; filename=a.txt; filename*=utf-8''a.txt\r\n\r\ntext", []),
+        ("name=image_url\r\n\r\nx", UNREADABLE),
+        ('name="images[0][image_url]"\r\n\r\nx', UNREADABLE),
+        ("name*=utf-8''image_%75rl\r\n\r\nx", UNREADABLE),
+        ('name="a"; name="image_url"\r\n\r\nx', UNREADABLE),
+        ('name="a"\r\n ; name="image_url"\r\n\r\nx', UNREADABLE),
+        ('name="purpose"\r\nContent-Type: text/plain\r\n\r\nbatch', UNREADABLE),
+    ],
+)
+def test_a_forms_fields_are_known_however_they_are_written(rest, expected):
+    reader = start(ModelApiReader, "/v1/images/edits", content_type="multipart/form-data; boundary=b")
+    assert outcome(reader, f"--b\r\nContent-Disposition: form-data; {rest}\r\n--b--\r\n".encode()) == expected
+
+
+def test_the_names_that_outlive_a_body_are_bounded():
+    assert outcome(start(McpReader, "/mcp", most=4 << 20), call("x" * (3 << 20)), 1 << 20) == UNREADABLE
+
+
+def test_a_long_graphql_query_is_not_quick_even_in_a_url():
+    assert start(GraphqlReader, "/graphql?query={a}", "GET").is_quick()
+    assert not start(GraphqlReader, f"/graphql?query={{{'a,' * 4000}}}", "GET").is_quick()

@@ -69,3 +69,23 @@ def test_the_basic_form_is_masked_and_an_event_is_not_held():
     assert b64encode(b"me:" + SECRET)[4:12] not in masker.mask(b"Basic " + b64encode(b"me:" + SECRET))
     event = b"data: " + SECRET[:6] + b"\n\n"
     assert masker.feed(event) == event
+
+
+@pytest.mark.parametrize("secret", [SECRET, b"sk-the-real-key-0123"])
+def test_where_a_response_is_cut_does_not_confirm_a_guess(secret):
+    for known in range(len(secret) - 1):
+        guesses = (secret[: known + 1], secret[:known] + b"X")
+        assert len({len(Masker([secret]).feed(b"line\n" + guess)) for guess in guesses}) == 1
+
+
+@pytest.mark.parametrize("step", [1, 7, 300])
+def test_a_token_is_masked_inside_a_long_word_and_a_whole_document_is_not_held(step):
+    token = b"sk-the-real-key-0123"
+    text, masker = b'{"a": "%b%b%b"}' % (b"x" * 585, token, b"x" * 600), Masker([token])
+    assert b"".join(map(masker.feed, cut(text, step))) == text.replace(token, b"*" * len(token))
+
+
+@pytest.mark.parametrize("gap", [0, 100, 250, 5000])
+def test_a_secret_is_found_among_other_escapes(gap):
+    for escaped in (b"%61nother-secret-value", b"another-secret-valu%65"):
+        assert SECRETS.find((b"%20" + b"x" * gap) * 3 + escaped + b"x" * gap + b"%20") == "OTHER"

@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from egressguard.policy.operations import Action, Operation
 from egressguard.policy.text import quoted
 from egressguard.protocols.attempt import Reply
-from egressguard.protocols.operations.reader import Fields, Head, Reader, Unreadable
+from egressguard.protocols.operations.reader import MOST_OPERATIONS, Fields, Head, Reader, Unreadable
 
 _OPENINGS = {"service=git-upload-pack": Action.FETCH, "service=git-receive-pack": Action.PUSH}
 _PUSH_RESULT = "application/x-git-receive-pack-result"
 _FLUSH = b"0000"
 _LONGEST_PACKET = 65520
-_MOST_COMMANDS = 20_000
 _LENGTH = re.compile(rb"[0-9a-f]{4}")
 _SHALLOW = re.compile(rb"shallow (?:[0-9a-f]{40}|[0-9a-f]{64})")
 _COMMAND = re.compile(
@@ -96,8 +95,8 @@ class GitReader(Reader):
         ref = command[3].decode(errors="replace")
         if not ref.startswith("refs/") or _BAD_REF.search(ref):
             raise Unreadable(f"{quoted(ref)} is not a valid ref")
-        if len(self._commands) == _MOST_COMMANDS:
-            raise Unreadable(f"the push has more than {_MOST_COMMANDS:,} refs")
+        if len(self._commands) == MOST_OPERATIONS:
+            raise Unreadable(f"the push has more than {MOST_OPERATIONS:,} refs")
         deletes = not (command[1] or command[2]).strip(b"0")
         self._commands.append(Operation(Action.DELETE if deletes else Action.PUSH, ref))
         self._capabilities = self._capabilities or (command[4] or b"").split()

@@ -26,6 +26,8 @@ _STORED = "a stored query cannot be judged: send the query's text, without a has
 
 
 class GraphqlReader(Reader):
+    _QUICK_SIZE = 512
+
     def operations(self) -> Iterator[Operation]:
         queries = [_query(request) for request in self._requests()]
         if sum(map(len, queries)) > _MOST_TEXT:

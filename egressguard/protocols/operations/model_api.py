@@ -44,9 +44,17 @@ _HOSTED_SERVICE = re.compile(
 _UPLOAD_PATH = re.compile(
     r"(?:/[a-z0-9]+)*/v1/(?:files|audio/transcriptions|audio/translations|images/edits)"
 )
-_UPLOAD_FIELD = re.compile(rb'name="?(?:[^"\r\n]{0,60}ur[il]\]?"|purpose"?\r\n\r\nbatch)', re.IGNORECASE)
+_MOST_FORM_FIELDS = 1000
+# In lower case. A name that is encoded, folded or given twice does not match.
+_FORM_FIELD = re.compile(
+    rb'\ncontent-disposition: ?form-data; ?name=("?)([a-z0-9_.\[\]-]{1,100})\1'
+    rb'(?:; ?filename\*?=(?:"[^"\r\n]{0,1000}(?<!\\)"|[^";\r\n]{1,1000})){0,2}\r\n'
+    rb"(?:content-(?:type|length|transfer-encoding):[^\r\n]{0,200}\r\n){0,3}\r\n(?=(batch)?)"
+)
 _OWN_FILE = re.compile(r"(?:https://generativelanguage\.googleapis\.com/v1[a-z]*/)?files/[a-z0-9-]+")
-_PARAMETER = re.compile(r"tool|content|message|input|request|batch|method|httpmethod|^ct$|^req$|mcp|search")
+_PARAMETER = re.compile(r"tool|content|message|input|request|batch|method|^ct$|^req$|mcp|search")
+# A listing may be filtered by these.
+_PARAMETER_OF_WRITE = re.compile(r"ur[il]|webhook|agent|assistant|environment|prompt|model|datasource")
 
 # The keys that hold tools, or one tool.
 _TOOL_KEYS = ("tools", "definition", "add")
@@ -86,13 +94,14 @@ _DATA_OF_ITEM = {
 class ModelApiReader(Reader):
     def operations(self) -> Iterator[Operation]:
         head = self.head
+        writes = head.method not in ("GET", "HEAD")
         for key, _ in head.parameters():
             # Google's APIs take a request's fields, and its method, from the query too.
-            if _PARAMETER.search(folded(key)):
+            if _PARAMETER.search(folded(key)) or (writes and _PARAMETER_OF_WRITE.search(folded(key))):
                 raise Unreadable(f"the URL's query has {quoted(key)}, which belongs in the body")
         if (paths := readings(head.path)) is None:
             raise Unreadable("the path can be read in more than one way")
-        if head.method not in ("GET", "HEAD"):
+        if writes:
             services = (_HOSTED_SERVICE.search(path.lower()) for path in sorted(paths))
             yield from (Operation(Action.HOSTED_TOOL, service[1]) for service in services if service)
         if not self.body:
@@ -100,8 +109,7 @@ class ModelApiReader(Reader):
         if _UPLOAD_PATH.fullmatch(head.path) and head.header("content-type").startswith(
             "multipart/form-data;"
         ):
-            if not self.body.startswith(b"--") or _UPLOAD_FIELD.search(self.body):
-                raise Unreadable("an upload may not be a batch of requests, or name a URL")
+            _check_form(self.body.lower())
             return
         document = read_json_body(head, self.body)
         if not isinstance(document, dict):
@@ -112,6 +120,18 @@ class ModelApiReader(Reader):
         """One shape with the fields that each of the three vendors' SDKs looks for."""
         error = {"type": "permission_error", "code": 403, "status": "PERMISSION_DENIED", "message": message}
         return json_reply(fields | {"type": "error", "error": error})
+
+
+def _check_form(body: bytearray) -> None:
+    """Each line that could start a field counts, wherever a server takes the boundaries to be."""
+    start, position = b"\ncontent-disposition", 0
+    if not body.startswith(b"--") or body.count(start) > _MOST_FORM_FIELDS:
+        raise Unreadable(f"an upload must be a form of at most {_MOST_FORM_FIELDS:,} fields")
+    while (position := body.find(start, position + 1)) > 0:
+        if not (field := _FORM_FIELD.match(body, position)):
+            raise Unreadable("a field of the upload has no plain name")
+        if re.search(rb"ur[il]s?(?![a-z])", field[2]) or (field[2] == b"purpose" and field[3]):
+            raise Unreadable("an upload may not be a batch of requests, or name a URL")
 
 
 def _members(value: dict[str, Any]) -> Members:

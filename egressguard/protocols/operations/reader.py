@@ -8,6 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from urllib.parse import parse_qsl
 
 from egressguard.policy.operations import Action, Operation
@@ -17,6 +18,9 @@ from egressguard.protocols.messages import folded
 
 type Fields = dict[str, object]
 
+# The operations are judged on the event loop, and kept for as long as the response lasts.
+MOST_OPERATIONS = 20_000
+_MOST_NAME_TEXT = 2 * 1024 * 1024
 _MEDIA_TYPE = re.compile(r'([a-z0-9.+-]+/[a-z0-9.+-]+) *(?:; *charset=(?:utf-?8|"utf-?8") *)?;?')
 
 
@@ -68,6 +72,9 @@ class Head:
 class Reader(ABC):
     """Reads one request. Call `feed` with each chunk until it says enough or the body ends, then `finish`."""
 
+    # How long a request `finish` reads in a few milliseconds at worst.
+    _QUICK_SIZE = 16 * 1024
+
     def __init__(self, head: Head, most: int) -> None:
         self.head = head
         # Decoded. Reading stops once it has more than `most` bytes.
@@ -92,13 +99,19 @@ class Reader(ABC):
             self._failure = str(error)
         return self._failure is not None
 
+    def is_quick(self) -> bool:
+        return len(self.head.target) + len(self.body) <= self._QUICK_SIZE
+
     def finish(self) -> tuple[Operation, ...]:
         try:
             if self._failure:
                 raise Unreadable(self._failure)
             if self._decoder and not self._decoder.finished and not self.enough():
                 raise Unreadable("the compressed body is cut short")
-            return tuple(dict.fromkeys(self.operations()))
+            found = list(islice(self.operations(), MOST_OPERATIONS + 1))
+            if len(found) > MOST_OPERATIONS or sum(len(each.name) for each in found) > _MOST_NAME_TEXT:
+                raise Unreadable("the request has too many operations, or their names are too long")
+            return tuple(dict.fromkeys(found))
         except Unreadable as error:
             return (Operation(Action.UNREADABLE, str(error)),)
         except RecursionError:
