@@ -62,7 +62,8 @@ def test_a_request_gets_the_usual_hooks_with_its_record_and_no_secret(guard, lab
     assert guard.fetch(url, "POST", {"Proxy-Authorization": "Bearer a-token"}, b"12345").body == HELLO
     entries = hooks(guard, "response", path="/pub/a")
     assert names(entries) == ["requestheaders", "request", "responseheaders", "response"]
-    assert entries[0]["record"] == guard.records(path="/pub/a")[-1]
+    logged = guard.records(path="/pub/a")[-1]
+    assert entries[0]["record"] == {name: logged[name] for name in logged.keys() - {"writer", "seq", "prev"}}
     # The other addon has rewritten the client's address, to no effect.
     assert entries[0]["record"]["peer"].startswith("127.0.0.1:")
     assert entries[-1]["sizes"] == [5, len(HELLO)]
