@@ -230,7 +230,7 @@ class Settings:
         _value(
             "DIR",
             read_state,
-            "Where the CA is kept. Only DIR/public may be shown to a sandbox.",
+            "Where the CA and the log's signing key are kept. Only DIR/public may be shown to a sandbox.",
             "",
         ),
     ]
