@@ -60,6 +60,8 @@ class Request:
     opens_git_push: bool = False
     # What its body would do. None until a reader has found out, and no rule for operations lets that pass.
     operations: tuple[Operation, ...] | None = None
+    # The key of the rule that it was read for. A reload can put another protocol at its path.
+    read_as: str | None = None
 
 
 def opens_git_push(method: str, target: str) -> bool:
@@ -177,7 +179,7 @@ def _unpermitted(checks: list[OperationRule], request: Request) -> str | None:
         return "an upgrade, whose messages would not be judged"
     if request.header_names & METHOD_OVERRIDES:
         return "a header names another method"
-    if request.operations is None:
+    if request.operations is None or request.read_as not in (None, checks[0].key):
         return "the request began before this rule"
     refused = (each for each in request.operations if not any(check.permits(each) for check in checks))
     return ", ".join(map(str, islice(refused, _MOST_NAMED))) or None

@@ -96,6 +96,7 @@ class Inspection:
         if foreseen.read_for:
             # As the origin will get it: `Connection: content-type` takes that header away.
             outgoing = forwarding.request_head(head, body.size, foreseen.carriers[0])
+            request.read_as = foreseen.read_for.key
             request.operations = await self._read(attempt, who, foreseen.read_for, outgoing, held)
         while hold_all and await held.hold():
             pass

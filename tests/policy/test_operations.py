@@ -80,6 +80,12 @@ def test_decisions(question, passes):
     assert judged(load(POLICY), question).reason == (None if passes else "operation_not_allowed")
 
 
+@pytest.mark.parametrize("key", ["graphql", "model_api"])
+def test_a_request_that_was_read_as_another_protocol_does_not_pass(key):
+    request = Request("api.test", 443, "POST", "/graphql", True, operations=(), read_as=key)
+    assert judge_name(load(POLICY).top, request, 0).passes == (key == "graphql")
+
+
 def test_a_repository_gets_its_own_entrys_credential():
     assert judged(load(POLICY), "git.test/docs/site fetch").rule.credential.variable == "TWO"
     assert judged(load(POLICY), "git.test/other").rule.credential is None
