@@ -104,6 +104,11 @@ def _check_beside(rules: list[Rule], restricted: list[Rule], findings: Findings)
 def _check_within(rule: Rule, limits: Sequence[Rule], findings: Findings) -> None:
     work = 1 + (len(rule.ports) + len(rule.addresses or ())) // 4
     work += sum(path.text.count("/") for path in rule.paths or ()) // 2
+    if rule.protocols:
+        # What a rule for a protocol covers is its alone to allow, whatever the entries beside it do.
+        findings.count_comparisons(len(limits), rule.place)
+        subjects = set(map(_subject, rule.protocols))
+        limits = [each for each in limits if subjects.intersection(map(_subject, each.protocols))] or limits
     for limit in limits:
         findings.count_comparisons(work, rule.place)
         if grants_no_more(rule, limit):

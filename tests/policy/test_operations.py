@@ -119,6 +119,13 @@ def test_an_entry_with_only_a_limit_does_not_carry_a_tunnel_past_a_rule():
     assert judged(policy, "POST a.test/other").passes
 
 
+def test_a_client_cannot_widen_a_rule_by_way_of_the_entry_beside_it():
+    shared = "host: a.test, credential: {from_env: A}"
+    own = f"{{token_sha256: {'a' * 64}, allow: [{{{shared}, git: {{push: 'refs/**'}}}}]}}"
+    with pytest.raises(PolicyError, match="would loosen"):
+        load(f"allow: [{{{shared}}}, {{{shared}, git: {{}}}}]\nclients: {{c: {own}}}")
+
+
 def test_report_mode_reports_unless_there_is_a_credential():
     policy = load(f"mode: report{POLICY}")
     assert judged(policy, "api.test/graphql mutation createGist").decision == "would_deny"
