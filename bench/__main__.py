@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from bench import capture, large_policy, memory, operations, overlay, promises, proxies, rates, report
+from bench import capture, fleet, large_policy, memory, operations, overlay, promises, proxies, rates, report
 from bench.proxies import Proxy
 from bench.results import Row
 from bench.stage import CannotRun, Stage, need, open_stage
@@ -26,6 +26,7 @@ _PROMISES = {
     "many-clients": large_policy.large_policy,
     "run": promises.jail_start,
     "overlay": overlay.overlay,
+    "token": fleet.token_cost,
     "capture": capture.captured_download,
     "model-request": operations.model_request,
     "watched-upload": operations.watched_upload,
