@@ -69,6 +69,9 @@ services:
 
   guard:
     <<: *egressguard
+    environment:
+      # So that a restart gives no upload or rate budget back.
+      EGRESSGUARD_STORE: /var/lib/egressguard/budgets.db
     ports:
       - 127.0.0.1:9750:9750
     volumes:

@@ -176,6 +176,17 @@ def test_the_agent_carries_on_after_the_guard_restarts(stack, signal):
     assert ca and stack.inside("agent", "cat", "/run/egressguard/trust/ca.pem").stdout == ca
 
 
+def test_a_spent_budget_outlives_the_guard_s_container(stack):
+    def status():
+        return stack.curl("--output", "/dev/null", "--write-out", "%{http_connect}", ALLOWED).stdout
+
+    stack.set_policy("allow: [{host: allowed.lab.test, rate_limit: 2/hour}]")
+    assert [status() for _ in range(3)] == ["200", "200", "429"]
+    stack.compose("up", "-d", "--force-recreate", "--no-deps", "guard")
+    wire.wait_for(lambda: status() not in ("000", "503"), 90, "the guard to be back")
+    assert status() == "429"
+
+
 def test_the_monitoring_profile_scrapes_the_guard_and_raises_an_alert(stack, outside):
     # Started as the official image is.
     image = stack.engine.derive(
