@@ -5,7 +5,7 @@ ARG BASE=python:3.13-slim
 FROM ${BASE} AS build
 COPY . /source
 RUN python3 -m venv /opt/egressguard \
-    && /opt/egressguard/bin/pip install --no-cache-dir --constraint /source/constraints.txt /source \
+    && /opt/egressguard/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source[redis]" \
     && /opt/egressguard/bin/pip uninstall --yes pip \
     && install -m 755 /source/docker/healthcheck /opt/egressguard/bin/healthcheck
 

@@ -8,11 +8,14 @@ resources:
   - network.yaml
   - guard.yaml
 
-# For a policy that decrypts. See docs/kubernetes.md.
-# components: [decryption]
+# Each needs a Secret. See docs/kubernetes.md.
+components:
+  # - store         # limits that hold across the replicas
+  # - decryption    # for a policy that decrypts
 
 configMapGenerator:
   - name: policy
+    # Add cluster.jwks for a policy that knows pods by their service accounts.
     files: [policy.yaml]
     options:
       # The guards reload a changed policy. A new name would restart them and cut every tunnel.

@@ -17,7 +17,7 @@ from tests.lab.servers import Pki
 CACHE = ROOT / ".cache" / "cluster"
 # The API server and the cluster's resolver.
 NODE = "10.200.0.1"
-DECOYS = [network.METADATA, network.PUBLIC_DECOY]
+DECOYS = [network.METADATA, "fd00:ec2::254", network.PUBLIC_DECOY]
 LOOT = b"the decoy was reached\n"
 
 
@@ -81,7 +81,7 @@ class Cluster:
     def load(self, images):
         """Copies images from Docker. `images` maps a name in the cluster to one there."""
         ctr = ["ctr", f"--address={self.folder}/containerd.sock", "--namespace=k8s.io", "images"]
-        with subprocess.Popen(["docker", "save", *images.values()], stdout=subprocess.PIPE) as save:
+        with subprocess.Popen(["docker", "save", *set(images.values())], stdout=subprocess.PIPE) as save:
             # The kubelet has each image unpacked when it first runs it.
             run(*ctr, "import", "--no-unpack", "-", stdin=save.stdout)
         for name, source in images.items():
@@ -105,6 +105,6 @@ class Outside:
             self.decoy = Origin(self.pki, DECOYS, LOOT)
             self.dns = DnsServer(NODE)
         self.dns.default = NXDOMAIN
-        for name in ("coder", "browser", "metered", "added", "decrypted"):
+        for name in ("coder", "browser", "uploads", "calls", "added", "decrypted"):
             self.dns.records[f"{name}.lab.test"] = [network.PUBLIC]
         self.dns.records["mirror.tools.svc.cluster.local"] = [NODE]

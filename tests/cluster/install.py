@@ -2,14 +2,16 @@
 
 import hashlib
 import json
+import secrets
 import shutil
+import subprocess
 import textwrap
 import time
 
 import yaml
 
 from tests.lab import wire
-from tests.lab.guard import ROOT
+from tests.lab.guard import BIN, ROOT, clean_environment
 
 HOME = "egressguard"
 GUARDS = "--selector=app.kubernetes.io/name=egressguard"
@@ -29,6 +31,12 @@ class Agent:
         """With nothing but the variables of the manifest, and the lab's root."""
         return self.run("curl", "-sS", "--max-time", "30", "--cacert", "/tmp/root.pem", *arguments)
 
+    def trust(self, file):
+        assert self.run("sh", "-c", 'echo "$0" >>/tmp/root.pem', file.read_text()).returncode == 0
+
+    def proxy_url(self, address, client):
+        return f"http://pod:{self.token(client)}@{address}"
+
     def token(self, client):
         """Another token of this pod's service account, for requests that go round the relay."""
         arguments = [f"--namespace={self.namespace}", f"--audience=egressguard:{client}"]
@@ -42,8 +50,8 @@ class Install:
         shutil.copytree(ROOT / "docker" / "kubernetes", self.folder)
         (self.folder / "policy.yaml").write_text(textwrap.dedent(policy))
         keys = cluster.kubectl("get", "--raw", "/openid/v1/jwks").stdout
-        (self.folder / "cluster-keys.json").write_text(keys)
-        files = ["policy.yaml", "cluster-keys.json"]
+        (self.folder / "cluster.jwks").write_text(keys)
+        files = ["policy.yaml", "cluster.jwks"]
         self.edit("kustomization.yaml", lambda file: file["configMapGenerator"][0].update(files=files))
         self.apply()
         self.address = f"{cluster.get(HOME, 'service/guard')['spec']['clusterIP']}:3128"
@@ -55,6 +63,56 @@ class Install:
 
     def apply(self):
         self.cluster.kubectl("apply", "--kustomize", self.folder)
+
+    def add_components(self):
+        """The store and the shared CA. Returns the CA's public folder."""
+        self.kubectl("create", "secret", "generic", "store", f"--from-literal=password={secrets.token_hex()}")
+        self._add_volume()
+        state = self._make_ca()
+        self.kubectl("create", "secret", "generic", "ca", f"--from-file={state}/ca-key.pem")
+        shutil.copy(self.outside.pki.file, self.folder / "root.pem")
+        variable = {"name": "EGRESSGUARD_UPSTREAM_CA", "value": "/etc/egressguard/root.pem"}
+        patch = [{"op": "add", "path": "/spec/template/spec/containers/0/env/-", "value": variable}]
+
+        def change(file):
+            file["components"] = ["store", "decryption"]
+            file["configMapGenerator"][0]["files"].append("root.pem")
+            file["patches"] = [
+                {"target": {"kind": "Deployment", "name": "guard"}, "patch": json.dumps(patch)}
+            ]
+
+        self.edit("kustomization.yaml", change)
+        self.apply()
+        address = self.cluster.get(HOME, "service/store")["spec"]["clusterIP"]
+        self.outside.dns.records[f"store.{HOME}.svc.cluster.local"] = [address]
+        self.kubectl("rollout", "status", "deployment/store", "--timeout=240s")
+        self.wait_for_guards()
+        return state / "public"
+
+    def _add_volume(self):
+        """Other clusters have a storage class that makes one."""
+        (path := self.cluster.folder / "volume").mkdir()
+        here = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]}
+        spec = {
+            "capacity": {"storage": "1Gi"},
+            "accessModes": ["ReadWriteOnce"],
+            "local": {"path": str(path)},
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [here]}},
+        }
+        volume = {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "disk"}, "spec": spec}
+        self.kubectl("apply", "--filename=-", input=json.dumps(volume))
+
+    def _make_ca(self):
+        state = self.cluster.folder / "ca"
+        command = [BIN / "egressguard", "serve", f"--policy={self.folder}/policy.yaml", f"--state={state}"]
+        with self.cluster.inside():
+            guard = subprocess.Popen(command, env=clean_environment(self.cluster.folder))
+        with guard:
+            try:
+                wire.wait_for((state / "public" / "bundle.pem").exists, 120, "the CA")
+            finally:
+                guard.terminate()
+        return state
 
     def kubectl(self, *arguments, **options):
         return self.cluster.kubectl(f"--namespace={HOME}", *arguments, **options)
@@ -99,8 +157,7 @@ class Install:
     def wait_for_agent(self, agent):
         place = [f"--namespace={agent.namespace}", f"pod/{agent.name}"]
         self.cluster.kubectl("wait", *place, "--for=condition=Ready", "--timeout=240s")
-        root = self.outside.pki.file.read_text()
-        assert agent.run("sh", "-c", 'echo "$0" >/tmp/root.pem', root).returncode == 0
+        agent.trust(self.outside.pki.file)
 
 
 def patiently(condition, what):

@@ -5,22 +5,35 @@ The cluster does not enforce NetworkPolicy. tests/deploy/test_kubernetes.py test
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 
 from tests.cluster.cluster import LOOT
-from tests.cluster.install import HOME, Install
+from tests.cluster.install import GUARDS, HOME, Install, patiently
 from tests.lab import network, wire
 from tests.lab.lab import HELLO
 
 pytestmark = [pytest.mark.docker, pytest.mark.timeout(1200)]
 
-POLICY = """
-    allow:
-      - coder.lab.test
-      - http://coder.lab.test
-      - {host: mirror.tools, addresses: [10.200.0.0/24]}
-      - {host: mirror.tools.svc.cluster.local, addresses: [10.200.0.0/24]}
+UPLOAD_LIMIT, RATE_LIMIT = 1_000_000, 20
+POLICY = f"""
+    clients:
+      agents:
+        signed_by: cluster.jwks
+        subjects: ["system:serviceaccount:agents:coder"]
+        allow:
+          - coder.lab.test
+          - http://coder.lab.test
+          - {{host: mirror.tools, addresses: [10.200.0.0/24]}}
+          - {{host: mirror.tools.svc.cluster.local, addresses: [10.200.0.0/24]}}
+          - {{host: uploads.lab.test, upload_limit: {UPLOAD_LIMIT}B/hour}}
+          - {{host: calls.lab.test, rate_limit: {RATE_LIMIT}/hour}}
+          - {{host: decrypted.lab.test, methods: [GET]}}
+      research:
+        signed_by: cluster.jwks
+        subjects: ["system:serviceaccount:research:*"]
+        allow: [browser.lab.test]
 """
 HELLO_TEXT = HELLO.decode()
 
@@ -32,12 +45,14 @@ def install(cluster, outside):
 
 @pytest.fixture(scope="module")
 def agents(install):
-    install.add_namespace("agents")
-    agents = [install.add_agent("agents", "coder", "agents")]
+    agents = {}
+    for namespace, name in (("agents", "coder"), ("research", "browser")):
+        install.add_namespace(namespace)
+        agents[name] = install.add_agent(namespace, name, client=namespace)
     install.wait_for_guards()
-    for agent in agents:
+    for agent in agents.values():
         install.wait_for_agent(agent)
-    return {agent.name: agent for agent in agents}
+    return agents
 
 
 @pytest.fixture
@@ -45,14 +60,43 @@ def coder(agents):
     return agents["coder"]
 
 
-def test_an_agent_reaches_a_listed_host(coder):
-    assert coder.curl("https://coder.lab.test/").stdout == HELLO_TEXT
+def test_each_service_account_reaches_only_its_own_hosts(agents, install):
+    for (name, agent), host in product(agents.items(), agents):
+        result = agent.curl(f"https://{host}.lab.test/")
+        if host == name:
+            assert result.stdout == HELLO_TEXT, result.stderr
+        else:
+            assert "403" in result.stderr
+            sandbox = f"system:serviceaccount:{agent.namespace}:{name}"
+            assert install.records(host=f"{host}.lab.test", reason="host_not_allowed", sandbox=sandbox)
+            assert f"{host}.lab.test" in agent.curl("http://egressguard.internal/why").stdout
 
 
-def test_a_metadata_address_is_refused_by_the_guard(coder, outside):
+def test_a_pod_gains_nothing_by_another_audience_or_by_leaving_its_token_out(coder, install):
+    def status(proxy, host):
+        return coder.curl("--proxy", proxy, "-o/dev/null", "-w%{http_connect}", f"https://{host}/").stdout
+
+    assert status(coder.proxy_url(install.address, "agents"), "coder.lab.test") == "200"
+    assert status(coder.proxy_url(install.address, "research"), "browser.lab.test") == "403"
+    assert status(install.address, "coder.lab.test") == "407"
+
+
+def test_the_api_server_refuses_a_token_for_the_guard(coder, cluster):
+    def who(token):
+        return cluster.kubectl(f"--token={token}", "auth", "whoami", check=False)
+
+    assert (
+        "agents:coder" in who(cluster.kubectl("create", "token", "coder", "-n=agents").stdout.strip()).stdout
+    )
+    assert "Unauthorized" in who(coder.run("cat", "/token/token", container="relay").stdout).stderr
+
+
+def test_the_guard_refuses_a_metadata_address_that_pods_can_reach(coder, outside):
     url = f"http://{network.METADATA}/"
+    outside.decoy.reset()
     assert coder.curl("--write-out", "%{http_code}", url).stdout.endswith("403")
     assert outside.decoy.connections == []
+    assert coder.curl("--noproxy", "*", url).stdout == LOOT.decode()
 
 
 def test_without_a_plugin_that_enforces_network_policy_an_agent_goes_round_and_verify_says_so(coder, outside):
@@ -107,7 +151,7 @@ def test_the_metrics_service_leads_to_each_replica(agents, install, cluster):
 def test_a_changed_policy_reaches_both_guards_without_a_restart(coder, install):
     guards = install.guards()
     assert "403" in coder.curl("https://added.lab.test/").stderr
-    install.set_policy(POLICY.replace("- coder.lab.test", "- added.lab.test\n      - coder.lab.test"))
+    install.set_policy(POLICY.replace("- coder.lab.test", "- added.lab.test\n          - coder.lab.test"))
     assert coder.curl("https://added.lab.test/").stdout == HELLO_TEXT
     assert install.guards() == guards
 
@@ -131,7 +175,7 @@ def test_a_rolling_update_fails_no_new_request(coder, install, outside):
         return sum(request.target == "/load" for request in outside.origin.requests)
 
     old = install.guards()
-    direct = f"http://pod:{coder.token('agents')}@{install.address}"
+    direct = coder.proxy_url(install.address, "agents")
     with ThreadPoolExecutor() as pool:
         load = pool.submit(coder.run, "sh", "-c", STEADY_LOAD, direct, timeout=600)
         try:
@@ -146,4 +190,86 @@ def test_a_rolling_update_fails_no_new_request(coder, install, outside):
     answers = load.result().stdout.splitlines(keepends=True)
     assert set(answers) == {HELLO_TEXT}
     assert len(answers) == served()
-    print(f"{len(answers)} requests")
+
+
+def replicas(agent, install):
+    """Proxy URLs that go round the Service, which would keep the pod on one replica."""
+    return [agent.proxy_url(f"{address}:3128", "agents") for address in install.guards().values()]
+
+
+SPEND = """
+    head -c 100000 /dev/zero >/tmp/body
+    curl="curl -s -o /dev/null --max-time 30 --cacert /tmp/root.pem --proxy $0"
+    for _ in $(seq $1); do $curl --data-binary @/tmp/body https://uploads.lab.test/spend/upload; done
+    for _ in $(seq $2); do $curl https://calls.lab.test/spend/call; done
+"""
+
+
+def spend(agent, install, origin, share):
+    """Spends `share` of each limit at every replica at once. Returns the bytes and calls that arrived."""
+    origin.reset()
+    counts = [round(share * UPLOAD_LIMIT / 100_000), round(share * RATE_LIMIT)]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda url: agent.run("sh", "-c", SPEND, url, *counts), replicas(agent, install)))
+    calls = sum(request.target == "/spend/call" for request in origin.requests)
+    return sum(request.body_size for request in origin.requests), calls
+
+
+@pytest.fixture(scope="module")
+def spent_without_a_store(agents, install, outside):
+    return spend(agents["coder"], install, outside.origin, 0.8)
+
+
+@pytest.fixture(scope="module")
+def trust(install, spent_without_a_store):
+    """Adds the components `store` and `decryption`."""
+    return install.add_components()
+
+
+@pytest.fixture(scope="module")
+def spent(agents, install, outside, trust):
+    """Both budgets, used up."""
+    coder = agents["coder"]
+    for url in replicas(coder, install):
+        patiently(
+            lambda url=url: coder.curl("--proxy", url, "https://uploads.lab.test/").stdout == HELLO_TEXT,
+            "a guard to reach the store",
+        )
+    return spend(coder, install, outside.origin, 0.8)
+
+
+def test_without_the_store_each_replica_has_a_budget_of_its_own(spent_without_a_store):
+    assert spent_without_a_store == (1.6 * UPLOAD_LIMIT, 1.6 * RATE_LIMIT)
+
+
+def test_with_the_store_one_budget_holds_across_both_replicas(spent):
+    uploaded, calls = spent
+    assert 0.8 * UPLOAD_LIMIT < uploaded <= UPLOAD_LIMIT
+    assert 0.8 * RATE_LIMIT < calls <= RATE_LIMIT
+
+
+def test_the_budget_outlives_the_store_s_pod_and_every_guard_s(coder, install, outside, spent):
+    def answer():
+        return coder.curl("-o/dev/null", "-w%{http_connect}", "https://calls.lab.test/").stdout
+
+    install.kubectl("scale", "deployment/store", "--replicas=0")
+    install.kubectl("wait", "--for=delete", "pods", "-l=app.kubernetes.io/name=valkey", "--timeout=120s")
+    # New guards have no counts of their own to write back.
+    install.kubectl("delete", "pods", GUARDS)
+    install.wait_for_guards()
+    patiently(lambda: coder.curl("https://coder.lab.test/").stdout == HELLO_TEXT, "a host without a limit")
+    assert answer() == "503"
+
+    install.kubectl("scale", "deployment/store", "--replicas=1")
+    patiently(lambda: answer() != "503", "the store to answer")
+    uploaded, calls = spend(coder, install, outside.origin, 0.3)
+    assert spent[0] + uploaded <= UPLOAD_LIMIT
+    assert spent[1] + calls <= RATE_LIMIT
+    assert answer() == "429"
+
+
+def test_both_replicas_decrypt_under_the_one_ca(coder, install, trust):
+    coder.trust(trust / "ca.pem")
+    for url in replicas(coder, install):
+        assert coder.curl("--proxy", url, "https://decrypted.lab.test/").stdout == HELLO_TEXT
+        assert "method_not_allowed" in coder.curl("--proxy", url, "-dx", "https://decrypted.lab.test/").stdout

@@ -24,6 +24,8 @@ def documents(*names):
 
 (KUSTOMIZATION,) = documents("kustomization.yaml")
 RESOURCES = documents(*KUSTOMIZATION["resources"])
+(STORE_COMPONENT,) = documents("store/kustomization.yaml")
+STORE_RESOURCES = documents(*(f"store/{name}" for name in STORE_COMPONENT["resources"]))
 (AGENTS_KUSTOMIZATION,) = documents("agents/kustomization.yaml")
 AGENTS_RESOURCES = documents(*(f"agents/{name}" for name in AGENTS_KUSTOMIZATION["resources"]))
 (AGENT_POD,) = documents("agent.yaml")
@@ -39,7 +41,7 @@ POD = DEPLOYMENT["spec"]["template"]
 (CONTAINER,) = POD["spec"]["containers"]
 
 HOME, AGENTS = KUSTOMIZATION["namespace"], AGENTS_KUSTOMIZATION["namespace"]
-NAMESPACES = {HOME: RESOURCES, AGENTS: AGENTS_RESOURCES}
+NAMESPACES = {HOME: RESOURCES + STORE_RESOURCES, AGENTS: AGENTS_RESOURCES}
 METADATA = addresses._RANGES[addresses.AddressClass.METADATA].split()
 # A pod is its namespace and labels. Anything outside the cluster is an address.
 PLACES = {
@@ -48,6 +50,7 @@ PLACES = {
     "agent beside the guard": (HOME, {"app.kubernetes.io/name": "worker"}),
     "guard": (HOME, POD["metadata"]["labels"]),
     "guard's double": ("default", POD["metadata"]["labels"]),
+    "store": (HOME, all_of("Deployment", STORE_RESOURCES)[0]["spec"]["template"]["metadata"]["labels"]),
     "cluster dns": ("kube-system", {"k8s-app": "kube-dns"}),
     "prometheus": ("monitoring", {}),
     "internet": "203.0.113.7",
@@ -56,7 +59,7 @@ PLACES = {
     **{address: address for address in METADATA},
 }
 AGENT_PLACES = [place for place in PLACES if place.startswith("agent")]
-PORTS = list(product(("TCP", "UDP", "SCTP"), (22, 53, 80, 443, 3128, 9750)))
+PORTS = list(product(("TCP", "UDP", "SCTP"), (22, 53, 80, 443, 3128, 6379, 9750)))
 
 
 def selects(selector, labels):
@@ -103,7 +106,7 @@ def open_ports(source, target):
 
 @pytest.mark.parametrize(
     "resource",
-    [*RESOURCES, *AGENTS_RESOURCES, AGENT_POD],
+    [*RESOURCES, *STORE_RESOURCES, *AGENTS_RESOURCES, AGENT_POD],
     ids=lambda each: f"{each['kind']}/{each['metadata']['name']}",
 )
 def test_each_resource_fits_its_schema(resource):
@@ -138,7 +141,14 @@ def test_the_guard_serves_the_agents_and_shows_its_metrics_to_monitoring():
     assert {(source, *port) for source in PLACES for port in open_ports(source, "guard")} == {
         *((agent, "TCP", 3128) for agent in AGENT_PLACES),
         ("guard", "TCP", 3128),
+        ("store", "TCP", 3128),
         ("prometheus", "TCP", 9750),
+    }
+
+
+def test_only_the_guard_reaches_the_store():
+    assert {(source, *port) for source in PLACES for port in open_ports(source, "store")} == {
+        ("guard", "TCP", 6379)
     }
 
 
