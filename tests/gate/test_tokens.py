@@ -12,6 +12,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
+from egressguard.authoring.lint.findings import lint
 from egressguard.config.keys import key_problems, public_keys
 from egressguard.config.loading import policy_from
 from egressguard.gate import tokens
@@ -19,6 +20,7 @@ from egressguard.gate.keyring import Keyring
 from egressguard.policy.identity import Source
 from egressguard.policy.problems import BadValue, PolicyError
 from egressguard.protocols.attempt import Refusal
+from egressguard.sandbox.jail.environment import credentials
 from tests.lab.fleet import Issuer
 
 POLICY = b"""
@@ -190,3 +192,11 @@ def test_each_new_key_changes_the_policys_hash():
         "clients: {evals: {signed_by: l}}"
     ]
     assert len({policy_from(text.encode(), "policy").sha256 for text in texts}) == len(texts)
+
+
+def test_the_jail_and_the_warnings_know_of_may_grant():
+    entries = "[{host: a.test, credential: {from_env: KEY}}, '*.com']"
+    text = f"clients: {{evals: {{signed_by: k, may_grant: {entries}}}}}".encode()
+    policy = policy_from(text, "policy")
+    assert [each.from_env for each in credentials(policy)] == ["KEY"]
+    assert any("public suffix" in each.message for each in lint(policy, text, "policy", 0))

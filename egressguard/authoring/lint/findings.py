@@ -25,4 +25,8 @@ def lint(policy: Policy, data: bytes, file: str, now: float) -> list[Problem]:
         found += sites.undone_restrictions(scope, denials)
         found += idle_entries(scope, denials, grants, origin, now)
         found += idle_denials(denials, scope.own_deny)
+    for client in policy.clients.values():
+        if client.signer and client.widest_scope:
+            denials = Denials(client.widest_scope, shared_denials)
+            found += (problem for rule in client.signer.may_grant for problem in reach(denials, rule))
     return sorted(dict.fromkeys(found), key=lambda each: (each.place.file, each.place.line or 0))

@@ -26,7 +26,7 @@ _SHORTEST_SOUGHT = 8
 
 def credentials(policy: Policy) -> set[Credential]:
     """Of every client, and of entries that are not in force too."""
-    return {rule.credential for scope in policy.scopes for rule in scope.own_allow if rule.credential}
+    return {rule.credential for rule in policy.written if rule.credential}
 
 
 def secret_files(policy: Policy, policy_folder: Path) -> list[Path]:
