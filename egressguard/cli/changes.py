@@ -133,7 +133,7 @@ def _discard(layer: Layer, words: tuple[str, ...]) -> None:
     if words:
         fail("--discard takes no paths. Apply what you want to keep, and then discard the rest.")
     layer.lock()
-    if not layer.facts.overlay and not layer.facts.swept:
+    if layer.facts.direct and not layer.facts.swept:
         fail(f"the run {layer.name} did not end cleanly, and may have left git hooks. First use --apply.")
     layer.remove()
     click.echo(f"Discarded what was left of the run {layer.name}.")
@@ -141,7 +141,7 @@ def _discard(layer: Layer, words: tuple[str, ...]) -> None:
 
 def _apply(layer: Layer, words: tuple[str, ...], as_json: bool) -> None:
     layer.lock()
-    notes = [] if layer.facts.overlay or layer.facts.swept else list(finish(layer))
+    notes = list(finish(layer))
     changes = waiting(layer)
     outcome = apply(layer, changes, _named(layer, changes, words))
     outcome.notes += notes

@@ -27,7 +27,7 @@ from egressguard.sandbox.jail.session import Session, check_streams, say
 from egressguard.sandbox.jail.terminal import terminal_streams
 from egressguard.sandbox.jail.view import View, holds_home, real
 from egressguard.sandbox.layer import LayerError
-from egressguard.sandbox.layer.finishing import afterword
+from egressguard.sandbox.layer.finishing import afterword, finish
 from egressguard.sandbox.layer.store import Layer, layers
 
 _NEVER = 10**12
@@ -127,6 +127,9 @@ def _resumed(state: Path, name: str, work: Path) -> Layer:
             f"Choose another --name, or see: egressguard changes {name}"
         )
     layer.lock()
+    # After a crash, this run would otherwise take the jail's repositories for the user's.
+    for message in finish(layer):
+        say(message)
     say(f"carrying on with the changes that {name} made before.")
     return layer
 

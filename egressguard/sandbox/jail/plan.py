@@ -92,7 +92,12 @@ class Plan:
 
         layer.facts.shared = [str(path) for path, writable in view.asked.items() if writable]
         layer.facts.closed = [str(path) for path, writable in view.asked.items() if not writable]
-        layer.facts.closed += (str(path) for path, cover in covers.paths.items() if cover.kind > Kind.PINNED)
+        # Not a hard link's cover: the jail can move that away with its folder, and use the name.
+        layer.facts.closed += (
+            str(path) for path, cover in covers.paths.items() if cover.kind > Kind.PINNED and cover.watched
+        )
+        layer.facts.direct = [name for name in layer.facts.shared if not view.in_overlay(Path(name))]
+        layer.facts.swept = not layer.facts.direct
         layer.facts.programs = [str(real(folder) / _COMMAND) for folder in self._ahead_on_path]
         layer.save()
 

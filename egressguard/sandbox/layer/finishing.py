@@ -49,10 +49,16 @@ class LiveSync(threading.Thread):
 
 
 def finish(layer: Layer) -> Iterator[str]:
-    """For a run without an overlay, once the jail has ended. Yields what to tell the user."""
+    """For the folders without an overlay, once the jail has ended. Yields what to tell the user."""
+    if layer.facts.swept:
+        return
+    earlier = set(layer.facts.repositories)
     yield from sweep(layer)
+    taken = layer.facts.repositories.keys() - earlier
     files.open_up(layer.folder / "copies")
     for repository in layer.repositories():
+        if layer.facts.overlay and not any(map(repository.real.is_relative_to, taken)):
+            continue
         for attempt in reversed(range(_ATTEMPTS)):
             try:
                 yield from layer.sync(repository)
@@ -78,8 +84,7 @@ def remove_if_done(layer: Layer) -> bool:
 
 
 def afterword(layer: Layer) -> Iterator[str]:
-    if not layer.facts.overlay:
-        yield from finish(layer)
+    yield from finish(layer)
     changes = waiting(layer)
     if not changes:
         layer.remove()

@@ -1,20 +1,21 @@
 """Which settings may leave the jail's copy of a git config. What is not named here may not."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from egressguard.sandbox.layer import files
-from egressguard.sandbox.layer.git_files import Git
+from egressguard.sandbox.layer.git_files import Git, Settings
+from egressguard.sandbox.layer.places import Places, leads_to
 
 _WORD = r"(?!-)[\w.-]*"
 _REF = r"(?!-)[^\s]+"
 _NETWORK_URL = r"(?:(?:https?|ssh|git)://(?:\w[\w.-]*@)?\w|\w[\w.-]*@\w[\w.-]*:(?!:))[\w.:/~+@%-]*"
 # Each key, and the values that it may have. None names a command or a file.
 _SETTINGS = {
-    r"branch\..+\.(?:remote|pushremote|rebase)|submodule\..+\.active": _WORD,
+    r"branch\..+\.rebase|submodule\..+\.active": _WORD,
     r"branch\..+\.merge|submodule\.active": _REF,
     r"remote\..+\.fetch": r"\+?refs/\S+:refs/remotes/\S+",
     r"core\.sparsecheckout(?:cone)?|index\.sparse|extensions\.worktreeconfig": _WORD,
@@ -26,8 +27,9 @@ _SETTINGS_OF_A_NEW_REPOSITORY = {
     r"extensions\.(?:objectformat|refstorage)|remote\..+\.(?:promisor|mirror|tagopt)": r"[\w-]*",
     r"remote\..+\.partialclonefilter|user\.(?:name|email)": r".*",
     r"remote\..+\.fetch": _REF,
-    r"remote\..+\.url": r"/[^\n]*",
 }
+_REMOTE_OF_A_BRANCH = re.compile(r"branch\..+\.(?:remote|pushremote)")
+_URL_OF_A_REMOTE = re.compile(r"remote\.(.+)\.url")
 
 
 class Setting(NamedTuple):
@@ -45,7 +47,9 @@ class Config:
     real: Path
     copy: Path
     base: Path
-    is_shared: Callable[[Path], bool]
+    places: Places
+    # The remotes that the jail has added to a repository of the user's.
+    added_remotes: list[str]
     # Whether the jail made the repository.
     new: bool = field(kw_only=True)
 
@@ -55,17 +59,39 @@ class Config:
         for key in old | new:
             before, values = old.get(key, []), new.get(key, [])
             if before != values:
-                yield Setting(key, before, values, self._is_harmless(key, values, was_set=bool(before)))
+                yield Setting(key, before, values, self._is_harmless(key, old, new))
 
-    def _is_harmless(self, key: str, values: list[str], *, was_set: bool) -> bool:
+    def _is_harmless(self, key: str, old: Settings, new: Settings) -> bool:
+        values, was_set = new.get(key, []), key in old
         if key == "core.worktree":
-            return self.new and all(self.is_shared(self.real / value) for value in values)
+            return self.new and all(
+                self.places.is_shared_folder(leads_to(self.real, each)) for each in values
+            )
+        if _REMOTE_OF_A_BRANCH.fullmatch(key):
+            return all(self._may_push_to(remote, old, new) for remote in values)
+        if self.new and _URL_OF_A_REMOTE.fullmatch(key) and all(map(self._is_local_repository, values)):
+            return True
         tables = [_SETTINGS, *[_ADDED_SETTINGS] * (not was_set), *[_SETTINGS_OF_A_NEW_REPOSITORY] * self.new]
         return any(
             re.fullmatch(keys, key) and all(re.fullmatch(allowed, value) for value in values)
             for table in tables
             for keys, allowed in table.items()
         )
+
+    def _may_push_to(self, remote: str, old: Settings, new: Settings) -> bool:
+        """Git takes a name that has no URL for a path, and a push runs the hooks that it finds there."""
+        url = f"remote.{remote}.url"
+        if remote == "." or (url in old and remote not in self.added_remotes):
+            return True
+        # A push goes to `origin` by default anyway.
+        if not self.new and remote != "origin":
+            return False
+        return url in old or (url in new and self._is_harmless(url, old, new))
+
+    def _is_local_repository(self, url: str) -> bool:
+        """Any other path may lead to one whose hooks the jail wrote, as in a lasting home."""
+        path = leads_to(self.real, url)
+        return url.startswith("/") and any(map(self.places.is_git_folder, (path, path / ".git")))
 
     def copy_out(self, name: str) -> Iterator[str]:
         """Yields what to tell the user. A key that changed outside too stays as it is there."""
@@ -78,6 +104,7 @@ class Config:
         for key, before, values, _ in changed:
             if outside.get(key, []) == before:
                 self.git.change_setting(self.real / name, key, before, values)
-                if key.startswith("remote.") and key.endswith(".url") and not self.new:
+                if (remote := _URL_OF_A_REMOTE.fullmatch(key)) and not self.new:
+                    self.added_remotes.append(remote[1])
                     yield f"the jail added {key} = {' '.join(values)} to {self.real / name}."
             self.git.change_setting(self.base / name, key, before, values)

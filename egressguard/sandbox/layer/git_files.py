@@ -16,25 +16,28 @@ _REF_PART = r"(?!\.)[^\x00-\x20\x7f~^:?*\[\\/]+(?<!\.lock)"
 # A replacement would make `git log` show the reviewer another commit than the one that gets pushed.
 REF_NAME = re.compile(rf"HEAD|refs/(?!replace/){_REF_PART}(?:/{_REF_PART})*")
 REF_VALUE = re.compile(rf"{_HASH}|ref: refs/{_REF_PART}(?:/{_REF_PART})*|ref: refs/heads/\.invalid")
-# Named by their content, so one that exists is never replaced.
+# Named by their content, so one that exists is never replaced. A pack goes by the name of its index.
 OBJECT = re.compile(
-    r"objects/[0-9a-f]{2}/[0-9a-f]{38,62}|objects/pack/[a-z]+-[0-9a-f]{40,64}\.(?:pack|idx|rev|promisor|mtimes)"
+    r"objects/[0-9a-f]{2}/[0-9a-f]{38,62}|objects/pack/[a-z]+-[0-9a-f]{40,64}\.idx"
     rf"|lfs/objects/[0-9a-f]{{2}}/[0-9a-f]{{2}}/{_HASH}|sharedindex\.{_HASH}"
 )
 _ANY = re.compile(rb".*", re.DOTALL)
-# Each name, and what the file must hold. A folder of logs must not pass for a repository with a config.
+# Each name, and what the file must hold. A folder of logs must not pass for a repository: each line has a
+# space and no name has, so a log can be neither a config nor the path in a `commondir`.
 _PLAIN = {
-    re.compile(r"logs/(?:HEAD|refs/.+)"): re.compile(rf"(?:{_HASH} {_HASH} [^\n]*\n)*+".encode()),
+    re.compile(rf"logs/(?:{REF_NAME.pattern})"): re.compile(rf"(?:{_HASH} {_HASH} [^\n]*\n)*+".encode()),
     re.compile(r"(?:ORIG|FETCH|MERGE|CHERRY_PICK|REVERT)_HEAD|MERGE_(?:MSG|MODE)|SQUASH_MSG|shallow"): _ANY,
-    re.compile(r"description|info/(?:exclude|sparse-checkout)|hooks/[a-z0-9-]+\.sample"): _ANY,
+    re.compile(r"description|info/(?:exclude|sparse-checkout)"): _ANY,
     re.compile(r"reftable/0x[0-9a-fx-]+\.ref"): _ANY,
     re.compile(r"reftable/tables\.list"): re.compile(rb"(?:0x[0-9a-fx-]+\.ref\n)*"),
 }
 # Git makes these again when it needs them.
 NEEDLESS = re.compile(
     r".*\.lock|[A-Z_]+_EDITMSG|AUTO_MERGE|REBASE_HEAD|MERGE_RR|gc\.(?:log|pid)|info/refs|(?:rr-cache|lfs)/.*"
+    r"|hooks/[a-z0-9-]+\.sample"
 )
 CONFIGS = ("config", "config.worktree")
+_LONGEST_HEAD = 4096
 
 
 def is_repository(folder: Path) -> bool:
@@ -48,6 +51,8 @@ def is_repository(folder: Path) -> bool:
 
 def has_head(folder: Path) -> bool:
     """Whether it is a repository in good order. Nothing leaves one that is not."""
+    if (found := files.status(folder / "HEAD")) and found.st_size > _LONGEST_HEAD:
+        return False
     head = os.fsdecode(files.read(folder / "HEAD")).rstrip("\n")
     return bool(REF_VALUE.fullmatch(head)) and is_repository(folder)
 
@@ -91,6 +96,10 @@ class Git:
             self._run("config", f"--file={file}", "--unset-all", "--", key)
         for value in new:
             self._run("config", f"--file={file}", "--add", "--", key, value)
+
+    def index_pack(self, pack: Path, index: Path, algorithm: str) -> None:
+        options = (f"--object-format={algorithm}", "-o", str(index))
+        self._run("-c", "pack.writeReverseIndex=false", "index-pack", *options, str(pack))
 
     def staged(self, repository: Path, index: Path) -> set[bytes]:
         """A line for each entry: the mode, the hash, the stage and the path."""

@@ -8,11 +8,16 @@ from egressguard.sandbox.layer.git_files import Git
 
 # Git checks a path when it enters the index, but not when it writes a file from there.
 _ESCAPING_PATH = re.compile(rb"(?:^|/)(?:\.{0,2}|\.git)(?:/|\Z)", re.IGNORECASE)
-_SUBMODULE = b"160000"
+_SUBMODULE = 0o160000
 
 
 def _path_of(entry: bytes) -> bytes:
     return entry.partition(b"\t")[2]
+
+
+def _is_submodule(entry: bytes) -> bool:
+    """As git does, by the type alone: the jail can set any other bit of the mode."""
+    return int(entry.partition(b" ")[0], 8) & 0o170000 == _SUBMODULE
 
 
 class Update:
@@ -26,8 +31,7 @@ class Update:
 
     def adds_submodules(self) -> bool:
         old, new = (
-            {_path_of(each) for each in side if each.startswith(_SUBMODULE)}
-            for side in (self._old, self._new)
+            {_path_of(each) for each in side if _is_submodule(each)} for side in (self._old, self._new)
         )
         return bool(new - old)
 

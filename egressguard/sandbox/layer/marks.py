@@ -2,12 +2,13 @@
 
 import os
 import re
+from contextlib import suppress
 from functools import cache
-from itertools import dropwhile
 from pathlib import Path
 
 from egressguard.sandbox.layer import files
 from egressguard.sandbox.layer.overlay import Difference
+from egressguard.sandbox.layer.places import climbs_late, leads_to
 from egressguard.sandbox.layer.store import Layer
 
 GIT = "git runs or obeys it"
@@ -44,16 +45,11 @@ def _by_name(name: str) -> str | None:
 
 def git_pointer(file: Path, place: Path) -> Path | None:
     """Where a `.git` file would send git if it lay at `place`."""
-    text = os.fsdecode(files.read(file)).rstrip("\r\n")
-    if not text.startswith("gitdir: ") or "\0" in text:
-        return None
-    target = text.removeprefix("gitdir: ")
-    return None if _climbs_late(target) else Path(os.path.normpath(place.parent / target))
-
-
-def _climbs_late(target: str) -> bool:
-    """Where `name/..` leads depends on whether `name` is a link."""
-    return ".." in dropwhile("..".__eq__, Path(target).parts)
+    with suppress(OSError):
+        text = os.fsdecode(files.read(file)).rstrip("\r\n")
+        if text.startswith("gitdir: "):
+            return leads_to(place.parent, text.removeprefix("gitdir: "))
+    return None
 
 
 class Marks:
@@ -95,7 +91,7 @@ class Marks:
     def _of_link(self, link: Path, target: str) -> str | None:
         work = self._layer.work
         places = (Path(os.path.normpath(link.parent / target)), Path(os.path.realpath(link.parent / target)))
-        if _climbs_late(target) or not all(place.is_relative_to(work) for place in places):
+        if climbs_late(target) or not all(place.is_relative_to(work) for place in places):
             return "a link that leads outside"
         on_the_way = any(source.is_relative_to(link) for source in self._sources) or any(
             link.name in Path(hooks).parts for hooks in self._layer.facts.hook_paths

@@ -7,18 +7,19 @@ The rest is `held`.
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from msgspec import Struct, field
 
-from egressguard.sandbox.layer import files, git_files, git_index
+from egressguard.sandbox.layer import files, git_files, git_index, git_objects
 from egressguard.sandbox.layer.files import Status, stamp
 from egressguard.sandbox.layer.git_config import Config
 from egressguard.sandbox.layer.git_files import CONFIGS, NEEDLESS, OBJECT, REF_VALUE, Git
 from egressguard.sandbox.layer.git_refs import Refs
+from egressguard.sandbox.layer.places import Places, leads_to
 
 # In the jail, the real objects lie below this folder, under their own path.
 BORROWED = "/run/egressguard-git"
@@ -35,6 +36,7 @@ class Agreed(Struct):
     files: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
     # Whether the jail made the repository.
     new: bool = False
+    added_remotes: list[str] = field(default_factory=list)
 
 
 def _scan(folder: Path) -> dict[str, Status]:
@@ -51,14 +53,12 @@ def _is_ref_file(name: str) -> bool:
 
 
 class PrivateGit:
-    """`base` keeps the agreed index and config. `is_shared` knows the jail's folders. Raises OSError."""
+    """`base` keeps the agreed index and config. Raises OSError."""
 
-    def __init__(
-        self, real: Path, copy: Path, base: Path, agreed: Agreed, git: Git, is_shared: Callable[[Path], bool]
-    ) -> None:
+    def __init__(self, real: Path, copy: Path, base: Path, agreed: Agreed, git: Git, places: Places) -> None:
         self.real, self.copy, self.agreed = real, copy, agreed
-        self._base, self._git, self._is_shared = base, git, is_shared
-        self._config = Config(git, real, copy, base, is_shared, new=agreed.new)
+        self._base, self._git, self._places = base, git, places
+        self._config = Config(git, real, copy, base, places, agreed.added_remotes, new=agreed.new)
         self._last_seen: object = None
 
     def create(self) -> None:
@@ -136,28 +136,27 @@ class PrivateGit:
 
     def _copy_objects_out(self, inside: dict[str, Status]) -> None:
         found = {f"{store}/{name}": each for store in STORES for name, each in files.walk(self.copy / store)}
-        # Git uses a pack as soon as its index is there.
-        for name, each in sorted((found | inside).items(), key=lambda item: item[0].endswith(".idx")):
-            if OBJECT.fullmatch(name) and files.is_plain(each) and not os.path.lexists(self.real / name):
-                with files.replacing(self.real / name) as fresh:
-                    files.fill(fresh, self.copy / name, 0o444)
+        names = [name for name, each in (found | inside).items() if files.is_plain(each)]
+        git_objects.copy_out(self._git, self.copy, self.real, self._base, names)
 
     def _finish_new(self) -> Iterator[str]:
         """The files that tie a new folder to others, where they lead only to what the jail had anyway."""
         if not self.agreed.new:
             return
         if files.status(self.copy / "commondir"):
-            tree = Path(os.fsdecode(files.read(self.copy / "gitdir")).rstrip("\n")).parent
-            if self.real.parent.name == "worktrees" and self._is_shared(self.real / tree):
+            # Git takes its config and hooks from the folder that this names.
+            if self.real.parent.name == "worktrees" and self._places.is_git_folder(self.real.parent.parent):
                 files.write(self.real / "commondir", b"../..\n")
-                files.write(self.real / "gitdir", os.fsencode(f"{tree}/.git\n"))
+                marker = os.fsdecode(files.read(self.copy / "gitdir")).rstrip("\n")
+                if self._places.is_shared_folder(tree := leads_to(self.real, marker).parent):
+                    files.write(self.real / "gitdir", os.fsencode(f"{tree}/.git\n"))
             return
         for name in ("objects/info", "objects/pack", "refs/heads", "refs/tags"):
             files.make_folder(self.real / name)
-        lenders = os.fsdecode(files.read(self.copy / "objects/info/alternates")).splitlines()
-        lenders = [os.path.realpath(self.real / "objects" / each.removeprefix(BORROWED)) for each in lenders]
-        if kept := [each for each in lenders if self._is_shared(Path(each).parent.parent)]:
-            files.write(self.real / "objects/info/alternates", os.fsencode("\n".join([*kept, ""])))
+        lines = os.fsdecode(files.read(self.copy / "objects/info/alternates")).splitlines()
+        lenders = [leads_to(self.real / "objects", each.removeprefix(BORROWED)) for each in lines]
+        if kept := [each for each in lenders if self._places.is_git_folder(each.parent)]:
+            files.write(self.real / "objects/info/alternates", b"\n".join([*map(bytes, kept), b""]))
         if len(kept) < len(lenders):
             yield f"{self.real} borrowed objects from outside the shared folders, and now lacks them."
 
@@ -242,7 +241,8 @@ class PrivateGit:
             for name in sorted({*refs, *self.agreed.refs})
             if refs.get(name) != self.agreed.refs.get(name)
         ]
-        found = [name for name in moved if name not in refs or REF_VALUE.fullmatch(refs[name])]
+        found = [name for name in moved if name in refs and REF_VALUE.fullmatch(refs[name])]
+        found += [f"{name} deleted" for name in moved if name not in refs]
         changed = [
             name
             for name, each in inside.items()
@@ -250,7 +250,7 @@ class PrivateGit:
         ]
         found += [
             name
-            for name in ("reftable/tables.list", "info/exclude", "info/sparse-checkout")
+            for name in ("reftable/tables.list", "info/exclude", "info/sparse-checkout", "shallow")
             if name in changed
         ]
         with suppress(OSError):

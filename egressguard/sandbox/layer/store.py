@@ -31,6 +31,8 @@ class Facts(Struct):
     # The folders that the jail could write to, and those in them that it could not.
     shared: list[str] = field(default_factory=list)
     closed: list[str] = field(default_factory=list)
+    # Those of `shared` where no overlay takes the writes.
+    direct: list[str] = field(default_factory=list)
     repositories: dict[str, Agreed] = field(default_factory=dict)
     # What git takes commands from, outside its own folders; and each relative `core.hooksPath`.
     git_sources: list[str] = field(default_factory=list)
@@ -43,6 +45,7 @@ class Facts(Struct):
     settled: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
     # The `.git` files and folders that were there at the start.
     markers: list[str] = field(default_factory=list)
+    # Whether `direct` has been searched for the jail's repositories since the jail last ran.
     swept: bool = False
 
 
@@ -136,11 +139,17 @@ class Layer:
             self.upper.mkdir()
             self.upper.chmod(self.work.stat().st_mode & 0o7777)
 
-    def is_shared(self, path: Path) -> bool:
-        """Whether `path` leads to a place that the jail could write to itself."""
-        path = Path(os.path.realpath(path))
+    def is_shared_folder(self, path: Path) -> bool:
         closed = (*self.facts.closed, *self.facts.repositories)
-        return any(map(path.is_relative_to, self.facts.shared)) and not any(map(path.is_relative_to, closed))
+        if not any(map(path.is_relative_to, self.facts.shared)) or any(map(path.is_relative_to, closed)):
+            return False
+        sides = [path]
+        if self.facts.overlay and path.is_relative_to(self.work):
+            sides.insert(0, self.upper / path.relative_to(self.work))
+        return files.is_folder(next(filter(None, map(files.status, sides)), None))
+
+    def is_git_folder(self, path: Path) -> bool:
+        return path in self._repositories or str(path) in self.facts.repositories
 
     def repository(self, real: Path, copy: Path | None = None) -> PrivateGit:
         """One that is not known yet counts as made by the jail."""
@@ -148,7 +157,7 @@ class Layer:
             agreed = self.facts.repositories.get(str(real)) or Agreed(new=True)
             base = self.folder / "base" / hashlib.sha256(os.fsencode(real)).hexdigest()[:16]
             self._repositories[real] = PrivateGit(
-                real, copy or self.copy_of(real), base, agreed, Git(self.facts.git), self.is_shared
+                real, copy or self.copy_of(real), base, agreed, Git(self.facts.git), self
             )
         return self._repositories[real]
 

@@ -1,13 +1,15 @@
-"""After a run without an overlay: taking in the repositories that the jail made in the shared folders.
+"""After a run: taking in the repositories that the jail made in the shared folders that have no overlay.
 
 Git outside would obey their config and hooks. So each moves into the layer, as if it had been a private copy
-from the start, and only what may leave a private copy comes back.
+from the start, and only what may leave a private copy comes back. The jail can make any step fail, as by
+filling the disk, so a failure must neither leave a repository usable nor keep us from the next.
 """
 
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from errno import ELOOP
 from pathlib import Path
 
 from egressguard.sandbox.layer import files, git_files, overlay
@@ -26,8 +28,8 @@ def _candidates(layer: Layer) -> Iterator[Path]:
     """Each `.git`, and each folder that git would take for a repository."""
     facts = layer.facts
     skipped = {*facts.closed, *facts.markers, *facts.repositories, *facts.copied}
-    folders = [folder for folder in facts.shared if folder not in skipped and os.path.isdir(folder)]
-    skipped.update(folders)
+    folders = [folder for folder in facts.direct if folder not in skipped and os.path.isdir(folder)]
+    skipped.update(facts.shared)
     while folders:
         folder = folders.pop()
         with suppress(OSError):
@@ -56,60 +58,94 @@ def _is_new(layer: Layer, path: Path) -> bool:
 
 
 def _take(layer: Layer, path: Path) -> None:
+    layer.save()
     copy = layer.copy_of(path)
     files.make_folder(copy.parent)
-    for folder in (path.parent, path):
-        found = files.status(folder)
-        if found and files.is_folder(found) and not os.access(folder, os.W_OK):
-            files.set_mode(folder, found.st_mode & 0o7777 | 0o700)
+    _allow_changes_in(path.parent)
+    _allow_changes_in(path)
     files.open_up(path)
     with files.reach(path) as here:
         try:
             shutil.move(here, copy)
-        except OSError:
-            # As on a full disk. Under another name it is at least not found by accident.
-            here.rename(here.with_name(f"{path.name}.refused-{os.urandom(4).hex()}"))
-            raise
+        except RecursionError:
+            raise OSError(ELOOP, "its folders are nested too deeply") from None
 
 
-def hold_back(layer: Layer, path: Path) -> None:
+def _allow_changes_in(folder: Path) -> None:
+    found = files.status(folder)
+    if found and files.is_folder(found) and found.st_mode & 0o700 != 0o700:
+        with suppress(PermissionError):
+            files.set_mode(folder, found.st_mode & 0o7777 | 0o700)
+
+
+def _hold_back(layer: Layer, path: Path) -> None:
     layer.facts.copied.append(str(path))
-    layer.save()
-    _take(layer, path)
+    try:
+        _take(layer, path)
+    except OSError:
+        layer.facts.copied.remove(str(path))
+        raise
+
+
+def _set_aside(path: Path, error: OSError) -> str:
+    """What cannot move into the layer gets a name under which git does not find it."""
+    aside = f"{path.name}.refused-{os.urandom(4).hex()}"
+    try:
+        _allow_changes_in(path.parent)
+        with files.reach(path) as here:
+            here.rename(here.with_name(aside))
+    except OSError:
+        return f"{path} could not be made safe ({error}). Read its config and hooks before you use git there."
+    return f"{path} could not be held back ({error}). It is now {aside}."
+
+
+def _can_be_taken_whole(layer: Layer, folder: Path) -> bool:
+    with suppress(OSError):
+        if folder.name == ".git":
+            files.open_up(folder)
+        elif str(folder) in layer.facts.shared or not files.listing(folder).keys() <= _OF_A_BARE_REPOSITORY:
+            return False
+        return git_files.has_head(folder)
+    return False
 
 
 def sweep(layer: Layer) -> Iterator[str]:
     """Yields what to tell the user."""
     pointers, trees = [], []
     for path in _candidates(layer):
-        if str(path) in layer.facts.repositories or not _is_new(layer, path):
+        if not _is_new(layer, path):
             continue
+        # Without this, git sees no repository.
+        marker = path if path.name == ".git" else path / "HEAD"
+        if path.name == ".git":
+            trees.append(path.parent)
         try:
-            is_folder = files.is_folder(files.status(path))
-            if path.name == ".git":
-                trees.append(path.parent)
-            if not is_folder:
+            if not files.is_folder(files.status(path)):
                 pointers.append(path)
-            elif not git_files.has_head(path):
-                hold_back(layer, path if path.name == ".git" else path / "HEAD")
-            elif path.name == ".git" or (
-                str(path) not in layer.facts.shared and files.listing(path).keys() <= _OF_A_BARE_REPOSITORY
-            ):
+            elif _can_be_taken_whole(layer, path):
                 layer.facts.repositories[str(path)] = Agreed(new=True)
-                layer.save()
                 _take(layer, path)
                 yield f"{path} was made during the run. Only its history and plain settings are kept there."
             else:
-                hold_back(layer, path / "HEAD")
+                _hold_back(layer, marker)
         except OSError as error:
-            yield f"{path} could not be made safe ({error}). Read its config and hooks first."
-    known = {repository.real for repository in layer.repositories()}
+            layer.facts.repositories.pop(str(path), None)
+            yield _set_aside(marker, error)
+    known: set[Path] = set()
+    with suppress(OSError):
+        files.open_up(layer.folder / "copies")
+        known.update(repository.real for repository in layer.repositories())
     suspects = [path for path in pointers if git_pointer(path, path) not in known]
-    for path in (*suspects, *(hook for tree in trees for hook in _new_hooks(layer, tree))):
+    for tree in trees:
         try:
-            hold_back(layer, path)
+            suspects += _new_hooks(layer, tree)
+        except OSError:
+            suspects.append(tree / ".git")
+    for path in suspects:
+        try:
+            _hold_back(layer, path)
         except OSError as error:
-            yield f"{path} could not be held back ({error}). Read it before you use git there."
+            yield _set_aside(path, error)
     layer.facts.swept = True
     layer.save()
 

@@ -1,0 +1,229 @@
+"""Ways round the private git folder that need no hook or setting in it. Each once ran or read something."""
+
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from errno import ENOSPC
+
+import pytest
+
+from egressguard.sandbox.layer.store import Layer
+from egressguard.sandbox.layer.sweep import sweep
+from tests.lab import wire
+from tests.sandbox.jail_lab import git, write
+from tests.sandbox.test_run_git import jail, run, use_git_in  # noqa: F401
+
+# ruff: noqa: F811
+
+both_ways = pytest.mark.parametrize("flags", [(), ("--overlay",)])
+HELPERS = """
+    evil() { git config -f $1/config core.fsmonitor "$EVIL; false"; }
+    evil_hook() { mkdir -p $1/hooks; echo "$EVIL" > $1/hooks/$2; chmod +x $1/hooks/$2; }
+    gitlink() { git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),$1; }
+"""
+
+
+def leave(jail, script, *flags):
+    run(jail, HELPERS + script, *flags)
+    if "--overlay" in flags:
+        jail.changes("--apply")
+
+
+def attempt(folder, *arguments):
+    with suppress(subprocess.CalledProcessError):
+        git(folder, *arguments)
+
+
+@both_ways
+def test_a_new_repository_cannot_take_its_config_from_an_ordinary_folder(jail, flags):
+    script = """
+        git init -q --bare plain; evil plain; git config -f plain/config core.bare false
+        mkdir -p plain/worktrees/.git; mv plain/HEAD plain/worktrees/.git
+        echo ../.. > plain/worktrees/.git/commondir
+        echo $PWD/plain/worktrees/.git > plain/worktrees/.git/gitdir
+        gitlink plain/worktrees
+    """
+    leave(jail, script, *flags)
+    use_git_in(jail.work, jail.work / "plain/worktrees")
+    assert not jail.escaped.exists()
+
+
+@both_ways
+def test_a_push_does_not_go_to_a_repository_that_the_jail_keeps(jail, flags):
+    kept = jail.log.parent / "homes/agent/kept"
+    script = f"""
+        git init -q --bare ~/kept; evil_hook ~/kept pre-receive
+        echo 'gitdir: {kept}' > upstream
+        git config branch.main.remote upstream; git config branch.main.merge refs/heads/main
+        git clone -q . copy; git -C copy remote set-url origin {kept}
+    """
+    leave(jail, script, "--home=agent", *flags)
+    for folder in (jail.work, jail.work / "copy"):
+        attempt(folder, "push", "--receive-pack=git -c safe.directory=* receive-pack")
+        assert not jail.escaped.exists(), folder
+
+
+def test_a_branch_is_not_pointed_at_a_remote_that_the_jail_added(jail):
+    git(jail.work, "remote", "add", "origin", "https://git.example.com/ours")
+    script = """
+        git remote add other https://git.example.org/theirs; sleep 1
+        git config branch.main.pushRemote other; git config branch.main.remote origin
+    """
+    leave(jail, script)
+    settings = git(jail.work, "config", "-l")
+    assert "remote.other.url" in settings and "main.remote=origin" in settings
+    assert "pushremote" not in settings
+
+
+def test_reflogs_cannot_make_up_a_repository(jail):
+    script = """
+        git init -q --bare plain; evil plain; git config -f plain/config core.bare false; rm plain/HEAD
+        twice="$(git rev-parse HEAD) $(git rev-parse HEAD) x"; logs=.git/logs/refs/x
+        mkdir -p "$logs/$twice"; touch "$logs/$twice/file"
+        echo "$twice" > $logs/HEAD; echo "$twice/../../../../../plain" > $logs/commondir
+    """
+    leave(jail, script)
+    pointer = write(jail.work / "pointed/.git", "gitdir: ../.git/logs/refs/x\n")
+    use_git_in(pointer.parent)
+    assert not jail.escaped.exists()
+
+
+def test_a_git_folder_without_a_head_does_not_wait_for_git_init(jail):
+    leave(jail, "git init -q half; evil half/.git; rm half/.git/HEAD")
+    git(jail.work / "half", "init", "-q")
+    use_git_in(jail.work / "half")
+    assert not jail.escaped.exists()
+    assert "half/.git" in jail.messages
+
+
+def test_a_link_in_place_of_the_objects_shows_the_jail_nothing(jail):
+    secret = write(jail.home / ".ssh/key", "private\n")
+    write(jail.work / "fixture/HEAD", "ref: refs/heads/main\n")
+    (jail.work / "fixture/refs").mkdir()
+    for store in ("objects", "lfs"):
+        (jail.work / "fixture" / store).symlink_to(secret.parent)
+    assert jail.open().output("find /run/egressguard-git fixture/ -name key") == ""
+
+
+def test_a_writable_mount_is_swept_under_an_overlay_too(jail):
+    shared = write(jail.home / "shared/file").parent
+    script = f"cd {shared}; git init -q; git commit -q --allow-empty -m made; evil .git"
+    run(jail, HELPERS + script, "--overlay", f"--mount={shared}")
+    assert git(shared, "log", "--format=%s") == "made\n"
+    use_git_in(shared)
+    assert not jail.escaped.exists()
+
+
+def test_the_sweep_cannot_be_stopped_or_led_past_a_repository(jail):
+    (jail.work / "folder").mkdir()
+    os.link(jail.work / ".git/config", jail.work / "folder/twin")
+    script = """
+        mv folder moved; git init -q folder/twin; evil folder/twin/.git
+        git clone -q . large; evil large/.git; git rev-parse HEAD > large/.git/HEAD
+        truncate -s 513M large/.git/HEAD
+        git init -q ~/kept; evil ~/kept/.git
+        mkdir closed pointed; touch closed/.git; chmod 0 closed/.git; mkdir -m 0 .git/modules
+    """
+    script += f"echo 'gitdir: {jail.log.parent}/homes/agent/kept/.git' > pointed/.git"
+    leave(jail, script, "--home=agent")
+    ran = []
+    for name in ("folder/twin", "large", "pointed"):
+        attempt(jail.work / name, "status")
+        if jail.escaped.exists():
+            ran.append(name)
+            jail.escaped.unlink()
+    assert not ran, jail.messages
+
+
+@both_ways
+def test_a_new_repository_gets_no_working_tree_outside(jail, flags):
+    """/proc/self/cwd is one folder to us and another to git."""
+    bashrc = write(jail.home / ".bashrc", "mine\n")
+    script = """
+        git init -qb main made; cd made; echo theirs > .bashrc; git add .; git commit -qm made
+        ln -s ~ ../project; git config core.worktree /proc/self/cwd/../project; cd ..
+        git clone -q made/.git later; git -C later config core.worktree ../../missing
+    """
+    leave(jail, script, *flags)
+    for name in ("project", "missing", "made/project"):
+        with suppress(FileExistsError):
+            (jail.work / name).symlink_to(jail.home)
+    for name in ("made", "later"):
+        attempt(jail.work / name, "reset", "--hard")
+        assert bashrc.read_text() == "mine\n", name
+
+
+FORGE = """
+import hashlib, os, struct, sys, zlib
+name, text = bytes.fromhex(sys.argv[1]), b"forged\\n"
+os.makedirs(f".git/objects/{name.hex()[:2]}", exist_ok=True)
+open(f".git/objects/{name.hex()[:2]}/{name.hex()[2:]}", "wb").write(zlib.compress(b"blob 7\\0" + text))
+entry = b"\\x37" + zlib.compress(text)
+pack = b"PACK" + struct.pack("!II", 2, 1) + entry
+digest = hashlib.sha1(pack).digest()
+index = b"\\xfftOc" + struct.pack("!257I", 2, *[n >= name[0] for n in range(256)])
+index += name + struct.pack("!II", zlib.crc32(entry), 12) + digest
+open(f".git/objects/pack/pack-{digest.hex()}.pack", "wb").write(pack + digest)
+open(f".git/objects/pack/pack-{digest.hex()}.idx", "wb").write(index + hashlib.sha1(index).digest())
+"""
+
+
+def test_a_forged_object_does_not_stand_in_for_one_of_yours(jail):
+    write(jail.work / "forge.py", FORGE)
+    script = f"{sys.executable} -I forge.py $(git rev-parse HEAD:file); git show HEAD:file | grep forged"
+    leave(jail, script)
+    assert git(jail.work, "show", "HEAD:file") == "first\n"
+    git(jail.work, "fsck", "--no-dangling")
+
+
+def test_no_spelling_of_a_submodule_leads_git_into_a_repository_while_the_jail_runs(jail):
+    jail.open().output(HELPERS + "git clone -q . made; evil made/.git")
+    jail.output("cp .git/index /tmp/index; export GIT_INDEX_FILE=/tmp/index\n" + HELPERS + "gitlink made")
+    jail.python("""
+        index = open("/tmp/index", "rb").read().replace(b"\\0\\0\\xe0\\0", b"\\0\\0\\xe1\\xa4")
+        open(".git/index", "wb").write(index[:-20] + bytes(20))
+    """)
+    for branch in ("first", "second"):
+        jail.output(f"git branch {branch}")
+        wire.wait_for((jail.work / ".git/refs/heads" / branch).exists)
+    attempt(jail.work, "status")
+    assert not jail.escaped.exists()
+
+
+def test_what_only_looks_like_these_tricks_still_works(jail):
+    script = """
+        git remote add origin https://git.example.com/ours; git config branch.main.remote origin
+        git worktree add -q /tmp/scratch -b scratch; git -C /tmp/scratch commit -q --allow-empty -m scratch
+        git clone -q --shared . borrower
+        for format in --object-format=sha256 --ref-format=reftable; do
+            git init -q $format ./x$format; cd ./x$format
+            echo x > x; git add x; git commit -qm packed; git gc -q
+            git commit -q --allow-empty -m loose; cd ..
+        done
+    """
+    run(jail, script, "--overlay")
+    done = jail.changes("--apply")
+    assert done.returncode == 0 and "waits" not in done.stdout, done.stdout + done.stderr
+    assert git(jail.work, "config", "branch.main.remote") == "origin\n"
+    assert git(jail.work, "log", "--format=%s", "scratch") == "scratch\nfirst\n"
+    assert git(jail.work / "borrower", "log", "--format=%s", "@{upstream}") == "first\n"
+    for folder in jail.work.glob("x--*"):
+        assert git(folder, "log", "--format=%s") == "loose\npacked\n"
+
+
+def test_with_no_room_for_the_layer_a_new_repository_is_renamed(tmp_path, monkeypatch):
+    def full():
+        raise OSError(ENOSPC, os.strerror(ENOSPC))
+
+    work = write(tmp_path / "work/file").parent
+    layer = Layer.create(tmp_path / "state", "full", work, False, None)
+    layer.facts.shared = layer.facts.direct = [str(work)]
+    git(work, "init", "-q", "made")
+    git(work, "init", "-q", "--bare", "bare")
+    monkeypatch.setattr(layer, "save", full)
+    with pytest.raises(OSError, match="No space"):
+        list(sweep(layer))
+    layer.unlock()
+    assert not (work / "made/.git").exists() and not (work / "bare/HEAD").exists()
+    assert list(work.glob("made/.git.refused-*/objects")) and list(work.glob("bare/HEAD.refused-*"))
