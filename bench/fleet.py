@@ -1,4 +1,4 @@
-"""What a signed token costs new tunnels: python -m bench.fleet"""
+"""What a signed token and the log's chain together cost new tunnels: python -m bench.fleet"""
 
 from collections.abc import Iterator
 
@@ -8,20 +8,32 @@ from bench.results import Row, Target
 from bench.stage import ECHO, Stage, open_stage
 from tests.lab.fleet import Issuer
 
-ANONYMOUS, SIGNED, LIMITED = "no token", "a signed token", "a token, limits and --store"
+ANONYMOUS, SIGNED, LIMITED = "neither", "a token and the chain", "a token, limits and --store"
 _SECONDS = 1.5
+# The product has no switch for the chain, so the guard that is compared loses it from outside.
+_UNCHAINED = """
+from egressguard.audit.chain import Chain
+Chain.link = lambda self, encoded, sign=None: encoded[:-1]
+Chain.advance = lambda self, line: setattr(self, "seq", 1)
+"""
 
 
 def token_cost(stage: Stage, rounds: int) -> Iterator[Row]:
-    row = Row("token", "New tunnels with a token", "per s", [Target(SIGNED, "at least", 0.85, ANONYMOUS)])
+    row = Row(
+        "token",
+        "New tunnels with a token and the chain",
+        "per s",
+        [Target(SIGNED, "at least", 0.85, ANONYMOUS)],
+    )
     folder = stage.new_folder()
     issuer = Issuer(folder)
+    (folder / "sitecustomize.py").write_text(_UNCHAINED)
     clients = f"""clients:
       evals: {{signed_by: {issuer.file}}}
       limited: {{signed_by: {issuer.file}, rate_limit: 10000000/minute, upload_limit: 10GB/minute}}
     """
     with (
-        running_guard(stage, policy()) as plain,
+        running_guard(stage, policy(), env={"PYTHONPATH": folder}) as plain,
         running_guard(stage, policy() + clients, store=folder / "budgets.db") as signed,
     ):
         turns = [

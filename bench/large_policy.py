@@ -30,8 +30,8 @@ def policy_text() -> str:
 
 def large_policy(_stage: "Stage", rounds: int) -> Iterator[Row]:
     what = f"{CLIENTS:,} clients over {HOSTS:,} shared hosts"
-    seconds = Row("large-policy", f"Loading {what}", "s", [Target(_ONLY, "under", 3)])
-    memory = Row("large-policy-memory", f"Peak memory to load {what}", "MB", [Target(_ONLY, "under", 200)])
+    seconds = Row("many-clients", f"Loading {what}", "s", [Target(_ONLY, "under", 3)])
+    memory = Row("many-clients-memory", f"Peak memory to load {what}", "MB", [Target(_ONLY, "under", 200)])
     for _ in range(rounds):
         # In a process of its own, so that the peak is this load's.
         command = [sys.executable, "-m", "bench.large_policy"]
