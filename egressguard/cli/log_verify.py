@@ -22,6 +22,9 @@ def report_verification(
 ) -> bool:
     """Returns whether the log passed."""
     found = verify(reader, [_read_key(key) for key in keys] or _own_key(state), partial)
+    if keys and not found.chained:
+        # Whoever names a key expects signatures. Without this, stripping every chain would pass.
+        found.fail((reader.path.name, 0), "no record is chained, so nothing is signed with the given key")
     click.echo(json.dumps(_as_json(found)) if as_json else "\n".join(map(printable, _as_text(found))))
     return not found.problem_count
 

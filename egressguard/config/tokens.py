@@ -13,7 +13,7 @@ from egressguard.config.keys import private_key, read_key_file
 from egressguard.policy.file.clients import NAME
 from egressguard.policy.model import DEFAULT_CLIENT
 from egressguard.policy.problems import BadValue
-from egressguard.policy.signers import AUDIENCE, read_sandbox, read_token_host
+from egressguard.policy.signers import AUDIENCE, LONGEST_TOKEN, read_sandbox, read_token_host
 from egressguard.policy.text import quoted
 
 
@@ -45,4 +45,8 @@ def token(
         claims["allow"] = hosts
     signing = private_key(key if isinstance(key, bytes) else read_key_file(Path(key).expanduser()))
     # Without `typ`, more of a SOCKS5 password's 255 bytes are left for the names.
-    return jwt.encode(claims, signing.material, signing.algorithm, headers={"typ": None})
+    made = jwt.encode(claims, signing.material, signing.algorithm, headers={"typ": None})
+    if len(made) > LONGEST_TOKEN:
+        message = f"the token would have {len(made)} bytes, and a guard takes at most {LONGEST_TOKEN}"
+        raise BadValue(message, "Name fewer hosts, or use a wildcard")
+    return made

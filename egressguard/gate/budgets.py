@@ -12,7 +12,7 @@ from egressguard.config.settings import StoreUrl
 from egressguard.gate.meters import Meter
 from egressguard.gate.store.leases import LeasedMeter, Leases
 from egressguard.policy.identity import Identity
-from egressguard.policy.model import Policy
+from egressguard.policy.model import Client, Policy
 from egressguard.policy.reasons import Reason
 from egressguard.policy.rules import DenyRule, Limit, Rule
 from egressguard.protocols.attempt import Attempt, RateLimited, Refusal
@@ -78,6 +78,14 @@ def _renewal(meters: list[Meter], least: int, most: int) -> Renewal | None:
     return None
 
 
+def _name(owner: Rule | Client, limit: Limit) -> str:
+    """An entry's meter goes by its host pattern, whatever else about the entry is edited."""
+    if isinstance(owner, Client):
+        return "*"
+    # Overrides for one host may differ in their limits. In one meter, a short window would empty a long one.
+    return f"{owner.label} override {limit.seconds}" if owner.override else owner.label
+
+
 class Budgets:
     """A meter outlives connections and reloads. It goes when its window is empty and nothing uses it."""
 
@@ -93,12 +101,10 @@ class Budgets:
         for owner in (rule, policy.clients.get(who.client)):
             if owner is None or isinstance(owner, DenyRule) or not (owner.upload_limit or owner.rate_limit):
                 continue
-            # An entry's meter goes by its host pattern, whatever else about the entry is edited.
-            what = f"{owner.label}{' override' * owner.override}" if isinstance(owner, Rule) else "*"
-            if owner.upload_limit:
-                uploads.append(self._meter(f"upload {who.account} {what}", owner.upload_limit))
-            if owner.rate_limit:
-                rates.append(self._meter(f"rate {who.account} {what}", owner.rate_limit))
+            if limit := owner.upload_limit:
+                uploads.append(self._meter(f"upload {who.account} {_name(owner, limit)}", limit))
+            if limit := owner.rate_limit:
+                rates.append(self._meter(f"rate {who.account} {_name(owner, limit)}", limit))
         return Budget(uploads, rates, self._keep) if uploads or rates else None
 
     def tidy(self) -> None:

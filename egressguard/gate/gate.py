@@ -174,6 +174,8 @@ class Gate:
             raise Refusal(Reason.LOG_UNAVAILABLE)
         if budget := self.budgets.of(self.policy, who, verdict.rule):
             await budget.admit_lookup(attempt, name)
+            # The policy may have changed, or the token expired, while we waited for the store.
+            self._judge_name(attempt)
         if left_to_parent:
             return ()
         entry = verdict.rule.label if verdict.rule else ""

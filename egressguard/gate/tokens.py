@@ -18,7 +18,7 @@ from egressguard.policy.identity import Identity, Source, comes_from, identify
 from egressguard.policy.model import Policy
 from egressguard.policy.problems import BadValue
 from egressguard.policy.reasons import Reason
-from egressguard.policy.signers import AUDIENCE, TokenHosts, read_sandbox
+from egressguard.policy.signers import AUDIENCE, LONGEST_TOKEN, TokenHosts, read_sandbox
 from egressguard.protocols.attempt import Refusal
 
 # A signature costs about as much as a whole new tunnel, so each token's is checked once.
@@ -78,6 +78,8 @@ class Identities:
         self._remembered_bytes -= len(token)
 
     def _verify(self, policy: Policy, token: bytes) -> tuple[Identity, Key]:
+        if len(token) > LONGEST_TOKEN:
+            raise TokenRefused(f"the token is longer than {LONGEST_TOKEN} bytes")
         name, key_id = _addressee(token)
         client = policy.clients.get(name)
         for key in self.keyring.keys(client.signer.key_file) if client and client.signer else ():

@@ -14,6 +14,8 @@ from egressguard.policy.text import quoted
 
 # A token's `aud` is this and the client's name.
 AUDIENCE = "egressguard:"
+# Room for about 200 hosts. Anyone can make the guard parse a token, at a cost that grows with its length.
+LONGEST_TOKEN = 8192
 # Long enough for any Kubernetes service account.
 _SANDBOX = re.compile(r"[!-~]{1,340}")
 

@@ -395,3 +395,11 @@ def test_guards_that_are_killed_at_full_speed_leave_a_log_that_passes(tmp_path):
     assert [flood.communicate() and flood.returncode for flood in floods] == [-signal.SIGKILL] * 3
     report = passes(tmp_path)
     assert len(report["without_stop"]) == report["writers"] > 0
+
+
+def test_with_a_key_a_log_stripped_of_its_chains_fails(tmp_path):
+    write_one_guard(tmp_path)
+    lines = (tmp_path / NAME).read_bytes().splitlines()
+    (tmp_path / NAME).write_bytes(b"".join(line.partition(b',"writer"')[0] + b"}\n" for line in lines))
+    (problem,) = verify(tmp_path, "--key", tmp_path / "state" / "log.key.pub")["problems"]
+    assert "no record is chained" in problem["message"]

@@ -3,14 +3,17 @@
 import socket
 import sqlite3
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import jwt
 import pytest
 
 from egressguard.gate.store import sqlite
 from egressguard.gate.store.claims import LEASE_MS, Claim
 from tests.lab import http2, wire
+from tests.lab.fleet import Issuer, login
 from tests.lab.shared_budgets import LIMIT, POLICY, PORT, Sink, sent, upload_until_refused
 
 
@@ -114,3 +117,19 @@ def test_a_store_that_cannot_be_used_stops_the_start_and_is_left_alone(lab, egre
         result = egressguard("serve", "--listen", "127.0.0.1:0", "--admin", "off", "--store", store)
         assert result.returncode and cause in result.stderr and "hunter2" not in result.stderr
     assert before == [(tmp_path / name).read_bytes() for name in ("notes.txt", "other.db")]
+
+
+def test_no_name_leaves_for_a_token_that_expired_during_the_wait_for_the_store(start_guard, lab, tmp_path):
+    issuer, store = Issuer(tmp_path), tmp_path / "budgets.db"
+    client = f"{{signed_by: {issuer.file}, allow: [late.test], rate_limit: 9/hour}}"
+    guard = start_guard(f"clients: {{evals: {client}}}", store=store)
+    with closing(sqlite3.connect(store, isolation_level=None)) as db, ThreadPoolExecutor(1) as pool:
+        db.execute("BEGIN IMMEDIATE")
+        claims = {"sub": "job", "aud": "egressguard:evals", "exp": time.time() + 0.5}
+        reply = pool.submit(
+            guard.connect, "late.test:443", login(jwt.encode(claims, issuer.private, "EdDSA"))
+        )
+        time.sleep(0.6)
+        db.execute("ROLLBACK")
+    assert reply.result().reason in ("client_not_allowed", "store_unavailable")
+    assert "late.test" not in str(lab.dns.queries)

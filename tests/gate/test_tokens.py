@@ -200,3 +200,28 @@ def test_the_jail_and_the_warnings_know_of_may_grant():
     policy = policy_from(text, "policy")
     assert [each.from_env for each in credentials(policy)] == ["KEY"]
     assert any("public suffix" in each.message for each in lint(policy, text, "policy", 0))
+
+
+def test_a_token_is_bounded_so_that_a_forged_one_is_cheap_to_refuse(identities, issuer, monkeypatch):
+    hosts = [f"site-{number}.tasks.example.com" for number in range(400)]
+    assert holder(identities, issuer.token("job", *hosts[:190])) == "job"
+    with pytest.raises(BadValue, match="wildcard"):
+        issuer.token("job", *hosts)
+    too_long = jwt.encode(CLAIMS | {"allow": hosts}, issuer.private, "EdDSA")
+    monkeypatch.setattr(jwt, "decode_complete", lambda *_, **__: pytest.fail("it was parsed"))
+    assert holder(identities, too_long) is None
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        "allow: [{host: '*.a.test', inspect: true}]\nclients: {e: {signed_by: k, may_grant: [%s]}}",
+        "clients: {e: {signed_by: k, allow: [{host: '*.a.test', inspect: true}], may_grant: [%s]}}",
+    ],
+)
+def test_a_token_cannot_turn_inspection_off(policy):
+    for entry in ("x.a.test", "'*.x.a.test'", "{host: x.a.test, rate_limit: 1/hour}"):
+        with pytest.raises(PolicyError, match="Add `inspect: true`"):
+            policy_from((policy % entry).encode(), "policy")
+    for entry in ("{host: x.a.test, inspect: true}", "{host: x.a.test, methods: [GET]}", "x.a.test:8443"):
+        assert policy_from((policy % entry).encode(), "policy").clients["e"].widest_scope

@@ -5,9 +5,9 @@ import re
 from egressguard.policy.addresses import Network
 from egressguard.policy.file.document import Node
 from egressguard.policy.file.fields import Reader
-from egressguard.policy.model import DEFAULT_CLIENT
+from egressguard.policy.model import DEFAULT_CLIENT, Scope
 from egressguard.policy.patterns import read_network
-from egressguard.policy.problems import BadValue
+from egressguard.policy.problems import BadValue, Problem
 from egressguard.policy.rules import Rule
 from egressguard.policy.signers import SandboxNames, Signer, read_sandbox_pattern
 from egressguard.policy.text import quoted
@@ -47,6 +47,17 @@ def read_signer(reader: Reader, fields: dict[str, Node], may_grant: list[Rule]) 
         SandboxNames(reader.values(fields.get("revoked"), read_sandbox_pattern)),
         tuple(may_grant),
     )
+
+
+def check_inspection(reader: Reader, may_grant: list[Rule], scope: Scope) -> None:
+    """The most specific entry carries a request, so a token could take a host out of a wider `inspect`."""
+    for rule in may_grant:
+        wider = [each for group in scope.allow_index.wider_than(rule.pattern) for each in group.rules]
+        reader.findings.count_comparisons(len(wider) // 4, rule.place)
+        inspected = next((each for each in wider if each.inspect and each.ports & rule.ports), None)
+        if inspected and not rule.decrypts:
+            message = f"{rule.label} would let a token avoid the `inspect` of the entry at {inspected.place}"
+            reader.findings.add(Problem(rule.place, message, "Add `inspect: true`, or remove it"))
 
 
 def _read_key_file(text: str) -> str:

@@ -11,6 +11,7 @@ from egressguard.policy.file.clients import (
     IDENTITY_KEYS,
     SIGNER_KEYS,
     check_identity,
+    check_inspection,
     read_signer,
     read_source,
     read_token_hash,
@@ -190,12 +191,14 @@ class _PolicyReader(Reader):
         check_identity(self, name, node, fields)
         adds = section.mode or section.presets or section.allow or section.deny
         may_grant = self._allow_entries(fields.get("may_grant"), Origin.MAY_GRANT)
+        scope = self._scope(section, top.treat_as_public, top) if adds else top
+        check_inspection(self, may_grant, scope)
         widest = replace(section, allow=section.allow + may_grant)
         sources = self.some(fields, "from", read_source) or []
         return Client(
             name,
             self.place(node),
-            self._scope(section, top.treat_as_public, top) if adds else top,
+            scope,
             tuple(source for source in sources if not isinstance(source, str)),
             frozenset(source for source in sources if isinstance(source, str)),
             self.value(fields.get("token_sha256"), read_token_hash),
