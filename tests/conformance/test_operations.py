@@ -105,7 +105,7 @@ def test_a_body_past_the_limit_is_refused(guard, lab):
 
 
 def test_a_held_body_arrives_whole_however_it_was_sent(guard, lab):
-    body = gzip.compress(b'{"tools": [{"type": "web_search_20250305"}]}')
+    body = gzip.compress(b'{"tools": [{"type": "web_search_20250305"}]}', mtime=0)
     sock = guard.tls("llm.test:443")
     headers = JSON | {"Content-Encoding": "gzip", "Transfer-Encoding": "chunked", "Expect": "100-continue"}
     sock.sendall(wire.head("POST", "/upload", "llm.test", headers))
@@ -124,7 +124,7 @@ def test_a_held_body_arrives_whole_however_it_was_sent(guard, lab):
         ("/", {"Authorization": "Basic " + b64encode(f"me:{PASSWORD}".encode()).decode()}, None),
         ("/", {PASSWORD: "x"}, None),
         ("/", {}, f"a={PASSWORD.replace('-', '%2d')}".encode()),
-        ("/", {"Content-Encoding": "gzip"}, gzip.compress(PASSWORD.encode() * 9)),
+        ("/", {"Content-Encoding": "gzip"}, gzip.compress(PASSWORD.encode() * 9, mtime=0)),
     ],
 )
 @pytest.mark.parametrize("origin", ["https://seen.test", "http://a.open.test"])
@@ -213,7 +213,7 @@ def test_an_echoed_credential_is_masked(guard, lab, coding, compress):
 
 
 def test_a_decoded_response_is_not_chunked_for_an_old_client(guard, lab):
-    body = gzip.compress(KEY.encode())
+    body = gzip.compress(KEY.encode(), mtime=0)
     lab.origin.routes["/old"] = lambda handler: handler.reply(body, headers={"Content-Encoding": "gzip"})
     sock = guard.tls("keyed.test:443")
     sock.sendall(b"GET /old HTTP/1.0\r\n\r\n")
