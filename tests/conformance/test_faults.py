@@ -23,7 +23,7 @@ DECISION_STEPS = [
     "gate.connections:identify",
     "gate.connections:ConnectionLimits.open",
     "gate.connections:ConnectionLimits.assign",
-    "gate.gate:identify",
+    "gate.tokens:Identities.of",
     "protocols.http1:HeadBuffer.feed",
     "protocols.http1:read_fields",
     "protocols.requests:read_authority",
@@ -37,7 +37,7 @@ DECISION_STEPS = [
     "gate.gate:judge_addresses",
     "policy.decision:classify",
     "policy.decision:_unlocks",
-    "gate.meters:Meters.of",
+    "gate.budgets:Budgets.of",
     "gate.recorder:decision_record",
     "audit.writer:encode",
     "audit.writer:DecisionLog.write",
@@ -65,7 +65,7 @@ CARRIER_STEPS = [
     ("proxy.decryption:Decryption.to_origin", "https://a.read.test/"),
     ("proxy.tls:TlsStream.handshake", "https://a.read.test/"),
     ("policy.decision:path_allowed", "https://a.read.test/"),
-    ("gate.meters:Meter.take", "https://a.read.test/"),
+    ("gate.meters:Meter.spend", "https://a.read.test/"),
     ("proxy.exchange:header_value", "https://key.test/"),
 ]
 # Every connection or flow meets these.
@@ -91,6 +91,7 @@ def guard(request, start_module_guard, tmp_path_factory):
 @contextmanager
 def broken(guard, step):
     with socket.socket(socket.AF_UNIX) as control:
+        control.settimeout(30)
         control.connect(f"\0{guard.carrier}")
         control.sendall(f"egressguard.{step}\n".encode())
         assert wire.read_until(control, b"\n") == b"broken\n"
