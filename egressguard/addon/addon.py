@@ -28,7 +28,7 @@ from egressguard.addon import options
 from egressguard.addon.flows import HookedFlow, publish
 from egressguard.addon.replay import Replay
 from egressguard.config.settings import Endpoint, StartError
-from egressguard.config.sockets import socket_address
+from egressguard.config.sockets import BACKLOG, socket_address
 from egressguard.net.quota import Quota
 from egressguard.policy.problems import BadValue, PolicyError
 from egressguard.proxy.connection import Connection
@@ -124,6 +124,11 @@ class GuardAddon:
             return
         guard.start(self._listeners())
         self._started = True
+        # mitmproxy's queue of 100 overflows in one client's burst, and others then wait seconds to get in.
+        for instance in self._proxyserver.servers:
+            for listening in (each for opened in instance._servers for each in opened.sockets):
+                with listening.dup() as sock:
+                    sock.listen(BACKLOG)
         logger.info("egressguard: policy %s: %s", guard.policy_file.path, describe(guard.gate.policy))
         for notice in notices(guard, [LISTENER_NAME]):
             logger.warning("egressguard: %s", notice)

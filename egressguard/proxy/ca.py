@@ -33,7 +33,8 @@ class Authority:
         self._key, lineage = read_ca_file(path)
         self._certificate = lineage[0]
         # What a handshake sends after the leaf. Empty unless the CA is an intermediate.
-        self.chain: list[x509.Certificate] = [each for each in lineage if not is_root(each)]
+        # With no root, sandboxes trust a copy of the CA, and GnuTLS rejects a chain that goes past it.
+        self.chain: list[x509.Certificate] = lineage[:-1] if is_root(lineage[-1]) else lineage[:1]
         self._key_id = self._certificate.extensions.get_extension_for_class(x509.SubjectKeyIdentifier).value
         # Leaves have a key of their own, so the CA's key is never used in a handshake with a sandbox.
         self.leaf_key = ec.generate_private_key(ec.SECP256R1())

@@ -36,6 +36,10 @@ async def read_request_head(
                 deadline = min(deadline, time.monotonic() + limits.head_timeout)
     except TimeoutError:
         raise too_slow() from None
+    except Disconnected as error:
+        # A reset is a close like any other here.
+        if isinstance(error, Idle):
+            raise
     if buffer:
         raise invalid("the client closed before it was complete")
     return None

@@ -56,7 +56,11 @@ class Http2Session:
         reader = start(self._read_origin(self._origin)) if self._origin else None
         try:
             with self._interrupter:
-                await self._client.run(self._accept, lambda: None)
+                try:
+                    await self._client.run(self._accept, lambda: None)
+                except Disconnected as error:
+                    if self._client.heard or isinstance(error, Idle):
+                        raise
             if not self._client.heard:
                 raise unused_tls()
         finally:
