@@ -109,7 +109,7 @@ class Install:
             guard = subprocess.Popen(command, env=clean_environment(self.cluster.folder))
         with guard:
             try:
-                wire.wait_for((state / "public" / "bundle.pem").exists, 120, "the CA")
+                wire.wait_for((state / "public" / "ca.pem").exists, 120, "the CA")
             finally:
                 guard.terminate()
         return state
