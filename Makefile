@@ -2,7 +2,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
 # Folders of tests with targets of their own, so that `make test` stays under five minutes.
-SLOW := abuse clients sandbox agents
+SLOW := conformance abuse clients sandbox agents
 
 .PHONY: install run test $(addprefix test-,$(SLOW)) test-docker test-cluster test-vm lint resolve format bench soak fuzz clean
 
