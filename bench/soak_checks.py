@@ -10,6 +10,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from bench.soak_traffic import FICKLE_HOST
 from egressguard.audit.rotation import rotated_files
 
 # The first spells fill the allocator's pools.
@@ -60,7 +61,7 @@ def _counters(metrics: str) -> Counter[tuple[str, ...]]:
         for name, labels, value, *_ in family.samples:
             if name == "egressguard_decisions_total":
                 counted[tuple(labels[label] for label in _DECISION_LABELS)] += int(value)
-            elif name == "egressguard_rule_matches_total":
+            elif name == "egressguard_rule_matches_total" and labels["rule"] != FICKLE_HOST:
                 counted["rule", labels["rule"]] += int(value)
             elif name == "egressguard_bytes_total":
                 counted["bytes", labels["direction"]] += int(value)
@@ -76,7 +77,8 @@ def bookkeeping(records: Iterable[dict], metrics: str, refusal_ids: Iterable[str
         events[record.get("result") or record["event"]] += 1
         if record["event"] == "decision":
             logged[tuple(record[label] or "none" for label in _DECISION_LABELS)] += 1
-            if record["rule"]:
+            # An entry's series goes when a reload removes the entry.
+            if record["rule"] not in (None, FICKLE_HOST):
                 logged["rule", record["rule"]] += 1
             events["internal_error"] += record["reason"] == "internal_error"
             unlogged.discard(record["id"])
