@@ -71,7 +71,7 @@ def pem(key):
         *({"sub": each} for each in (None, "", 7, "a b", "a\nb", "*", "x" * 341, "old-1", "a[1]?")),
         *({"aud": each} for each in (None, "evals", "egressguard:others", "egressguard:nobody", {}, [[]])),
         {"aud": ["egressguard:evals", "egressguard:near"]},
-        *({"nbf": each} for each in (CLAIMS["exp"], [], float("inf"))),
+        *({"nbf": each} for each in (4102444800, [], float("inf"))),
         *({"allow": each} for each in ("a.test", ["*"], [7], [{"host": "a.test", "override": True}])),
     ],
     ids=lambda change: str(change)[:40],
