@@ -27,11 +27,10 @@ from egressguard.api.shared import Decision, Error, PolicySource, StrPath
 from egressguard.config.settings import declared, read_settings
 from egressguard.config.trust import BUNDLE_FILE, public_folder
 from egressguard.sandbox.variables import client_variables
+from egressguard.service import ANSWER
 
 logger = logging.getLogger("egressguard")
 
-# Begins the child's one line that is not a message.
-ANSWER = "egressguard-answer "
 # Beyond the limit `drain_timeout`.
 _STOP_SECONDS = 10
 
@@ -135,7 +134,7 @@ class Guard:
         if self._process:
             raise Error("a Guard runs only once. Make another.")
         self._process = process = subprocess.Popen(
-            shared.own_module("egressguard.cli.embedded"),
+            shared.own_module("egressguard.service.embedded"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -183,7 +182,7 @@ def _as_settings(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _converse(process: subprocess.Popen[bytes], request: bytes, answer: Future[dict[str, Any]]) -> None:
-    """Start the child, and then pass its messages on until it ends. See cli/embedded.py."""
+    """Start the child, and then pass its messages on until it ends. See service/embedded.py."""
     assert process.stdin and process.stdout
     early = []
     with suppress(BrokenPipeError), process.stdin, process.stdout:

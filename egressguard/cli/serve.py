@@ -51,8 +51,8 @@ def command(
 ) -> None:
     """Run the guard."""
     # --help need not wait for these imports.
-    from egressguard.cli.serving import serve
     from egressguard.proxy.listener import read_listen
+    from egressguard.service.serving import serve
 
     try:
         settings = read_settings(given | {"policy": policy_path})

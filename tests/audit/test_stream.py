@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from egressguard.audit.writer import DecisionLog
-from egressguard.cli.terminal import Terminal
+from egressguard.service.terminal import Terminal
 
 
 def pipe(_folder):

@@ -87,7 +87,7 @@ def test_only_the_page_needs_the_token_and_nothing_starts_without_it(guard):
 
 
 def test_serve_loads_no_reader_until_the_page_is_opened():
-    code = "import sys, egressguard.cli.serving; print(*sys.modules)"
+    code = "import sys, egressguard.service.serving; print(*sys.modules)"
     loaded = run(sys.executable, "-c", code, env=None).stdout.split()
     ours = {
         name

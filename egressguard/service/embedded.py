@@ -11,13 +11,13 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from egressguard.api.guard import ANSWER
-from egressguard.cli.serving import serve, url_of
 from egressguard.config.settings import StartError, read_settings
 from egressguard.policy.problems import BadValue, PolicyError
 from egressguard.policy.secrets import PLACEHOLDER
 from egressguard.proxy.listener import Listener, read_listen
 from egressguard.server.guard import Guard
+from egressguard.service import ANSWER
+from egressguard.service.serving import serve, url_of
 
 _SOCKET_MODE = 0o660
 

@@ -10,7 +10,6 @@ from contextlib import ExitStack, closing
 import uvloop
 
 from egressguard import __version__
-from egressguard.cli.terminal import Terminal
 from egressguard.config import trust
 from egressguard.config.settings import Endpoint, Settings
 from egressguard.policy.hosts import authority
@@ -19,6 +18,7 @@ from egressguard.review.routes import PageRoutes
 from egressguard.review.warnings import warnings_for
 from egressguard.server.guard import Guard, describe
 from egressguard.server.notices import notices
+from egressguard.service.terminal import Terminal
 
 logger = logging.getLogger(__name__)
 
