@@ -1,7 +1,7 @@
 """Names to addresses: the hosts file, then DNS behind a bounded cache.
 
 A look-up needs room in its client's share (`shares`), asks the servers in turn (`servers`), and does so
-over a small pool of sockets (`sockets`). `system` reads the files that glibc reads.
+over a small pool of sockets (`sockets`). `messages` writes and reads DNS, and `system` glibc's files.
 """
 
 import asyncio
@@ -12,7 +12,8 @@ from functools import partial
 from pathlib import Path
 
 from egressguard.config.settings import Endpoint
-from egressguard.gate.resolver.servers import Answer, LookupFailed, Servers
+from egressguard.gate.resolver.messages import Answer
+from egressguard.gate.resolver.servers import LookupFailed, Servers
 from egressguard.gate.resolver.shares import Shares
 from egressguard.gate.resolver.sockets import MOST_TCP, MOST_UDP, Pool
 from egressguard.gate.resolver.system import read_hosts_file, read_resolv_conf

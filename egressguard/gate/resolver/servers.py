@@ -8,19 +8,11 @@
 
 import asyncio
 import socket
-import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat, zip_longest
 
-import dns.exception
-import dns.flags
-import dns.message
-import dns.name
-import dns.rcode
-from dns.rdatatype import RdataType
-
-from egressguard.config.sockets import socket_address
+from egressguard.gate.resolver.messages import AAAA, A, Answer, is_truncated, question, read_reply
 from egressguard.gate.resolver.sockets import Pool
 from egressguard.gate.resolver.system import ResolvConf, ServerAddress
 from egressguard.policy.hosts import Address
@@ -28,13 +20,8 @@ from egressguard.policy.hosts import Address
 FIRST_TRY = 0.75
 # How long usable IPv4 addresses wait for the IPv6 ones. Some networks never answer that query.
 _WAIT_FOR_IPV6 = 0.25
-_MOST_ADDRESSES_OF_A_FAMILY = 16
-# Parsing all of a 64 KB reply would hold up every client.
-_MOST_RECORDS = 64
 # Where glibc asks when resolv.conf names no server.
 _DEFAULT_SERVER = ("127.0.0.1", 53)
-# An OPT record that allows replies of 1,200 bytes, as glibc sends it.
-_EDNS = struct.pack("!BHHIH", 0, RdataType.OPT, 1200, 0, 0)
 
 
 class LookupFailed(Exception):
@@ -44,14 +31,6 @@ class LookupFailed(Exception):
         super().__init__(message)
         self.timed_out = timed_out
         self.lasting = lasting
-
-
-@dataclass(frozen=True, slots=True)
-class Answer:
-    addresses: tuple[Address, ...] = ()
-    ttl: int = 0
-    # False from a server that neither holds the zone nor looks names up, so that another may know more.
-    final: bool = True
 
 
 # None is a server's failure.
@@ -121,7 +100,7 @@ class Servers:
         return LookupFailed("the DNS server failed")
 
     async def _ask_server(self, server: _Server, name: str, client: str, deadline: float) -> Answer | None:
-        kinds = [RdataType.A, RdataType.AAAA] if self._config.ask_for_ipv6 else [RdataType.A]
+        kinds = [A, AAAA] if self._config.ask_for_ipv6 else [A]
         queries = [asyncio.create_task(self._ask_family(server, name, kind, client)) for kind in kinds]
         now = asyncio.get_running_loop().time
         try:
@@ -143,19 +122,19 @@ class Servers:
         addresses = tuple(dict.fromkeys(each for turn in turns for each in turn if each is not None))
         return Answer(addresses, min(answer.ttl for answer in found) if whole else 0)
 
-    async def _ask_family(self, server: _Server, name: str, kind: RdataType, client: str) -> Answer | None:
-        query = _query(name, kind, self._config.edns)
+    async def _ask_family(self, server: _Server, name: str, kind: int, client: str) -> Answer | None:
+        query = question(name, kind, self._config.edns)
         for _ in range(self._config.attempts):
             try:
                 if not self._config.use_tcp:
                     reply = await self._udp.exchange(server.address, query, client, self._waits())
-                if self._config.use_tcp or int.from_bytes(reply[2:4]) & dns.flags.TC:
+                if self._config.use_tcp or is_truncated(reply):
                     reply = await self._tcp.exchange(server.address, query, client, repeat(None))
             except OSError:
                 continue
             server.replies += 1
             server.silent = False
-            if answer := _read_reply(reply, kind):
+            if answer := read_reply(reply, kind):
                 return answer
         return None
 
@@ -195,31 +174,3 @@ def _has_route(address: Address) -> bool:
     except OSError:
         return False
     return True
-
-
-def _query(name: str, kind: RdataType, edns: bool) -> bytes:
-    header = struct.pack("!6H", 0, dns.flags.RD, 1, 0, 0, int(edns))
-    question = dns.name.Name((*name.encode().split(b"."), b"")).to_digestable() + struct.pack("!HH", kind, 1)
-    return header + question + (_EDNS if edns else b"")
-
-
-def _read_reply(reply: bytes, kind: RdataType) -> Answer | None:
-    """Like glibc, read only the answer section, and take its addresses however long the chain of aliases."""
-    flags, questions, records = struct.unpack_from("!3H", reply, 2)
-    code = flags & 0x0F
-    if code == dns.rcode.NXDOMAIN:
-        return Answer()
-    if code != dns.rcode.NOERROR:
-        return None
-    counts = struct.pack("!4H", questions, min(records, _MOST_RECORDS), 0, 0)
-    try:
-        message = dns.message.from_wire(
-            reply[:4] + counts + reply[12:], one_rr_per_rrset=True, ignore_trailing=True
-        )
-    except dns.exception.DNSException:
-        return None
-    found = [each[0] for each in message.answer if each.rdtype == kind and each.rdclass == 1 and each]
-    if not found:
-        return Answer(final=bool(records or flags & (dns.flags.AA | dns.flags.RA)))
-    addresses = tuple(socket_address(record.address) for record in found[:_MOST_ADDRESSES_OF_A_FAMILY])
-    return Answer(addresses, min(each.ttl for each in message.answer))
