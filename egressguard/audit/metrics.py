@@ -1,20 +1,22 @@
 """Prometheus metrics. No label holds text that a client chose."""
 
+from __future__ import annotations
+
 import asyncio
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, batched, chain
-
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.metrics_core import GaugeMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.registry import Collector
+from typing import TYPE_CHECKING
 
 from egressguard.audit.record import Record
 from egressguard.policy.addresses import AddressClass
 from egressguard.policy.decision import REPORTABLE
 from egressguard.policy.reasons import Decision, Reason
+
+if TYPE_CHECKING:
+    from prometheus_client.metrics_core import Metric
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Stands for a field that is null in the log.
@@ -65,12 +67,14 @@ class Histogram:
         self._sum += seconds
 
     def family(self) -> Metric:
+        from prometheus_client.metrics_core import HistogramMetricFamily
+
         bounds = [*(str(float(bound)) for bound in _BUCKETS), "+Inf"]
         buckets = list(zip(bounds, accumulate(self._counts), strict=True))
         return HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
 
 
-class Metrics(Collector):
+class Metrics:
     """Counts in plain dicts, which cost a tenth of the client library's locked counters."""
 
     # What the scrape under way has read from the guard.
@@ -84,9 +88,6 @@ class Metrics(Collector):
         self._clients: dict[str, None] = {}
         self._rule_labels: Container[str] | None = None
         self._rendering = asyncio.Lock()
-        self._registry = CollectorRegistry(auto_describe=False)
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
         self.dns_seconds = Histogram("egressguard_dns_seconds", "DNS look-ups that missed the cache.")
         self.connect_seconds = Histogram("egressguard_connect_seconds", "Dials that succeeded.")
 
@@ -121,6 +122,8 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """The metrics that have few series."""
+        from prometheus_client.metrics_core import GaugeMetricFamily
+
         now = self._now
         yield self.dns_seconds.family()
         yield self.connect_seconds.family()
@@ -133,9 +136,11 @@ class Metrics(Collector):
 
     async def render(self) -> bytes:
         """One scrape at a time, and in pieces with traffic served between them."""
+        from prometheus_client import ProcessCollector, generate_latest
+
         async with self._rendering:
             self._now = self._snapshot()
-            pieces = [generate_latest(self._registry)]
+            pieces = [generate_latest(self), generate_latest(ProcessCollector(registry=None))]
             for lines in batched(self._counter_lines(self._now), _SERIES_AT_ONCE):
                 pieces.append("".join(lines).encode())
                 await asyncio.sleep(0)

@@ -1,9 +1,7 @@
 """The keys that sign and verify tokens. A key's kind fixes its algorithm, so a token cannot choose one."""
 
 import json
-import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,40 +10,13 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
+from egressguard.config.key_files import Key, key_file, read_key_file
 from egressguard.policy.model import Policy
 from egressguard.policy.problems import BadValue, Problem
-from egressguard.policy.text import quoted
 
-_LARGEST_FILE = 1024 * 1024
 _PEM_BLOCK = re.compile(r"-----BEGIN [^-]*-----.*?-----END [^-]*-----", re.DOTALL)
 _CURVES = {"secp256r1": "ES256", "secp384r1": "ES384", "secp521r1": "ES512"}
 _MAKE_ONE = "Make a pair with `egressguard token --new-key FILE`"
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Key:
-    material: Any
-    algorithm: str
-    # Its `kid`. Only the keys of a JWKS have one.
-    id: str | None = None
-
-
-def key_file(name: str, policy_folder: Path) -> Path:
-    """A relative `signed_by` starts at the policy's folder."""
-    return policy_folder / os.path.expanduser(name)
-
-
-def read_key_file(path: Path) -> bytes:
-    """Raises BadValue."""
-    try:
-        # A named pipe in the key's place must not block us.
-        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-            return file.read(_LARGEST_FILE) or b""
-    except (OSError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it is not a path"
-        # The key itself may have been pasted in place of its file's name.
-        name = "the key file" if "-----" in str(path) else f"the key file {quoted(str(path), 200)}"
-        raise BadValue(f"{name} cannot be read ({cause})", "Check the path") from None
 
 
 def public_keys(data: bytes) -> tuple[Key, ...]:

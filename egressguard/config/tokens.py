@@ -9,7 +9,8 @@ from pathlib import Path
 
 import jwt
 
-from egressguard.config.keys import private_key, read_key_file
+from egressguard.config.key_files import read_key_file
+from egressguard.config.keys import private_key
 from egressguard.policy.file.clients import NAME
 from egressguard.policy.model import DEFAULT_CLIENT
 from egressguard.policy.problems import BadValue

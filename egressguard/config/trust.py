@@ -13,6 +13,8 @@ from pathlib import Path
 # Where a sandbox sees the public folder.
 SANDBOX_FOLDER = "/run/egressguard/trust"
 
+# The CA's key and certificate, in one file so that both appear at once. It is not in the public folder.
+KEY_FILE = "ca-key.pem"
 CA_FILE = "ca.pem"
 BUNDLE_FILE = "bundle.pem"
 JAVA_FILE = "truststore.p12"

@@ -5,7 +5,7 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from egressguard.config.keys import Key, key_file, key_problems, public_keys, read_key_file
+from egressguard.config.key_files import Key, key_file, read_key_file
 from egressguard.policy.model import Policy
 from egressguard.policy.problems import BadValue, PolicyError
 
@@ -33,6 +33,10 @@ class Keyring:
 
     def prepare(self, policy: Policy) -> None:
         """Read the keys of a policy that is about to come into force. Raises PolicyError."""
+        if not policy.callers.key_files:
+            return
+        from egressguard.config.keys import key_problems
+
         if errors := key_problems(policy, self._folder)[0]:
             raise PolicyError(errors)
         with self._reading:
@@ -54,6 +58,8 @@ class Keyring:
             return error.message
 
     def _adopt(self, name: str, content: bytes | str) -> bool:
+        from egressguard.config.keys import public_keys
+
         if name in self._files and self._files[name].content == content:
             return False
         try:

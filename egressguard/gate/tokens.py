@@ -7,12 +7,9 @@ Only the keys in a client's `signed_by` are tried, each with its own algorithm. 
 import math
 import time
 from collections import OrderedDict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jwt
-from jwt.types import Options
-
-from egressguard.config.keys import Key
+from egressguard.config.key_files import Key
 from egressguard.gate.keyring import Keyring
 from egressguard.policy.identity import Identity, Source, comes_from, identify
 from egressguard.policy.model import Policy
@@ -21,12 +18,15 @@ from egressguard.policy.reasons import Reason
 from egressguard.policy.signers import AUDIENCE, LONGEST_TOKEN, TokenHosts, read_sandbox
 from egressguard.protocols.attempt import Refusal
 
+if TYPE_CHECKING:
+    from jwt.types import Options
+
 # A signature costs about as much as a whole new tunnel, so each token's is checked once.
 _MOST_REMEMBERED_BYTES = 4 * 1024 * 1024
 # How far the signer's clock may be ahead of ours, for `nbf`. `exp` gets no such allowance.
 _CLOCK_SKEW = 60
 # `exp` is judged at each use, and `iat` restricts nothing.
-_CHECKS: Options = {"require": ["exp", "sub", "aud"], "verify_exp": False, "verify_iat": False}
+_CHECKS: "Options" = {"require": ["exp", "sub", "aud"], "verify_exp": False, "verify_iat": False}
 
 
 class TokenRefused(Refusal):
@@ -78,6 +78,8 @@ class Identities:
         self._remembered_bytes -= len(token)
 
     def _verify(self, policy: Policy, token: bytes) -> tuple[Identity, Key]:
+        import jwt
+
         if len(token) > LONGEST_TOKEN:
             raise TokenRefused(f"the token is longer than {LONGEST_TOKEN} bytes")
         name, key_id = _addressee(token)
@@ -110,6 +112,8 @@ class Identities:
 
 def _addressee(token: bytes) -> tuple[str, object]:
     """The client and the key id that a token claims, unverified. They only choose among our own keys."""
+    import jwt
+
     try:
         unverified = jwt.decode_complete(token, options={"verify_signature": False})
     except (jwt.PyJWTError, RecursionError):

@@ -11,11 +11,10 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from egressguard.config.trust import KEY_FILE
 from egressguard.policy.hosts import Host
 from egressguard.proxy.ca_file import Key, is_root, read_ca_file
 
-# Holds the key and the certificate, so that both appear at once or not at all.
-KEY_FILE = "ca-key.pem"
 _CA_LIFETIME = timedelta(days=3650)
 _LEAF_LIFETIME = timedelta(days=7)
 # A sandbox's clock may be behind, as after a restored snapshot.

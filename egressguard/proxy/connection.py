@@ -10,13 +10,15 @@
 Whatever is raised on the way ends in `_run`, which records it and tells the client.
 """
 
+from __future__ import annotations
+
 import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 from egressguard.config.settings import Endpoint
 from egressguard.gate.connections import REFUSED_CONNECTIONS
@@ -36,9 +38,10 @@ from egressguard.proxy.decryption import HTTP1, HTTP2
 from egressguard.proxy.handshakes import Socks5, Transparent
 from egressguard.proxy.http1 import Http1Origin
 from egressguard.proxy.http1_session import Http1Session
-from egressguard.proxy.http2_session import Http2Session
-from egressguard.proxy.tls import TlsStream
 from egressguard.proxy.tunnel import Tunnel
+
+if TYPE_CHECKING:
+    from egressguard.proxy.tls import TlsStream
 
 logger = logging.getLogger(__name__)
 
@@ -158,6 +161,8 @@ class Connection:
                 client, tunnel.grant.request.host, HTTP2 if http2 else HTTP1
             )
             if http2:
+                from egressguard.proxy.http2_session import Http2Session
+
                 await Http2Session(context, self._client, secured, attempt, self._flows, tunnel).run()
             else:
                 verified = Http1Origin(secured, context.limits) if secured else None
@@ -211,7 +216,7 @@ class Connection:
             self.release()
             return
         client.write(last_bytes)
-        if isinstance(client, TlsStream):
+        if not isinstance(client, Stream):
             client.notify_close()
         if client.raw.at_eof and not client.raw.unsent:
             client.raw.close()

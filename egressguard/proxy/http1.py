@@ -1,9 +1,12 @@
 """HTTP/1 towards the client and towards the origin: one exchange at a time on a stream."""
 
+from __future__ import annotations
+
 import asyncio
 import math
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from egressguard.config.limits import Limits
 from egressguard.config.settings import Parent
@@ -15,7 +18,9 @@ from egressguard.protocols.attempt import Refusal, invalid, too_slow
 from egressguard.protocols.messages import UNKNOWN_SIZE, UNTIL_CLOSE, RequestHead, ResponseHead
 from egressguard.protocols.refusals import parent_refusal, unreadable_response
 from egressguard.proxy.channel import Body
-from egressguard.proxy.tls import TlsStream
+
+if TYPE_CHECKING:
+    from egressguard.proxy.tls import TlsStream
 
 # A read that is full of one-byte chunks is slow to decode, and all other connections wait meanwhile.
 _CHUNKED_READ = 32 * 1024
@@ -153,7 +158,7 @@ def _when_input(stream: Stream | TlsStream, callback: Callable[[bytes | None], o
 
 class Http1Client:
     def __init__(
-        self, stream: Stream | TlsStream, request: RequestHead, limits: Limits, tunnel: "Http1Origin | None"
+        self, stream: Stream | TlsStream, request: RequestHead, limits: Limits, tunnel: Http1Origin | None
     ) -> None:
         """`tunnel` is a tunnel's one origin connection. When that cannot go on, neither can this one."""
         self._tunnel = tunnel
@@ -190,7 +195,7 @@ class Http1Origin:
         """With `parent`, it leads to that proxy, which is asked for URLs at the judged `authority`."""
         self._url = b"http://" + authority.encode()
         self.stream = stream
-        self.verified = isinstance(stream, TlsStream)
+        self.verified = not isinstance(stream, Stream)
         # Whether it can take another request, as far as is known so far.
         self.keeps_alive = True
         self._limits = limits

@@ -1,7 +1,10 @@
 """A client's HTTP/1 requests, one after another: on the proxy port, in a tunnel, or in decrypted TLS."""
 
+from __future__ import annotations
+
 import math
 from functools import partial
+from typing import TYPE_CHECKING
 
 from egressguard.gate.grant import Transfer
 from egressguard.net.stream import Disconnected, Stream
@@ -15,7 +18,9 @@ from egressguard.proxy.context import Context
 from egressguard.proxy.exchange import Exchange
 from egressguard.proxy.http1 import Http1Client, Http1Origin, read_request_head
 from egressguard.proxy.origins import OriginPool
-from egressguard.proxy.tls import TlsStream
+
+if TYPE_CHECKING:
+    from egressguard.proxy.tls import TlsStream
 
 
 class Http1Session:

@@ -7,9 +7,12 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
+from typing import TYPE_CHECKING
 from urllib.parse import parse_qsl
 
-import h11
+if TYPE_CHECKING:
+    import h11
+
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +64,8 @@ class AdminServer:
                 writer.transport.abort()
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        import h11
+
         # The oldest gives way, so that idle connections cannot lock the scraper out.
         if len(self._waiting) >= MOST_CONNECTIONS:
             oldest = next(iter(self._waiting))
@@ -75,6 +80,8 @@ class AdminServer:
             writer.transport.abort()
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        import h11
+
         connection = h11.Connection(h11.SERVER, _LONGEST_HEAD)
         async with asyncio.timeout(_SECONDS_TO_ASK):
             while (request := connection.next_event()) is h11.NEED_DATA:
@@ -97,7 +104,7 @@ class AdminServer:
         async with asyncio.timeout(_SECONDS_TO_READ):
             await writer.wait_closed()
 
-    async def _route(self, request: h11.Request) -> AdminResponse:
+    async def _route(self, request: "h11.Request") -> AdminResponse:
         path, _, query = request.target.decode("latin-1").partition("?")
         route = self.actions.get(path) or self.routes.get(path)
         if path in self.actions:

@@ -30,6 +30,7 @@ from egressguard.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.policy.problems import PolicyError
 from egressguard.proxy.context import Context
 from egressguard.proxy.decryption import Decryption
+from egressguard.server import libraries
 from egressguard.server.admin import AdminRequest, AdminResponse, AdminServer
 from egressguard.server.ask_socket import AskSocket
 from egressguard.server.asking import Asking, Warnings
@@ -81,6 +82,7 @@ class Guard:
         self._tasks: list[asyncio.Task[None]] = []
 
     def _prepare(self, policy: Policy) -> None:
+        libraries.load_for(self.settings, policy)
         self._decryption.prepare(policy)
         self._keyring.prepare(policy)
 

@@ -8,8 +8,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
+from egressguard.config.trust import KEY_FILE
 from egressguard.policy.problems import PolicyError
-from egressguard.proxy.ca import KEY_FILE, Authority
+from egressguard.proxy.ca import Authority
 from tests.lab import network, wire
 from tests.lab.authorities import Ca, supply_ca
 from tests.lab.lab import HELLO

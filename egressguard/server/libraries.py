@@ -1,0 +1,25 @@
+"""Libraries that are slow to load and that not every guard needs.
+
+The code that uses one imports it in a function. It is loaded here first, before the policy that needs it
+comes into force, so that no request waits for it and no tunnel stalls.
+"""
+
+from importlib import import_module
+
+from egressguard.config.settings import Settings
+from egressguard.policy.model import Policy
+from egressguard.policy.operations import GraphqlRule
+
+
+def load_for(settings: Settings, policy: Policy) -> None:
+    reads_graphql = policy.decrypts and any(
+        isinstance(each, GraphqlRule) for rule in policy.written for each in rule.protocols
+    )
+    needed = {
+        "h11": settings.admin,
+        "prometheus_client": settings.admin,
+        "egressguard.proxy.http2_session": policy.decrypts,
+        "egressguard.protocols.operations.graphql": reads_graphql,
+    }
+    for module in filter(needed.get, needed):
+        import_module(module)
