@@ -1,10 +1,11 @@
-"""`egressguard.run`: a command in the jail. The command line's `run` does the work, in a child process."""
+"""`egressguard.run`: a command in the jail. A child process does the work: see sandbox/jail/embedded.py."""
 
+import json
 import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -13,7 +14,7 @@ from egressguard.api import shared
 from egressguard.api.shared import Decision, Error, PolicySource, StrPath
 from egressguard.config.settings import declared
 
-_BAD_INPUT = 2
+_NEVER_BEGAN = "the run's process ended before it read its request. The cause is on standard error."
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,18 +53,19 @@ def run(
     # As with Guard, only the arguments count: EGRESSGUARD_ALLOW must not widen the caller's list.
     ours = {f"EGRESSGUARD_{setting.upper()}" for setting, _ in declared()}
     variables = {variable: value for variable, value in os.environ.items() if variable not in ours}
-    if parent := flags.pop("upstream_proxy", None):
-        # Its password must not show in `ps`.
-        variables["EGRESSGUARD_UPSTREAM_PROXY"] = str(parent)
     if isinstance(timeout, int | float):
         timeout = timedelta(seconds=timeout)
 
-    with tempfile.TemporaryDirectory(prefix="egressguard-") as folder:
+    with tempfile.TemporaryDirectory(prefix="egressguard-") as folder, tempfile.TemporaryFile("w+") as file:
         log = shared.log_file(log, Path(folder))
         flags |= {"policy": shared.policy_file(policy, Path(folder)), "allow": allow, "env": env}
         flags |= {"timeout": timeout, "name": name, "log": log}
+        # Not as arguments, which every user of the machine can read.
+        json.dump({"command": list(map(os.fsdecode, command)), "flags": list(_given(flags))}, file)
+        file.seek(0)
         done = subprocess.run(
-            [*shared.own_module("egressguard"), "run", *_spelled(flags), "--", *command],
+            [*shared.own_module("egressguard.sandbox.jail.embedded"), str(file.fileno())],
+            pass_fds=[file.fileno()],
             cwd=cwd,
             env=variables,
             input=input,
@@ -71,19 +73,17 @@ def run(
             errors="replace",
             check=False,
         )
+        file.seek(0)
+        if said := file.read():
+            raise Error(
+                answer if isinstance(answer := json.loads(said), str) else done.stderr or _NEVER_BEGAN
+            )
         records = list(shared.records_of_run(log, name, began)) if log.exists() else []
-    # A guard records its policy before any command runs, so this status is not the command's.
-    if done.returncode == _BAD_INPUT and not records:
-        raise Error((done.stderr or "a bad policy or flag: the cause is on standard error.").strip())
     decisions = [each for each in records if isinstance(each, Decision)]
     return RunResult(done.returncode, done.stdout, done.stderr, name, decisions)
 
 
-def _spelled(flags: Mapping[str, object]) -> list[str]:
-    words = []
+def _given(flags: Mapping[str, object]) -> Iterator[tuple[str, str | None]]:
     for name, value in flags.items():
-        flag = "--" + name.replace("_", "-")
-        words += (
-            [flag] * value if isinstance(value, bool) else [f"{flag}={each}" for each in shared.texts(value)]
-        )
-    return words
+        texts = [None] * value if isinstance(value, bool) else shared.texts(value)
+        yield from ((name.replace("_", "-"), text) for text in texts)

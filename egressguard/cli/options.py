@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 import click
 
+from egressguard.config.places import last_policy
 from egressguard.policy.problems import BadValue, PolicyError
-from egressguard.policy.text import quoted
 
 FAILED_CHECK = 1
 BAD_INPUT = 2
@@ -17,8 +17,10 @@ BAD_INPUT = 2
 class Read(click.ParamType):  # type: ignore[type-arg,unused-ignore]
     """A flag whose text one of our readers turns into a value."""
 
-    def __init__(self, name: str, read: Callable[[str], object]) -> None:
+    def __init__(self, name: str, read: Callable[[str], object], *, splits: bool = True) -> None:
+        """Without `splits`, a variable holds one value, such as a path with spaces and commas."""
         self.name = name
+        self._splits = splits
         self._read = read
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
@@ -28,13 +30,7 @@ class Read(click.ParamType):  # type: ignore[type-arg,unused-ignore]
             self.fail(str(error), param, ctx)
 
     def split_envvar_value(self, rv: str) -> list[str]:
-        return rv.replace(",", " ").split()
-
-
-class _ReadPath(Read):
-    def split_envvar_value(self, rv: str) -> list[str]:
-        """A variable holds one path, which may have spaces and commas."""
-        return [rv]
+        return rv.replace(",", " ").split() if self._splits else [rv]
 
 
 def path_type(name: str = "FILE") -> Read:
@@ -46,16 +42,13 @@ def _read_path(text: str) -> Path:
 
 
 def _last_policy(_ctx: click.Context, _param: click.Parameter, paths: tuple[Path, ...]) -> Path | None:
-    for ignored in dict.fromkeys(path for path in paths if path != paths[-1]):
-        message = f"only the last --policy is used, so {quoted(str(ignored), 200)} is ignored"
-        click.echo(f"egressguard: warning: {message}. Policies are not merged.", err=True)
-    return paths[-1] if paths else None
+    return last_policy(paths, lambda text: click.echo(f"egressguard: {text}", err=True))
 
 
 policy_option = click.option(
     "--policy",
     "policy_path",
-    type=_ReadPath("FILE", _read_path),
+    type=Read("FILE", _read_path, splits=False),
     multiple=True,
     callback=_last_policy,
     envvar="EGRESSGUARD_POLICY",

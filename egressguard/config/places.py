@@ -1,7 +1,10 @@
 """Where the user's files are kept by default. Never the working directory, where an agent could plant one."""
 
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
+
+from egressguard.policy.text import quoted
 
 
 def _folder(variable: str, fallback: str) -> Path:
@@ -19,3 +22,11 @@ def default_state() -> Path:
 
 def default_log() -> Path:
     return default_state() / "decisions.jsonl"
+
+
+def last_policy(paths: Sequence[Path], say: Callable[[str], None]) -> Path | None:
+    """Of those that --policy named."""
+    for ignored in dict.fromkeys(path for path in paths if path != paths[-1]):
+        message = f"only the last --policy is used, so {quoted(str(ignored), 200)} is ignored"
+        say(f"warning: {message}. Policies are not merged.")
+    return paths[-1] if paths else None

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from egressguard.config.loading import presets, read_file
 from egressguard.config.places import default_policy
@@ -19,11 +20,15 @@ _CREDENTIAL_KEYS = ("host", "header", "from_env")
 # A relative path counts from the profile, so that the working directory has no say in these.
 _GUARD_FILES = ("policy", "log", "state", "upstream-ca")
 
+# A flag's name without its dashes, and its text. A switch has none.
+type Given = tuple[str, str | None]
 
-@dataclass(frozen=True, slots=True)
-class Flag:
+
+class Flag(NamedTuple):
+    meaning: str
+    metavar: str = ""
     # None for a switch. Raises BadValue.
-    check: Callable[[str], object] | None
+    read: Callable[[str], object] | None = None
     repeatable: bool = False
 
 
@@ -31,7 +36,7 @@ class Flag:
 class Profile:
     """Several profiles add up, in the order in which they were read."""
 
-    arguments: list[str] = field(default_factory=list)
+    flags: list[Given] = field(default_factory=list)
     # For the jail's home folder.
     files: dict[str, bytes] = field(default_factory=dict)
     paths: list[Path] = field(default_factory=list)
@@ -44,15 +49,15 @@ class Profile:
         reader.value(fields.pop("version", None), one_of("version that this release reads", "1"))
         for node in reader.items(fields.pop("profile", None)):
             reader.value(node, lambda text: self.add(text, flags))
-        self.arguments += (
-            f"--allow=preset:{each}" for each in reader.values(fields.pop("presets", None), _preset)
+        self.flags += (
+            ("allow", f"preset:{each}") for each in reader.values(fields.pop("presets", None), _preset)
         )
         for node in reader.items(fields.pop("credentials", None)):
-            self.arguments += _credential(reader, node, self.files)
+            self.flags += _credential(reader, node, self.files)
         if files := fields.pop("files", None):
             self.files |= _files(reader, files)
         for key, node in fields.items():
-            self.arguments += _arguments(reader, key, node, flags)
+            self.flags += _given(reader, key, node, flags)
         if reader.findings.problems:
             raise PolicyError(reader.findings.problems)
 
@@ -94,7 +99,7 @@ def _word(text: str) -> str:
     return text
 
 
-def _credential(reader: Reader, node: Node, files: dict[str, bytes]) -> Iterator[str]:
+def _credential(reader: Reader, node: Node, files: dict[str, bytes]) -> Iterator[Given]:
     """Only if the variable is set. Otherwise the agent signs in by itself."""
     fields = reader.mapping(node, "a credential", (*_CREDENTIAL_KEYS, "files"), secret=True)
     host, header, variable = (reader.value(fields.get(key), _word) for key in _CREDENTIAL_KEYS)
@@ -103,7 +108,7 @@ def _credential(reader: Reader, node: Node, files: dict[str, bytes]) -> Iterator
         reader.complain(node, "a credential needs `host`, and a variable's name as `from_env`", "Give both")
     elif os.environ.get(variable, "").strip():
         files |= own_files
-        yield f"--allow=credential:{host}:{header or 'Authorization'}:{variable}"
+        yield "allow", f"credential:{host}:{header or 'Authorization'}:{variable}"
 
 
 def _files(reader: Reader, node: Node) -> Iterator[tuple[str, bytes]]:
@@ -117,23 +122,22 @@ def _files(reader: Reader, node: Node) -> Iterator[tuple[str, bytes]]:
             yield str(name), f"{text}\n".encode()
 
 
-def _arguments(reader: Reader, key: str, node: Node, flags: Mapping[str, Flag]) -> Iterator[str]:
+def _given(reader: Reader, key: str, node: Node, flags: Mapping[str, Flag]) -> Iterator[Given]:
     flag = flags[key]
-    if not flag.check:
+    if not (read := flag.read):
         wanted = reader.value(node, read_boolean)
         if wanted or f"no-{key}" in flags:
-            yield f"--{key}" if wanted else f"--no-{key}"
+            yield key if wanted else f"no-{key}", None
         return
 
     def checked(text: str) -> str:
-        assert flag.check
         if key in _GUARD_FILES and text != "-":
             text = str(Path(reader.file).parent / os.path.expanduser(text))
-        flag.check(text)
+        read(text)
         return text
 
     if key == "env" and isinstance(node.value, Pairs):
         given = reader.mapping(node, "`env`", None).items()
         node = Node(node.line, [Node(each.line, f"{name}={reader.value(each, str)}") for name, each in given])
     values = reader.values(node, checked) if flag.repeatable else [reader.value(node, checked)]
-    yield from (f"--{key}={value}" for value in values if value is not None)
+    yield from ((key, value) for value in values if value is not None)

@@ -2,7 +2,8 @@
 
 `view` says what is visible, and bubblewrap builds that. `covers` says what must be read-only or hidden
 within it, and the `warden` mounts those and keeps them. Git's folders are swapped for copies in the run's
-layer. `first` is the jail's first process, `session` runs it, and `launch` puts it all together.
+layer. `first` is the jail's first process, and `session` runs it. `launch` starts the guard, and
+`running` puts the rest together.
 """
 
 INSIDE = "/run/egressguard"
@@ -12,6 +13,8 @@ PROGRAM = f"{INSIDE}/bin/egressguard"
 EMPTY_FILE = f"{INSIDE}/empty-file"
 EMPTY_FOLDER = f"{INSIDE}/empty-folder"
 CANNOT_BUILD = 125
+# In bytes.
+NEVER_ROTATED = 10**12
 PROXY = ("127.0.0.1", 3128)
 
 

@@ -1,24 +1,30 @@
-"""The run's own guard: `egressguard serve` as a child process, on a socket that only the jail can reach."""
+"""The run's own guard: `egressguard serve` in a fork, on a socket that only the jail can reach."""
 
+import math
 import os
+import runpy
 import shutil
+import signal
+import site
 import socket
-import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
+from egressguard.config.settings import StartError
 from egressguard.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.policy.problems import BadValue
 from egressguard.policy.text import quoted
-from egressguard.sandbox.jail import JailError, kernel, own_code
+from egressguard.sandbox.jail import kernel, own_code
 
 _SOCKET_NAME = "proxy.sock"
 _START_SECONDS = 120
 _STOP_SECONDS = 5
+_POLL_SECONDS = 0.002
 
 
 def listener_for(policy: Policy, client: str | None) -> str:
@@ -39,32 +45,32 @@ def listener_for(policy: Policy, client: str | None) -> str:
 
 
 class Guard:
-    """Starts at once; `wait_until_ready` can come later. Raises JailError or OSError."""
+    """Starts at once; the waits can come later. Raises StartError or OSError."""
 
     def __init__(self, listener: str, flags: Sequence[str], variables: Mapping[str, str]) -> None:
+        self.listener = listener
         self._folder = tempfile.mkdtemp(prefix="egressguard-", dir="/tmp")
         self.socket = Path(self._folder, _SOCKET_NAME)
         fixed = [f"--listen={listener}=unix:{self.socket}", "--socket-mode=600", "--always-bundle"]
-        self.process = subprocess.Popen(
-            [*own_code.python("egressguard"), "serve", *fixed, *flags],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            env=variables,
-            cwd="/",
-            # Out of the terminal's reach: Ctrl-C is for the command.
-            start_new_session=True,
-            preexec_fn=partial(kernel.die_with, os.getpid()),
-        )
-        assert self.process.stderr
-        self.messages = self.process.stderr
+        reader, writer = os.pipe()
+        parent = os.getpid()
+        # In the child, one of our handlers would go on with our clean-up.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            if not (pid := os.fork()):
+                _serve([*fixed, *flags], variables, writer, parent)
+            self.pid = pid
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        os.close(writer)
+        self.messages = open(reader, "rb")  # noqa: SIM115
+        self._status: int | None = None
 
     def wait_until_listening(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
         while not self._connects():
-            if self.process.poll() is not None or time.monotonic() > deadline:
+            if self._ends_within(_POLL_SECONDS) or time.monotonic() > deadline:
                 self._fail()
-            time.sleep(0.005)
 
     def _connects(self) -> bool:
         self._probe = socket.socket(socket.AF_UNIX)
@@ -74,7 +80,7 @@ class Guard:
         return False
 
     def wait_until_ready(self) -> None:
-        """It listens before it opens its log, and closes our empty connection only once it serves."""
+        """It closes our empty connection only once it serves."""
         with self._probe as probe:
             probe.settimeout(_START_SECONDS)
             try:
@@ -87,17 +93,67 @@ class Guard:
         """The jail's mount keeps the socket. Without a name, no other jail can find it."""
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _fail(self) -> None:
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(_STOP_SECONDS)
-        self.process.kill()
+    def _fail(self) -> NoReturn:
+        self._end()
         said = self.messages.read().decode(errors="replace").strip().removeprefix("egressguard: ")
-        raise JailError(f"the guard did not start: {said or f'it ended with status {self.process.wait()}'}")
+        raise StartError(f"the guard did not start: {said or f'it ended with status {self._status}'}")
 
     def stop(self) -> None:
-        self.process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(_STOP_SECONDS)
-        self.process.kill()
-        self.process.wait()
+        if self._status is None:
+            os.kill(self.pid, signal.SIGTERM)
+        self._end()
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _end(self) -> None:
+        if not self._ends_within(_STOP_SECONDS):
+            os.kill(self.pid, signal.SIGKILL)
+            self._ends_within(math.inf)
+
+    def _ends_within(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while self._status is None and time.monotonic() < deadline:
+            ended, status = os.waitpid(self.pid, os.WNOHANG)
+            if ended:
+                self._status = os.waitstatus_to_exitcode(status)
+            else:
+                time.sleep(_POLL_SECONDS)
+        return self._status is not None
+
+
+def _serve(flags: Sequence[str], variables: Mapping[str, str], messages: int, parent: int) -> NoReturn:
+    """`python -I -m egressguard serve`, without loading again what is loaded."""
+    status = 1
+    try:
+        # Out of the terminal's reach: Ctrl-C is for the command.
+        os.setsid()
+        kernel.die_with(parent)
+        _leave_the_caller(variables, messages)
+        sys.argv[1:] = ["serve", *flags]
+        runpy.run_module("egressguard", run_name="__main__")
+    except SystemExit as end:
+        status = end.code if isinstance(end.code, int) else 1
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(status)
+
+
+def _leave_the_caller(variables: Mapping[str, str], messages: int) -> None:
+    """Drop all that a new process would not have."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for number, handle in enumerate((nothing, nothing, messages)):
+        os.dup2(handle, number)
+    for number in {int(name) for name in os.listdir("/proc/self/fd")} - {0, 1, 2}:
+        with suppress(OSError):
+            os.close(number)
+    sys.stderr = open(2, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+    # The guard loads modules while the jail runs, and the jail may be able to write to these folders.
+    unsafe = set(own_code.callers_search_path()) - set(map(Path, site.getsitepackages()))
+    sys.path[:] = [entry for entry in sys.path if Path(os.path.abspath(entry)) not in unsafe]
+    os.chdir("/")
+    os.environ.clear()
+    os.environ.update(variables)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())

@@ -49,16 +49,10 @@ def read_forwarded(text: str) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Network:
-    """Raises BadValue."""
-
     # None without capture.
     stand_ins: IPv4Network | None
     published: Sequence[tuple[int, int]] = ()
     forwarded: Sequence[int] = ()
-
-    def __post_init__(self) -> None:
-        if both := {port for pair in self.published for port in pair}.intersection(self.forwarded):
-            raise BadValue(f"port {min(both)} is both published and forwarded", "Choose one direction")
 
     def start(self, namespace: int) -> tuple[int, bool]:
         """The helper's process id, and whether the kernel has nftables. Raises JailError."""

@@ -30,7 +30,7 @@ def read_name(text: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """Each is the flag of that name, but for the first three."""
+    """Each is the flag of that name, but for the first three. Raises BadValue."""
 
     command: Sequence[str] = ()
     # The profiles that were read, and the files that they put in the jail's home folder.
@@ -66,12 +66,16 @@ class Options:
     upstream_resolves: bool = False
     upstream_direct: Sequence[str] = ()
 
-    def network(self) -> Network:
-        """Raises BadValue."""
+    def __post_init__(self) -> None:
         if self.no_capture and self.capture_range:
             raise BadValue("--capture-range has no meaning with --no-capture", "Give only one")
         if self.admin and (page := read_admin(self.admin)) and page[1] in self.forward:
             raise BadValue(f"{page[1]} is the guard's own --admin port", "It cannot be forwarded")
+        if both := {port for pair in self.publish for port in pair}.intersection(self.forward):
+            raise BadValue(f"port {min(both)} is both published and forwarded", "Choose one direction")
+
+    @property
+    def network(self) -> Network:
         stand_ins = None if self.no_capture else self.capture_range or DEFAULT_RANGE
         return Network(stand_ins, self.publish, list(dict.fromkeys(self.forward)))
 

@@ -6,13 +6,11 @@ import re
 import select
 import signal
 import socket
-import stat
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from egressguard.policy.text import printable
 from egressguard.sandbox.jail import JailError, first, warden
 from egressguard.sandbox.jail.attention import Attention
 from egressguard.sandbox.jail.bubblewrap import Bubblewrap, mend
@@ -20,6 +18,7 @@ from egressguard.sandbox.jail.guard import Guard
 from egressguard.sandbox.jail.pipes import PipeWatch
 from egressguard.sandbox.jail.plan import Plan
 from egressguard.sandbox.jail.refusals import Refusals
+from egressguard.sandbox.jail.streams import say
 from egressguard.sandbox.jail.terminal import Terminal, terminal_streams
 from egressguard.sandbox.jail.trust import Trust
 from egressguard.sandbox.layer.finishing import LiveSync
@@ -38,28 +37,8 @@ _PASSED_ON = (
 )
 
 
-def say(message: str) -> None:
-    """Paths and hosts in a message may be the jail's choice. The terminal may be raw."""
-    end = "\r\n" if os.isatty(2) else "\n"
-    text = end.join(map(printable, f"egressguard: {message}".split("\n"))) + end
-    with suppress(OSError):
-        os.write(2, text.encode(errors="backslashreplace"))
-
-
-def check_streams() -> None:
-    for number in range(3):
-        try:
-            mode = os.fstat(number).st_mode
-        except OSError:
-            # Or the next file that we open would take its number, and enter the jail.
-            os.open(os.devnull, os.O_RDWR)
-            continue
-        if stat.S_ISDIR(mode):
-            raise JailError("a standard stream is a folder, which would be a way out. Use --mount instead.")
-
-
 class Session:
-    """Raises JailError or OSError."""
+    """Raises JailError, StartError or OSError."""
 
     def __init__(
         self, plan: Plan, guard: Guard, refusals: Refusals, attention: Attention, timeout: float | None
@@ -99,7 +78,7 @@ class Session:
             cleanup.callback(os.kill, pid, signal.SIGKILL)
             if not nftables:
                 say(FALLBACK_NOTICE)
-            pid, self._warden = warden.start(self._plan, mounts, [self._guard.process.pid, self._jail.pid])
+            pid, self._warden = warden.start(self._plan, mounts, [self._guard.pid, self._jail.pid])
             cleanup.callback(os.waitpid, pid, 0)
             cleanup.callback(os.kill, pid, signal.SIGKILL)
             # The covers must outlast the jail.
