@@ -5,6 +5,7 @@ is consulted anew at each decision. So a `deny` or a restriction that comes late
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -65,24 +66,41 @@ class Answer:
     raw_tcp: bool = False
 
 
+class Change(NamedTuple):
+    subject: Subject
+    # None takes back what --once released.
+    answer: Answer | None
+    # The ids of the attempts that were waiting for it.
+    waiting: list[str]
+
+
 class Approvals:
     def __init__(self) -> None:
+        self.watchers: list[Callable[[Change], None]] = []
         # The latest answer that speaks for requests to come, in order of age.
         self._standing: dict[Subject, Answer] = {}
         # What --once released, by the id that a tunnel shares with the requests inside it.
         self._released: dict[tuple[Subject, str], Answer] = {}
 
-    def remember(self, subject: Subject, answer: Answer, waiting: list[Attempt]) -> None:
-        self._standing.pop(subject, None)
-        if answer.once:
-            self._released |= {(subject, attempt.id): answer for attempt in waiting}
+    def apply(self, change: Change) -> None:
+        subject, answer, waiting = change
+        if answer is None:
+            self._released = {key: each for key, each in self._released.items() if key[0] != subject}
         else:
-            self._standing[subject] = answer
+            self._standing.pop(subject, None)
+            if answer.once:
+                self._released |= {(subject, attempt): answer for attempt in waiting}
+            else:
+                self._standing[subject] = answer
         _forget_oldest(self._standing)
         _forget_oldest(self._released)
+        for watcher in self.watchers:
+            watcher(change)
 
-    def take_back(self, subject: Subject) -> None:
-        self._released = {key: answer for key, answer in self._released.items() if key[0] != subject}
+    def history(self) -> list[Change]:
+        """What would make another `Approvals` like this one."""
+        released = [Change(subject, each, [attempt]) for (subject, attempt), each in self._released.items()]
+        return released + [Change(subject, each, []) for subject, each in self._standing.items()]
 
     def answered(self, now: float) -> dict[Subject, Answer]:
         """The latest answer about each subject, while it lasts."""

@@ -5,11 +5,10 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from weakref import WeakValueDictionary
 
-from egressguard.config.settings import StoreUrl
 from egressguard.gate.meters import Meter
+from egressguard.gate.store.claims import StoreClient
 from egressguard.gate.store.leases import LeasedMeter, Leases
 from egressguard.policy.identity import Identity
 from egressguard.policy.model import Client, Policy
@@ -89,8 +88,7 @@ def _name(owner: Rule | Client, limit: Limit) -> str:
 class Budgets:
     """A meter outlives connections and reloads. It goes when its window is empty and nothing uses it."""
 
-    def __init__(self, store: Path | StoreUrl | None) -> None:
-        """Raises StartError."""
+    def __init__(self, store: StoreClient | None) -> None:
         self.leases = Leases(store) if store else None
         self._meters: WeakValueDictionary[str, Meter] = WeakValueDictionary()
         self._in_window: OrderedDict[str, Meter] = OrderedDict()

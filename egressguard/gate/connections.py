@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from egressguard.config.limits import Limits
 from egressguard.gate import resolver
+from egressguard.gate.counts import Row
 from egressguard.policy.identity import Identity, Source, identify
 from egressguard.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.policy.reasons import Reason
@@ -18,14 +19,23 @@ _ADMIN_CONNECTIONS = 64
 # The log, the policy and its watch, secrets, listeners and the event loop.
 _OWN_FILES = 48
 RESERVED_FILES = RACING_DIALS + REFUSED_CONNECTIONS + resolver.MOST_SOCKETS + _ADMIN_CONNECTIONS + _OWN_FILES
+# However many workers divide a source's share, each has room for a burst of honest connections.
+_FEWEST_UNIDENTIFIED = 16
 
 
 class ConnectionLimits:
-    def __init__(self, limits: Limits) -> None:
-        self.capacity = _connections_that_fit(limits.connections)
+    def __init__(self, limits: Limits, row: Row | None = None, workers: int = 1) -> None:
+        """A worker has a `row`, through which the limits hold for all workers together."""
+        self.capacity = connections_that_fit(limits.connections)
         self._limits = limits
-        self._for_one_client = limits.client_connections
+        self._row = row
+        self._workers = workers
+        self._for_one_client = self._for_unidentified = limits.client_connections
+        # For a client with all its sandboxes. 0 while no client has sandboxes and neighbours.
+        self._for_sandboxes = 0
         self._holders: dict[Caller, Identity] = {}
+        # Those that count against `_for_sandboxes` too.
+        self._grouped: set[Caller] = set()
         # By account.
         self._counts: dict[str, int] = {}
         # Connections whose client is not known yet, oldest first, each with the call that ends it.
@@ -33,10 +43,16 @@ class ConnectionLimits:
         self.taken = 0
 
     def share_between(self, policy: Policy) -> None:
-        """Whatever the limits say, one client of several cannot take every connection."""
-        several = len(policy.clients) > 1 or policy.callers.key_files
-        most = max(1, self.capacity * 3 // 4) if several else self.capacity + 1
-        self._for_one_client = min(self._limits.client_connections, most)
+        """Whatever the limits say, a client leaves room for other clients, and a sandbox for its client's."""
+        several, signed = len(policy.clients) > 1, bool(policy.callers.key_files)
+        most = max(1, self.capacity * 3 // 4) if several else self.capacity
+        self._for_sandboxes = most if several and signed else 0
+        if signed:
+            most = max(1, most * 3 // 4)
+        share = min(self._limits.client_connections, most if several or signed else self.capacity + 1)
+        self._for_one_client = share
+        # A worker can end only its own connections, so these are divided between the workers.
+        self._for_unidentified = max(share // self._workers, min(share, _FEWEST_UNIDENTIFIED))
 
     def open(self, caller: Caller, policy: Policy, evict: Callable[[Refusal], None]) -> None:
         """Count a new connection. Raises Refusal.
@@ -45,41 +61,39 @@ class ConnectionLimits:
         out the others by opening connections and staying silent.
         """
         client = identify(policy, caller.source, None)
-        # Until its head is read, a caller that looks like `default` may still show a token.
-        known = not isinstance(client, Reason) and not (client == DEFAULT_CLIENT and policy.has_tokens)
-        if known:
-            self._check_share(client)
-        elif len(self._unidentified.get(caller.source, ())) >= self._for_one_client:
-            self._evict(caller.source, self._share_is_full())
-        if self.taken >= self.capacity:
-            full = Refusal(Reason.TOO_MANY_CONNECTIONS, f"the limit connections={self.capacity} is reached")
-            if not self._unidentified:
-                raise full
-            self._evict(max(self._unidentified, key=lambda source: len(self._unidentified[source])), full)
-        if known:
-            self._count(caller, Identity(client, client))
-        else:
+        self._add_total(1)
+        try:
+            # Until its head is read, a caller that looks like `default` may still show a token.
+            if not isinstance(client, Reason) and not (client == DEFAULT_CLIENT and policy.has_tokens):
+                self._hold(caller, Identity(client, client))
+            elif len(self._unidentified.get(caller.source, ())) >= self._for_unidentified:
+                self._evict(caller.source, self._share_is_full())
+            if self.taken + (self._row.others_total() if self._row else 0) > self.capacity:
+                self._make_room()
+        except Refusal:
+            self._let_go(caller)
+            self._add_total(-1)
+            raise
+        if caller not in self._holders:
             self._unidentified.setdefault(caller.source, {})[caller] = evict
-            self.taken += 1
 
     def assign(self, caller: Caller, who: Identity) -> None:
         """Count a connection as that client's or sandbox's. Raises Refusal."""
         holder = self._holders.get(caller)
-        if not holder or holder.account != who.account:
-            self._check_share(who.account)
-            self.close(caller)
-            self._count(caller, who)
+        if holder and holder.account == who.account:
+            return
+        # A replay under mitmproxy was never opened, nor is a connection that has just given way.
+        new = 0 if holder or caller in self._unidentified.get(caller.source, ()) else 1
+        self._add_total(new)
+        try:
+            self._hold(caller, who)
+        except Refusal:
+            self._add_total(-new)
+            raise
 
     def close(self, caller: Caller) -> None:
-        if holder := self._holders.pop(caller, None):
-            self.taken -= 1
-            if left := self._counts.pop(holder.account) - 1:
-                self._counts[holder.account] = left
-        elif caller in (waiting := self._unidentified.get(caller.source, {})):
-            self.taken -= 1
-            del waiting[caller]
-            if not waiting:
-                del self._unidentified[caller.source]
+        if self._let_go(caller):
+            self._add_total(-1)
 
     def is_identified(self, caller: Caller) -> bool:
         return caller in self._holders
@@ -91,18 +105,64 @@ class ConnectionLimits:
         client = identify(policy, caller.source, None)
         return None if isinstance(client, Reason) else Identity(client, client)
 
-    def _check_share(self, account: str) -> None:
-        if self._counts.get(account, 0) >= self._for_one_client:
+    def _hold(self, caller: Caller, who: Identity) -> None:
+        """Raises Refusal, and then the connection counts as it did before."""
+        if not self._take(who.account, self._for_one_client):
             raise self._share_is_full()
+        grouped = self._for_sandboxes > 0
+        if grouped and not self._take(_group(who), self._for_sandboxes):
+            self._add(who.account, -1)
+            detail = f"the client's sandboxes together have {self._for_sandboxes} connections, its share"
+            raise Refusal(Reason.TOO_MANY_CONNECTIONS, detail)
+        self._let_go(caller)
+        self._holders[caller] = who
+        if grouped:
+            self._grouped.add(caller)
+
+    def _let_go(self, caller: Caller) -> bool:
+        """Whether it was counted."""
+        if holder := self._holders.pop(caller, None):
+            self._add(holder.account, -1)
+            if caller in self._grouped:
+                self._grouped.remove(caller)
+                self._add(_group(holder), -1)
+            return True
+        waiting = self._unidentified.get(caller.source)
+        if not waiting or caller not in waiting:
+            return False
+        del waiting[caller]
+        if not waiting:
+            del self._unidentified[caller.source]
+        return True
+
+    def _take(self, account: str, limit: int) -> bool:
+        room = limit - self._add(account, 1)
+        if room < 0 or (self._row and self._row.others_exceed(account, room)):
+            self._add(account, -1)
+            return False
+        return True
+
+    def _add(self, account: str, change: int) -> int:
+        if count := self._counts.pop(account, 0) + change:
+            self._counts[account] = count
+        if self._row:
+            self._row.set_count(account, count)
+        return count
+
+    def _add_total(self, change: int) -> None:
+        self.taken += change
+        if self._row:
+            self._row.set_total(self.taken)
 
     def _share_is_full(self) -> Refusal:
         detail = f"the limit client_connections={self._for_one_client} is reached"
         return Refusal(Reason.TOO_MANY_CONNECTIONS, detail)
 
-    def _count(self, caller: Caller, who: Identity) -> None:
-        self._holders[caller] = who
-        self._counts[who.account] = self._counts.get(who.account, 0) + 1
-        self.taken += 1
+    def _make_room(self) -> None:
+        full = Refusal(Reason.TOO_MANY_CONNECTIONS, f"the limit connections={self.capacity} is reached")
+        if not self._unidentified:
+            raise full
+        self._evict(max(self._unidentified, key=lambda source: len(self._unidentified[source])), full)
 
     def _evict(self, source: Source, refusal: Refusal) -> None:
         caller, evict = next(iter(self._unidentified[source].items()))
@@ -110,7 +170,12 @@ class ConnectionLimits:
         evict(refusal)
 
 
-def _connections_that_fit(wanted: int) -> int:
+def _group(who: Identity) -> str:
+    """No account has this name, since a sandbox's is never empty."""
+    return f"{who.client}/"
+
+
+def connections_that_fit(wanted: int) -> int:
     """Raises the limit on open files as far as it may."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = 2 * wanted + RESERVED_FILES

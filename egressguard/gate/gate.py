@@ -25,7 +25,7 @@ from egressguard.gate.approvals import ApprovedRule, Subject, subject_of
 from egressguard.gate.budgets import Budgets
 from egressguard.gate.connections import ConnectionLimits
 from egressguard.gate.grant import Grant, Transfer
-from egressguard.gate.questions import Questions
+from egressguard.gate.questions import Holder
 from egressguard.gate.recorder import Recorder
 from egressguard.gate.resolver import LookupFailed, Resolver
 from egressguard.gate.tokens import Identities, TokenRefused
@@ -69,6 +69,8 @@ class Gate:
         secrets: SecretStore,
         identities: Identities,
         budgets: Budgets,
+        connections: ConnectionLimits,
+        questions: Holder | None,
     ) -> None:
         self.settings = settings
         self.secrets = secrets
@@ -76,13 +78,13 @@ class Gate:
         self.budgets = budgets
         self.machine = Machine()
         self.recorder = recorder
-        self.connections = ConnectionLimits(settings.limits)
+        self.connections = connections
         self.resolver = Resolver(
             settings.dns, settings.limits.dns_timeout, recorder.metrics.dns_seconds.observe
         )
         # In order of age.
         self.transfers: dict[Transfer, None] = {}
-        self.questions = Questions(recorder, settings.limits.ask_timeout) if settings.ask else None
+        self.questions = questions
         self.adopt(policy)
 
     def adopt(self, policy: Policy) -> None:

@@ -39,6 +39,10 @@ class Keyring:
 
         if errors := key_problems(policy, self._folder)[0]:
             raise PolicyError(errors)
+        self.read(policy)
+
+    def read(self, policy: Policy) -> None:
+        """A file that cannot be used has no keys."""
         with self._reading:
             for name in policy.callers.key_files:
                 self._adopt(name, self._read(name))

@@ -7,12 +7,13 @@ import asyncio
 import os
 import select
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from typing import Protocol
 
 from egressguard.audit.record import Record, event_record, timestamp
-from egressguard.gate.approvals import REJECTION_SECONDS, Answer, Approvals, Subject
+from egressguard.gate.approvals import REJECTION_SECONDS, Answer, Approvals, Change, Subject
 from egressguard.gate.recorder import Recorder
 from egressguard.net.quota import Quota, Share
 from egressguard.policy.ports import RAW_SERVICES
@@ -38,6 +39,18 @@ class Question:
     waiting: dict[Attempt, asyncio.Event] = field(default_factory=dict)
     closed: asyncio.Event = field(default_factory=asyncio.Event)
     answer: Answer | None = None
+
+
+class Holder(Protocol):
+    """What serving needs of the questions. A worker's are kept by its supervisor."""
+
+    approvals: Approvals
+
+    async def hold(self, subject: Subject, attempt: Attempt) -> None: ...
+
+    def release_where(self, done: Callable[[Subject, Attempt], bool]) -> None: ...
+
+    def release_departed(self) -> None: ...
 
 
 class Questions:
@@ -97,7 +110,8 @@ class Questions:
         }
         written = self._recorder.write(record)
         if written or not answer.yes:
-            self.approvals.remember(subject, answer, list(question.waiting) if question else [])
+            waiting = [attempt.id for attempt in question.waiting] if question else []
+            self.approvals.apply(Change(subject, answer, waiting))
         if question:
             question.answer = answer
             self._close(question)
@@ -110,13 +124,7 @@ class Questions:
                 self._release(question, attempt)
 
     def release_departed(self) -> None:
-        """One that has only stopped sending counts as gone, and is still sent its refusal."""
-        sockets = select.poll()
-        for question in self.open.values():
-            for attempt in question.waiting:
-                if attempt.caller.fd is not None:
-                    sockets.register(attempt.caller.fd, _PEER_CLOSED)
-        if gone := {fd for fd, _ in sockets.poll(0)}:
+        if gone := departed(attempt for question in self.open.values() for attempt in question.waiting):
             self.release_where(lambda _, attempt: attempt.caller.fd in gone)
 
     def _release(self, question: Question, attempt: Attempt) -> None:
@@ -133,6 +141,15 @@ class Questions:
         for released in question.waiting.values():
             released.set()
         question.waiting.clear()
+
+
+def departed(attempts: Iterable[Attempt]) -> set[int]:
+    """The sockets whose clients have left. One that has only stopped sending is still sent its refusal."""
+    sockets = select.poll()
+    for attempt in attempts:
+        if attempt.caller.fd is not None:
+            sockets.register(attempt.caller.fd, _PEER_CLOSED)
+    return {fd for fd, _ in sockets.poll(0)}
 
 
 def stamp(seconds: float) -> str:

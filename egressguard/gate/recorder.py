@@ -23,7 +23,7 @@ _MOST_RECENT = 50
 _OWN_FIELDS = ("time", "id", "decision", "reason", "method", "host", "port", "path", "detail")
 
 # A client, where it connects from, and the sandbox that its token names.
-type _Caller = tuple[str | None, Source, str | None]
+type Refused = tuple[str | None, Source, str | None]
 
 
 class Recorder:
@@ -34,7 +34,7 @@ class Recorder:
         # Called with each decision that is not a plain `allow`.
         self.watchers: list[Callable[[Record], None]] = []
         self.tripwire: Tripwire | None = None
-        self._recent: dict[_Caller, deque[Record]] = {}
+        self._recent: dict[Refused, deque[Record]] = {}
 
     def write(self, record: Record) -> bool:
         """Whether the record is now in the log."""
@@ -73,7 +73,7 @@ class Recorder:
             )
         self.metrics.count_decision(record)
         if record["reason"]:
-            self._remember((client, attempt.caller.source, attempt.sandbox), record)
+            self.remember((client, attempt.caller.source, attempt.sandbox), record)
             for watcher in self.watchers:
                 watcher(record)
         return written
@@ -110,14 +110,23 @@ class Recorder:
         except Exception:
             logger.exception("a connection's end could not be recorded")
 
-    def _remember(self, caller: _Caller, record: Record) -> None:
+    def remember(self, caller: Refused, record: Record) -> None:
         """Sandboxes come and go, so the caller that was refused longest ago makes room."""
         recent = self._recent[caller] = self._recent.pop(caller, deque(maxlen=_MOST_RECENT))
         recent.append(record)
         if len(self._recent) > _MOST_CALLERS:
             del self._recent[next(iter(self._recent))]
 
+    def take_recent(self) -> list[tuple[Refused, list[Record]]]:
+        """For the supervisor, which keeps those of all its workers."""
+        recent, self._recent = self._recent, {}
+        return [(caller, [_own_fields(record) for record in records]) for caller, records in recent.items()]
+
     def recent_refusals(self, client: str | None, source: Source, sandbox: str | None = None) -> list[Record]:
         """Oldest first."""
         recent = self._recent.get((client, source, sandbox), ())
-        return [{name: record[name] for name in _OWN_FIELDS} for record in recent]
+        return sorted([_own_fields(record) for record in recent], key=lambda record: record["time"])
+
+
+def _own_fields(record: Record) -> Record:
+    return {name: record[name] for name in _OWN_FIELDS}

@@ -1,11 +1,15 @@
 """What all of a guard's connections share."""
 
 from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
+from egressguard.audit.record import Record
 from egressguard.gate.dial import Dialer
 from egressguard.gate.gate import Gate
 from egressguard.gate.grant import Transfer
+from egressguard.gate.recorder import Refused
 from egressguard.net.closing import LingeringClose
 from egressguard.net.pacing import Pacer
 from egressguard.net.poller import Poller, Socket
@@ -15,6 +19,13 @@ from egressguard.net.stream import Stream
 from egressguard.proxy.decryption import Decryption
 
 _MIB = 1024 * 1024
+
+
+class Session(Protocol):
+    """A client's connection that can carry one request after another."""
+
+    def wind_down(self, urgent: bool) -> None:
+        """Called now and then after a restart: send the client to a new worker, if that fails no request."""
 
 
 class Context:
@@ -37,6 +48,11 @@ class Context:
         self._pacers: WeakKeyDictionary[Share, Pacer] = WeakKeyDictionary()
         # Connections past the limits, kept open for a moment so that their refusals arrive.
         self.turned_away: deque[LingeringClose] = deque()
+        # After a restart, an old worker's responses tell the client to use a new connection.
+        self.retiring = False
+        self.sessions: set[Session] = set()
+        # In a worker: a caller's recent refusals, from all the workers.
+        self.all_refusals: Callable[[Refused], Awaitable[list[Record]]] | None = None
 
     def stream(self, sock: Socket) -> Stream:
         return Stream(self.poller, sock, self.limits.idle_timeout)

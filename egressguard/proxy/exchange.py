@@ -41,6 +41,7 @@ class Exchange:
         tunnel: Transfer | None,
         flows: Flows | None,
     ) -> None:
+        self._context = context
         self._gate = context.gate
         self._attempt = attempt
         self._client = client
@@ -84,7 +85,7 @@ class Exchange:
     async def _serve(self, head: RequestHead) -> None:
         head = read_request(self._attempt, head)
         if asks_why(self._gate, self._attempt):
-            await self._respond(head, *answer_why(self._gate, self._attempt))
+            await self._respond(head, *await answer_why(self._context, self._attempt))
             return
         head, body = await self._inspection.request(
             self._attempt, head, self._client.body(self._attempt.body_size)

@@ -43,6 +43,8 @@ class Http1Session:
         self._tunnel = tunnel
         self._pool = OriginPool(context, stream.raw, origin)
         self._client: Http1Client | None = None
+        self._between_requests: Interrupter | None = None
+        self._was_idle = False
 
     async def read_destination(self, deadline: float) -> bool:
         """Serves requests until one is a CONNECT, which is then in `attempt`. False if none was."""
@@ -51,6 +53,7 @@ class Http1Session:
         try:
             while True:
                 with (waiting := Interrupter()):
+                    self._between_requests = None if first else waiting
                     if pool.origin:
                         # A client must see its tunnel end with the origin's connection, or it would reuse it.
                         pool.origin.when_closed(
@@ -68,6 +71,7 @@ class Http1Session:
                 client = self._client = Http1Client(
                     stream, head, context.limits, pool.origin if tunnel else None
                 )
+                client.keeps_alive &= not context.retiring
                 await Exchange(context, self.attempt, client, pool.origin_for, tunnel, self._flows).run(head)
                 self._client, stream.raw.on_input, deadline, first = None, None, math.inf, False
                 if pool.origin and not pool.origin.keeps_alive:
@@ -75,8 +79,17 @@ class Http1Session:
                 if not client.keeps_alive or (tunnel and not pool.origin):
                     return False
                 self.attempt = self._next_attempt()
+                context.sessions.add(self)
         finally:
+            context.sessions.discard(self)
             pool.close()
+
+    def wind_down(self, urgent: bool) -> None:
+        """A busy client hears with its next response, so only an idle connection is closed here."""
+        if self._between_requests and not self._client:
+            if self._was_idle:
+                self._between_requests.interrupt(Disconnected())
+            self._was_idle = True
 
     def _next_attempt(self) -> Attempt:
         if self._tunnel:

@@ -54,6 +54,7 @@ class Http2Session:
     async def run(self) -> None:
         """Raises Disconnected, or Refusal for a fault of the whole connection."""
         reader = start(self._read_origin(self._origin)) if self._origin else None
+        self._context.sessions.add(self)
         try:
             with self._interrupter:
                 try:
@@ -64,6 +65,7 @@ class Http2Session:
             if not self._client.heard:
                 raise unused_tls()
         finally:
+            self._context.sessions.discard(self)
             # Nothing more may be sent on either side, though the tasks end only in the next turn of the loop.
             for connection in filter(None, (self._client, self._origin)):
                 connection.close(Disconnected())
@@ -85,6 +87,11 @@ class Http2Session:
         origin.close(failure)
         self._draining = True
         asyncio.get_running_loop().call_soon(self._end_if_drained)
+
+    def wind_down(self, urgent: bool) -> None:
+        """Some clients give up their open streams at a GOAWAY, so it waits for a moment with none."""
+        if urgent or (self._client.heard and not self._tasks):
+            self._pass_on_goaway()
 
     def _pass_on_goaway(self) -> None:
         """The origin takes no more streams, so the client is sent to a new connection for them."""

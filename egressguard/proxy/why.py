@@ -9,6 +9,7 @@ from egressguard.policy.text import printable
 from egressguard.protocols.attempt import Attempt
 from egressguard.protocols.messages import ResponseHead
 from egressguard.proxy.channel import Body
+from egressguard.proxy.context import Context
 
 WHY_HOST = "egressguard.internal"
 
@@ -23,10 +24,14 @@ def asks_why(gate: Gate, attempt: Attempt) -> bool:
     )
 
 
-def answer_why(gate: Gate, attempt: Attempt) -> tuple[ResponseHead, Body]:
+async def answer_why(context: Context, attempt: Attempt) -> tuple[ResponseHead, Body]:
     """It is recorded like any request, but nothing is dialled for it. Raises Refusal."""
+    gate = context.gate
     client = gate.identify(attempt).client
-    refusals = gate.recorder.recent_refusals(client, attempt.caller.source, attempt.sandbox)
+    caller = (client, attempt.caller.source, attempt.sandbox)
+    refusals = (
+        await context.all_refusals(caller) if context.all_refusals else gate.recorder.recent_refusals(*caller)
+    )
     gate.record(attempt, client, Verdict(Decision.ALLOW, None))
     if attempt.wants_json:
         kind, text = b"application/json", json.dumps({"refusals": refusals})

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from egressguard.config.ask_sockets import Message
-from egressguard.gate.approvals import REJECTION_SECONDS, Answer, Subject
+from egressguard.gate.approvals import REJECTION_SECONDS, Answer, Change, Subject
 from egressguard.gate.gate import Gate
 from egressguard.gate.questions import Question, Questions, stamp
 from egressguard.policy.model import Scope
@@ -113,7 +113,7 @@ class Asking:
         subjects = [each for each in filter(wanted, earlier) if earlier[each].yes != reply.yes]
         try:
             for subject in subjects:
-                approvals.take_back(subject)
+                approvals.apply(Change(subject, None, []))
             return [self._apply(subject, reply) for subject in subjects]
         finally:
             hosts = {subject.host for subject in subjects}

@@ -20,10 +20,13 @@ from egressguard.config.secret_store import SecretStore
 from egressguard.config.settings import Endpoint, Settings, StartError
 from egressguard.config.sockets import bound_endpoint, interface_addresses, listen_tcp
 from egressguard.gate.budgets import Budgets
+from egressguard.gate.connections import ConnectionLimits
 from egressguard.gate.gate import Gate
 from egressguard.gate.grant import Transfer
 from egressguard.gate.keyring import Keyring
+from egressguard.gate.questions import Questions
 from egressguard.gate.recorder import Recorder
+from egressguard.gate.store.threaded import ThreadedStore
 from egressguard.gate.tokens import Identities
 from egressguard.policy.addresses import Machine
 from egressguard.policy.model import DEFAULT_CLIENT, Policy
@@ -57,7 +60,7 @@ class Guard:
         self.policy_file = PolicyFile(settings, self._prepare)
         self._keyring = Keyring(self.policy_file.path.parent)
         policy = self.policy_file.load()
-        budgets = Budgets(settings.store)
+        budgets = Budgets(ThreadedStore(settings.store) if settings.store else None)
         self.draining = False
         self.loaded_at = time.time()
         self._admin_socket = listen_tcp(settings.admin, "--admin") if settings.admin else None
@@ -72,11 +75,20 @@ class Guard:
         self.metrics = Metrics(self._snapshot)
         secrets = SecretStore(self.policy_file.path.parent)
         recorder = Recorder(self.log, self.metrics, settings.run)
-        self.gate = Gate(settings, policy, recorder, secrets, Identities(self._keyring), budgets)
+        questions = Questions(recorder, settings.limits.ask_timeout) if settings.ask else None
+        self.gate = Gate(
+            settings,
+            policy,
+            recorder,
+            secrets,
+            Identities(self._keyring),
+            budgets,
+            ConnectionLimits(settings.limits),
+            questions,
+        )
         self.context = Context(self.gate, decryption)
         self.admin = AdminServer()
         self.admin.routes.update({"/metrics": self._scrape, "/healthz": self._health})
-        questions = self.gate.questions
         self.asking = Asking(self.gate, questions, self.policy_file, warnings) if questions else None
         self._ask_socket = AskSocket(self.asking, settings.state, settings.run) if self.asking else None
         self._tasks: list[asyncio.Task[None]] = []

@@ -4,7 +4,7 @@ import asyncio
 import time
 from types import SimpleNamespace
 
-from egressguard.gate.approvals import Answer, Approvals, Subject
+from egressguard.gate.approvals import Answer, Approvals, Change, Subject
 from egressguard.gate.questions import Questions
 from egressguard.net.tasks import start
 from egressguard.policy.decision import Verdict
@@ -35,7 +35,7 @@ def test_without_its_record_no_question_opens_and_no_yes_counts():
 
 def test_a_rejection_ends():
     approvals, (subject, _) = Approvals(), asking()
-    approvals.remember(subject, Answer(False, "timeout", until=600), [])
+    approvals.apply(Change(subject, Answer(False, "timeout", until=600), []))
     assert [approvals.has_answer(subject, now) for now in (599, 600)] == [True, False]
 
 

@@ -48,3 +48,29 @@ class Store(Protocol):
         """All in one transaction. Raises StoreError."""
 
     def close(self) -> None: ...
+
+
+class StoreClient(Protocol):
+    """A store as the serving loop calls it."""
+
+    name: str
+
+    async def settle(self, claims: Sequence[Claim]) -> Answers: ...
+
+    def close(self, last: Sequence[Claim]) -> None:
+        """`last` is settled first."""
+
+
+# When, and how much. A lease is the last, and lies in the future.
+type Account = list[tuple[int, int]]
+
+
+def settle(claim: Claim, others: Account, now: int) -> tuple[Account, Answer]:
+    """The claimant's new account, given what the others hold. redis.py does the same in Lua."""
+    own = [(now - age, amount) for age, amount in claim.spent]
+    live = [(at, amount) for at, amount in (*own, *others) if at > now - claim.window]
+    free = max(0, claim.size - claim.held - sum(amount for _, amount in live))
+    granted = min(claim.most, free) if free >= claim.least else 0
+    if claim.held + granted:
+        own.append((now + LEASE_MS, claim.held + granted))
+    return own, Answer(granted, free - granted, min((at for at, _ in live), default=now) + claim.window - now)

@@ -7,15 +7,12 @@ left, and gives back what it has not used after a few seconds.
 import asyncio
 import logging
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from weakref import WeakSet
 
-from egressguard.config.settings import StartError, StoreUrl
 from egressguard.gate.meters import Meter
-from egressguard.gate.store.claims import LEASE_MS, TIMEOUT_SECONDS, Answer, Claim, Store, StoreError
+from egressguard.gate.store.claims import LEASE_MS, Answer, Claim, StoreClient
 from egressguard.policy.reasons import Reason
 from egressguard.policy.rules import Limit
 from egressguard.protocols.attempt import Refusal
@@ -132,11 +129,8 @@ class LeasedMeter(Meter):
 class Leases:
     """The one task that talks to the store."""
 
-    def __init__(self, where: Path | StoreUrl) -> None:
-        """Raises StartError. A server that is down does not stop the start: it may be starting too."""
-        self._where = where
-        self._store = _open(where)
-        self._thread = ThreadPoolExecutor(1, "store")
+    def __init__(self, store: StoreClient) -> None:
+        self._store = store
         # Why the last call failed.
         self.failure: str | None = None
         self.meters: WeakSet[LeasedMeter] = WeakSet()
@@ -174,13 +168,12 @@ class Leases:
         self._leasing.update(meters)
         sent_at, claims = time.monotonic(), [meter.claim() for meter in meters]
         try:
-            call = asyncio.wrap_future(self._thread.submit(self._store.settle, claims))
-            answers = await asyncio.wait_for(call, TIMEOUT_SECONDS)
+            answers = await self._store.settle(claims)
         except BaseException:
             self._due |= dict.fromkeys(meters)
             raise
         if self.failure:
-            logger.warning("the store %s is back", self._where)
+            logger.warning("the store %s is back", self._store.name)
         self.failure = None
         if answers.epoch != self._epoch:
             self._epoch = answers.epoch
@@ -196,7 +189,7 @@ class Leases:
 
     def _fail(self, cause: str) -> None:
         if not self.failure:
-            logger.error("the store %s failed, so what has a limit is refused: %s", self._where, cause)
+            logger.error("the store %s failed, so what has a limit is refused: %s", self._store.name, cause)
         self.failure = cause
         for meter in self._due:
             meter.give_up()
@@ -204,25 +197,4 @@ class Leases:
     def close(self) -> None:
         """Give the leases back, once nothing is being sent. Else they count as spent for a whole window."""
         claims = [meter.claim()._replace(held=0, most=0) for meter in self._leasing]
-        if claims and not self.failure:
-            with suppress(StoreError, TimeoutError):
-                self._thread.submit(self._store.settle, claims).result(TIMEOUT_SECONDS)
-        self._thread.submit(self._store.close)
-        self._thread.shutdown(wait=False)
-
-
-def _open(where: Path | StoreUrl) -> Store:
-    """Each kind is imported only here, so that a guard without a store pays for neither."""
-    try:
-        if isinstance(where, Path):
-            from egressguard.gate.store.sqlite import SqliteStore
-
-            return SqliteStore(where)
-        from egressguard.gate.store.redis import RedisStore
-
-        return RedisStore(where.url)
-    except ModuleNotFoundError as error:
-        mend = "Install egressguard[redis]." if error.name == "redis" else "This Python was built without it."
-        raise StartError(f"the store {where} needs the module {error.name}. {mend}") from None
-    except StoreError as error:
-        raise StartError(f"cannot open the store {where}: {error}. Choose another with --store.") from None
+        self._store.close([] if self.failure else claims)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from egressguard.gate.store.claims import LEASE_MS, TIMEOUT_SECONDS, Answer, Answers, Claim, StoreError
+from egressguard.gate.store.claims import TIMEOUT_SECONDS, Answer, Answers, Claim, StoreError, settle
 
 _APPLICATION_ID = int.from_bytes(b"egrd")
 _VERSION = 1
@@ -71,22 +71,15 @@ class SqliteStore:
             raise StoreError(str(error)) from None
 
     def _settle(self, claim: Claim, now: int) -> Answer:
-        """redis.py does the same in Lua."""
         row = (claim.key, self._guard)
         accounts = self._db.execute("SELECT spent FROM accounts WHERE budget = ? AND guard != ?", row)
-        own = [(now - age, amount) for age, amount in claim.spent]
-        others = [each for (spent,) in accounts for each in json.loads(spent)]
-        live = [(at, amount) for at, amount in (*own, *others) if at > now - claim.window]
-        free = max(0, claim.size - claim.held - sum(amount for _, amount in live))
-        granted = min(claim.most, free) if free >= claim.least else 0
-        if claim.held + granted:
-            own.append((now + LEASE_MS, claim.held + granted))
+        own, answer = settle(claim, [each for (spent,) in accounts for each in json.loads(spent)], now)
         if own:
             account = (*row, json.dumps(own), own[-1][0] + claim.window)
             self._db.execute("INSERT OR REPLACE INTO accounts VALUES (?, ?, ?, ?)", account)
         else:
             self._db.execute("DELETE FROM accounts WHERE budget = ? AND guard = ?", row)
-        return Answer(granted, free - granted, min((at for at, _ in live), default=now) + claim.window - now)
+        return answer
 
     def close(self) -> None:
         self._db.close()

@@ -1,0 +1,46 @@
+"""Calling the store that --store names, from a thread."""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from egressguard.config.settings import StartError, StoreUrl
+from egressguard.gate.store.claims import TIMEOUT_SECONDS, Answers, Claim, Store, StoreError
+
+
+class ThreadedStore:
+    def __init__(self, where: Path | StoreUrl) -> None:
+        """Raises StartError. A server that is down does not stop the start: it may be starting too."""
+        self.name = str(where)
+        self._store = open_store(where)
+        self._thread = ThreadPoolExecutor(1, "store")
+
+    async def settle(self, claims: Sequence[Claim]) -> Answers:
+        call = asyncio.wrap_future(self._thread.submit(self._store.settle, claims))
+        return await asyncio.wait_for(call, TIMEOUT_SECONDS)
+
+    def close(self, last: Sequence[Claim]) -> None:
+        if last:
+            with suppress(StoreError, TimeoutError):
+                self._thread.submit(self._store.settle, last).result(TIMEOUT_SECONDS)
+        self._thread.submit(self._store.close)
+        self._thread.shutdown(wait=False)
+
+
+def open_store(where: Path | StoreUrl) -> Store:
+    """Each kind is imported only here, so that a guard without a store pays for neither."""
+    try:
+        if isinstance(where, Path):
+            from egressguard.gate.store.sqlite import SqliteStore
+
+            return SqliteStore(where)
+        from egressguard.gate.store.redis import RedisStore
+
+        return RedisStore(where.url)
+    except ModuleNotFoundError as error:
+        mend = "Install egressguard[redis]." if error.name == "redis" else "This Python was built without it."
+        raise StartError(f"the store {where} needs the module {error.name}. {mend}") from None
+    except StoreError as error:
+        raise StartError(f"cannot open the store {where}: {error}. Choose another with --store.") from None
