@@ -1,55 +1,70 @@
 """`make bench`. Exits 1 if a target is missed, and 2 if it cannot run."""
 
-import json
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import click
 
-from bench import capture, fleet, large_policy, memory, operations, overlay, promises, proxies, rates, report
+from bench import builds, costs, installs, jail, memory, operations, overlay, promises, proxies, rates, report
 from bench.proxies import Proxy
-from bench.results import Row
-from bench.stage import CannotRun, Stage, need, open_stage
+from bench.results import Figures, Row
+from bench.stage import Build, CannotRun, Stage, open_stage
+from tests.lab.guard import ROOT
 
-ROOT = Path(__file__).parent.parent
-PAGE = ROOT / "docs" / "performance.md"
+PAGE, README = ROOT / "docs" / "performance.md", ROOT / "README.md"
+# The samples behind the page, so that a few rows can be measured again.
+PUBLISHED = ROOT / "bench" / "figures.jsonl"
 
-_PROMISES = {
-    "reload-stall": promises.reload_stall,
-    "reload-delay": promises.reload_delay,
-    "decision": promises.decision_cost,
-    "upload-limit": promises.upload_limit,
-    "many-clients": large_policy.large_policy,
-    "run": promises.jail_start,
-    "overlay": overlay.overlay,
-    "token": fleet.token_cost,
-    "capture": capture.captured_download,
-    "model-request": operations.model_request,
-    "watched-upload": operations.watched_upload,
+
+@dataclass(frozen=True)
+class Plan:
+    proxies: Sequence[Proxy]
+    rounds: int
+    seconds: float
+    release: Path | None
+
+    @property
+    def slow_rounds(self) -> int:
+        """For the rows whose turns take seconds."""
+        return (self.rounds + 1) // 2
+
+
+_UNCOMPARED: dict[str, Callable[[Stage, Plan], Iterable[Row]]] = {
+    "idle": lambda stage, plan: memory.idle_tunnels(stage, plan.proxies),
+    "pip": lambda stage, plan: installs.pip_install(stage, plan.slow_rounds),
+    "git": lambda stage, plan: installs.git_clone(stage, plan.slow_rounds),
+    "run": lambda stage, plan: jail.start(stage, plan.slow_rounds, plan.release),
+    "capture": lambda stage, plan: jail.captured_download(stage, plan.slow_rounds),
+    "overlay": lambda stage, plan: overlay.overlay(stage, plan.slow_rounds),
+    "large-policy": lambda stage, plan: rates.large_policy(stage, plan.rounds, plan.seconds),
+    "decision": lambda stage, plan: costs.decision(stage, plan.slow_rounds),
+    "reload-stall": lambda stage, plan: promises.reload_stall(stage, plan.slow_rounds),
+    "reload-delay": lambda stage, plan: promises.reload_delay(stage, plan.slow_rounds),
+    "many-clients": lambda stage, plan: costs.many_clients(stage, plan.slow_rounds),
+    "token": lambda stage, plan: costs.token(stage, plan.rounds, plan.seconds),
+    "model-request": lambda stage, plan: operations.model_request(stage, plan.slow_rounds),
+    "watched-upload": lambda stage, plan: operations.watched_upload(stage, plan.slow_rounds),
+    "upload-limit": lambda stage, _: promises.upload_limit(stage),
+    "bodies": lambda stage, _: memory.large_bodies(stage),
+    "bodies-http2": lambda stage, _: memory.http2_bodies(stage),
 }
-ROWS = [*rates.CONTESTS, "idle", "large-policy", *_PROMISES, "bodies", "bodies-http2"]
+ROWS = [*rates.CONTESTS, *_UNCOMPARED]
 _PEERS = {proxy.name.lower().replace(" ", "-"): proxy for proxy in proxies.BUILT_IN}
 
 
-def _measure(
-    stage: Stage, keys: Sequence[str], chosen: Sequence[Proxy], rounds: int, seconds: float
-) -> Iterator[Row]:
+def _measure(stage: Stage, keys: Sequence[str], plan: Plan) -> Iterator[tuple[str, list[Row]]]:
     if contests := [key for key in keys if key in rates.CONTESTS]:
-        yield from rates.compare(stage, contests, chosen, rounds, seconds)
-    if "idle" in keys:
-        yield from memory.idle_tunnels(stage, chosen)
-    if "large-policy" in keys:
-        yield from rates.large_policy(stage, rounds, seconds)
-    for key in filter(_PROMISES.__contains__, keys):
-        yield from _PROMISES[key](stage, rounds)
-    if "bodies" in keys:
-        yield from memory.large_bodies(stage)
-    if "bodies-http2" in keys:
-        yield from memory.http2_bodies(stage)
+        with ExitStack() as running:
+            routes = {proxy: running.enter_context(proxy.start(stage)) for proxy in plan.proxies}
+            for key in contests:
+                yield key, list(rates.compare(stage, key, routes, plan.rounds, plan.seconds))
+    for key in filter(_UNCOMPARED.__contains__, keys):
+        yield key, list(_UNCOMPARED[key](stage, plan))
 
 
 def _some_of(known: Sequence[str], text: str | None, flag: str) -> list[str]:
@@ -77,71 +92,98 @@ def _other_proxies(peers: Sequence[str], starts: Sequence[str]) -> list[Proxy]:
     return others
 
 
-def _save(rows: Sequence[Row], setting: str) -> Path:
-    path = ROOT / ".cache" / "bench" / f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}.json"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    described = [asdict(row) for row in rows]
-    for row, fields in zip(rows, described, strict=True):
-        for target, judged in zip(row.targets, fields["targets"], strict=True):
-            judged |= {"figure": row.figure(target), "verdict": row.verdict(target)}
-    path.write_text(json.dumps({"setting": setting, "rows": described}, indent=1) + "\n")
-    return path
+def _build(program: Path, workers: int | None) -> Build:
+    has_workers = "--workers" in builds.says(program, "serve", "--help")
+    return Build(program.absolute(), workers or (len(os.sched_getaffinity(0)) if has_workers else 1))
+
+
+def _figures_to_keep(setting: str, keys: Sequence[str]) -> Figures:
+    if keys == ROWS or not PUBLISHED.exists():
+        return Figures(setting)
+    if (kept := Figures.load(PUBLISHED)).setting != setting:
+        raise CannotRun(
+            f"the page has another setting, so run every row.\nThen: {kept.setting}\nNow:  {setting}"
+        )
+    return kept
+
+
+def _publish(figures: Figures) -> None:
+    rows = figures.rows
+    sections = {
+        "setting": figures.setting,
+        "comparison": f"{report.comparison(rows)}\n\n{report.cautions(rows)}",
+        "targets": report.targets(rows),
+    }
+    PAGE.write_text(report.rewrite(PAGE.read_text(), sections))
+    README.write_text(report.rewrite(README.read_text(), {"headline": report.headline(rows)}))
+    # Only this needs matplotlib.
+    from bench.plot import draw
+
+    draw(rows, PAGE.with_suffix(".png"))
+
+
+_PROGRAM = click.Path(exists=True, dir_okay=False, executable=True, path_type=Path)
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.option("--rows", "row_names", metavar="A,B", help=f"Only these, of: {', '.join(ROWS)}.")
 @click.option("--only", metavar="A,B", help=f"Beside egressguard only these, of: {', '.join(_PEERS)}.")
-@click.option("--rounds", type=click.IntRange(1, 99), default=5, help="Turns for each proxy in a timed row.")
-@click.option("--seconds", type=click.FloatRange(0.1, 60), default=1.0, help="The length of a turn.")
+@click.option("--rounds", type=click.IntRange(1, 99), default=11, help="Slow rows take half as many.")
+@click.option("--seconds", type=click.FloatRange(0.1, 60), default=0.25, help="The length of a timed turn.")
+@click.option("--guard", type=_PROGRAM, default=Build.program, help="The egressguard to measure, in a venv.")
+@click.option("--workers", type=click.IntRange(1), help="Of the guard and of Squid.  [default: one a core]")
+@click.option("--release", type=_PROGRAM, help=f"Release {builds.RELEASE}.  [default: from git history]")
+@click.option("--with-release", is_flag=True, help="Add the release to the compared rows.")
 @click.option("--peer", multiple=True, metavar="NAME=PORT", help="Add a proxy on 127.0.0.1. Needs --start.")
 @click.option(
     "--start", multiple=True, metavar="NAME=COMMAND", help="The shell command that runs that proxy."
 )
-@click.option("--docs", is_flag=True, help="Rewrite the tables and the plot of docs/performance.md.")
+@click.option("--docs", is_flag=True, help="Write these rows' figures to the docs and the README.")
 def main(
     row_names: str | None,
     only: str | None,
     rounds: int,
     seconds: float,
+    guard: Path,
+    workers: int | None,
+    release: Path | None,
+    with_release: bool,
     peer: Sequence[str],
     start: Sequence[str],
     docs: bool,
 ) -> None:
     """Measure egressguard and its peers in a sealed network."""
-    if docs and (row_names or only):
-        raise click.UsageError("--docs replaces every figure, so it needs a full run")
+    if docs and only:
+        raise click.UsageError("--docs needs every peer, since targets name the fastest")
     keys = _some_of(ROWS, row_names, "--rows")
     names = _some_of(list(_PEERS), only and f"{only},egressguard", "--only")
     chosen = [*(_PEERS[name] for name in names), *_other_proxies(peer, start)]
-    if "http" in keys:
-        need("wrk", "wrk")
-    setting = f"{report.machine(proxy.name for proxy in chosen)} Rounds: {rounds}, of {seconds:g} s a turn."
+    if with_release or "run" in keys:
+        release = (release or builds.installed_release()).absolute()
+    if with_release:
+        chosen.insert(names.index("egressguard") + 1, proxies.release(release))
+    build = _build(guard, workers)
+    figures = Figures(report.setting(build, (proxy.name for proxy in chosen), rounds, seconds))
+    kept = _figures_to_keep(figures.setting, keys) if docs else None
     if (load := os.getloadavg()[0]) > 1:
         click.echo(f"The machine is busy (load {load:.1f}), so the figures will be noisy.", err=True)
 
-    began, rows = time.monotonic(), []
-    try:
-        with open_stage() as stage:
-            for row in _measure(stage, keys, chosen, rounds, seconds):
-                rows.append(row)
-                click.echo(f"{time.monotonic() - began:4.0f} s  {row.title}", err=True)
-    finally:
-        if rows:
-            click.echo(f"Every sample is in {os.path.relpath(_save(rows, setting))}", err=True)
+    began, name = time.monotonic(), f".cache/bench/{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}.jsonl"
+    click.echo(f"Every sample goes to {name}", err=True)
+    with open_stage(build) as stage:
+        for key, rows in _measure(stage, keys, Plan(chosen, rounds, seconds, release)):
+            figures.groups[key] = rows
+            figures.save(ROOT / name)
+            # A row that cannot run then loses none of those before it.
+            if docs:
+                figures.over(kept, ROWS).save(PUBLISHED)
+            click.echo(f"{time.monotonic() - began:4.0f} s  {key}", err=True)
 
-    tables = (report.comparison(rows), report.cautions(rows), report.ratios(rows))
-    sections = {
-        "setting": setting,
-        "comparison": "\n\n".join(filter(None, tables)),
-        "targets": report.targets(rows),
-    }
-    click.echo("\n\n".join(filter(None, sections.values())))
+    rows = figures.rows
+    tables = (report.comparison(rows), report.cautions(rows), report.ratios(rows), report.targets(rows))
+    click.echo("\n\n".join(filter(None, (figures.setting, *tables))))
     if docs:
-        from bench.plot import draw
-
-        draw(rows, PAGE.with_suffix(".png"))
-        sections["comparison"] = f"![The table below, as bars](performance.png)\n\n{sections['comparison']}"
-        PAGE.write_text(report.rewrite(PAGE.read_text(), sections))
+        _publish(figures.over(kept, ROWS))
     sys.exit(any(row.verdict(target).startswith("missed") for row in rows for target in row.targets))
 
 

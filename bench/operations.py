@@ -1,12 +1,7 @@
-"""What reading requests costs: python -m bench.operations
+"""What reading requests costs. Each row compares two guards that both decrypt, in turns."""
 
-Each row compares two guards that both decrypt, in alternating turns.
-"""
-
-import argparse
 import json
 import statistics
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -14,17 +9,15 @@ from random import Random
 from string import ascii_letters, digits
 
 from bench.proxies import route_of, running_guard
-from bench.results import Row, Target
-from bench.stage import DECRYPTED_HOST, TLS, CannotRun, Stage, open_stage
+from bench.results import Row, Target, turns
+from bench.stage import DECRYPTED_HOST, SPARE, TLS, CannotRun, Stage
 from tests.lab import wire
 from tests.lab.origin import Origin
 from tests.lab.servers import TcpServer
 
 MEGABYTE = 1_000_000
 SECRETS = 20
-# The native origin takes only its own pattern as a body, so the lab's origin takes the JSON, here.
-_MODEL_PORT = 7443
-_DECRYPTED = f"allow: [{{host: {DECRYPTED_HOST}, ports: [{TLS}, {_MODEL_PORT}], methods: [GET, POST]}}]\n"
+_DECRYPTED = f"allow: [{{host: {DECRYPTED_HOST}, ports: [{TLS}, {SPARE}], methods: [GET, POST]}}]\n"
 
 
 def conversation() -> bytes:
@@ -37,15 +30,15 @@ def conversation() -> bytes:
         {"role": "assistant", "content": [{"type": "text", "text": "I will read that file."}, call]},
         {"role": "user", "content": [result]},
     ]
-    turns = MEGABYTE // len(json.dumps(turn))
-    return json.dumps({"model": "a-model", "tools": tools, "messages": turn * turns}).encode()
+    count = MEGABYTE // len(json.dumps(turn))
+    return json.dumps({"model": "a-model", "tools": tools, "messages": turn * count}).encode()
 
 
-def model_request(stage: Stage, rounds: int = 5) -> Iterator[Row]:
+def model_request(stage: Stage, rounds: int) -> Iterator[Row]:
     row = Row("model-request", "Time added to a 1 MB model request", "ms", [Target("model_api", "under", 20)])
     body, judged = (
         conversation(),
-        f"allow: [{{host: {DECRYPTED_HOST}, ports: [{_MODEL_PORT}], model_api: {{}}}}]\n",
+        f"allow: [{{host: {DECRYPTED_HOST}, ports: [{SPARE}], model_api: {{}}}}]\n",
     )
 
     def milliseconds(sock: object) -> float:
@@ -57,43 +50,31 @@ def model_request(stage: Stage, rounds: int = 5) -> Iterator[Row]:
             raise CannotRun(f"the model request got {reply.status} {reply.phrase}")
         return (time.perf_counter() - start) * 1e3
 
-    origin = closing(TcpServer(Origin(stage.pki, [], b"{}").serve_https, port=_MODEL_PORT))
+    # The native origin takes only its own pattern as a body, so the lab's origin takes the JSON.
+    origin = closing(TcpServer(Origin(stage.pki, [], b"{}").serve_https, port=SPARE))
     with origin, running_guard(stage, _DECRYPTED) as plain, running_guard(stage, judged) as reading:
-        before, after = (guard.tls(f"{DECRYPTED_HOST}:{_MODEL_PORT}") for guard in (plain, reading))
+        before, after = (guard.tls(f"{DECRYPTED_HOST}:{SPARE}") for guard in (plain, reading))
         for _ in range(rounds):
             added = [milliseconds(after) - milliseconds(before) for _ in range(20)]
             row.series("model_api").add(statistics.median(added))
     yield row
 
 
-def watched_upload(stage: Stage, rounds: int = 5, size: int = 256 * MEGABYTE) -> Iterator[Row]:
+def watched_upload(stage: Stage, rounds: int, size: int = 128 * MEGABYTE) -> Iterator[Row]:
     watched = f"{SECRETS} secrets"
-    row = Row("watched-upload", "Decrypted upload", "MB/s", [Target(watched, "at least", 0.5, "no secrets")])
+    row = Row(
+        "watched-upload",
+        f"A decrypted upload searched for {watched}",
+        "MB/s",
+        [Target(watched, "at least", 0.5, "no secrets")],
+    )
     folder, chance = stage.new_folder(), Random(0)
     # The shortest secret sets the speed of the search, so the lengths start at the least that is watched.
     for number in range(SECRETS):
         (folder / str(number)).write_text("".join(chance.choices(ascii_letters + digits, k=12 + 3 * number)))
     listed = "secrets:\n" + "".join(f"  - from_file: {folder}/{number}\n" for number in range(SECRETS))
     with running_guard(stage, _DECRYPTED) as plain, running_guard(stage, _DECRYPTED + listed) as scanning:
-        for _ in range(rounds):
-            for column, guard in (("no secrets", plain), (watched, scanning)):
-                outcome = stage.run("upload", route_of(guard), TLS, DECRYPTED_HOST, size=size, path="/upload")
-                row.series(column).add(size / outcome.seconds / MEGABYTE, outcome.failed)
+        for column, guard in turns((("no secrets", plain), (watched, scanning)), rounds):
+            outcome = stage.run("upload", route_of(guard), TLS, DECRYPTED_HOST, size=size, path="/upload")
+            row.series(column).add(size / outcome.seconds / MEGABYTE, outcome.failed)
     yield row
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
-    with open_stage() as stage:
-        for row in (*model_request(stage, rounds), *watched_upload(stage, rounds)):
-            figures = ", ".join(f"{column} {series.median:.1f}" for column, series in row.columns.items())
-            print(f"{row.title} ({row.unit}): {figures}: {row.verdict(row.targets[0])}")
-
-
-if __name__ == "__main__":
-    try:
-        main()
-    except CannotRun as error:
-        sys.exit(f"bench: {error}")

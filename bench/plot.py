@@ -1,4 +1,4 @@
-"""The picture in the docs: one panel for each row that compares proxies."""
+"""The picture in the docs: one panel for each target that compares proxies."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,6 @@ from bench.proxies import GUARD, NO_PROXY
 from bench.report import number
 from bench.results import Row
 
-_LEFT_OUT = ("idle-held",)
 _ACROSS = 3
 
 
@@ -34,7 +33,7 @@ def _panel(axes: Axes, row: Row) -> None:
 
 
 def draw(rows: Sequence[Row], path: Path) -> None:
-    rows = [row for row in rows if row.compares and row.key not in _LEFT_OUT]
+    rows = [row for row in rows if row.compares and row.targets]
     down = math.ceil(len(rows) / _ACROSS)
     figure = Figure(figsize=(11, 2.1 * down), layout="constrained")
     figure.get_layout_engine().set(hspace=0.1)

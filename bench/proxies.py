@@ -1,21 +1,37 @@
 """Starting each proxy with the same allowlist and its log on."""
 
-import os
 import re
 import resource
-import signal
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from bench.stage import DECRYPTED_HOST, ECHO, HOST, OPAQUE, PORTS, CannotRun, Route, Stage, need
+import trustme
+
+from bench import processes
+from bench.builds import RELEASE
+from bench.stage import (
+    DECRYPTED_HOST,
+    ECHO,
+    HOST,
+    HTTP2,
+    OPAQUE,
+    PORTS,
+    TLS,
+    CannotRun,
+    Route,
+    Stage,
+    listens,
+    need,
+)
 from tests.lab import network, wire
 from tests.lab.guard import BIN, Guard, clean_environment
 
 NO_PROXY, GUARD, SQUID, TINYPROXY, MITMDUMP = "no proxy", "egressguard", "Squid", "tinyproxy", "mitmdump"
+RELEASED = f"release {RELEASE}"
 SMALL_POLICY = 10
 
 
@@ -25,6 +41,7 @@ class Proxy:
     start: Callable[[Stage], AbstractContextManager[Route]]
     refuses: bool = True
     decrypts: bool = False
+    speaks_http2: bool = False
 
 
 def filler(count: int, series: int = 0) -> list[str]:
@@ -39,7 +56,7 @@ def policy(entries: int = SMALL_POLICY, series: int = 0) -> str:
     """Every other `series` shares only the two hosts that the load uses, which come last."""
     lines = [
         *filler(entries - 2, series),
-        f"{{host: {DECRYPTED_HOST}, methods: [GET, POST]}}",
+        f"{{host: {DECRYPTED_HOST}, ports: [{TLS}, {HTTP2}], methods: [GET, POST]}}",
         f"{{host: {HOST}, ports: {list(PORTS)}}}",
     ]
     return "allow:\n" + "".join(f"  - {line}\n" for line in lines)
@@ -48,10 +65,13 @@ def policy(entries: int = SMALL_POLICY, series: int = 0) -> str:
 @contextmanager
 def running_guard(stage: Stage, text: str, carrier: str = "serve", **flags: object) -> Iterator[Guard]:
     # Compressing a rotated log would take a core from whichever proxy came next.
-    guard = Guard(stage, stage.new_folder(), text, carrier, log_rotate="1GB", **flags)
+    flags = {"program": stage.build.program, "log_rotate": "1GB"} | flags
+    guard = Guard(stage, stage.new_folder(), text, carrier, **flags)
     try:
         yield guard.start()
     finally:
+        if guard.process and guard.process.poll() is None:
+            processes.kill(guard.process.pid)
         guard.stop()
 
 
@@ -61,20 +81,28 @@ def route_of(guard: Guard) -> Route:
 
 @contextmanager
 def egressguard(stage: Stage, entries: int = SMALL_POLICY) -> Iterator[Route]:
-    with running_guard(stage, policy(entries)) as guard:
+    workers = stage.build.workers
+    with running_guard(stage, policy(entries), workers=workers if workers > 1 else None) as guard:
         yield route_of(guard)
+
+
+def release(program: Path) -> Proxy:
+    @contextmanager
+    def start(stage: Stage) -> Iterator[Route]:
+        with running_guard(stage, policy(), program=program) as guard:
+            yield route_of(guard)
+
+    return Proxy(RELEASED, start, decrypts=True)
 
 
 @contextmanager
 def _listening(name: str, command: Sequence[object], port: int, folder: Path, **env: object) -> Iterator[int]:
     output = folder / "output.txt"
 
-    def listens() -> bool:
+    def ready() -> bool:
         if process.poll() is not None:
             raise CannotRun(f"{name} exited with {process.returncode}:\n{output.read_text()[-2000:]}")
-        with suppress(OSError), wire.connect(port):
-            return True
-        return False
+        return listens(port)
 
     with output.open("wb") as file:
         process = subprocess.Popen(
@@ -88,23 +116,40 @@ def _listening(name: str, command: Sequence[object], port: int, folder: Path, **
         )
     try:
         try:
-            wire.wait_for(listens, 60)
+            wire.wait_for(ready, 60)
         except AssertionError:
             raise CannotRun(f"{name} does not listen on 127.0.0.1:{port}") from None
         yield process.pid
     finally:
-        # Asked first, because a killed Squid leaves its shared memory behind.
-        for request in (signal.SIGTERM, signal.SIGKILL):
-            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(process.pid, request)
-                process.wait(3)
+        if process.poll() is None:
+            processes.kill(process.pid)
+            process.wait()
 
 
 @contextmanager
 def squid(stage: Stage) -> Iterator[Route]:
-    folder, port = stage.new_folder(), network.free_port()
+    folder, workers = stage.new_folder(), stage.build.workers
+    program = need("squid", "squid-openssl")
+    if "--with-openssl" not in subprocess.check_output([program, "-v"], text=True):
+        raise CannotRun("this Squid cannot decrypt. On Debian: apt-get install squid-openssl")
+    ca = trustme.CA()
+    ca.cert_pem.write_to_path(folder / "ca.pem")
+    ca.private_key_pem.write_to_path(folder / "ca.key")
+    # On a port that decrypts, Squid makes a handshake even to refuse. So the other rows get a plain port.
+    port, decrypting_port = network.free_port(), network.free_port()
+    # Without a queue for each, one worker accepts most of the connections.
+    queues = "worker-queues" if workers > 1 else ""
     settings = [
-        f"http_port 127.0.0.1:{port}",
+        f"workers {workers}",
+        f"http_port 127.0.0.1:{port} {queues}",
+        f"http_port 127.0.0.1:{decrypting_port} {queues} ssl-bump tls-cert={folder}/ca.pem"
+        f" tls-key={folder}/ca.key generate-host-certificates=on dynamic_cert_mem_cache_size=16MB",
+        "sslcrtd_program /usr/lib/squid/security_file_certgen",
+        "sslcrtd_children 1 startup=0",
+        # After `ssl_bump peek`, Squid would not use its cache of certificates.
+        "ssl_bump server-first all",
+        f"tls_outgoing_options cafile={stage.pki.file} default-ca=off",
+        f"dns_nameservers {network.DNS}",
         # -n: no reverse look-up for an address.
         f"acl listed dstdomain -n {' '.join(ALLOWLIST)}",
         f"acl listed_ports port {' '.join(map(str, PORTS))}",
@@ -118,14 +163,18 @@ def squid(stage: Stage) -> Iterator[Route]:
         "pid_filename none",
         "pinger_enable off",
         "visible_hostname bench.test",
-        "shutdown_lifetime 0 seconds",
     ]
     (folder / "squid.conf").write_text("\n".join([*settings, ""]))
+    # Its workers meet in /run/squid and /dev/shm, so it gets its own, which vanish with it.
+    private = "mount -t tmpfs bench /run; mkdir /run/squid; mount -t tmpfs bench /dev/shm"
+    command = [need("unshare", "util-linux"), "--mount", "sh", "-ec", f'{private}; exec "$@"', "sh"]
     # As root, Squid would switch to an account that a user namespace may not have.
-    not_root = [need("unshare", "util-linux"), "--map-user=65534", "--map-group=65534"]
-    command = [*not_root, need("squid", "squid"), "-N", "-n", f"bench{os.getpid()}x{port}"]
-    with _listening(SQUID, [*command, "-f", folder / "squid.conf"], port, folder) as pid:
-        yield Route(port, pid=pid)
+    command += ["unshare", "--map-user=65534", "--map-group=65534"]
+    command += [program, "--foreground" if workers > 1 else "-N", "-f", folder / "squid.conf"]
+    with _listening(SQUID, command, port, folder) as pid:
+        log = folder / "cache.log"
+        wire.wait_for(lambda: log.read_text().count("Accepting SSL") >= workers, 30, "Squid's workers")
+        yield Route(port, folder / "ca.pem", pid, decrypting_port)
 
 
 @contextmanager
@@ -156,7 +205,7 @@ def mitmdump(stage: Stage) -> Iterator[Route]:
     folder, port = stage.new_folder(), network.free_port()
     options = {
         "confdir": folder,
-        "ignore_hosts": f":({OPAQUE}|{ECHO})$",
+        "ignore_hosts": f"^{HOST}:({TLS}|{OPAQUE}|{ECHO})$",
         # Above the size of the small answers, which it passes on faster whole.
         "stream_large_bodies": "64k",
         "ssl_verify_upstream_trusted_ca": stage.pki.file,
@@ -183,10 +232,10 @@ def other(name: str, port: int, command: str) -> Proxy:
 
 
 BUILT_IN = [
-    Proxy(NO_PROXY, lambda _: nullcontext(Route()), refuses=False, decrypts=True),
-    Proxy(GUARD, egressguard, decrypts=True),
-    Proxy(SQUID, squid),
+    Proxy(NO_PROXY, lambda _: nullcontext(Route()), refuses=False, decrypts=True, speaks_http2=True),
+    Proxy(GUARD, egressguard, decrypts=True, speaks_http2=True),
+    Proxy(SQUID, squid, decrypts=True),
     Proxy(TINYPROXY, tinyproxy),
-    Proxy(MITMDUMP, mitmdump, refuses=False, decrypts=True),
+    Proxy(MITMDUMP, mitmdump, refuses=False, decrypts=True, speaks_http2=True),
 ]
-PROGRAMS = {SQUID: ("squid", "squid"), TINYPROXY: ("tinyproxy", "tinyproxy-bin")}
+PROGRAMS = {SQUID: ("squid", "squid-openssl"), TINYPROXY: ("tinyproxy", "tinyproxy-bin")}

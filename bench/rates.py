@@ -1,138 +1,170 @@
-"""The timed rows. Within each round every proxy takes its turn, so that drift falls on all alike."""
+"""The timed rows. In each of many short rounds every proxy takes a turn, so that drift falls on all alike."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+import time
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from bench import processes
-from bench.proxies import GUARD, MITMDUMP, SQUID, Proxy, egressguard
-from bench.results import Row, Series, Target
-from bench.stage import DECRYPTED_HOST, ECHO, OPAQUE, REFUSED_HOST, TLS, Outcome, Route, Stage
+from bench.proxies import GUARD, MITMDUMP, SQUID, Proxy, policy, route_of, running_guard
+from bench.results import FASTEST_PEER, Row, Target, turns
+from bench.stage import (
+    ANSWER_SIZE,
+    DECRYPTED_HOST,
+    ECHO,
+    HOST,
+    HTTP,
+    OPAQUE,
+    REFUSED_HOST,
+    TLS,
+    Outcome,
+    Route,
+    Stage,
+)
 
 CLIENTS = 16
-ANSWER_SIZE = 1024
 LARGE, SMALL = "100,000 entries", "10 entries"
-_WARM_UP_SECONDS = 0.2
+# Seconds before the clock starts: of a proxy's first turn in a row, and of every turn.
+_WARM_UP, _LEAD_IN = 0.3, 0.05
+# "Level" with a peer is within 5% of it.
+_AS_MANY, _AS_SOON = (
+    Target(GUARD, "at least", 0.95, FASTEST_PEER),
+    Target(GUARD, "at most", 1.05, FASTEST_PEER),
+)
+_AS_SQUID = Target(GUARD, "at least", 1, SQUID)
+
+type Load = Callable[[Stage, Route, float], Outcome]
 
 
 @dataclass(frozen=True)
 class Contest:
     title: str
     unit: str
-    load: Callable[[Stage, Route, float], Outcome]
-    figure: Callable[[Outcome], float]
-    target: Target
+    load: Load
+    target: Target | None
     admits: Callable[[Proxy], bool] = lambda _: True
+    # Whether the slowest 1% get a row too.
+    has_tail: bool = False
+
+    def figure(self, outcome: Outcome) -> float:
+        if self.unit == "µs":
+            return outcome.median_us
+        return (outcome.bytes / 1e6 if self.unit == "MB/s" else outcome.done) / outcome.seconds
 
 
-def _job(job: str, *destination: object, **settings: object) -> Callable[[Stage, Route, float], Outcome]:
-    return lambda stage, route, seconds: stage.run(job, route, *destination, seconds=seconds, **settings)
+def job(name: str, *destination: object, **settings: object) -> Load:
+    return lambda stage, route, seconds: stage.run(
+        name, route, *destination, seconds=seconds, lead_in=_LEAD_IN, **settings
+    )
 
 
-def _wrk(stage: Stage, route: Route, seconds: float) -> Outcome:
-    return stage.wrk(route, clients=CLIENTS, size=ANSWER_SIZE, seconds=seconds)
+def _http2(stage: Stage, route: Route, seconds: float) -> Outcome:
+    # h2load makes its handshakes during the lead-in.
+    return stage.h2load(route, clients=4, streams=CLIENTS // 4, seconds=seconds, lead_in=3 * _LEAD_IN)
 
 
-def _per_second(outcome: Outcome) -> float:
-    return outcome.done / outcome.seconds
+def _events(host: str) -> Load:
+    def load(stage: Stage, route: Route, seconds: float) -> Outcome:
+        # At a set pace, 50 MB/s in all. Flat out, a faster proxy would be given more to carry.
+        pace = {"clients": 4, "size": 1_000_000, "interval": 0.08, "seconds": seconds + _LEAD_IN}
+        downloads = stage.start("requests", route, TLS, host, **pace)
+        outcome = job("events", TLS, host)(stage, route, seconds)
+        outcome.failed += downloads.finish().failed
+        return outcome
+
+    return load
 
 
-def _megabytes_per_second(outcome: Outcome) -> float:
-    return outcome.bytes / outcome.seconds / 1e6
+def _decrypts(proxy: Proxy) -> bool:
+    return proxy.decrypts
 
 
+def _decrypts_events(proxy: Proxy) -> bool:
+    """mitmdump holds a body back until it is large."""
+    return proxy.decrypts and proxy.name != MITMDUMP
+
+
+_SMALL_ANSWERS = {"clients": CLIENTS, "size": ANSWER_SIZE}
+_DECRYPTED = (TLS, DECRYPTED_HOST)
 CONTESTS = {
     "throughput": Contest(
-        "Throughput of one tunnel",
-        "MB/s",
-        _job("stream", OPAQUE),
-        _megabytes_per_second,
-        Target(GUARD, "at least", 1.5, SQUID),
+        "Throughput of one tunnel", "MB/s", job("stream", OPAQUE), Target(GUARD, "at least", 2, FASTEST_PEER)
     ),
-    "tunnels": Contest(
-        "New tunnels, 16 clients",
-        "per s",
-        _job("tunnels", ECHO, clients=CLIENTS),
-        _per_second,
-        Target(GUARD, "at least", 2, SQUID),
-    ),
-    "setup": Contest(
-        "Time to set up one tunnel",
-        "µs",
-        _job("tunnels", ECHO),
-        lambda outcome: outcome.median_us,
-        Target(GUARD, "at most", 0.6, SQUID),
-    ),
+    "tunnels": Contest("New tunnels", "per s", job("tunnels", ECHO, clients=CLIENTS), _AS_MANY),
+    "setup": Contest("Time to set up one tunnel", "µs", job("tunnels", ECHO), _AS_SOON),
     "refusals": Contest(
-        "Refusals, 16 clients",
+        "Refusals",
         "per s",
-        _job("refusals", TLS, REFUSED_HOST, clients=CLIENTS),
-        _per_second,
-        Target(GUARD, "at least", 1, SQUID),
-        lambda proxy: proxy.refuses,
+        job("refusals", TLS, REFUSED_HOST, clients=CLIENTS),
+        _AS_MANY,
+        lambda p: p.refuses,
     ),
-    "http": Contest(
-        "Plain HTTP requests", "per s", _wrk, _per_second, Target(GUARD, "at least", 1.2, MITMDUMP)
-    ),
+    "http": Contest("Plain HTTP requests", "per s", job("requests", HTTP, **_SMALL_ANSWERS), _AS_SQUID),
     "decrypted-requests": Contest(
-        "Decrypted requests",
+        "Decrypted requests", "per s", job("requests", *_DECRYPTED, **_SMALL_ANSWERS), _AS_SQUID, _decrypts
+    ),
+    "decrypted-connections": Contest(
+        "New decrypted connections",
         "per s",
-        _job("requests", TLS, DECRYPTED_HOST, clients=CLIENTS, size=ANSWER_SIZE),
-        _per_second,
-        Target(GUARD, "at least", 1, MITMDUMP),
-        lambda proxy: proxy.decrypts,
+        job("visits", *_DECRYPTED, **_SMALL_ANSWERS),
+        _AS_SQUID,
+        _decrypts,
     ),
     "decrypted-throughput": Contest(
-        "Decrypted throughput",
-        "MB/s",
-        _job("stream", TLS, DECRYPTED_HOST),
-        _megabytes_per_second,
-        Target(GUARD, "at least", 1, MITMDUMP),
-        lambda proxy: proxy.decrypts,
+        "Decrypted throughput", "MB/s", job("stream", *_DECRYPTED), _AS_SQUID, _decrypts
+    ),
+    "http2": Contest("Decrypted HTTP/2 requests", "per s", _http2, None, lambda proxy: proxy.speaks_http2),
+    "events": Contest("Delay of a tunnelled event", "µs", _events(HOST), None, has_tail=True),
+    "decrypted-events": Contest(
+        "Delay of a decrypted event", "µs", _events(DECRYPTED_HOST), None, _decrypts_events, has_tail=True
     ),
 }
 
 
-def _turns(routes: dict[str, Route], round_number: int) -> list[tuple[str, Route]]:
-    """Each round starts with the next proxy."""
-    order = list(routes.items())
-    first = round_number % len(order)
-    return order[first:] + order[:first]
+def timed_turns(
+    stage: Stage, players: Mapping[str, tuple[Load, Route]], rounds: int, seconds: float
+) -> Iterator[tuple[str, Outcome, float]]:
+    """Each turn's player, its outcome, and the cores that the proxy kept busy."""
 
+    def play(name: str, seconds: float) -> tuple[Outcome, float]:
+        load, route = players[name]
+        if not route.pid:
+            return load(stage, route, seconds), 0
+        busy, began = processes.cpu_seconds(route.pid), time.monotonic()
+        outcome = load(stage, route, seconds)
+        # Closing connections and writing their records must not take a core from the next player.
+        processes.wait_until_quiet(route.pid)
+        return outcome, round((processes.cpu_seconds(route.pid) - busy) / (time.monotonic() - began), 2)
 
-def _measure(stage: Stage, contest: Contest, route: Route, seconds: float, series: Series) -> None:
-    busy = processes.cpu_seconds(route.pid) if route.pid else 0
-    outcome = contest.load(stage, route, seconds)
-    series.add(contest.figure(outcome), outcome.failed)
-    if route.pid:
-        series.cores.append(round((processes.cpu_seconds(route.pid) - busy) / outcome.seconds, 2))
-
-
-def _hold(
-    stage: Stage, contest: Contest, row: Row, routes: dict[str, Route], rounds: int, seconds: float
-) -> Row:
-    for name, route in routes.items():
-        row.series(name).failed += contest.load(stage, route, _WARM_UP_SECONDS).failed
-    for round_number in range(rounds):
-        for name, route in _turns(routes, round_number):
-            _measure(stage, contest, route, seconds, row.series(name))
-    return row
+    early_failures = {name: play(name, _WARM_UP)[0].failed for name in players}
+    for name in turns(players, rounds):
+        outcome, cores = play(name, seconds)
+        outcome.failed += early_failures.pop(name, 0)
+        yield name, outcome, cores
 
 
 def compare(
-    stage: Stage, keys: Sequence[str], proxies: Sequence[Proxy], rounds: int, seconds: float
+    stage: Stage, key: str, routes: Mapping[Proxy, Route], rounds: int, seconds: float
 ) -> Iterator[Row]:
-    with ExitStack() as running:
-        started = {proxy: running.enter_context(proxy.start(stage)) for proxy in proxies}
-        for key in keys:
-            contest = CONTESTS[key]
-            routes = {proxy.name: route for proxy, route in started.items() if contest.admits(proxy)}
-            row = Row(key, contest.title, contest.unit, [contest.target], compares=True)
-            yield _hold(stage, contest, row, routes, rounds, seconds)
+    contest = CONTESTS[key]
+    players = {proxy.name: (contest.load, route) for proxy, route in routes.items() if contest.admits(proxy)}
+    row = Row(key, contest.title, contest.unit, [contest.target] if contest.target else [], compares=True)
+    tail = Row(f"{key}-tail", f"{contest.title}, slowest 1%", "µs", compares=True)
+    # The columns keep this order, whoever plays first.
+    for name in players:
+        row.series(name), tail.series(name)
+    for name, outcome, cores in timed_turns(stage, players, rounds, seconds):
+        row.series(name).add(contest.figure(outcome), outcome.failed)
+        row.series(name).cores.append(cores)
+        tail.series(name).add(outcome.slowest_percent_us)
+    yield from (row, tail) if contest.has_tail else (row,)
 
 
 def large_policy(stage: Stage, rounds: int, seconds: float) -> Iterator[Row]:
     # "The same rate" cannot be told more finely than rounds differ.
-    row = Row("large-policy", "New tunnels by policy size", "per s", [Target(LARGE, "at least", 0.9, SMALL)])
-    with egressguard(stage) as small, egressguard(stage, 100_000) as large:
-        yield _hold(stage, CONTESTS["tunnels"], row, {SMALL: small, LARGE: large}, rounds, seconds)
+    row = Row("large-policy", f"New tunnels with {LARGE}", "per s", [Target(LARGE, "at least", 0.9, SMALL)])
+    contest = CONTESTS["tunnels"]
+    with running_guard(stage, policy()) as small, running_guard(stage, policy(100_000)) as large:
+        players = {SMALL: (contest.load, route_of(small)), LARGE: (contest.load, route_of(large))}
+        for name, outcome, _ in timed_turns(stage, players, rounds, seconds):
+            row.series(name).add(contest.figure(outcome), outcome.failed)
+    yield row

@@ -3,32 +3,33 @@
 import os
 import platform
 import re
-import subprocess
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from bench.proxies import GUARD, NO_PROXY, PROGRAMS
-from bench.results import Row, Series, Target
-from bench.stage import CannotRun, need
+from bench.builds import says
+from bench.proxies import GUARD, NO_PROXY, PROGRAMS, SQUID
+from bench.results import WORST, Row, Series, Target
+from bench.stage import Build, CannotRun, need
 
 # With less room than this above the fastest proxy, the load generator may have been the limit.
 _HEADROOM = 1.25
+_HEADLINE = ("throughput", "tunnels", "http", "decrypted-requests", "idle", "pip", "run")
 
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}" if abs(value) >= 1 else f"{value:.2f}"
 
 
-def _cell(series: Series) -> str:
-    text = number(series.median)
+def _cell(series: Series, figure: float | None = None) -> str:
+    text = number(series.median if figure is None else figure)
     if len(series.samples) > 1:
-        text += f" ({number(min(series.samples))} to {number(max(series.samples))})"
+        text += f" ±{series.spread:.0%}"
     return text + (f", **{series.failed:,} failed**" if series.failed else "")
 
 
 def _table(lines: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     ruled = [lines[0], ["-" * width for width in widths], *lines[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in ruled)
 
@@ -51,7 +52,7 @@ def comparison(rows: Sequence[Row]) -> str:
 
 
 def ratios(rows: Sequence[Row]) -> str:
-    rows = [row for row in rows if row.compares and GUARD in row.columns and row.unit]
+    rows = [row for row in rows if row.compares and GUARD in row.columns]
     names = [name for name in _names(rows) if name != GUARD]
 
     def ratio(row: Row, name: str) -> str:
@@ -62,33 +63,55 @@ def ratios(rows: Sequence[Row]) -> str:
     return _table([[f"{GUARD} divided by", *names], *lines]) if names else ""
 
 
+def _title(row: Row, target: Target) -> str:
+    return row.title if len(row.targets) == 1 else f"{row.title}, {target.column}"
+
+
 def targets(rows: Sequence[Row]) -> str:
-    lines = [["", "Measured", "Target", "Verdict"]]
+    lines = []
     for row in rows:
         for target in row.targets:
-            title = row.title if len(row.targets) == 1 else f"{row.title}: {target.column}"
             unit = f"times {target.against}" if target.against else row.unit
             goal = f"{target.comparison} {target.bound:,g} {unit}".strip()
-            lines.append([title, _measured(row, target), goal, row.verdict(target)])
-    return _table(lines)
+            lines.append([_title(row, target), _measured(row, target), goal, row.verdict(target)])
+    return _table([["", "Measured", "Target", "Verdict"], *lines]) if lines else ""
 
 
 def _measured(row: Row, target: Target) -> str:
-    figure = row.figure(target)
-    if figure is None:
+    if (series := row.judged(target)) is None:
         return ""
-    own = f"{_cell(row.columns[target.column])} {row.unit}".strip()
-    if not target.against:
-        return own
+    own, other = (row.column_of(name, target) for name in (target.column, target.against))
+    if target.every_round:
+        return f"{number(row.figure(target))} {row.unit} in the worst round"
+    if target.column == WORST:
+        return f"{_cell(series)} {row.unit}, the worst of {len(row.columns)} ({own})"
+    if not other:
+        return f"{_cell(series)} {row.unit}".strip()
     if row.compares:
-        return f"{figure:.2f} times"
-    return f"{figure:.2f} times: {own} against {_cell(row.columns[target.against])}"
+        return f"{_cell(series)} times {other}"
+    ours, theirs = (number(row.columns[name].median) for name in (own, other))
+    return f"{_cell(series)} times: {ours} against {theirs} {row.unit}"
+
+
+def headline(rows: Sequence[Row]) -> str:
+    """A few figures for the README, with the same ratios as the table of targets."""
+    lines = [["", GUARD, "Compared"]]
+    for row in (row for row in rows if row.key in _HEADLINE):
+        target = row.targets[0]
+        if other := row.column_of(target.against, target):
+            compared = f"{number(row.figure(target))} times {other}"
+        else:
+            compared = f"{SQUID}: {number(row.columns[SQUID].median)}"
+        lines.append(
+            [f"{_title(row, target)} ({row.unit})", number(row.columns[target.column].median), compared]
+        )
+    return _table(lines)
 
 
 def cautions(rows: Sequence[Row]) -> str:
     notes = []
     for row in rows:
-        if NO_PROXY in row.columns and row.targets[0].comparison == "at least":
+        if NO_PROXY in row.columns and row.unit != "µs":
             ceiling = row.columns[NO_PROXY].median
             notes += [
                 f"- {row.title}: {name} comes close to no proxy at all, so the load may have limited it."
@@ -98,16 +121,18 @@ def cautions(rows: Sequence[Row]) -> str:
     return "\n".join(notes)
 
 
-def machine(peers: Iterable[str]) -> str:
+def setting(build: Build, peers: Iterable[str], rounds: int, seconds: float) -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1024**3
-    software = [f"Python {platform.python_version()}", f"mitmproxy {version('mitmproxy')}"]
+    software = [says(build.program.with_name("python"), "-V"), f"mitmproxy {version('mitmproxy')}"]
     for name in filter(PROGRAMS.__contains__, peers):
-        output = subprocess.run([need(*PROGRAMS[name]), "-v"], capture_output=True, text=True).stdout
+        output = says(need(*PROGRAMS[name]), "-v")
         software += [f"{name} {found}" for found in re.findall(r"[0-9]+(?:\.[0-9]+)+", output)[:1]]
     return (
         f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}, "
-        f"{memory:.0f} GiB, Linux {platform.release().partition('-')[0]}; {', '.join(software)}."
+        f"{memory:.0f} GiB, Linux {platform.release().partition('-')[0]}; {', '.join(software)}. "
+        f"{says(build.program, '--version').replace(', version', '')}. "
+        f"Workers, of the guard and of Squid: {build.workers}. Rounds: {rounds}, of {seconds:g} s a turn."
     )
 
 

@@ -2,17 +2,19 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tests.lab import network, wire
+from tests.lab.guard import BIN
 from tests.lab.servers import Pki
 
 NATIVE = Path(__file__).parent / "native"
@@ -25,16 +27,10 @@ _HOSTS = (HOST, DECRYPTED_HOST, LIMITED_HOST, REFUSED_HOST)
 # native/origin.c says what each port speaks.
 HTTP, TLS, OPAQUE, ECHO = 80, 443, 8443, 9443
 PORTS = (HTTP, TLS, OPAQUE, ECHO)
-
-_WRK_SCRIPT = """
-wrk.path = "%s"
-wrk.headers["Host"] = "%s"
-function done(run)
-  local e = run.errors
-  io.write(string.format('{"done": %%d, "failed": %%d, "seconds": %%f}\\n', run.requests - e.status,
-    e.connect + e.read + e.write + e.status + e.timeout, run.duration / 1e6))
-end
-"""
+# nghttpd's port, and one for a row that brings a server of its own.
+HTTP2, SPARE = 7443, 7444
+GIB = 1024**3
+ANSWER_SIZE = 1024
 
 
 class CannotRun(Exception):
@@ -50,6 +46,17 @@ class Route:
     # The only root that a client trusts for DECRYPTED_HOST, so that a proxy that did not decrypt would fail.
     ca: Path | None = None
     pid: int | None = None
+    # For a proxy that decrypts on a port of its own.
+    decrypting_port: int | None = None
+
+
+@dataclass(frozen=True)
+class Build:
+    """The guard that is measured."""
+
+    program: Path = BIN / "egressguard"
+    # For the rows that compare proxies. Squid gets as many.
+    workers: int = 1
 
 
 @dataclass
@@ -59,6 +66,7 @@ class Outcome:
     seconds: float
     bytes: int = 0
     median_us: float = 0
+    slowest_percent_us: float = 0
     longest_us: float = 0
 
 
@@ -67,6 +75,12 @@ def need(program: str, package: str) -> str:
     if not path:
         raise CannotRun(f"{program} is missing. On Debian: apt-get install {package}")
     return path
+
+
+def listens(address: int | tuple[str, int]) -> bool:
+    with suppress(OSError), wire.connect(address):
+        return True
+    return False
 
 
 def seal() -> None:
@@ -107,8 +121,9 @@ class Job:
 
 
 class Stage:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, build: Build) -> None:
         self.folder = folder
+        self.build = build
         self.pki = Pki(folder)
         for program in ("load", "origin"):
             self._compile(program)
@@ -128,12 +143,22 @@ class Stage:
         identity = self.folder / "origin.pem"
         self.pki.ca.issue_cert(*_HOSTS).private_key_and_cert_chain_pem.write_to_path(identity)
         command = [self.folder / "origin", network.PUBLIC, identity]
+        files = self.new_folder()
+        for name, size in (("small", ANSWER_SIZE), ("large", GIB)):
+            with (files / name).open("wb") as file:
+                file.truncate(size)
+        nghttpd = [need("nghttpd", "nghttp2-server"), "-d", files, str(HTTP2), identity, identity]
         with network.world():
             process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        with process:
-            if not process.stdout.readline():
-                raise CannotRun("the origin did not start")
-            yield
+            http2 = subprocess.Popen(nghttpd)
+        with process, http2:
+            try:
+                if not process.stdout.readline():
+                    raise CannotRun("the origin did not start")
+                wire.wait_for(lambda: listens((network.PUBLIC, HTTP2)), 20, "nghttpd to start")
+                yield
+            finally:
+                http2.kill()
 
     def received(self) -> int:
         """The body bytes that have reached the origin so far."""
@@ -144,7 +169,7 @@ class Stage:
         """native/load.c lists the jobs and their settings."""
         defaults = {
             "address": "127.0.0.1" if route.port else network.PUBLIC,
-            "via": route.port or port,
+            "via": (host == DECRYPTED_HOST and route.decrypting_port) or route.port or port,
             "direct": int(not route.port),
             "host": host,
             "port": port,
@@ -154,6 +179,8 @@ class Stage:
             "clients": 1,
             "seconds": 120,
             "size": 0,
+            "interval": 0,
+            "lead_in": 0,
         }
         words = [f"{name}={value}" for name, value in (defaults | settings).items()]
         return Job([str(self.folder / "load"), job, *words])
@@ -161,18 +188,24 @@ class Stage:
     def run(self, job: str, route: Route, port: int, host: str = HOST, **settings: object) -> Outcome:
         return self.start(job, route, port, host, **settings).finish()
 
-    def wrk(self, route: Route, *, clients: int, size: int, seconds: float) -> Outcome:
-        script = self.folder / "wrk.lua"
-        script.write_text(_WRK_SCRIPT % (f"{f'http://{HOST}' if route.port else ''}/bytes/{size}", HOST))
-        url = f"http://127.0.0.1:{route.port}" if route.port else f"http://{network.PUBLIC}"
-        options = ["-t1", f"-c{clients}", f"-d{max(1, round(seconds))}s", "-s", str(script)]
-        return Job([need("wrk", "wrk"), *options, url]).finish()
+    def h2load(self, route: Route, *, clients: int, streams: int, seconds: float, lead_in: float) -> Outcome:
+        """h2load knows no proxy, so the `forward` job opens its tunnels."""
+        port = network.free_port()
+        tunnels = self.start("forward", route, HTTP2, DECRYPTED_HOST, clients=clients, listen=port)
+        tunnels.ready()
+        command = [need("h2load", "nghttp2-client"), f"-c{clients}", f"-m{streams}"]
+        command += [f"--duration={seconds * 1000:.0f}ms", f"--warm-up-time={lead_in * 1000:.0f}ms"]
+        command += [f"--connect-to=127.0.0.1:{port}", f"https://{DECRYPTED_HOST}:{HTTP2}/small"]
+        said = subprocess.run(command, capture_output=True, text=True, timeout=seconds + 60).stdout
+        counts = re.search(r"(?s)protocol: h2\n.* (\d+) succeeded, (\d+) failed", said)
+        done, failed = map(int, counts.groups()) if counts else (0, 1)
+        return Outcome(done, failed + tunnels.finish().failed, seconds)
 
 
 @contextmanager
-def open_stage() -> Iterator[Stage]:
+def open_stage(build: Build | None = None) -> Iterator[Stage]:
     seal()
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-        stage = Stage(Path(folder))
+        stage = Stage(Path(folder), build or Build())
         with stage.origin():
             yield stage

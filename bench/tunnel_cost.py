@@ -1,22 +1,20 @@
-"""Where a proxy's processor time goes for each new tunnel: python -m bench.tunnel_cost"""
+"""Where a proxy's processor time goes for each new tunnel: python -m bench.tunnel_cost [GUARD_PROGRAM]"""
 
-import os
 import statistics
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from bench import proxies
+from bench import processes, proxies
 from bench.rates import CLIENTS
-from bench.stage import ECHO, Route, Stage, open_stage
+from bench.stage import ECHO, Build, Route, Stage, open_stage
 
 ROUNDS = 7
 SECONDS = 2
 
 
 def _microseconds_used(pid: int) -> list[float]:
-    """In the process's own code, and in the kernel."""
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return [int(ticks) * 1e6 / os.sysconf("SC_CLK_TCK") for ticks in fields[11:13]]
+    return [seconds * 1e6 for seconds in processes.own_and_kernel_seconds(pid)]
 
 
 def _turn(stage: Stage, route: Route) -> list[float]:
@@ -30,7 +28,7 @@ def _turn(stage: Stage, route: Route) -> list[float]:
 
 
 def main() -> None:
-    with open_stage() as stage, ExitStack() as running:
+    with open_stage(Build(*map(Path, sys.argv[1:]))) as stage, ExitStack() as running:
         starts = {proxies.GUARD: proxies.egressguard, proxies.SQUID: proxies.squid}
         routes = {name: running.enter_context(start(stage)) for name, start in starts.items()}
         rounds = [{name: _turn(stage, route) for name, route in routes.items()} for _ in range(ROUNDS)]

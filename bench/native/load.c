@@ -3,7 +3,10 @@
  * Jobs
  *   tunnels   open a tunnel, send the ClientHello, read its echo, close; again until `seconds` are over
  *   refusals  send a CONNECT, read a 403, close; again
- *   requests  GET `size` bytes on a kept connection; again
+ *   requests  GET `size` bytes on a kept connection; again, but at most once in `interval` seconds
+ *   visits    connect, GET `size` bytes, close; again
+ *   events    read the origin's events, and time each from the moment that it was sent
+ *   forward   print "ready", accept one connection on port `listen`, and join it to a tunnel
  *   stream    read one endless download until `seconds` are over
  *   download  GET `size` bytes once, slowly, comparing each. Prints "ready" when the body begins
  *   upload    POST `size` bytes to `path` once
@@ -16,6 +19,7 @@
  *   hello, ca     files: a ClientHello for `host`, and the root that TLS must lead to
  *   login         the value of a CONNECT's Proxy-Authorization, or nothing
  *   clients       how many do the job at once
+ *   lead_in       seconds of the job before the clock starts. Only failures are counted in them
  */
 #include "stream.h"
 
@@ -29,7 +33,8 @@ static const char *host, *login;
 static int port;
 static bool direct;
 static uint64_t size;
-static double deadline;
+static double counted_from, deadline, interval;
+static int listener;
 static char hello[16384 + 5];
 static size_t hello_size;
 static SSL_CTX *context;
@@ -45,17 +50,12 @@ static const char *setting(const char *name) {
     exit(2);
 }
 
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + time.tv_nsec / 1e9;
-}
-
 static void count(bool worked, double began) {
     if (!worked) {
         failed++;
         return;
     }
+    if (now() < counted_from) return;
     done++;
     timings[timed++ % MOST_TIMINGS] = (now() - began) * 1e6;
 }
@@ -139,18 +139,64 @@ static void refusals(Stream *s) {
         count(dial(s) && ask_to_connect(s) == 403, began);
 }
 
+/* A server may close a kept connection between requests, and tinyproxy does after each. Clients then ask again. */
+static bool fetch(Stream *s) {
+    bool kept = s->fd >= 0;
+    uint64_t before = s->received;
+    if (begin_download(s, size)) return read_body(s, false);
+    if (!kept || s->received != before || errno == EAGAIN) return false;
+    stream_close(s);
+    return fetch(s);
+}
+
 static void requests(Stream *s) {
     for (double began; (began = now()) < deadline;) {
-        bool worked = begin_download(s, size) && read_body(s, false);
+        errno = 0;
+        bool worked = fetch(s);
         count(worked, began);
         if (!worked) stream_close(s);
+        double rest = began + interval - now();
+        if (rest > 0) usleep(rest * 1e6);
     }
+}
+
+static void visits(Stream *s) {
+    for (double began; (began = now()) < deadline; stream_close(s)) count(fetch(s), began);
+}
+
+/* A proxy may cut the chunks anew, so this looks only for the marks around each event's time. */
+static void events(Stream *s) {
+    char head[LONGEST_HEAD];
+    bool open = send_head(s, "/events", 0) && take_head(s, head) && status_of(head) == 200;
+    while (open && now() < deadline) {
+        char event[LONGEST_HEAD], *sent;
+        open = take_through(s, "\n\n", event) && (sent = strstr(event, "data: "));
+        if (open) count(true, atof(sent + strlen("data: ")));
+    }
+    failed += !open;
+}
+
+static void forward(Stream *s) {
+    bool open = dial(s) && (direct || ask_to_connect(s) == 200);
+    failed += !open;
+    Stream *near = calloc(1, sizeof *near), *sides[] = {s, near};
+    if ((near->fd = accept(listener, NULL, NULL)) < 0) die("accept");
+    struct pollfd ends[] = {{s->fd, POLLIN, 0}, {near->fd, POLLIN, 0}};
+    while (open && poll(ends, 2, PATIENCE_SECONDS * 1000) > 0)
+        for (int i = 0; open && i < 2; i++) {
+            if (!ends[i].revents) continue;
+            const char *data;
+            size_t got = take(sides[i], BLOCK, &data);
+            open = got && put(sides[!i], data, got);
+        }
+    stream_close(near);
 }
 
 static void stream(Stream *s) {
     double began = now();
     const char *data;
     size_t got = begin_download(s, 1ULL << 40);
+    while (got && now() < counted_from) got = take(s, BLOCK, &data);
     while (got && now() < deadline) bytes += got = take(s, BLOCK, &data);
     count(got, began);
 }
@@ -200,10 +246,20 @@ static const struct {
     void (*run)(Stream *);
     /* The handshakes come before the clock starts, or a short turn would mostly measure them. */
     bool connects_first;
+    /* Its lead-in is finished before the clock starts, or work begun there would flatter a slow proxy. */
+    bool repeats;
 } JOBS[] = {
-    {"tunnels", tunnels, false}, {"refusals", refusals, false}, {"requests", requests, true},
-    {"stream", stream, true},    {"download", download, false}, {"upload", upload, false},
-    {"idle", idle, false},       {"ping", ping, false},
+    {"tunnels", tunnels, .repeats = true},
+    {"refusals", refusals, .repeats = true},
+    {"visits", visits, .repeats = true},
+    {"requests", requests, .connects_first = true, .repeats = true},
+    {"stream", stream, .connects_first = true},
+    {"events", events, .connects_first = true},
+    {"forward", forward},
+    {"download", download},
+    {"upload", upload},
+    {"idle", idle},
+    {"ping", ping},
 };
 
 static pthread_barrier_t all_connected, clock_started;
@@ -215,6 +271,7 @@ static void *client(void *job) {
         failed++;
         stream_close(s);
     }
+    if (JOBS[(intptr_t)job].repeats) JOBS[(intptr_t)job].run(s);
     pthread_barrier_wait(&all_connected);
     pthread_barrier_wait(&clock_started);
     JOBS[(intptr_t)job].run(s);
@@ -229,6 +286,7 @@ static void prepare(void) {
     login = setting("login");
     port = atoi(setting("port"));
     size = strtoull(setting("size"), NULL, 10);
+    interval = atof(setting("interval"));
     FILE *file = fopen(setting("hello"), "rb");
     if (!file) die(setting("hello"));
     hello_size = fread(hello, 1, sizeof hello, file);
@@ -251,7 +309,14 @@ int main(int argc, char **argv) {
     if (job == jobs) return fputs("usage: load JOB NAME=VALUE...\n", stderr), 2;
     settings = argv + 2;
     prepare();
+    if (JOBS[job].run == forward) {
+        listener = listen_on("127.0.0.1", atoi(setting("listen")));
+        setsockopt(listener, SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){PATIENCE_SECONDS, 0}, sizeof(struct timeval));
+        say_ready();
+    }
 
+    double lead_in = atof(setting("lead_in"));
+    deadline = now() + lead_in;
     int clients = atoi(setting("clients"));
     pthread_t *threads = calloc(clients, sizeof *threads);
     pthread_barrier_init(&all_connected, NULL, clients + 1);
@@ -259,17 +324,18 @@ int main(int argc, char **argv) {
     for (int i = 0; i < clients; i++)
         if ((errno = pthread_create(&threads[i], NULL, client, (void *)job))) die("pthread_create");
     pthread_barrier_wait(&all_connected);
-    double began = now();
-    deadline = began + atof(setting("seconds"));
+    done = bytes = timed = 0;
+    counted_from = now() + (JOBS[job].repeats ? 0 : lead_in);
+    deadline = counted_from + atof(setting("seconds"));
     pthread_barrier_wait(&clock_started);
     for (int i = 0; i < clients; i++) pthread_join(threads[i], NULL);
-    double seconds = now() - began;
+    double seconds = now() - counted_from;
 
     size_t kept = least(timed, MOST_TIMINGS);
     qsort(timings, kept, sizeof *timings, ascending);
     printf("{\"done\": %llu, \"failed\": %llu, \"bytes\": %llu, \"seconds\": %f, "
-           "\"median_us\": %.1f, \"longest_us\": %.1f}\n",
+           "\"median_us\": %.1f, \"slowest_percent_us\": %.1f, \"longest_us\": %.1f}\n",
            (unsigned long long)done, (unsigned long long)failed, (unsigned long long)bytes, seconds,
-           timings[kept / 2], timings[kept ? kept - 1 : 0]);
+           timings[kept / 2], timings[kept * 99 / 100], timings[kept ? kept - 1 : 0]);
     return 0;
 }

@@ -6,6 +6,7 @@
  *   9443  echoes everything, without a thread for each connection
  *
  * GET /bytes/N sends N bytes. POST /upload reads a body, and POST /slow does so with stalls.
+ * GET /events sends an event each millisecond, which holds the time at which it was sent.
  * GET /received answers, in its X-Received header, how many body bytes have come in all.
  * It ends when its standard input does.
  */
@@ -20,14 +21,6 @@ enum { HTTP = 80, TLS = 443, OPAQUE = 8443, ECHO = 9443 };
 static SSL_CTX *context;
 static int pattern_file;
 static atomic_ullong received;
-
-static int listen_on(const char *address, int port) {
-    struct sockaddr_in at = {AF_INET, htons(port), {inet_addr(address)}, {0}};
-    int fd = socket(AF_INET, SOCK_STREAM, 0);
-    no_delay(fd);
-    if (bind(fd, (struct sockaddr *)&at, sizeof at) || listen(fd, 4096)) die("listen");
-    return fd;
-}
 
 static void detach(void *(*work)(void *), int fd) {
     pthread_t thread;
@@ -64,6 +57,16 @@ static bool answer(Stream *s, uint64_t size) {
     return true;
 }
 
+static void send_events(Stream *s) {
+    const char *head = "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n";
+    for (bool open = put(s, head, strlen(head)); open;) {
+        usleep(1000);
+        char event[128], chunk[160];
+        int size = sprintf(event, "data: %-100.7f\n\n", now());
+        open = put(s, chunk, sprintf(chunk, "%x\r\n%s\r\n", size, event));
+    }
+}
+
 static bool echo_one_record(Stream *s) {
     unsigned char record[5 + 65535];
     if (!take_exactly(s, (char *)record, 5)) return false;
@@ -81,9 +84,13 @@ static bool greet(Stream *s) {
 
 static void *serve_http(void *fd) {
     Stream s;
-    s.fd = (intptr_t)fd, s.tls = NULL, s.start = s.end = 0;
+    s.fd = (intptr_t)fd, s.tls = NULL, s.start = s.end = s.received = 0;
     char head[LONGEST_HEAD];
     for (bool open = greet(&s); open && take_head(&s, head);) {
+        if (strstr(head, "/events ")) {
+            send_events(&s);
+            break;
+        }
         const char *bytes = strstr(head, "/bytes/");
         open = read_body(&s, content_length(head), strstr(head, "/slow ")) &&
                answer(&s, bytes ? strtoull(bytes + strlen("/bytes/"), NULL, 10) : 0) &&
@@ -128,6 +135,8 @@ int main(int argc, char **argv) {
     pattern_file = memfd_create("pattern", 0);
     if (write(pattern_file, pattern, BLOCK) != BLOCK) die("memfd");
     context = SSL_CTX_new(TLS_server_method());
+    /* With no session to resume, each handshake is a full one. */
+    SSL_CTX_set_num_tickets(context, 0);
     if (SSL_CTX_use_certificate_chain_file(context, argv[2]) != 1 ||
         SSL_CTX_use_PrivateKey_file(context, argv[2], SSL_FILETYPE_PEM) != 1)
         die(argv[2]);

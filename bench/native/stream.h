@@ -22,6 +22,7 @@ typedef struct {
     SSL *tls;
     /* Bytes read but not yet used are buffer[start..end). */
     size_t start, end;
+    uint64_t received;
     char buffer[BLOCK];
 } Stream;
 
@@ -41,6 +42,20 @@ static inline _Noreturn void die(const char *what) {
 static inline size_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
 static inline void no_delay(int fd) { setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)); }
+
+static inline double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+static inline int listen_on(const char *address, int port) {
+    struct sockaddr_in at = {AF_INET, htons(port), {inet_addr(address)}, {0}};
+    int fd = socket(AF_INET, SOCK_STREAM, 0);
+    no_delay(fd);
+    if (bind(fd, (struct sockaddr *)&at, sizeof at) || listen(fd, 4096)) die("listen");
+    return fd;
+}
 
 static inline void stream_close(Stream *s) {
     SSL_free(s->tls);
@@ -64,7 +79,7 @@ static inline bool read_more(Stream *s) {
     if (s->start == s->end) s->start = s->end = 0;
     char *space = s->buffer + s->end;
     ssize_t got = s->tls ? SSL_read(s->tls, space, BLOCK - s->end) : read(s->fd, space, BLOCK - s->end);
-    if (got > 0) s->end += got;
+    if (got > 0) s->end += got, s->received += got;
     return got > 0;
 }
 
@@ -86,16 +101,22 @@ static inline bool take_exactly(Stream *s, char *into, size_t size) {
     return true;
 }
 
-/* An HTTP head, as a string. */
-static inline bool take_head(Stream *s, char head[LONGEST_HEAD]) {
+/* The bytes up to and including `mark`, as a string. */
+static inline bool take_through(Stream *s, const char *mark, char text[LONGEST_HEAD]) {
     char *end;
-    while (!(end = memmem(s->buffer + s->start, s->end - s->start, "\r\n\r\n", 4)))
-        if (s->end - s->start >= LONGEST_HEAD || !read_more(s)) return false;
-    size_t size = end + 4 - (s->buffer + s->start);
+    while (!(end = memmem(s->buffer + s->start, s->end - s->start, mark, strlen(mark)))) {
+        /* Make room, since a chunk's line end is left over after each event. */
+        memmove(s->buffer, s->buffer + s->start, s->end -= s->start);
+        s->start = 0;
+        if (s->end >= LONGEST_HEAD || !read_more(s)) return false;
+    }
+    size_t size = end + strlen(mark) - (s->buffer + s->start);
     if (size >= LONGEST_HEAD) return false;
-    head[size] = 0;
-    return take_exactly(s, head, size);
+    text[size] = 0;
+    return take_exactly(s, text, size);
 }
+
+static inline bool take_head(Stream *s, char head[LONGEST_HEAD]) { return take_through(s, "\r\n\r\n", head); }
 
 static inline uint64_t content_length(const char *head) {
     const char *field = strcasestr(head, "\r\nContent-Length:");

@@ -1,9 +1,12 @@
 """The benchmark and the soak must be able to say no."""
 
+from itertools import batched, pairwise
+
 import pytest
 
 from bench import report
-from bench.results import Row, Series, Target
+from bench.proxies import GUARD, NO_PROXY, RELEASED
+from bench.results import FASTEST_PEER, WORST, Figures, Row, Series, Target, turns
 from bench.soak_checks import Rest, bookkeeping, flatness
 from bench.stage import CannotRun
 
@@ -18,6 +21,12 @@ TWICE = Target("ours", "at least", 2, "theirs")
         (TWICE, Series([30], failed=1), Series([10]), "missed: failures"),
         (TWICE, Series([30]), Series([10], failed=1), "unclear: theirs had failures"),
         (TWICE, Series([30]), Series([0]), "not measured"),
+        (TWICE, Series([30]), Series([0], failed=1), "unclear: theirs had failures"),
+        # Twice in two rounds of three, though the medians are level.
+        (TWICE, Series([2, 10, 20]), Series([1, 30, 10]), "met"),
+        (Target(WORST, "under", 20), Series([1]), Series([20]), "missed"),
+        (Target(WORST, "at least", 100), Series([99]), Series([100]), "missed"),
+        (Target(WORST, "under", 20), Series([1], failed=1), Series([2]), "missed: failures"),
         (Target("ours", "under", 20), Series([20]), Series([1]), "missed"),
         (Target("ours", "at most", 2, every_round=True), Series([1, 1, 3]), Series([1]), "missed"),
     ],
@@ -25,6 +34,34 @@ TWICE = Target("ours", "at least", 2, "theirs")
 def test_verdicts(target, ours, theirs, verdict):
     row = Row("key", "Title", "s", [target], columns={"ours": ours, "theirs": theirs})
     assert report.targets([row]).split("|")[-2].strip() == verdict
+
+
+@pytest.mark.parametrize(
+    ("comparison", "shown"), [("at least", "0.50 times many"), ("at most", "2 times few")]
+)
+def test_the_fastest_peer_is_neither_a_guard_nor_no_proxy(comparison, shown):
+    beyond = 100 if comparison == "at least" else 1
+    figures = {NO_PROXY: beyond, RELEASED: beyond, GUARD: 10, "few": 5, "many": 20}
+    columns = {name: Series([figure]) for name, figure in figures.items()}
+    row = Row("tunnels", "Title", "s", [Target(GUARD, comparison, 1, FASTEST_PEER)], True, columns)
+    assert row.verdict(row.targets[0]) == "missed"
+    assert shown in report.targets([row])
+    assert shown in report.headline([row])
+
+
+def test_each_plays_once_a_round_and_follows_every_other():
+    order = list(turns("abcd", 11))
+    assert [sorted(each) for each in batched(order, 4)] == [list("abcd")] * 11
+    assert {before for before, after in pairwise(order) if after == "a"} >= set("bcd")
+
+
+def test_measuring_a_row_again_keeps_the_others(tmp_path):
+    def rows(figure):
+        return [Row("key", "Title", "µs", [TWICE], columns={"ours": Series([figure], 1, [0.5])})]
+
+    Figures("setting", {"a": rows(1), "b": rows(2), "c": rows(3), "gone": rows(4)}).save(tmp_path / "file")
+    merged = Figures("setting", {"b": rows(9)}).over(Figures.load(tmp_path / "file"), "abc")
+    assert merged.rows == rows(1) + rows(9) + rows(3)
 
 
 def test_only_the_marked_part_of_a_page_is_rewritten():

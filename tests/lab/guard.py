@@ -38,6 +38,7 @@ class Guard:
         self.admin_port = network.free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.policy_file = flags.pop("policy_file", folder / "policy" / "policy.yaml")
+        self.program = flags.pop("program", BIN / "egressguard")
         self.script = flags.pop("script", ROOT / "addons" / "guard.py")
         self.flags = {
             "policy": self.policy_file,
@@ -58,7 +59,7 @@ class Guard:
 
     def _arguments(self):
         if self.carrier == "serve":
-            arguments = [BIN / "egressguard", "serve", "--listen", f"127.0.0.1:{self.port}"]
+            arguments = [self.program, "serve", "--listen", f"127.0.0.1:{self.port}"]
         else:
             arguments = [
                 BIN / self.carrier,
