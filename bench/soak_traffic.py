@@ -13,7 +13,8 @@ from contextlib import ExitStack, suppress
 from http.client import HTTPResponse
 
 from tests.lab import http2, wire
-from tests.lab.lab import HELLO
+from tests.lab.guard import Guard
+from tests.lab.lab import HELLO, Lab
 from tests.lab.origin import blob_sha256
 
 ECHO_PORT = 7000
@@ -40,6 +41,13 @@ def policy(generation: int) -> str:
     if generation % 2:
         entries.append(f"{{host: {FICKLE_HOST}, ports: [{ECHO_PORT}], protocol: tcp}}")
     return "allow:\n" + "".join(f"  - {entry}\n" for entry in entries)
+
+
+def roots(lab: Lab, guard: Guard) -> dict[str, ssl.SSLContext]:
+    """One for each host, so that TLS fails if the guard decrypts the wrong one."""
+    decrypted = ssl.create_default_context(cafile=guard.bundle.with_name("ca.pem"))
+    decrypted.set_alpn_protocols(["h2", "http/1.1"])
+    return {"plain.test": lab.pki.client_context(), "decrypted.test": decrypted}
 
 
 class Wrong(Exception):

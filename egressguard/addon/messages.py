@@ -40,21 +40,8 @@ def to_request(attempt: Attempt, head: RequestHead | None) -> http.Request:
         scheme, authority, path = b"http" if port == 80 else b"https", _authority(host, port), b""
     elif head and head.version == "2" and headers and headers[0][0] == b"host":
         authority = headers.pop(0)[1]
-    version, now = _version(attempt.http_version), time.time()
-    return http.Request(
-        host,
-        port,
-        method.encode(),
-        scheme,
-        authority,
-        path,
-        version,
-        http.Headers(headers),
-        None,
-        None,
-        now,
-        None,
-    )
+    line = (method.encode(), scheme, authority, path, _version(attempt.http_version))
+    return _unread(http.Request(host, port, *line, http.Headers(headers), *_placeholders()))
 
 
 def from_request(request: http.Request, version: str, size: int) -> RequestHead:
@@ -73,8 +60,10 @@ def from_request(request: http.Request, version: str, size: int) -> RequestHead:
 
 
 def to_response(head: ResponseHead, content: bytes | None = None) -> http.Response:
-    version, headers, now = _version(head.version), http.Headers(head.headers), time.time()
-    return http.Response(version, head.status, head.phrase, headers, content, None, now, now)
+    version, headers = _version(head.version), http.Headers(head.headers)
+    response = _unread(http.Response(version, head.status, head.phrase, headers, *_placeholders()))
+    response.raw_content, response.timestamp_end = content, response.timestamp_start
+    return response
 
 
 def from_response(response: http.Response) -> ResponseHead:
@@ -84,6 +73,20 @@ def from_response(response: http.Response) -> ResponseHead:
 
 def fields(headers: http.Headers | None) -> Headers:
     return list(headers.fields) if headers else []
+
+
+def _placeholders() -> tuple[bytes, http.Headers, float, float]:
+    """A new message's content, trailers, start and end, of which none may be None.
+
+    mitmproxy's type check of a None leaves an exception in a reference cycle. Its traceback holds our frames,
+    so the flow and its bodies would stay in memory until the garbage collector came by.
+    """
+    return b"", http.Headers(), time.time(), 0.0
+
+
+def _unread[M: http.Message](message: M) -> M:
+    message.raw_content = message.trailers = message.timestamp_end = None
+    return message
 
 
 def _authority(host: str, port: int) -> bytes:

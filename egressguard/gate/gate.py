@@ -30,6 +30,7 @@ from egressguard.gate.recorder import Recorder
 from egressguard.gate.resolver import LookupFailed, Resolver
 from egressguard.gate.tokens import Identities, TokenRefused
 from egressguard.gate.tripwire import Tripwire
+from egressguard.net.tasks import drop_tracebacks
 from egressguard.policy.addresses import Machine
 from egressguard.policy.decision import (
     Request,
@@ -266,6 +267,7 @@ class Gate:
                     else "the policy changed, or the entry expired"
                 )
             transfer.revoked = self.refuse(old.attempt, error, old.verdict)
+            drop_tracebacks(error)
             transfer.on_revoke(transfer.revoked)
 
     def close(self, transfer: Transfer) -> None:

@@ -1,4 +1,4 @@
-"""Starting a task, and stopping one with an error of our choice."""
+"""Starting a task, stopping one with an error of our choice, and letting go of what an error holds."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -9,6 +9,17 @@ from typing import Any
 def start[T](coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     """Runs it at once, up to its first wait. Many never wait, and then cost no turn of the loop."""
     return asyncio.Task(coroutine, loop=asyncio.get_running_loop(), eager_start=True)
+
+
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Call it where an error has been dealt with.
+
+    A traceback's frames often refer back to the error. That cycle would keep their buffers and bodies, which
+    no quota counts any longer, until the garbage collector came by.
+    """
+    while error:
+        error.__traceback__ = None
+        error = error.__context__
 
 
 class Interrupter:

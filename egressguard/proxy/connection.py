@@ -26,7 +26,7 @@ from egressguard.gate.grant import Transfer
 from egressguard.net.closing import LingeringClose
 from egressguard.net.poller import Socket
 from egressguard.net.stream import Disconnected, Stream
-from egressguard.net.tasks import Interrupter, start
+from egressguard.net.tasks import Interrupter, drop_tracebacks, start
 from egressguard.protocols import socks5
 from egressguard.protocols.attempt import Attempt, Caller, RecordedRefusal, Refusal, too_slow
 from egressguard.protocols.client_hello import offered_protocols
@@ -182,9 +182,11 @@ class Connection:
                 last_bytes = self._way_in.answer(None) if self._way_in else b""
                 if isinstance(end, Killed) and isinstance(self._way_in, Http1Session) and end.response:
                     last_bytes = end.response
+                drop_tracebacks(end)
             except Exception as error:
                 refusal = self.refuse(error)
                 last_bytes = self._way_in.answer(refusal) if self._way_in else b""
+                drop_tracebacks(error)
         except Exception:
             logger.exception("internal error: a connection was cut")
         finally:

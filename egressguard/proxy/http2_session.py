@@ -13,7 +13,7 @@ from h2.errors import ErrorCodes
 
 from egressguard.gate.grant import Transfer
 from egressguard.net.stream import Disconnected, Idle
-from egressguard.net.tasks import Interrupter, start
+from egressguard.net.tasks import Interrupter, drop_tracebacks, start
 from egressguard.policy.reasons import Reason
 from egressguard.protocols import http2, refusals
 from egressguard.protocols.attempt import Attempt, RecordedRefusal, Refusal
@@ -139,8 +139,13 @@ class Http2Session:
                     raise
                 except Exception as error:
                     await client.refuse(self._record(attempt, error), head)
+                    drop_tracebacks(error)
         except Disconnected as end:
             code = end.code if isinstance(end, StreamReset) else ErrorCodes.CANCEL
+            drop_tracebacks(end)
+        except asyncio.CancelledError as end:
+            drop_tracebacks(end)
+            raise
         finally:
             self._share.add(-counted)
             stream.close(code)

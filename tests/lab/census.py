@@ -1,7 +1,8 @@
 """Tells what a running guard has stranded: objects that nothing uses and that it would never free.
 
 A test copies this file to `sitecustomize.py` on the guard's PYTHONPATH, and connects to the socket named by
-CENSUS_SOCKET. The answer is a JSON object of counts by type.
+CENSUS_SOCKET. The answer is a JSON object of counts by type. With CENSUS_OF_CYCLES set, the garbage
+collector never runs, and the answer also has all that only it could have freed.
 """
 
 import gc
@@ -13,7 +14,8 @@ from collections import Counter
 
 
 def _stranded():
-    gc.collect()
+    if gc.isenabled():
+        gc.collect()
     gc.unfreeze()
     gc.set_debug(gc.DEBUG_SAVEALL)
     gc.collect()
@@ -31,6 +33,8 @@ def _serve(listener):
 
 
 if __name__ == "sitecustomize":
+    if "CENSUS_OF_CYCLES" in os.environ:
+        gc.disable()
     _listener = socket.socket(socket.AF_UNIX)
     _listener.bind("\0" + os.environ["CENSUS_SOCKET"])
     _listener.listen()
