@@ -4,10 +4,7 @@ They come in waves. After each wave the soak waits until its tokens and its budg
 then measures what is left. The shortest window is a minute, so each wave takes longer than that.
 """
 
-import shutil
 import sqlite3
-import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -20,8 +17,8 @@ from typing import NamedTuple
 import click
 
 from bench import processes
-from bench.soak_checks import Check
-from bench.stage import CannotRun, seal
+from bench.soak_checks import Check, flat_memory, run_sealed
+from bench.stage import CannotRun
 from tests.lab import wire
 from tests.lab.fleet import STORE_SERVERS, Issuer, StoreServer
 from tests.lab.guard import Guard
@@ -40,7 +37,6 @@ _HOSTS = 50
 _AT_ONCE = 8
 # The window, a lease, and the guard's upkeep.
 _REST_SECONDS = 68
-_ALLOWED_GROWTH = 3_000_000
 _EXPECTED = (200, 403, 200, 429)
 
 
@@ -89,21 +85,13 @@ def _soak(
         )
     first, last = rests[0], rests[-1]
     yield Check("each sandbox got its own host and limit", set(lives) == {_EXPECTED}, str(dict(lives)))
-    found = f"{first.resident_bytes / 1e6:.1f} MB, then {last.resident_bytes / 1e6:.1f} MB"
-    yield Check("memory is flat", last.resident_bytes - first.resident_bytes <= _ALLOWED_GROWTH, found)
+    yield flat_memory(first.resident_bytes, last.resident_bytes)
     yield Check("/metrics is flat", last.series == first.series, f"{first.series} series, then {last.series}")
     yield Check("the store empties", peak > 0 and not last.stored, f"{peak:,} at most, then {last.stored}")
     yield Check("no traceback", "Traceback" not in guard.output, str(guard.output.count("Traceback")))
 
 
-@click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
-@click.option("--sandboxes", type=click.IntRange(100), default=10_000)
-@click.option("--waves", type=click.IntRange(2, 100), default=5)
-@click.option("--store", type=click.Choice(["file", *STORE_SERVERS]), default="file")
-def main(sandboxes: int, waves: int, store: str) -> None:
-    """Soak one guard with short-lived sandboxes, in a sealed network."""
-    seal()
-    folder = Path(tempfile.mkdtemp(prefix="fleet-soak-"))
+def _run(folder: Path, sandboxes: int, waves: int, store: str) -> list[Check]:
     lab, issuer = Lab(folder), Issuer(folder)
     with ExitStack() as running:
         if store == "file":
@@ -116,18 +104,17 @@ def main(sandboxes: int, waves: int, store: str) -> None:
             raise CannotRun(f"{store} is missing: run .ci/install-clients")
         guard = Guard(lab, folder, _POLICY.format(key=issuer.file), store=where)
         running.callback(guard.stop)
-        checks = list(_soak(lab, guard.start(), issuer, stored, sandboxes, waves))
-    for check in checks:
-        click.echo(f"{'ok  ' if check.passed else 'FAIL'}  {check.name}: {check.found}")
-    if not all(check.passed for check in checks):
-        click.echo(f"The guard's log and output are kept in {folder}")
-        sys.exit(1)
-    shutil.rmtree(folder)
+        return list(_soak(lab, guard.start(), issuer, stored, sandboxes, waves))
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.option("--sandboxes", type=click.IntRange(100), default=10_000)
+@click.option("--waves", type=click.IntRange(2, 100), default=5)
+@click.option("--store", type=click.Choice(["file", *STORE_SERVERS]), default="file")
+def main(sandboxes: int, waves: int, store: str) -> None:
+    """Soak one guard with short-lived sandboxes, in a sealed network."""
+    run_sealed(lambda folder: _run(folder, sandboxes, waves, store))
 
 
 if __name__ == "__main__":
-    try:
-        main(prog_name="python -m bench.fleet_soak")
-    except CannotRun as error:
-        click.echo(f"fleet soak: {error}", err=True)
-        sys.exit(2)
+    main(prog_name="python -m bench.fleet_soak")

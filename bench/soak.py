@@ -1,11 +1,7 @@
 """`make soak`: mixed traffic through one guard, with reloads and log rotation. Exits 1 if a check fails."""
 
 import itertools
-import shutil
 import signal
-import ssl
-import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -17,9 +13,8 @@ import click
 
 from bench import processes, soak_traffic
 from bench.neighbour import hostile_neighbour
-from bench.soak_checks import Check, Rest, bookkeeping, flatness, log_records
+from bench.soak_checks import Check, Rest, bookkeeping, flatness, log_records, run_sealed
 from bench.soak_traffic import ECHO_PORT, HTTP2_PORT, MIX, Client
-from bench.stage import CannotRun, seal
 from egressguard.audit.rotation import rotated_files
 from egressguard.gate.resolver import MOST_CACHED
 from tests.lab import http2, servers, wire
@@ -37,12 +32,7 @@ class Soak:
     def __init__(self, lab: Lab, guard: Guard, seed: int) -> None:
         self._lab = lab
         self._guard = guard
-        # One root for each host, so that TLS fails if the guard decrypts the wrong one.
-        roots = {
-            "plain.test": lab.pki.client_context(),
-            "decrypted.test": ssl.create_default_context(cafile=guard.bundle.with_name("ca.pem")),
-        }
-        roots["decrypted.test"].set_alpn_protocols(["h2", "http/1.1"])
+        roots = soak_traffic.roots(lab, guard)
         self._keeper, *self._clients = (
             Client(guard.port, roots, seed * 1000 + number) for number in range(_CLIENTS + 1)
         )
@@ -170,20 +160,8 @@ def _run(folder: Path, seconds: float, carrier: str, seed: int) -> list[Check]:
 @click.option("--seed", default=1, help="Chooses each client's traffic.")
 def main(seconds: int, carrier: str, seed: int) -> None:
     """Soak one guard in a sealed network."""
-    seal()
-    folder = Path(tempfile.mkdtemp(prefix="soak-"))
-    checks = _run(folder, seconds, carrier, seed)
-    for check in checks:
-        click.echo(str(check))
-    if not all(check.passed for check in checks):
-        click.echo(f"The guard's log and output are kept in {folder}")
-        sys.exit(1)
-    shutil.rmtree(folder)
+    run_sealed(lambda folder: _run(folder, seconds, carrier, seed))
 
 
 if __name__ == "__main__":
-    try:
-        main(prog_name="python -m bench.soak")
-    except CannotRun as error:
-        click.echo(f"soak: {error}", err=True)
-        sys.exit(2)
+    main(prog_name="python -m bench.soak")

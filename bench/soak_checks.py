@@ -1,16 +1,21 @@
-"""What must hold at the end of a soak."""
+"""What must hold at the end of a soak, and running one to its verdict."""
 
 import gzip
 import json
+import shutil
 import statistics
+import sys
+import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import click
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench.soak_traffic import FICKLE_HOST
+from bench.stage import CannotRun, seal
 from egressguard.audit.rotation import rotated_files
 
 # The first spells fill the allocator's pools.
@@ -29,6 +34,27 @@ class Check:
         return f"{'ok  ' if self.passed else 'FAIL'}  {self.name}: {self.found}"
 
 
+def run_sealed(soak: Callable[[Path], Iterable[Check]]) -> None:
+    """Gives `soak` a folder, in the lab's network. Exits 1 if a check fails, and 2 if it cannot run."""
+    try:
+        seal()
+        folder = Path(tempfile.mkdtemp(prefix="soak-"))
+        checks = list(soak(folder))
+    except CannotRun as error:
+        click.echo(f"soak: {error}", err=True)
+        sys.exit(2)
+    click.echo("\n".join(map(str, checks)))
+    if not all(check.passed for check in checks):
+        click.echo(f"The guard's log and output are kept in {folder}")
+        sys.exit(1)
+    shutil.rmtree(folder)
+
+
+def flat_memory(before: float, after: float) -> Check:
+    found = f"{before / 1e6:.1f} MB, then {after / 1e6:.1f} MB"
+    return Check("memory is flat", after - before <= _ALLOWED_GROWTH, found)
+
+
 @dataclass(frozen=True)
 class Rest:
     """The guard between two spells of traffic."""
@@ -40,8 +66,7 @@ class Rest:
 def flatness(rests: Sequence[Rest]) -> Iterator[Check]:
     early, late = rests[_SETTLING_SPELLS:][:3], rests[-3:]
     before, after = (statistics.median(rest.resident_bytes for rest in part) for part in (early, late))
-    found = f"{before / 1e6:.1f} MB, then {after / 1e6:.1f} MB"
-    yield Check("memory is flat", after - before <= _ALLOWED_GROWTH, found)
+    yield flat_memory(before, after)
     # A leak raises the floor. A file that is open for a moment does not.
     before, after = (min(rest.descriptors for rest in part) for part in (rests[:3], late))
     yield Check("descriptors are flat", after <= before, f"{before}, then {after}")
