@@ -1,6 +1,5 @@
 """`egressguard.check` and `egressguard.token`, which need no guard and send nothing."""
 
-import time
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -9,9 +8,9 @@ import msgspec
 
 from egressguard.api import shared
 from egressguard.api.shared import Decision, Error, PolicySource, StrPath
-from egressguard.audit.record import decision_record
+from egressguard.authoring.checking import check_url, require_client
 from egressguard.config.loading import load_policy, policy_from
-from egressguard.policy.dry_run import dry_run, read_question
+from egressguard.policy.dry_run import read_question
 from egressguard.policy.hosts import read_host
 from egressguard.policy.model import DEFAULT_CLIENT
 from egressguard.policy.text import quoted
@@ -31,23 +30,11 @@ def check(
             loaded = load_policy(Path(policy).expanduser())
         question = read_question(url)
         hosts = [read_host(each) for each in shared.texts(addresses)]
-    if client not in (DEFAULT_CLIENT, *loaded.clients):
-        raise Error(
-            f"the policy has no client {quoted(client)}. It has: {', '.join(loaded.clients) or 'none'}."
-        )
+        require_client(loaded, client)
     if names := [host for host in hosts if isinstance(host, str)]:
         raise Error(f"{quoted(names[0])} is not an IP address.")
     resolved = [host for host in hosts if not isinstance(host, str)]
-    request, verdict = dry_run(loaded.scope(client), question.request, time.time(), resolved)
-    record = decision_record(
-        verdict,
-        request,
-        record_id=None,
-        policy=loaded.sha256,
-        client=client,
-        asked=question.asked,
-        detail=verdict.detail,
-    )
+    record, _, _ = check_url(loaded, client, question, resolved)
     return msgspec.convert(record, Decision)
 
 
@@ -58,7 +45,4 @@ def token(
     from egressguard.config import tokens
 
     with shared.as_error():
-        signer = key if isinstance(key, bytes) else Path(key)
-        return tokens.token(
-            signer, client=client, sandbox=sandbox, lifetime=lifetime, allow=shared.texts(allow)
-        )
+        return tokens.token(key, client=client, sandbox=sandbox, lifetime=lifetime, allow=shared.texts(allow))

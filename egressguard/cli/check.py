@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from egressguard.authoring.checking import require_client
 from egressguard.authoring.effective import effective_json, effective_lines
 from egressguard.authoring.lint.findings import lint
 from egressguard.authoring.lint.ways_out import advice
@@ -18,8 +19,7 @@ from egressguard.config.places import default_policy
 from egressguard.config.secrets import missing_secrets
 from egressguard.policy.file.json_schema import json_schema
 from egressguard.policy.model import DEFAULT_CLIENT, Policy
-from egressguard.policy.problems import PolicyError, Problem
-from egressguard.policy.text import quoted
+from egressguard.policy.problems import BadValue, PolicyError, Problem
 
 _MOST_REPEATED = 100_000
 
@@ -83,10 +83,10 @@ def command(
     path, now = policy_path or default_policy(), time.time()
     about_the_policy = not urls and not log
     data, policy, warnings = _load(path, no_secrets, as_json and about_the_policy)
-    if client not in (None, DEFAULT_CLIENT, *policy.clients):
-        fail(
-            f"the policy has no client {quoted(str(client))}. It has: {', '.join(policy.clients) or 'none'}."
-        )
+    try:
+        require_client(policy, DEFAULT_CLIENT if client is None else client)
+    except BadValue as error:
+        fail(str(error))
     if effective and not client and len(policy.clients) > 1 and _shared_size(policy) > _MOST_REPEATED:
         fail(
             f"--effective would repeat over {_MOST_REPEATED:,} shared entries and paths for "

@@ -1,15 +1,15 @@
 """`egressguard check URL...`: explaining URLs with the code that decides live."""
 
 import sys
-import time
 from collections.abc import Iterable, Iterator
 
 import click
 
 from egressguard.audit.record import Record, decision_record
 from egressguard.audit.writer import encode
+from egressguard.authoring.checking import check_url
 from egressguard.policy.decision import Verdict
-from egressguard.policy.dry_run import dry_run, read_question
+from egressguard.policy.dry_run import read_question
 from egressguard.policy.hosts import Address, Host, read_host
 from egressguard.policy.model import Policy
 from egressguard.policy.problems import BadValue
@@ -63,17 +63,7 @@ def _explain(policy: Policy, client: str, url: str, known: dict[Host, list[Addre
             verdict, None, record_id=None, policy=policy.sha256, client=client, detail=error.message
         )
         return record, f"deny  {verdict.reason}: {error}"
-    addresses = known.get(question.request.host, ())
-    request, verdict = dry_run(policy.scope(client), question.request, time.time(), addresses)
-    record = decision_record(
-        verdict,
-        request,
-        record_id=None,
-        policy=policy.sha256,
-        client=client,
-        asked=question.asked,
-        detail=verdict.detail,
-    )
+    record, request, verdict = check_url(policy, client, question, known.get(question.request.host, ()))
 
     facts = [str(verdict.reason)] if verdict.reason else []
     if verdict.detail:

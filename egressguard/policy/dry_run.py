@@ -16,10 +16,11 @@ from egressguard.policy.decision import (
     opens_git_push,
 )
 from egressguard.policy.hosts import Address, read_authority, split_authority
-from egressguard.policy.model import Scope
+from egressguard.policy.model import Client, Scope
 from egressguard.policy.operations import Action, Operation
 from egressguard.policy.patterns import SCHEME_PORTS
 from egressguard.policy.problems import BadValue
+from egressguard.policy.rules import DenyRule, Rule
 from egressguard.policy.text import quoted
 
 BEFORE_ANY_EXPIRY = -math.inf
@@ -122,3 +123,13 @@ def dry_run(
         if not (verdict.passes and verdict.carriers and verdict.carriers[0].decrypts):
             return tunnel, verdict
     return request, judge(request)
+
+
+def grant_for(
+    client: Client | None, request: Request, now: float, addresses: Sequence[Address] = ()
+) -> Rule | DenyRule | None:
+    """The entry that allows the request for a token that names its host, if the client has `may_grant`."""
+    if not (client and client.widest_scope):
+        return None
+    _, verdict = dry_run(client.widest_scope, request, now, addresses, enforce=True)
+    return verdict.rule if verdict.passes else None

@@ -4,6 +4,7 @@ import textwrap
 import pytest
 
 from egressguard.authoring.lint.findings import lint
+from egressguard.authoring.lint.ways_out import advice
 from egressguard.config.loading import policy_from
 
 NOW = 1_800_000_000
@@ -141,3 +142,24 @@ def test_the_work_grows_in_step_with_the_entries(entries):
 
     warnings('allow: ["*.example.com"]')  # loads the suffix list
     assert lines_run(200) < 6 * lines_run(50)
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ('may_grant: ["*.com"]', "*.com is over a public suffix"),
+        ("may_grant: [{host: a.test, expires: 2001-01-01T00:00:00Z}]", "a.test expired"),
+        ("may_grant: [a.test], deny: [a.test]", "which always wins"),
+        ('may_grant: [x.a.test], allow: ["*.a.test"]', "which allows as much"),
+        ("may_grant: [b.site.com], allow: [{host: a.site.com, methods: [GET]}]", "may undo the restriction"),
+    ],
+)
+def test_what_a_token_may_grant_is_linted_like_any_entry(keys, expected):
+    (found,) = warnings(f"clients: {{evals: {{signed_by: k.pub, {keys}}}}}")
+    assert expected in found
+
+
+def test_a_way_out_that_only_a_token_opens_gets_its_advice():
+    policy = policy_from(b"clients: {evals: {signed_by: k.pub, may_grant: [github.com]}}", "p")
+    (found,) = advice(policy, NOW)
+    assert "nothing narrows github.com" in found.message

@@ -4,6 +4,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
+import egressguard
 from egressguard.cli.check import command
 from egressguard.config.loading import policy_from, presets
 from tests.lab import programs
@@ -245,3 +246,36 @@ def test_the_policy_variable_may_hold_spaces_and_commas(tmp_path):
     (tmp_path / "a, b.yaml").write_text("allow: []")
     result = CliRunner().invoke(command, env={"EGRESSGUARD_POLICY": str(tmp_path / "a, b.yaml")})
     assert (result.exit_code, result.stderr) == (0, "")
+
+
+def granting(tests):
+    return f"""\
+clients:
+  evals:
+    signed_by: evals.pub
+    may_grant: ["*.tasks.test"]
+    deny: [admin.tasks.test]
+    tests: {tests}
+"""
+
+
+def test_a_deny_test_holds_for_every_token(check):
+    held = "{deny: [https://other.test, https://admin.tasks.test, a.tasks.test:22]}"
+    assert "Tests: 3 of 3 pass" in check("--no-secrets", policy=granting(held)).stdout
+    result = check("--no-secrets", policy=granting("{deny: [https://a.tasks.test]}"))
+    assert result.exit_code == 2
+    assert "`may_grant` at " in result.stderr and "p.yaml:4 lets a token allow it" in result.stderr
+
+
+def test_an_allow_test_holds_for_a_token_that_names_no_host(check):
+    result = check("--no-secrets", policy=granting("{allow: [https://a.tasks.test]}"))
+    assert result.exit_code == 1
+    assert "fails with host_not_allowed, unless a token names the host" in result.stderr
+
+
+def test_a_refusal_says_if_a_token_could_lift_it(check, tmp_path):
+    urls = ["https://a.tasks.test", "https://admin.tasks.test", "https://other.test"]
+    result = check("--no-secrets", "--client", "evals", "--json", *urls, policy=granting("{}"))
+    details = [record["detail"] for record in records(result)]
+    assert ["a token that names this host" in (each or "") for each in details] == [True, False, False]
+    assert [egressguard.check(tmp_path / "p.yaml", url, client="evals").detail for url in urls] == details

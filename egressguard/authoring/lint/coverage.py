@@ -5,14 +5,23 @@ from collections.abc import Collection, Iterator
 
 from egressguard.policy.addresses import embedded, needs_exact_entry
 from egressguard.policy.hosts import Hostname
-from egressguard.policy.model import Scope
+from egressguard.policy.model import Policy, Scope
 from egressguard.policy.overlaps import Group
 from egressguard.policy.patterns import Pattern
-from egressguard.policy.rules import DenyRule, Rule
+from egressguard.policy.rules import DenyRule, Origin, Rule
 
 
 def ending(rule: Rule) -> float:
     return math.inf if rule.expires is None else rule.expires
+
+
+def scopes_with_origin(policy: Policy) -> Iterator[tuple[Scope, Origin]]:
+    """Every scope that can decide, also for a token, with where the entries that it adds were written."""
+    for scope in policy.scopes:
+        yield scope, Origin.FILE if scope is policy.top else Origin.CLIENT
+    for client in policy.clients.values():
+        if client.widest_scope:
+            yield client.widest_scope, Origin.MAY_GRANT
 
 
 def groups_over(scope: Scope, pattern: Pattern) -> Iterator[Group]:

@@ -1,12 +1,11 @@
 """Every warning about one policy. The work grows in step with the number of entries."""
 
-from egressguard.authoring.lint.coverage import Denials
+from egressguard.authoring.lint.coverage import Denials, scopes_with_origin
 from egressguard.authoring.lint.leftovers import Grants, idle_denials, idle_entries
 from egressguard.authoring.lint.reach import Sites, reach
 from egressguard.authoring.lint.wording import wording
 from egressguard.policy.model import Policy
 from egressguard.policy.problems import Problem
-from egressguard.policy.rules import Origin
 
 
 def lint(policy: Policy, data: bytes, file: str, now: float) -> list[Problem]:
@@ -16,8 +15,7 @@ def lint(policy: Policy, data: bytes, file: str, now: float) -> list[Problem]:
     sites = Sites(policy, now)
     grants: dict[int, Grants] = {}
     # A client's scope is visited only for what it adds to the top level's.
-    for scope in policy.scopes:
-        origin = Origin.FILE if scope is policy.top else Origin.CLIENT
+    for scope, origin in scopes_with_origin(policy):
         denials = Denials(scope, shared_denials)
         for rule in scope.own_in_force:
             if rule.origin == origin and (rule.expires is None or now < rule.expires):
@@ -25,8 +23,4 @@ def lint(policy: Policy, data: bytes, file: str, now: float) -> list[Problem]:
         found += sites.undone_restrictions(scope, denials)
         found += idle_entries(scope, denials, grants, origin, now)
         found += idle_denials(denials, scope.own_deny)
-    for client in policy.clients.values():
-        if client.signer and client.widest_scope:
-            denials = Denials(client.widest_scope, shared_denials)
-            found += (problem for rule in client.signer.may_grant for problem in reach(denials, rule))
     return sorted(dict.fromkeys(found), key=lambda each: (each.place.file, each.place.line or 0))

@@ -1,5 +1,6 @@
 """Model APIs and code hosts that nothing narrows. This is advice: it does not fail `check --strict`."""
 
+from egressguard.authoring.lint.coverage import scopes_with_origin
 from egressguard.policy.decision import Request
 from egressguard.policy.dry_run import dry_run
 from egressguard.policy.hosts import Hostname
@@ -30,7 +31,7 @@ _HOSTS = {
 
 def advice(policy: Policy, now: float) -> list[Problem]:
     found = []
-    for scope in policy.scopes:
+    for scope, _ in scopes_with_origin(policy):
         for host, ((risk, key), path, preset) in _HOSTS.items():
             # No rule for operations permits an unreadable request, so it passes only where there is none.
             request = Request(Hostname(host), 443, "POST", path, secure=True, operations=_UNREADABLE)

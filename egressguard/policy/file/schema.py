@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from egressguard.policy.addresses import Network, classify, needs_exact_entry
 from egressguard.policy.decision import Request
-from egressguard.policy.dry_run import BEFORE_ANY_EXPIRY, dry_run, read_question
+from egressguard.policy.dry_run import BEFORE_ANY_EXPIRY, dry_run, grant_for, read_question
 from egressguard.policy.file.clients import (
     IDENTITY_KEYS,
     SIGNER_KEYS,
@@ -96,7 +96,7 @@ class _PolicyReader(Reader):
         sound = not self.findings.problems
         self._run_tests(base.tests, top, sound)
         for name, section in sections.items():
-            self._run_tests(section.tests, clients[name].scope, sound)
+            self._run_tests(section.tests, clients[name].scope, sound, clients[name])
         if self.findings.problems:
             raise PolicyError(self.findings.problems)
 
@@ -208,7 +208,7 @@ class _PolicyReader(Reader):
             self.value(fields.get("rate_limit"), read_rate_limit),
         )
 
-    def _run_tests(self, node: Node | None, scope: Scope, sound: bool) -> None:
+    def _run_tests(self, node: Node | None, scope: Scope, sound: bool, client: Client | None = None) -> None:
         if node is None:
             return
         for expected, tests in self.mapping(node, "`tests`", ("allow", "deny")).items():
@@ -217,16 +217,24 @@ class _PolicyReader(Reader):
                 if question is None or not sound:
                     continue
                 self._tests_run += 1
-                self.findings.count_comparisons(_work(scope, question.request), self.place(test))
+                for each in filter(None, (scope, client.widest_scope if client else None)):
+                    self.findings.count_comparisons(_work(each, question.request), self.place(test))
+                grant = grant_for(client, question.request, BEFORE_ANY_EXPIRY)
                 _, verdict = dry_run(scope, question.request, BEFORE_ANY_EXPIRY, enforce=True)
                 shown = quoted(_USERINFO.sub("", str(test.value).partition("?")[0]), 160)
                 if expected == "deny" and verdict.passes:
                     by: Place | str = verdict.rule.place if verdict.rule else "the policy"
                     message = f"the deny test {shown} fails: the entry at {by} allows it"
                     self.complain(test, message, "Narrow that entry, or remove the test")
+                elif expected == "deny" and grant:
+                    message = (
+                        f"the deny test {shown} fails: `may_grant` at {grant.place} lets a token allow it"
+                    )
+                    self.complain(test, message, "Narrow that entry, deny the host, or remove the test")
                 elif expected == "allow" and not verdict.passes:
                     message = f"the allow test {shown} fails with {verdict.reason}"
                     message += f" ({verdict.detail})" if verdict.detail else ""
+                    message += ", unless a token names the host" if grant else ""
                     self._failed_tests.append(
                         Problem(self.place(test), message, "Allow it, or remove the test")
                     )
