@@ -14,6 +14,9 @@ _MOST_PROBLEMS = 100
 # How far back a line that `follows` names is looked for. It was the file's last an instant before.
 _RECENT_LINES = 100_000
 _JSON = json.JSONDecoder(strict=False)
+_BRACE = re.compile(rb"[{}]")
+_RECORD_KEY = re.compile(rb'"(?:event|decision)\\?"')
+_JSON_WORDS = {b"true", b"false", b"null", b"nan", b"infinity", b"e"}
 
 # A file's name and a line's number.
 type Place = tuple[str, int]
@@ -59,7 +62,8 @@ class Verifier:
     def add(self, place: Place, line: bytes) -> None:
         # After a torn line, another writer's record goes on in the same line.
         label, *pieces = line.split(RECORD_START)
-        if b"}" in label or (b"{" in label and not RECORD_START.startswith(label.strip(PADDING))):
+        braces = _BRACE.search(label) and not RECORD_START.startswith(label.strip(PADDING))
+        if braces and (pieces or _could_pass_for_a_record(label)):
             self.fail(place, "no guard wrote this line: it was changed or added")
         elif not pieces and label.strip(PADDING):
             self.other_lines += 1
@@ -157,6 +161,24 @@ def verify(reader: LogReader, keys: Collection[str], partial: bool = False) -> V
 
 def show(place: Place) -> str:
     return f"{place[0]}:{place[1]}" if place[1] else place[0]
+
+
+def _could_pass_for_a_record(line: bytes) -> bool:
+    """A container's output has messages with braces, and other programs' JSON. Those cannot.
+
+    Any other line with a brace can, because jq and the like read an object that is spread over several lines.
+    """
+    if _RECORD_KEY.search(line):
+        return True
+    # A word before the first quote or brace makes it text, at which a reader of JSON stops.
+    beginning = re.split(rb'["{}]', line, maxsplit=1)[0]
+    if not _JSON_WORDS.issuperset(re.findall(rb"[a-z]+", beginning.lower())):
+        return False
+    try:
+        whole = json.loads(line)
+    except (ValueError, RecursionError):
+        return True
+    return not isinstance(whole, dict) or "event" in whole or "decision" in whole
 
 
 def _fields(line: bytes) -> dict[str, Any] | None:

@@ -403,3 +403,41 @@ def test_with_a_key_a_log_stripped_of_its_chains_fails(tmp_path):
     (tmp_path / NAME).write_bytes(b"".join(line.partition(b',"writer"')[0] + b"}\n" for line in lines))
     (problem,) = verify(tmp_path, "--key", tmp_path / "state" / "log.key.pub")["problems"]
     assert "no record is chained" in problem["message"]
+
+
+def with_lines_added(folder, *added):
+    write_one_guard(folder)
+    first, *rest = (folder / NAME).read_text().splitlines()
+    return "".join(f"{line}\n" for line in (first, *added, *rest))
+
+
+def test_a_containers_other_output_may_hold_braces(tmp_path):
+    others = [
+        "egressguard: policy.yaml:3: this is not an entry. Write it like {host: a.test}.",
+        '[12:00:00.000] found {"a": 1',
+        '    raise KeyError(f"{name}")',
+        '{"level": "info", "msg": "ready {}"}',
+        'agent-1  | {"step": 3}',
+    ]
+    (tmp_path / NAME).write_text(with_lines_added(tmp_path, *others))
+    assert passes(tmp_path)["other_lines"] == len(others)
+
+
+@pytest.mark.parametrize(
+    "added",
+    [
+        ['{"event":"decision","host":"a.test"}'],
+        ['{ "\\u0065vent": "close" }'],
+        ['{"decision":"allow"}'],
+        ['guard-1  | { "v":1,"event":"decision"}'],
+        ['{"log":"{\\"v\\":1,\\"event\\":\\"decision\\"}"}'],
+        ["{", '"event": "decision"', "}"],
+        ['{"v":1,"event":"decision","x":', "1e3}"],
+        ['{"v":1,"event":"decision","x":', 'true, "host": "{"}'],
+        ['{"hidden":'],
+    ],
+    ids=" ".join,
+)
+def test_lines_that_some_reader_would_take_for_a_record_fail(tmp_path, added):
+    (tmp_path / NAME).write_text(with_lines_added(tmp_path, *added))
+    assert "no guard wrote this line" in verify(tmp_path)["problems"][0]["message"]
