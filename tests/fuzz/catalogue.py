@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tests.fuzz import handshake_targets, http_targets, name_targets, operation_targets
+from tests.fuzz import flow_targets, handshake_targets, http_targets, name_targets, operation_targets
 from tests.lab.wire import built_hello, extension, real_hello, server_names
 
 
@@ -80,6 +80,8 @@ TARGETS = {
         http_targets.http2_request, 400, _HTTP2_BLOCKS, (*_HTTP_WORDS, b"\xff", b":path")
     ),
     "response": Target(http_targets.response, 400, _RESPONSES, _HTTP_WORDS),
+    "flow": Target(flow_targets.flow, 400, _REQUESTS, _HTTP_WORDS),
+    "edited_flow": Target(flow_targets.edited_flow, 200, flow_targets.EDITS, (*_HTTP_WORDS, b"\xff")),
     "chunked": Target(http_targets.chunked, 128, _BODIES, (*_HTTP_WORDS, b"0\r\n", b";", b"f" * 16)),
     "socks": Target(handshake_targets.socks, 800, _SOCKS, _HOST_WORDS),
     "client_hello": Target(handshake_targets.client_hello, 2500, _HELLOS, (server_names(b"b.test"),)),

@@ -31,7 +31,7 @@ LIMIT = 256
 LINE_LIMIT = 64
 SECRET = b"Bearer the-secret"
 _POLICY = b"allow: [{host: a.test, methods: [GET], credential: {from_env: KEY, strip: [x-api-key]}}]"
-(_RULE,) = policy_from(_POLICY, "fuzz").rules
+(RULE,) = policy_from(_POLICY, "fuzz").rules
 _REFUSAL_HEADERS = {
     *(b"x-deny-reason", b"x-egressguard-id", b"proxy-status", b"proxy-authenticate"),
     *(b"content-type", b"content-length", b"connection"),
@@ -42,7 +42,7 @@ def new_attempt(**fields):
     return Attempt(Caller(Source("default", None), "fuzz"), **fields)
 
 
-def _in_tunnel():
+def in_tunnel():
     return new_attempt(request=Request(read_host("a.test"), 443)).nested(decrypted=True)
 
 
@@ -108,20 +108,23 @@ def request(data):
     elif verdict != WAITING:
         head, rest = verdict
         assert data.endswith(rest)
-        _judge(new_attempt(), head, None)
-        _judge(_in_tunnel(), head, _RULE)
+        judge(new_attempt(), head, None)
+        judge(in_tunnel(), head, RULE)
 
 
-def _judge(attempt, head, rule):
+def judge(attempt, head, rule):
+    """Returns whether it is a request that could be sent on."""
     try:
         forward = (read_connect if head.method == "CONNECT" else read_request)(attempt, head)
     except Refusal as refusal:
         assert_clean_refusal(attempt, refusal)
-        return
+        return False
     # The gate may yet refuse, and then the client's host and method are quoted.
     assert_clean_refusal(attempt, attempt.flaw or Refusal(Reason.METHOD_NOT_ALLOWED))
-    if forward and not attempt.flaw:
-        _assert_one_request(attempt.request, forward, attempt.body_size, rule)
+    if not forward or attempt.flaw:
+        return False
+    _assert_one_request(attempt.request, forward, attempt.body_size, rule)
+    return True
 
 
 def _escaped(line):
@@ -155,7 +158,7 @@ def _assert_one_request(judged, forward, size, rule):
 def http2_request(data):
     """`data` is a header block: names and values, with 0xff between them."""
     parts = data.split(b"\xff")
-    attempt, fields = _in_tunnel(), list(zip(parts[::2], parts[1::2], strict=False))
+    attempt, fields = in_tunnel(), list(zip(parts[::2], parts[1::2], strict=False))
     try:
         head = read_request(attempt, http2.read_request_head(fields, len(parts) % 2 == 0))
     except Refusal as refusal:
@@ -164,8 +167,8 @@ def http2_request(data):
     if attempt.flaw:
         return
     # An origin's front end may pass it on as HTTP/1, so it must be one request there too.
-    _assert_one_request(attempt.request, head, attempt.body_size, _RULE)
-    sent = http2.write_head(forwarding.request_head(head, attempt.body_size, _RULE))
+    _assert_one_request(attempt.request, head, attempt.body_size, RULE)
+    sent = http2.write_head(forwarding.request_head(head, attempt.body_size, RULE))
     assert [name for name, _ in sent if name.startswith(b":")] == [
         b":method",
         b":scheme",
@@ -186,16 +189,20 @@ def response(data):
             size = head.declared_size()
         except Refusal:
             continue
-        size = 0 if head.has_no_body(method) else UNTIL_CLOSE if size is None else size
-        passed_on = forwarding.response_head(head, size, method)
-        sent = write_response_head(passed_on, chunked=size == UNKNOWN_SIZE, closing=size == UNTIL_CLOSE)
-        _assert_only_crlf(sent)
-        client = _client_that_asked(method)
-        seen, *after = _events(client, sent)
-        assert seen.status_code == head.status and not client.trailing_data[0], sent
-        if head.status >= 200:
-            assert [type(event) for event in after] == ([] if size else [h11.EndOfMessage]), sent
-            assert not size or _framing(seen.headers, UNTIL_CLOSE) == size, sent
+        assert_one_response(head, UNTIL_CLOSE if size is None else size, method)
+
+
+def assert_one_response(head, size, method):
+    size = 0 if head.has_no_body(method) else size
+    passed_on = forwarding.response_head(head, size, method)
+    sent = write_response_head(passed_on, chunked=size == UNKNOWN_SIZE, closing=size == UNTIL_CLOSE)
+    _assert_only_crlf(sent)
+    client = _client_that_asked(method)
+    seen, *after = _events(client, sent)
+    assert seen.status_code == head.status and not client.trailing_data[0], sent
+    if head.status >= 200:
+        assert [type(event) for event in after] == ([] if size else [h11.EndOfMessage]), sent
+        assert not size or _framing(seen.headers, UNTIL_CLOSE) == size, sent
 
 
 def _plainly_decoded(body):
@@ -219,7 +226,7 @@ def chunked(data):
             if payload := reader.feed(piece):
                 sent += chunk(payload)
             if reader.done:
-                sent += last_chunk(forwarding.request_trailers(reader.trailers, _RULE))
+                sent += last_chunk(forwarding.request_trailers(reader.trailers, RULE))
                 return *_plainly_decoded(sent), reader.rest + b"".join(pieces)
         return WAITING
 
