@@ -59,12 +59,7 @@ class Tunnel(Link):
             else:
                 self.reset()
 
-        try:
-            data = client.sock.recv(MOST_HEAD)
-        except BlockingIOError:
-            return
-        except OSError:
-            self.reset()
+        if (data := self.receive(MOST_HEAD)) is None:
             return
         self._held += data
         if not data or len(self._held) >= MOST_HEAD:
@@ -127,12 +122,9 @@ class _GuardRequest(Link):
     def connected(self) -> None:
         self.loop.watch(self.client, READ, self._rewrite)
 
-    def _rewrite(self, client: End, _events: int) -> None:
-        try:
-            first = client.sock.recv(PIECE).replace(b" /", f" http://{GUARD_HOST}/".encode(), 1)
-        except OSError:
-            self.reset()
-        else:
+    def _rewrite(self, _client: End, _events: int) -> None:
+        if (data := self.receive(PIECE)) is not None:
+            first = data.replace(b" /", f" http://{GUARD_HOST}/".encode(), 1)
             self.server.owed = first.replace(b"\r\n", f"\r\n{self._relay.login()}".encode(), 1)
             self.copy()
 

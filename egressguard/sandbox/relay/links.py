@@ -181,6 +181,16 @@ class Link(Pipe):
         code = end.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         self._dialled(OSError(code, os.strerror(code)) if code else None)
 
+    def receive(self, most: int) -> bytes | None:
+        """From the client. None if there is nothing yet, or if it broke off, which ends the link."""
+        try:
+            return self.client.sock.recv(most)
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.reset()
+        return None
+
     def drop_guard(self) -> None:
         if self.server is not self.client:
             self.loop.close(self.server)

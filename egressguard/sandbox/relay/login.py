@@ -50,13 +50,8 @@ class LoginLink(Link):
     def connected(self) -> None:
         self.loop.watch(self.client, READ, self._read_head)
 
-    def _read_head(self, client: End, _events: int) -> None:
-        try:
-            data = client.sock.recv(PIECE)
-        except BlockingIOError:
-            return
-        except OSError:
-            self.reset()
+    def _read_head(self, _client: End, _events: int) -> None:
+        if (data := self.receive(PIECE)) is None:
             return
         self._held += data
         head, blank, rest = self._held.partition(b"\r\n\r\n")
