@@ -4,6 +4,7 @@ import errno
 import fcntl
 import logging
 import os
+import re
 import stat
 import sys
 import time
@@ -24,6 +25,8 @@ _NO_WAIT = os.O_NONBLOCK | os.O_NOCTTY
 _OVERDUE_BYTES = 10_000_000
 # Enough to hold a file's last record.
 _LAST_BYTES = 16 * 1024
+_OWN_LINKS = ("/dev", "/dev/fd", "/proc/self/fd")
+_OUTPUT = re.compile(r"/dev/std(?:out|err)|/(?:dev|proc/[^/]+)/fd/[12]")
 
 
 class LogFile:
@@ -35,6 +38,8 @@ class LogFile:
     def __init__(self, path: Path | None, rotate_at: int, on_move: Callable[[str], None]) -> None:
         self._path = path
         self._name = os.fsencode(path or "")
+        # What the name led to when it was checked.
+        self._target = b""
         self._rotate_at = rotate_at
         self._on_move = on_move
         self._fd = -1
@@ -95,6 +100,9 @@ class LogFile:
 
     def _open(self) -> None:
         left = None if self._inode is None else chain.file_digest(os.pread(self._fd, chain.FIRST_BYTES, 0))
+        if (target := os.path.realpath(self._name)) != self._target:
+            _refuse_stray_link(Path(os.fsdecode(self._name)))
+            self._target = target
         fd, status = _open_and_hold(self._name)
         regular = stat.S_ISREG(status.st_mode)
         self.close()
@@ -134,6 +142,20 @@ class LogFile:
 
 def _create(name: str, flags: int) -> int:
     return os.open(name, flags | _NO_WAIT, 0o640)
+
+
+def _refuse_stray_link(link: Path) -> None:
+    """An agent that could write to the log's folder may have left a link there, as to ~/.bashrc."""
+    if not link.is_symlink() or str(link.parent) in _OWN_LINKS or _OUTPUT.fullmatch(os.readlink(link)):
+        return
+    target = Path(os.path.realpath(link))
+    if target.is_file() and target.stat().st_size:
+        with target.open("rb") as file:
+            is_log = file.read(len(chain.RECORD_START)) == chain.RECORD_START
+    else:
+        is_log = target.suffix in (".jsonl", ".log") or link.is_char_device() or link.is_fifo()
+    if not is_log:
+        raise OSError(errno.ELOOP, f"it is a link to {target}, which is no log. If you mean that, name it")
 
 
 def _open_and_hold(name: bytes) -> tuple[int, os.stat_result]:

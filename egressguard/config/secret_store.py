@@ -84,11 +84,14 @@ class SecretStore:
     async def _run(self, source: Source) -> bytes:
         """Its standard error is dropped, since that may hold the secret too."""
         program, *arguments = source.from_command or ()
+        # A relative entry would mean the policy's folder.
+        folders = os.pathsep.join(filter(os.path.isabs, os.get_exec_path())) or os.defpath
         try:
             process = await asyncio.create_subprocess_exec(
                 os.path.expanduser(program),
                 *arguments,
                 cwd=self._folder,
+                env={**os.environ, "PATH": folders},
                 stdin=DEVNULL,
                 stdout=PIPE,
                 stderr=DEVNULL,

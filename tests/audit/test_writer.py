@@ -2,6 +2,10 @@ import asyncio
 import gzip
 import json
 import multiprocessing
+import subprocess
+import sys
+
+import pytest
 
 from egressguard.audit import rotation
 from egressguard.audit.record import event_record
@@ -29,6 +33,33 @@ def test_a_line_is_printable_ascii_whatever_a_client_sent():
         line = encode({"asked": sample})
         assert line.decode("ascii").removesuffix("\n").isprintable()
         assert json.loads(line) == {"asked": sample}
+
+
+@pytest.mark.parametrize("name", [".bashrc", ".bash_aliases", "other.log"])
+def test_a_link_to_what_is_no_log_is_not_written_through(tmp_path, name):
+    for each in (".bashrc", "other.log"):
+        (tmp_path / each).write_text("mine\n")
+    (link := tmp_path / "out").symlink_to(name)
+    with pytest.raises(OSError, match="which is no log"):
+        DecisionLog(link, 10**6, None)
+    assert {path.read_text() for path in tmp_path.iterdir() if path != link} == {"mine\n"}
+
+
+def test_a_link_to_a_log_or_to_standard_output_is_followed(tmp_path):
+    DecisionLog(tmp_path / "old", 10**6, None).write({"n": 0})
+    for number, name in enumerate(("old", "new.jsonl"), 1):
+        (link := tmp_path / f"link{number}").symlink_to(name)
+        assert DecisionLog(link, 10**6, None).write({"n": number})
+    assert [record["n"] for name in ("old", "new.jsonl") for record in all_records(tmp_path / name)] == [
+        0,
+        1,
+        2,
+    ]
+    (link := tmp_path / "link").symlink_to("/dev/stdout")
+    program = f"from egressguard.audit.writer import *; DecisionLog(Path({str(link)!r}), 10**6, None).write(dict(n=3))"
+    with (tmp_path / "output").open("w") as output:
+        subprocess.run([sys.executable, "-c", program], stdout=output, check=True)
+    assert '"n":3' in (tmp_path / "output").read_text()
 
 
 def test_a_torn_last_line_does_not_swallow_the_next_record(tmp_path):

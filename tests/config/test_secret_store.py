@@ -41,3 +41,10 @@ def test_a_failure_names_its_cause_and_no_output(tmp_path, monkeypatch, command,
     with pytest.raises(MissingSecret, match=cause) as caught:
         asyncio.run(SecretStore(tmp_path).current(Source(from_command=command)))
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_relative_folder_on_path_does_not_supply_the_command(tmp_path, monkeypatch):
+    (tmp_path / "echo").write_text("#!/bin/sh\necho planted\n")
+    (tmp_path / "echo").chmod(0o755)
+    monkeypatch.setenv("PATH", ".::/usr/bin:/bin")
+    assert asyncio.run(SecretStore(tmp_path).current(Source(from_command=("echo", "real")))) == b"real"

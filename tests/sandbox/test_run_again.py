@@ -2,6 +2,8 @@
 
 import pytest
 
+from egressguard.gate.store.claims import StoreError
+from egressguard.gate.store.sqlite import SqliteStore
 from tests.sandbox.jail_lab import Jail, git, write
 
 
@@ -62,3 +64,25 @@ def test_a_planted_link_does_not_choose_what_the_guard_writes_or_shows(jail, lin
     assert (list(private.parent.iterdir()), private.read_text()) == ([private], "mine\n")
     assert status == 125
     assert "a link that the jail can rewrite" in jail.messages
+
+
+def test_the_store_is_where_the_user_meant_and_out_of_reach(jail):
+    jail.environment["EGRESSGUARD_STORE"] = "budgets.db"
+    script = "for f in budgets.db budgets.db-wal budgets.db-shm; do test ! -s $f; rm $f && exit 1; done; true"
+    assert run(jail, script) == 0, jail.messages
+    assert (jail.work / "budgets.db").read_bytes().startswith(b"SQLite")
+
+    (jail.work / "planted.db").symlink_to(jail.home / ".bash_aliases")
+    jail.environment["EGRESSGUARD_STORE"] = "planted.db"
+    assert run(jail, "true") == 125
+    with pytest.raises(StoreError, match="is a link"):
+        SqliteStore(jail.work / "planted.db")
+    assert not (jail.home / ".bash_aliases").exists()
+
+
+def test_a_credentials_command_does_not_run_in_a_folder_of_the_jails(jail):
+    policy = "allow: [{host: a.test, credential: {from_command: [python3, -m, vault]}}]"
+    assert run(jail, "true", f"--policy={write(jail.work / 'policy.yaml', policy)}") == 125
+    assert "where the jail could plant what it loads" in jail.messages
+    apart = write(jail.work / "rules/policy.yaml", policy)
+    assert run(jail, "! touch rules/vault.py", f"--policy={apart}") == 0, jail.messages

@@ -26,6 +26,9 @@ class SqliteStore:
         self._path = path
         self._guard = os.urandom(8).hex()
         try:
+            # An agent may have left it, to have a file made where it chose.
+            if path.is_symlink() and not (path.exists() and path.stat().st_size):
+                raise StoreError(f"it is a link to {path.readlink()}, which is no store yet. Name that")
             path.parent.mkdir(parents=True, exist_ok=True)
             self._db = sqlite3.connect(
                 path, timeout=TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False

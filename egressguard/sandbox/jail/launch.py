@@ -14,7 +14,7 @@ from egressguard.policy.model import Policy
 from egressguard.policy.problems import PolicyError
 from egressguard.sandbox.jail import CANNOT_BUILD, NEVER_ROTATED, JailError
 from egressguard.sandbox.jail.guard import Guard, listener_for
-from egressguard.sandbox.jail.options import Options
+from egressguard.sandbox.jail.options import Options, store_file
 from egressguard.sandbox.jail.streams import check_streams, say
 from egressguard.sandbox.jail.view import View, holds_home, real
 from egressguard.sandbox.layer import LayerError
@@ -39,9 +39,10 @@ def _launch(options: Options, cleanup: ExitStack) -> int:
     check_streams()
     log, state = options.log, options.state
     view = View(_working_directory(options.expose_home), options.mount)
-    for written in (log, public_folder(state)):
+    for written in filter(None, (log, public_folder(state), store_file())):
         view.refuse_planted_link(written)
     policy = _load(options.policy, Flags(options.allowed(), options.report))
+    _refuse_open_commands(policy, real((options.policy or default_policy()).parent), view)
     listener, name = listener_for(policy, options.client), options.run_name(view.work)
     flags = options.guard_flags(name)
     if view.writable(real(log)):
@@ -56,6 +57,16 @@ def _launch(options: Options, cleanup: ExitStack) -> int:
     from egressguard.sandbox.jail.running import run_jail
 
     return run_jail(options, view, policy, guard, name, cleanup)
+
+
+def _refuse_open_commands(policy: Policy, folder: Path, view: View) -> None:
+    """Any other folder of the policy's is made read-only."""
+    has_command = any(rule.credential and rule.credential.from_command for rule in policy.written)
+    if has_command and view.writable(folder) and view.asked_within(folder):
+        raise JailError(
+            f"a `from_command` runs outside the jail, in {folder}, where the jail could plant what it loads. "
+            "Move the policy, and the command's scripts, to a folder of their own."
+        )
 
 
 def _clean_up_on_signals() -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from egressguard.audit.runs import VERIFY_RUN
 from egressguard.config.places import default_log, default_state
-from egressguard.config.settings import read_admin
+from egressguard.config.settings import read_admin, read_store
 from egressguard.policy.problems import BadValue
 from egressguard.policy.text import quoted
 from egressguard.sandbox.jail.network import Network
@@ -26,6 +26,12 @@ def read_name(text: str) -> str:
     if VERIFY_RUN.fullmatch(text):
         raise BadValue("such names are kept for runs of `egressguard verify`", "Choose another")
     return text
+
+
+def store_file() -> Path | None:
+    """Where the guard keeps its budgets, if in a file. Raises BadValue."""
+    store = (text := os.environ.get("EGRESSGUARD_STORE")) and read_store(text)
+    return store if isinstance(store, Path) else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +131,9 @@ class Options:
             each for each in os.get_exec_path() if os.path.isabs(each) and not view.changeable(Path(each))
         ]
         variables = {**os.environ, "PATH": os.pathsep.join(folders) or os.defpath}
+        if store := store_file():
+            # The guard does not run in the working directory.
+            variables["EGRESSGUARD_STORE"] = str(store)
         if self.upstream_proxy:
             # Its password must not show in `ps`.
             variables["EGRESSGUARD_UPSTREAM_PROXY"] = self.upstream_proxy

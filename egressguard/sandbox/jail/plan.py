@@ -15,7 +15,7 @@ from egressguard.sandbox.jail.covers import Cover, Covers, Kind
 from egressguard.sandbox.jail.etc import own_etc
 from egressguard.sandbox.jail.git import Repositories
 from egressguard.sandbox.jail.home import furnish, git_settings, lasting_home
-from egressguard.sandbox.jail.options import Options
+from egressguard.sandbox.jail.options import Options, store_file
 from egressguard.sandbox.jail.survey import Survey, hide_private_settings
 from egressguard.sandbox.jail.toolchains import show_toolchains
 from egressguard.sandbox.jail.view import Placement, View, entries, homes, real
@@ -66,6 +66,8 @@ class Plan:
         self.files = files
         self._log = real(files.log)
         self._rotated = rotated_beside(self._log)
+        store = store_file()
+        self._store = [Path(f"{real(store)}{end}") for end in ("", "-wal", "-shm")] if store else []
 
         view.files |= own_etc(view)
         self._lasting_home = self._make_home(options.home)
@@ -82,6 +84,7 @@ class Plan:
             covers.read_only(path)
         hide_private_settings(covers)
         hidden = [*self._hide(options.hide), self._log, *self._rotated, *files.secrets, *entries(files.state)]
+        hidden += self._store
         single = dict.fromkeys(map(real, (files.policy, *files.instructions)), Kind.READ_ONLY)
         single |= dict.fromkeys(map(real, hidden), Kind.HIDDEN)
         survey = Survey(covers, own_code.libraries(), single)
@@ -173,7 +176,7 @@ class Plan:
             covers.read_only(path.absolute())
 
         policy = real(files.policy)
-        ours = {policy, self._log, *self._rotated, real(files.state), *map(real, files.secrets)}
+        ours = {policy, self._log, *self._rotated, real(files.state), *map(real, files.secrets), *self._store}
         if view.writable(policy.parent) and view.asked_within(policy.parent):
             if not policy.exists():
                 raise JailError(f"the jail could write {policy}. Make it first, with `egressguard init`.")
@@ -185,19 +188,19 @@ class Plan:
                 covers.notices.append(f"{policy.parent} holds the policy, so all of it is read-only.")
         covers.read_only(files.policy, live=True)
 
-        for path in (files.log, *files.secrets):
-            is_log, target = path is files.log, real(path)
+        for path in (files.log, *self._store, *files.secrets):
+            is_log, is_secret, target = path is files.log, path in files.secrets, real(path)
             if is_log and os.path.exists(target) and not target.is_file():
                 covers.pin(path)
                 continue
-            covers.hide(path, make=_make_log if is_log else None, live=not is_log)
+            covers.hide(path, make=None if is_secret else _make_log, live=is_secret)
             if not view.visible(target) or covers.kind(target.parent) is Kind.HIDDEN:
                 continue
             if not view.asked_within(target.parent) and ours.issuperset(entries(target.parent)):
                 covers.hide(target.parent)
             elif is_log:
                 covers.logs.add(target)
-            else:
+            elif is_secret:
                 self._warn_of_loose(target, "read")
 
     def _warn_of_loose(self, path: Path, verb: str) -> None:
