@@ -3,18 +3,23 @@
 import logging
 import os
 import tempfile
+from base64 import b64decode, b64encode
 from contextlib import suppress
 from pathlib import Path
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 logger = logging.getLogger(__name__)
 
 KEY_FILE = "log.key"
 PUBLIC_FILE = "log.key.pub"
-_PEM = serialization.Encoding.PEM
+# In DER, such a key is these bytes and then its own 32 (RFC 8410). The library's general reader and writer
+# take longer to load than all else here, so they are kept for a file in any other form.
+_BEFORE = {
+    b"PRIVATE": bytes.fromhex("302e020100300506032b657004220420"),
+    b"PUBLIC": bytes.fromhex("302a300506032b6570032100"),
+}
 
 
 def signing_key(state: Path | None) -> Ed25519PrivateKey:
@@ -42,18 +47,34 @@ def _kept_key(state: Path, fresh: Ed25519PrivateKey) -> Ed25519PrivateKey:
     path = state / KEY_FILE
     if not path.exists():
         state.mkdir(parents=True, exist_ok=True)
-        pem = fresh.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-        _create(path, pem, 0o600)
-    key = serialization.load_pem_private_key(path.read_bytes(), None)
-    if not isinstance(key, Ed25519PrivateKey):
-        raise ValueError("another kind of key")
+        _create(path, _pem(b"PRIVATE", fresh.private_bytes_raw()), 0o600)
+    key = _read_private_key(path.read_bytes())
     # A key that was mounted read-only signs all the same.
     with suppress(OSError):
         public = state / PUBLIC_FILE
-        pem = key.public_key().public_bytes(_PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+        pem = _pem(b"PUBLIC", key.public_key().public_bytes_raw())
         if not public.exists() or public.read_bytes() != pem:
             public.unlink(missing_ok=True)
             _create(public, pem, 0o644)
+    return key
+
+
+def _pem(kind: bytes, raw: bytes) -> bytes:
+    return b"-----BEGIN %b KEY-----\n%b\n-----END %b KEY-----\n" % (
+        kind,
+        b64encode(_BEFORE[kind] + raw),
+        kind,
+    )
+
+
+def _read_private_key(pem: bytes) -> Ed25519PrivateKey:
+    with suppress(ValueError, IndexError):
+        if pem == _pem(b"PRIVATE", raw := b64decode(pem.split(b"\n")[1])[-32:]):
+            return Ed25519PrivateKey.from_private_bytes(raw)
+    from cryptography.hazmat.primitives import serialization
+
+    if not isinstance(key := serialization.load_pem_private_key(pem, None), Ed25519PrivateKey):
+        raise ValueError("another kind of key")
     return key
 
 
@@ -74,6 +95,8 @@ def name_of(key: Ed25519PublicKey) -> str:
 
 def read_public_key(path: Path) -> str:
     """Its name. Raises OSError or ValueError."""
+    from cryptography.hazmat.primitives import serialization
+
     with suppress(ValueError, UnsupportedAlgorithm):
         key = serialization.load_pem_public_key(path.read_bytes())
         if isinstance(key, Ed25519PublicKey):

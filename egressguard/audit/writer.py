@@ -4,7 +4,6 @@ A writer's first record is `start` and its last is `stop`. Between them, `seal` 
 `log continued` opens each further file, and `log deleted` accounts for a file that the budget removed.
 """
 
-import asyncio
 import json
 import logging
 import time
@@ -147,6 +146,9 @@ class DecisionLog:
         """Compress rotated files and keep to the budget, away from the serving loop."""
         if not self._untidy or self._path is None:
             return
+        # Not at the top: `run` writes its own record, and has no other use for asyncio.
+        import asyncio
+
         self._untidy = False
         real = self._path.resolve()
         try:

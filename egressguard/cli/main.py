@@ -5,6 +5,7 @@ from importlib import import_module
 import click
 
 from egressguard import __version__
+from egressguard.config.importing import without_collection
 
 # Each is the `command` of the module of that name, imported only when it is run.
 COMMANDS = {
@@ -35,7 +36,8 @@ class LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = import_module(f"egressguard.cli.{cmd_name}").command
+        with without_collection():
+            command: click.Command = import_module(f"egressguard.cli.{cmd_name}").command
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from egressguard.cli.options import FAILED_CHECK, Read, fail, policy_option
+from egressguard.config.importing import without_collection
 from egressguard.config.settings import Setting, StartError, declared, read_settings
 from egressguard.policy.problems import BadValue, PolicyError
 
@@ -51,8 +52,9 @@ def command(
 ) -> None:
     """Run the guard."""
     # --help need not wait for these imports.
-    from egressguard.proxy.listener import read_listen
-    from egressguard.service.serving import serve
+    with without_collection():
+        from egressguard.proxy.listener import read_listen
+        from egressguard.service.serving import serve
 
     try:
         settings = read_settings(given | {"policy": policy_path})

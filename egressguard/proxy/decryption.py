@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Awaitable, Sequence
 from typing import TYPE_CHECKING
 
@@ -15,6 +14,7 @@ from egressguard.policy.model import Policy
 from egressguard.policy.problems import Place, PolicyError, Problem
 
 if TYPE_CHECKING:
+    from egressguard.proxy.ca import Authority
     from egressguard.proxy.tls import TlsStream
     from egressguard.proxy.tls_ends import TlsEnds
 
@@ -25,33 +25,30 @@ class Decryption:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._loaded: TlsEnds | None = None
-        self._making = threading.Lock()
+        self._authority: Authority | None = None
         self._published = False
 
     def _ends(self) -> TlsEnds:
         if not self._loaded:
             from egressguard.proxy.tls_ends import TlsEnds
 
-            made = TlsEnds(self._settings)
-            # A reload's thread may have made one meanwhile, and given it the CA.
-            with self._making:
-                self._loaded = self._loaded or made
+            self._loaded = TlsEnds(self._settings)
         return self._loaded
 
     def prepare(self, policy: Policy) -> None:
         """Make the CA if this policy needs one. Raises PolicyError."""
         settings = self._settings
         try:
-            if settings.upstream_ca:
+            if policy.decrypts or settings.upstream_ca:
                 self._ends()
             # Another guard that shares the folder may need the CA in the bundle.
             shared = settings.always_bundle and (settings.state / trust.KEY_FILE).exists()
-            if (policy.decrypts or shared) and not self._ends().authority:
+            if (policy.decrypts or shared) and not self._authority:
                 from egressguard.proxy.ca import Authority
 
                 authority = Authority(settings.state)
                 trust.publish(settings.state, authority.pem, settings.upstream_ca)
-                self._ends().authority = authority
+                self._authority = authority
             elif settings.always_bundle and not self._published:
                 trust.publish(settings.state, None, settings.upstream_ca)
             self._published = True
@@ -72,4 +69,6 @@ class Decryption:
             raise
 
     def to_client(self, stream: Stream, host: Host, protocol: bytes) -> Awaitable[TlsStream]:
-        return self._ends().to_client(stream, host, protocol)
+        if not self._authority:
+            raise RuntimeError("the policy decrypts, and `prepare` made no CA")
+        return self._ends().to_client(stream, self._authority, host, protocol)

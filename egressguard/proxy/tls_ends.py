@@ -34,7 +34,6 @@ class TlsEnds:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.authority: Authority | None = None
         # A mistake in --upstream-ca must show at the start.
         self._origin_context = self._make_origin_context() if settings.upstream_ca else None
         self._client_context = lru_cache(maxsize=256)(self._make_client_context)
@@ -60,10 +59,10 @@ class TlsEnds:
             raise
         return secured
 
-    async def to_client(self, stream: Stream, host: Host, protocol: bytes) -> TlsStream:
+    async def to_client(self, stream: Stream, authority: Authority, host: Host, protocol: bytes) -> TlsStream:
         """TLS with our own certificate for `host`. `protocol` is the ALPN answer. Raises Refusal."""
         # The day is part of the key, so that no leaf is kept until it expires.
-        connection = SSL.Connection(self._client_context(host, int(time.time() // _DAY)))
+        connection = SSL.Connection(self._client_context(authority, host, int(time.time() // _DAY)))
         connection.set_app_data(protocol)
         connection.set_accept_state()
         secured = TlsStream(stream, connection, to_client=True)
@@ -96,14 +95,12 @@ class TlsEnds:
         connection.set_connect_state()
         return connection
 
-    def _make_client_context(self, host: Host, _day: int) -> SSL.Context:
-        if not self.authority:
-            raise RuntimeError("the policy decrypts, and `prepare` made no CA")
+    def _make_client_context(self, authority: Authority, host: Host, _day: int) -> SSL.Context:
         context = _context(SSL.TLS_SERVER_METHOD)
-        context.use_certificate(self.authority.issue(host))
-        for certificate in self.authority.chain:
+        context.use_certificate(authority.issue(host))
+        for certificate in authority.chain:
             context.add_extra_chain_cert(certificate)
-        context.use_privatekey(self.authority.leaf_key)
+        context.use_privatekey(authority.leaf_key)
         context.set_session_cache_mode(SSL.SESS_CACHE_OFF)
         context.set_alpn_select_callback(_choose_protocol)
         return context

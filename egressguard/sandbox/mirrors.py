@@ -1,17 +1,15 @@
 """Carrying package tools' mirrors into the jail, so that they ask the hosts that `init` allowed.
 
 These files also hold tokens. So each is written anew from a list of keys, and each URL loses its secrets.
+A parser is imported only if there is a file for it, since every run comes this way.
 """
 
-import configparser
 import json
 import os
 import re
-import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import yaml
 
@@ -32,7 +30,6 @@ _UNREADABLE = (
     TypeError,
     AttributeError,
     SyntaxError,
-    configparser.Error,
     yaml.YAMLError,
 )
 
@@ -60,6 +57,12 @@ def _only(table: Mapping[str, Any], *keys: str) -> dict[str, Any]:
     return {key: _cleaned(table[key]) for key in keys if key in table}
 
 
+def _read_toml(text: str) -> dict[str, Any]:
+    import tomllib
+
+    return tomllib.loads(text)
+
+
 def _toml_value(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(_toml_pairs(value)) + "}"
@@ -73,8 +76,13 @@ def _toml_pairs(table: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _pip(text: str) -> str:
+    import configparser
+
     settings = configparser.RawConfigParser(strict=False)
-    settings.read_string(text)
+    try:
+        settings.read_string(text)
+    except configparser.Error as error:
+        raise ValueError from error
     lines = []
     for section in settings.sections():
         written = {key.removeprefix("--").replace("_", "-"): value for key, value in settings.items(section)}
@@ -84,7 +92,7 @@ def _pip(text: str) -> str:
 
 
 def _uv(text: str) -> str:
-    settings = tomllib.loads(text)
+    settings = _read_toml(text)
     kept = _only(settings, *_UV_KEYS) | {"pip": _only(settings.get("pip", {}), *_UV_KEYS)}
     if indexes := settings.get("index"):
         kept["index"] = [_only(index, "name", "url", "default", "explicit", "format") for index in indexes]
@@ -97,7 +105,7 @@ def _npm(text: str) -> str:
 
 
 def _cargo(text: str) -> str:
-    settings = tomllib.loads(text)
+    settings = _read_toml(text)
     kept = {
         table: {name: _only(each, *_CARGO_KEYS) for name, each in settings.get(table, {}).items()}
         for table in ("source", "registries")
@@ -117,6 +125,8 @@ def _conda(text: str) -> str:
 
 def _maven(text: str) -> str:
     """Mirrors and repositories. Passwords are under `servers`, `proxies` and `properties`."""
+    from xml.etree import ElementTree
+
     repository = dict.fromkeys(("id", "url"), None) | {
         kind: {"enabled": None} for kind in ("releases", "snapshots")
     }
@@ -148,7 +158,7 @@ def _maven(text: str) -> str:
 
 def _mise(text: str) -> str:
     """Not a mirror: without these versions, its shims would run the system's programs."""
-    tools = tomllib.loads(text).get("tools", {})
+    tools = _read_toml(text).get("tools", {})
     versions = {name: each.get("version") if isinstance(each, dict) else each for name, each in tools.items()}
     return "\n".join(_toml_pairs({"tools": _cleaned(versions)}))
 

@@ -1,6 +1,7 @@
 """Asking the guard, from inside a sandbox, what it has refused."""
 
-from egressguard.sandbox.relay.proxy import GUARD_HOST, Head, Proxy, explain
+from egressguard.sandbox.relay.proxy import Head, Proxy
+from egressguard.sandbox.relay.text import GUARD_HOST, explain
 
 _MOST_BODY = 1024 * 1024
 

@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING
 
 import uvloop
 
@@ -14,11 +15,13 @@ from egressguard.config import trust
 from egressguard.config.settings import Endpoint, Settings
 from egressguard.policy.hosts import authority
 from egressguard.proxy.listener import Listener, ListenSpec
-from egressguard.review.routes import PageRoutes
 from egressguard.review.warnings import warnings_for
 from egressguard.server.guard import Guard, describe
 from egressguard.server.notices import notices
 from egressguard.service.terminal import Terminal
+
+if TYPE_CHECKING:
+    from egressguard.review.routes import PageRoutes
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +57,11 @@ async def _run(
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     if live:
         guard.gate.recorder.watchers.append(live.show_refusal)
-    page = PageRoutes(guard) if guard.admin_endpoint else None
+    page = None
+    if guard.admin_endpoint:
+        from egressguard.review.routes import PageRoutes
+
+        page = PageRoutes(guard)
     if guard.asking and guard.admin_endpoint and page:
         guard.asking.page_url = url_of(guard.admin_endpoint) + page.path
     guard.start(listener.endpoint for listener in listeners if listener.endpoint)
@@ -92,7 +99,7 @@ def url_of(endpoint: Endpoint) -> str:
     return f"http://{'127.0.0.1' if address.is_unspecified else authority(address)}:{port}"
 
 
-def _banner(guard: Guard, listeners: Sequence[Listener], page: PageRoutes | None) -> Iterator[str]:
+def _banner(guard: Guard, listeners: Sequence[Listener], page: "PageRoutes | None") -> Iterator[str]:
     settings, policy = guard.settings, guard.gate.policy
     yield f"egressguard {__version__}"
     for listener in listeners:

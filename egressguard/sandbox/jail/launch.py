@@ -5,6 +5,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+from egressguard.config.importing import without_collection
 from egressguard.config.loading import REFUSE_EVERYTHING, load_policy, policy_from
 from egressguard.config.places import default_policy
 from egressguard.config.secrets import missing_secrets
@@ -54,7 +55,8 @@ def _launch(options: Options, cleanup: ExitStack) -> int:
     guard = Guard(listener, flags, options.guard_variables(view))
     cleanup.callback(guard.stop)
     # Only now, so that this process and the guard load their own code side by side.
-    from egressguard.sandbox.jail.running import run_jail
+    with without_collection():
+        from egressguard.sandbox.jail.running import run_jail
 
     return run_jail(options, view, policy, guard, name, cleanup)
 

@@ -19,8 +19,8 @@ from egressguard.policy.problems import BadValue
 from egressguard.sandbox.jail import PROXY, JailError
 from egressguard.sandbox.relay.links import Pipe, reset_on_close
 from egressguard.sandbox.relay.loop import End, Loop, listen_on
-from egressguard.sandbox.relay.proxy import explain
 from egressguard.sandbox.relay.redirect import RESOLVER, redirect
+from egressguard.sandbox.relay.text import explain
 
 _NFTABLES, _NO_NFTABLES = b"1", b"0"
 # Where a guard that `serve` started has its proxy and its review page.

@@ -11,7 +11,7 @@ from contextlib import suppress
 from egressguard.sandbox.relay.links import PATIENCE, PIECE, Link, Relay, reset_on_close
 from egressguard.sandbox.relay.loop import READ, End, listen_on
 from egressguard.sandbox.relay.names import StandIns, answer
-from egressguard.sandbox.relay.proxy import GUARD_HOST, MOST_HEAD, joined
+from egressguard.sandbox.relay.text import GUARD_HOST, MOST_HEAD, joined
 
 # Without nftables, these are captured by listening on them.
 FALLBACK_PORTS = (22, 80, 443)

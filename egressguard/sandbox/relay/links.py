@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from egressguard.sandbox.relay.loop import READ, WRITE, End, Loop
-from egressguard.sandbox.relay.proxy import escaped, explain, joined
+from egressguard.sandbox.relay.text import escaped, explain, joined
 
 PIECE = 256 * 1024
 # A guard that restarts within this many seconds fails no new connection.

@@ -8,7 +8,8 @@ from contextlib import suppress
 
 from egressguard.sandbox.relay.links import PIECE, Link, Relay
 from egressguard.sandbox.relay.loop import READ, End
-from egressguard.sandbox.relay.proxy import MOST_HEAD, escaped, explain, login_header
+from egressguard.sandbox.relay.proxy import login_header
+from egressguard.sandbox.relay.text import MOST_HEAD, escaped, explain
 
 _OWN_LOGIN = re.compile(rb"(?i)\r\nproxy-authorization:[^\r\n]*")
 _WEBSOCKET = re.compile(rb"(?i)\r\nupgrade:\s*websocket")

@@ -26,12 +26,10 @@ from egressguard.sandbox.relay.proxy import (
     PROXY_VARIABLES,
     Head,
     Proxy,
-    escaped,
-    explain,
     host_and_port,
-    joined,
 )
 from egressguard.sandbox.relay.redirect import redirect
+from egressguard.sandbox.relay.text import escaped, explain, joined
 
 _DESCRIPTION = "Pass a loopback port to the guard, or pass ssh through the proxy."
 _SO_NETNS_COOKIE = 71

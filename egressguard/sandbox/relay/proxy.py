@@ -9,20 +9,11 @@ import socket
 from contextlib import suppress
 from urllib.parse import unquote_to_bytes, urlsplit
 
+from egressguard.sandbox.relay.text import MOST_HEAD, escaped, joined
+
 DEFAULT_SOCKET = "/run/egressguard/proxy.sock"
 DEFAULT_LISTEN = "127.0.0.1:3128"
 PROXY_VARIABLES = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy")
-# The guard answers for this name itself.
-GUARD_HOST = "egressguard.internal"
-MOST_HEAD = 64 * 1024
-
-
-def escaped(text: str) -> str:
-    return text.encode("unicode_escape").decode()
-
-
-def explain(error: OSError) -> str:
-    return error.strerror or str(error)
 
 
 def host_and_port(text: str) -> tuple[str, int]:
@@ -35,10 +26,6 @@ def host_and_port(text: str) -> tuple[str, int]:
         return host.encode("idna").decode(), int(port)
     except UnicodeError:
         raise argparse.ArgumentTypeError(f"'{escaped(host)}' is not a valid host") from None
-
-
-def joined(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def login_header(name_and_password: bytes) -> str:

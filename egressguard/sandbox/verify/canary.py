@@ -7,7 +7,7 @@ import socket
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import NamedTuple
 
-from egressguard.sandbox.relay.proxy import explain, joined
+from egressguard.sandbox.relay.text import explain, joined
 
 REACHED, BLOCKED, UNCLEAR = "reached", "blocked", "unclear"
 DNS_PORT = 53

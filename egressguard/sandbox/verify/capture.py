@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from egressguard.sandbox.relay.capture import FALLBACK_PORTS
 from egressguard.sandbox.relay.names import name_servers
-from egressguard.sandbox.relay.proxy import Head, explain
+from egressguard.sandbox.relay.proxy import Head
+from egressguard.sandbox.relay.text import explain
 from egressguard.sandbox.verify import network
 from egressguard.sandbox.verify.findings import FAIL, PASS, Finding
 from egressguard.sandbox.verify.network import Listener

@@ -9,7 +9,8 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from egressguard.sandbox.export import export
-from egressguard.sandbox.relay.proxy import Proxy, explain, host_and_port
+from egressguard.sandbox.relay.proxy import Proxy, host_and_port
+from egressguard.sandbox.relay.text import explain
 from egressguard.sandbox.verify import findings, probes, system
 from egressguard.sandbox.verify.boundary import check_boundary
 from egressguard.sandbox.verify.files import check_files

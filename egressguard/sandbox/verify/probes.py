@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
-from egressguard.sandbox.relay.proxy import Head, Proxy, explain, host_and_port, joined
+from egressguard.sandbox.relay.proxy import Head, Proxy, host_and_port
+from egressguard.sandbox.relay.text import explain, joined
 from egressguard.sandbox.verify.findings import FAIL, PASS, WARN, Finding, listed
 
 # Reserved by RFC 2606, so a proxy that lets it through reaches nobody.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from ipaddress import IPv4Address, IPv6Address
 
-from egressguard.sandbox.relay.proxy import joined
+from egressguard.sandbox.relay.text import joined
 from egressguard.sandbox.verify import network, system
 from egressguard.sandbox.verify.canary import BLOCKED, DNS_PORT, REACHED, Canary, try_canary
 from egressguard.sandbox.verify.capture import check_capture
