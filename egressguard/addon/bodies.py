@@ -49,7 +49,7 @@ class FlowBody(Body):
                         timeout.reschedule(asyncio.get_running_loop().time() + _PATIENCE_SECONDS)
                 if self._copy is not None:
                     self._held = self._message.raw_content
-        self._data = b"".join(pieces)
+        self._data = self._held or b"".join(pieces)
         return self._held is not None
 
     def edited(self) -> Body | None:
@@ -76,7 +76,9 @@ class FlowBody(Body):
         if not data:
             self.trailers, self._message.timestamp_end = self._body.trailers, time.time()
             self._message.trailers = http.Headers(self.trailers) if self.trailers else None
-            self._message.raw_content = None if self._copy is None else b"".join(self._copy)
+            # The quota counts a body once, so it is kept once.
+            self._copy = None if self._copy is None else [b"".join(self._copy)]
+            self._message.raw_content = None if self._copy is None else self._copy[0]
         elif self._copy is not None:
             if self._counted + len(data) <= self._limit and self._share.take(len(data)):
                 self._counted += len(data)

@@ -4,8 +4,9 @@ import time
 
 from mitmproxy import http
 
+from egressguard.policy.reasons import Reason
 from egressguard.policy.text import printable
-from egressguard.protocols.attempt import Attempt
+from egressguard.protocols.attempt import Attempt, Refusal
 from egressguard.protocols.messages import (
     UNKNOWN_SIZE,
     Headers,
@@ -67,6 +68,9 @@ def to_response(head: ResponseHead, content: bytes | None = None) -> http.Respon
 
 
 def from_response(response: http.Response) -> ResponseHead:
+    """A response that an addon may have made or edited. Raises Refusal."""
+    if not 100 <= response.status_code <= 999:
+        raise Refusal(Reason.INTERNAL_ERROR, "another addon set a status that HTTP does not have")
     ((_, phrase),) = cleaned_headers([(b"phrase", response.data.reason)])
     return ResponseHead("1.1", cleaned_headers(fields(response.headers)), response.status_code, phrase)
 

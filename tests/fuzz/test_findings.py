@@ -41,6 +41,11 @@ def test_a_response_without_a_body_passes_on_no_ambiguous_framing(status, framin
     http_targets.response(b"HTTP/1.1 %b X\r\n%b\r\n\r\n" % (status, framing))
 
 
+@pytest.mark.parametrize("status", [b"0", b"20", b"1000"])
+def test_a_status_that_an_addon_made_up_is_not_passed_on(status):
+    TARGETS["edited_flow"].check(status + b"\xffOK")
+
+
 def test_the_answer_to_head_keeps_its_length():
     response = read_response_head(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n")
     assert forwarding.response_head(response, 0, "HEAD").headers == [(b"Content-Length", b"9")]
