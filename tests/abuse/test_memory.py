@@ -4,11 +4,13 @@ import gc
 import json
 import shutil
 import socket
+import time
 import weakref
+from pathlib import Path
 
 import pytest
 
-from bench import soak_traffic
+from bench import processes, soak_traffic
 from egressguard.server.collector import exempt_from_collection
 from tests.lab import census, http2, servers, wire
 from tests.lab.guard import CARRIERS
@@ -98,3 +100,50 @@ def test_garbage_of_any_age_is_freed_and_not_frozen():
         assert gc.get_threshold() == thresholds
     finally:
         gc.unfreeze()
+
+
+@pytest.fixture
+def small_kernel_buffers(lab):
+    """Or the kernel would take gigabytes before the guard had to wait. The settings are the lab's own."""
+    settings = {Path("/proc/sys/net/ipv4/tcp_wmem"): "4096 16384 16384"}
+    settings[Path("/proc/sys/net/ipv4/tcp_rmem")] = "4096 524288 524288"
+    before = {path: path.read_text() for path in settings}
+    for path, text in settings.items():
+        path.write_text(text)
+    yield
+    for path, text in before.items():
+        path.write_text(text)
+
+
+@pytest.mark.parametrize("carrier", CARRIERS)
+def test_decrypted_downloads_that_are_never_read_hold_bounded_memory(
+    start_guard, lab, bystander, small_kernel_buffers, carrier
+):
+    sent = []
+
+    def endless(handler):
+        handler.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 256 * 1024)
+        handler.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 100000000000\r\n\r\n")
+        while True:
+            sent.append(handler.wfile.write(bytes(256 * 1024)))
+
+    def origin_waits():
+        before = len(sent)
+        time.sleep(0.5)
+        return len(sent) == before
+
+    lab.origin.routes["/endless"] = endless
+    guard = start_guard("allow: [good.test, {host: read.test, inspect: true}]", carrier)
+    with bystander(guard) as is_served:
+        socks = [guard.tls("read.test:443") for _ in range(400)]
+        # OpenSSL's own buffers grow to a fixed size with the first download, read or not.
+        assert {len(wire.ask(sock, "GET", "/bytes/99999", "read.test").body) for sock in socks} == {99999}
+        idle = processes.resident_bytes(guard.process.pid)
+        for sock in socks:
+            sock.sendall(wire.head("GET", "/endless", "read.test"))
+        assert {sock.recv(12) for sock in socks} == {b"HTTP/1.1 200"}
+        wire.wait_for(origin_waits, 60, "the guard to stop reading")
+        added = processes.resident_bytes(guard.process.pid) - idle
+        assert is_served()
+    # The shared buffers, and for each download one small read, a TLS record and its exchange.
+    assert added < 16 * 2**20 + 400 * 40 * 1024
