@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import ssl
 import tempfile
 import warnings
 from base64 import b64decode
@@ -40,12 +39,19 @@ def public_folder(state: Path) -> Path:
 
 def system_roots() -> Path | None:
     """The operating system's bundle of roots, unless SSL_CERT_FILE names another."""
-    # Python's own comes last: conda's has a bundle of its own, without the CAs that an administrator added.
-    names = (os.environ.get("SSL_CERT_FILE"), *_USUAL_BUNDLES, ssl.get_default_verify_paths().openssl_cafile)
-    candidates = map(Path, filter(None, names))
+    candidates = map(Path, filter(None, _places_of_roots()))
     # After `egressguard env`, SSL_CERT_FILE names our own bundle. Building on that would keep
     # a replaced CA or a dropped --upstream-ca trusted for ever.
     return next((path for path in candidates if os.path.isfile(path) and not _is_published(path)), None)
+
+
+def _places_of_roots() -> Iterator[str | None]:
+    yield os.environ.get("SSL_CERT_FILE")
+    yield from _USUAL_BUNDLES
+    # Python's own comes last: conda's has a bundle of its own, without the CAs that an administrator added.
+    import ssl
+
+    yield ssl.get_default_verify_paths().openssl_cafile
 
 
 def publish(state: Path, ca: bytes | None, extra_roots: Path | None) -> None:

@@ -6,8 +6,8 @@ NSS itself writes it. Chromium needs that library too, so where it is missing th
 import ctypes
 import hashlib
 import os
-import ssl
 import tempfile
+from base64 import b64decode
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -40,7 +40,7 @@ def database(certificates: Sequence[bytes]) -> dict[str, bytes]:
         nss.PK11_InitPin(slot, None, b"")
         nss.CERT_DecodeTrustString(trust, b"C,,")
         for pem in certificates:
-            der = ssl.PEM_cert_to_DER_cert(pem.decode())
+            der = b64decode(pem.split(b"-----")[2])
             name = b"egressguard " + hashlib.sha256(der).hexdigest()[:16].encode()
             if added := nss.CERT_NewTempCertificate(store, ctypes.byref(_Item(0, der, len(der))), None, 0, 1):
                 nss.PK11_ImportCert(slot, added, ctypes.c_ulong(0), name, 0)

@@ -43,11 +43,25 @@ def test_run_ends_at_the_timeout(work):
 
 
 @pytest.mark.parametrize(
-    ("mistake", "words"), [({"policy": {"alow": []}}, "alow"), ({"overlai": True}, "--overlai")]
+    ("mistake", "words"),
+    [
+        ({"policy": {"alow": []}}, "alow"),
+        ({"overlai": True}, "--overlai"),
+        ({"overlay": "yes"}, "--overlay takes no value"),
+        ({"mount": "missing"}, "--mount: there is nothing at 'missing'"),
+        ({"profile": "claud"}, "Did you mean `claude`"),
+        ({"upstream_resolves": True}, "the guard did not start: --upstream-resolves needs"),
+    ],
 )
-def test_a_mistake_is_not_taken_for_the_commands_status(work, mistake, words):
+def test_a_mistake_is_raised_with_its_cause(work, mistake, words):
     with pytest.raises(egressguard.Error, match=words):
-        egressguard.run(["true"], cwd=work, capture_output=True, **mistake)
+        egressguard.run(["touch", "ran"], cwd=work, **mistake)
+    assert not (work / "ran").exists()
+
+
+def test_a_jail_that_cannot_be_built_is_125(work):
+    result = egressguard.run(["true"], cwd=work, mount="/proc", capture_output=True)
+    assert (result.returncode, "cannot be shared" in result.stderr) == (125, True)
 
 
 def test_the_documented_ci_job_fails_on_a_refusal_and_its_log_verifies(work):

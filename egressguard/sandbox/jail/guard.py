@@ -22,6 +22,8 @@ from egressguard.policy.text import quoted
 from egressguard.sandbox.jail import kernel, own_code
 
 _SOCKET_NAME = "proxy.sock"
+_LISTENER = 3
+_BACKLOG = 4096
 _START_SECONDS = 120
 _STOP_SECONDS = 5
 _POLL_SECONDS = 0.002
@@ -45,49 +47,41 @@ def listener_for(policy: Policy, client: str | None) -> str:
 
 
 class Guard:
-    """Starts at once; the waits can come later. Raises StartError or OSError."""
+    """Starts at once; `wait_until_ready` can come later. Raises StartError or OSError."""
 
     def __init__(self, listener: str, flags: Sequence[str], variables: Mapping[str, str]) -> None:
         self.listener = listener
         self._folder = tempfile.mkdtemp(prefix="egressguard-", dir="/tmp")
         self.socket = Path(self._folder, _SOCKET_NAME)
-        fixed = [f"--listen={listener}=unix:{self.socket}", "--socket-mode=600", "--always-bundle"]
+        fixed = [f"--listen={listener}=fd:{_LISTENER}", "--always-bundle"]
+        # Made here, so that the jail can be built round it while the guard still loads.
+        listening = socket.create_server(str(self.socket), family=socket.AF_UNIX, backlog=_BACKLOG)
+        self.socket.chmod(0o600)
+        self._probe = socket.socket(socket.AF_UNIX)
+        self._probe.connect(str(self.socket))
+        self._probe.shutdown(socket.SHUT_WR)
+        self._probe.settimeout(_START_SECONDS)
         reader, writer = os.pipe()
         parent = os.getpid()
         # In the child, one of our handlers would go on with our clean-up.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             if not (pid := os.fork()):
-                _serve([*fixed, *flags], variables, writer, parent)
+                _serve([*fixed, *flags], variables, writer, listening.fileno(), parent)
             self.pid = pid
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         os.close(writer)
+        listening.close()
         self.messages = open(reader, "rb")  # noqa: SIM115
         self._status: int | None = None
 
-    def wait_until_listening(self) -> None:
-        deadline = time.monotonic() + _START_SECONDS
-        while not self._connects():
-            if self._ends_within(_POLL_SECONDS) or time.monotonic() > deadline:
-                self._fail()
-
-    def _connects(self) -> bool:
-        self._probe = socket.socket(socket.AF_UNIX)
-        if self._probe.connect_ex(str(self.socket)) == 0:
-            return True
-        self._probe.close()
-        return False
-
     def wait_until_ready(self) -> None:
-        """It closes our empty connection only once it serves."""
-        with self._probe as probe:
-            probe.settimeout(_START_SECONDS)
-            try:
-                probe.shutdown(socket.SHUT_WR)
-                probe.recv(1)
-            except OSError:
-                self._fail()
+        """It closes our empty connection only once it serves. If it ends first, that is reset."""
+        try:
+            self._probe.recv(1)
+        except OSError:
+            self._fail()
 
     def unlink_socket(self) -> None:
         """The jail's mount keeps the socket. Without a name, no other jail can find it."""
@@ -99,6 +93,7 @@ class Guard:
         raise StartError(f"the guard did not start: {said or f'it ended with status {self._status}'}")
 
     def stop(self) -> None:
+        self._probe.close()
         if self._status is None:
             os.kill(self.pid, signal.SIGTERM)
         self._end()
@@ -120,14 +115,16 @@ class Guard:
         return self._status is not None
 
 
-def _serve(flags: Sequence[str], variables: Mapping[str, str], messages: int, parent: int) -> NoReturn:
+def _serve(
+    flags: Sequence[str], variables: Mapping[str, str], messages: int, listener: int, parent: int
+) -> NoReturn:
     """`python -I -m egressguard serve`, without loading again what is loaded."""
     status = 1
     try:
         # Out of the terminal's reach: Ctrl-C is for the command.
         os.setsid()
         kernel.die_with(parent)
-        _leave_the_caller(variables, messages)
+        _leave_the_caller(variables, messages, listener)
         sys.argv[1:] = ["serve", *flags]
         runpy.run_module("egressguard", run_name="__main__")
     except SystemExit as end:
@@ -138,12 +135,12 @@ def _serve(flags: Sequence[str], variables: Mapping[str, str], messages: int, pa
         os._exit(status)
 
 
-def _leave_the_caller(variables: Mapping[str, str], messages: int) -> None:
+def _leave_the_caller(variables: Mapping[str, str], messages: int, listener: int) -> None:
     """Drop all that a new process would not have."""
     nothing = os.open(os.devnull, os.O_RDWR)
-    for number, handle in enumerate((nothing, nothing, messages)):
+    for number, handle in enumerate((nothing, nothing, messages, listener)):
         os.dup2(handle, number)
-    for number in {int(name) for name in os.listdir("/proc/self/fd")} - {0, 1, 2}:
+    for number in {int(name) for name in os.listdir("/proc/self/fd")} - {0, 1, 2, _LISTENER}:
         with suppress(OSError):
             os.close(number)
     sys.stderr = open(2, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115

@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from egressguard.config.importing import without_collection
@@ -49,6 +49,9 @@ def _launch(options: Options, cleanup: ExitStack) -> int:
     if view.writable(real(log)):
         # The jail could take the log's name between two files, or use up the budget with its own.
         flags += [f"--log-rotate={NEVER_ROTATED}B", "--log-budget=none"]
+    # Before the guard can make it for all to read. If this fails, what needs the folder says why.
+    with suppress(OSError):
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
     _clean_up_on_signals()
     # If the caller ignores it, the exit status of each child is lost.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

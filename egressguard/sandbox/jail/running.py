@@ -1,14 +1,12 @@
 """The jail's side of a run, in order: the layer, the plan, the session, and what is said afterwards."""
 
 import os
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
-from egressguard.audit.record import event_record
-from egressguard.audit.writer import DecisionLog
 from egressguard.config.places import default_policy
 from egressguard.policy.model import Policy
-from egressguard.sandbox.jail import CANNOT_BUILD, NEVER_ROTATED, JailError
+from egressguard.sandbox.jail import CANNOT_BUILD, JailError
 from egressguard.sandbox.jail.attention import Attention
 from egressguard.sandbox.jail.bubblewrap import Bubblewrap
 from egressguard.sandbox.jail.environment import command_files, environment, secret_files
@@ -50,13 +48,15 @@ def run_jail(
     )
     session = Session(plan, guard, refusals, attention, options.timeout)
     try:
-        status = session.run(bubblewrap)
+        status = session.run(bubblewrap, policy.decrypts)
     finally:
         guard.stop()
         for message in (*refusals.summary(options.allow_command()), *session.notes):
             say(message)
         status = status or int(options.fail_on_refusal and refusals.count > 0)
-        _record(log, state, name, options.command[0], view.work, status)
+        from egressguard.sandbox.jail.record import record_run
+
+        record_run(log, state, name, options.command[0], view.work, status)
         try:
             for message in afterword(layer):
                 say(message)
@@ -101,12 +101,3 @@ def _resumed(state: Path, name: str, work: Path) -> Layer:
         say(message)
     say(f"carrying on with the changes that {name} made before.")
     return layer
-
-
-def _record(log: Path, state: Path, name: str, program: str, work: Path, status: int) -> None:
-    """Not the arguments, which may hold a prompt or a secret."""
-    with suppress(OSError):
-        if log.is_file():
-            writer = DecisionLog(log, NEVER_ROTATED, None, state, name)
-            writer.write(event_record("run", program=program, folder=str(work), exit_status=status))
-            writer.close()

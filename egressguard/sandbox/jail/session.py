@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from importlib import import_module
 
 from egressguard.sandbox.jail import JailError, first, warden
 from egressguard.sandbox.jail.attention import Attention
@@ -20,7 +21,7 @@ from egressguard.sandbox.jail.plan import Plan
 from egressguard.sandbox.jail.refusals import Refusals
 from egressguard.sandbox.jail.streams import say
 from egressguard.sandbox.jail.terminal import Terminal, terminal_streams
-from egressguard.sandbox.jail.trust import Trust
+from egressguard.sandbox.jail.trust import Trust, is_settled
 from egressguard.sandbox.layer.finishing import LiveSync
 from egressguard.sandbox.relay.capture import FALLBACK_NOTICE
 
@@ -55,11 +56,12 @@ class Session:
         self._asked_to_stop = False
         self._over = False
 
-    def run(self, bubblewrap: Bubblewrap) -> int:
+    def run(self, bubblewrap: Bubblewrap, decrypts: bool) -> int:
         """The command's exit status."""
         with ExitStack() as cleanup:
-            self._guard.wait_until_listening()
-            self._guard.wait_until_ready()
+            if decrypts or not is_settled(self._plan.files.state):
+                # The jail is built with the CA and the bundles, so the guard must have written them.
+                self._guard.wait_until_ready()
             self._trust = Trust(self._plan.files.state, self._plan.files.upstream_ca)
             cleanup.callback(self._trust.remove)
             self._plan.furnish_home(self._trust.home_files())
@@ -67,6 +69,8 @@ class Session:
             assert self._jail.stderr
             self._errors = self._jail.stderr
             cleanup.callback(self._end_jail)
+            # Needed only at the end, but now we would just wait.
+            import_module("egressguard.sandbox.jail.record")
             message, handles, _, _ = socket.recv_fds(self._control, 1, 4)
             self._guard.unlink_socket()
             if message != first.BUILT:
@@ -78,6 +82,8 @@ class Session:
             cleanup.callback(os.kill, pid, signal.SIGKILL)
             if not nftables:
                 say(FALLBACK_NOTICE)
+            self._guard.wait_until_ready()
+            self._trust.catch_up()
             pid, self._warden = warden.start(self._plan, mounts, [self._guard.pid, self._jail.pid])
             cleanup.callback(os.waitpid, pid, 0)
             cleanup.callback(os.kill, pid, signal.SIGKILL)

@@ -13,6 +13,11 @@ from egressguard.sandbox import nss
 _PREFIX = "jail-"
 
 
+def is_settled(state: Path) -> bool:
+    """Whether a guard that decrypts nothing has no CA to publish, nor a first bundle to make."""
+    return (trust.public_folder(state) / trust.BUNDLE_FILE).exists() and not (state / trust.KEY_FILE).exists()
+
+
 class Trust:
     """It lies in the state folder, which no jail can write to. Raises OSError."""
 

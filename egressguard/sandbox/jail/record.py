@@ -1,0 +1,19 @@
+"""The run's own record in the decision log."""
+
+from contextlib import suppress
+from pathlib import Path
+
+# The log would load it later, when the jail may have planted modules.
+import egressguard.audit.keys  # noqa: F401
+from egressguard.audit.record import event_record
+from egressguard.audit.writer import DecisionLog
+from egressguard.sandbox.jail import NEVER_ROTATED
+
+
+def record_run(log: Path, state: Path, name: str, program: str, work: Path, status: int) -> None:
+    """Not the arguments, which may hold a prompt or a secret."""
+    with suppress(OSError):
+        if log.is_file():
+            writer = DecisionLog(log, NEVER_ROTATED, None, state, name)
+            writer.write(event_record("run", program=program, folder=str(work), exit_status=status))
+            writer.close()

@@ -1,0 +1,67 @@
+"""What keeps the start of a run short, and what a guard that is only a fork must not keep."""
+
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+from tests.sandbox.jail_lab import Jail, descendants, write
+
+SLOW_TO_LOAD = (
+    *("OpenSSL", "cryptography.x509", "cryptography.hazmat.primitives.serialization", "jwt"),
+    *("dns", "graphql", "h11", "h2", "mitmproxy", "prometheus_client", "redis", "rich"),
+    *("configparser", "importlib.metadata", "tomllib", "xml", "egressguard.review.routes"),
+)
+
+
+def test_a_plain_run_loads_no_slow_library_and_starts_no_second_interpreter_for_its_guard(lab, tmp_path):
+    with Jail(tmp_path) as jail:
+        # The first run makes the bundles.
+        assert jail.run("true") == 0
+        jail.environment |= {"PYTHONPROFILEIMPORTTIME": "1"}
+        assert jail.run("curl -fs http://a.test/ https://a.test/ -k; sleep 0.5", "--allow=a.test") == 0
+    loaded = re.findall(r"(?m)\| +(\S+)$", jail.messages)
+    # The guard's imports are seen too, and it loads nothing again that `run` had.
+    assert [loaded.count(name) for name in ("uvloop", "asyncio", "yaml", "click")] == [1, 1, 1, 1]
+    assert [name for name in SLOW_TO_LOAD if name in loaded] == []
+
+
+def test_the_guard_keeps_no_descriptor_or_folder_of_the_callers(lab, tmp_path):
+    with Jail(tmp_path) as jail, write(tmp_path / "callers").open() as file:
+        jail.open(pass_fds=[file.fileno()]).output("true")
+        guard = descendants(jail.process.pid)[0]
+        held = [os.path.realpath(each) for each in Path(f"/proc/{guard}/fd").iterdir()]
+        assert str(jail.log) in held
+        assert file.name not in held
+        assert (os.readlink(f"/proc/{guard}/cwd"), os.getsid(guard)) == ("/", guard)
+
+
+def test_the_guard_loads_no_module_that_the_jail_plants(lab, tmp_path):
+    """It loads OpenSSL only when a reload first asks for decryption."""
+    policy = write(tmp_path / "policy/policy.yaml", "allow: []")
+    with Jail(tmp_path) as jail:
+        jail.program = [sys.executable, "-m", "egressguard"]
+        jail.environment |= {"PYTHONPATH": str(jail.work)}
+        jail.open("--policy", policy)
+        jail.output(f'echo \'open("{tmp_path}/escaped", "w")\' > OpenSSL.py')
+        jail.save(policy, "allow: [{host: a.test, inspect: true}]")
+        jail.wait_until("curl -fs http://a.test/")
+        assert jail.finish() == 0
+    assert not (tmp_path / "escaped").exists()
+
+
+def test_the_status_is_the_commands_even_if_the_caller_ignores_its_children(lab, tmp_path):
+    with Jail(tmp_path) as jail:
+        jail.launch("sh", "-c", "exit 7", preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN))
+        assert jail.finish() == 7
+
+
+def test_a_jail_that_is_built_first_waits_for_its_guard(lab, tmp_path):
+    with Jail(tmp_path) as jail:
+        # With the bundles in place, the next jail is built beside its guard's start.
+        assert jail.run("true") == 0
+        assert jail.run("touch ran", "--log", write(tmp_path / "file") / "log") == 125
+        assert "the guard did not start: cannot open the decision log" in jail.messages
+        assert not (jail.work / "ran").exists()
+        assert (jail.log.parent.stat().st_mode & 0o777) == 0o700
