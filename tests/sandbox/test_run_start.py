@@ -6,6 +6,9 @@ import signal
 import sys
 from pathlib import Path
 
+from egressguard.config.trust import KEY_FILE
+from egressguard.proxy.ca import Authority
+from egressguard.sandbox.jail.trust import is_settled
 from tests.sandbox.jail_lab import Jail, descendants, write
 
 SLOW_TO_LOAD = (
@@ -65,3 +68,17 @@ def test_a_jail_that_is_built_first_waits_for_its_guard(lab, tmp_path):
         assert "the guard did not start: cannot open the decision log" in jail.messages
         assert not (jail.work / "ran").exists()
         assert (jail.log.parent.stat().st_mode & 0o777) == 0o700
+
+
+def test_a_jail_never_gets_a_ca_that_was_replaced(lab, tmp_path):
+    policy = write(tmp_path / "policy/policy.yaml", "allow: [{host: a.test, inspect: true}]")
+    with Jail(tmp_path) as jail:
+        state, script = jail.log.parent, "cat /run/egressguard/trust/ca.pem >> seen"
+        assert not is_settled(state, decrypts=False)
+        assert jail.run(script, "--policy", policy) == 0
+        assert is_settled(state, decrypts=True)
+        old = (state / "public/ca.pem").read_bytes()
+        new = Authority(tmp_path / "other").pem
+        (tmp_path / "other" / KEY_FILE).replace(state / KEY_FILE)
+        assert jail.run(script, "--policy", policy) == jail.run(script) == 0
+        assert (jail.work / "seen").read_bytes() == old + new + new

@@ -59,7 +59,7 @@ class Session:
     def run(self, bubblewrap: Bubblewrap, decrypts: bool) -> int:
         """The command's exit status."""
         with ExitStack() as cleanup:
-            if decrypts or not is_settled(self._plan.files.state):
+            if not is_settled(self._plan.files.state, decrypts):
                 # The jail is built with the CA and the bundles, so the guard must have written them.
                 self._guard.wait_until_ready()
             self._trust = Trust(self._plan.files.state, self._plan.files.upstream_ca)

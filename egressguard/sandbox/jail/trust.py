@@ -13,9 +13,17 @@ from egressguard.sandbox import nss
 _PREFIX = "jail-"
 
 
-def is_settled(state: Path) -> bool:
-    """Whether a guard that decrypts nothing has no CA to publish, nor a first bundle to make."""
-    return (trust.public_folder(state) / trust.BUNDLE_FILE).exists() and not (state / trust.KEY_FILE).exists()
+def is_settled(state: Path, decrypts: bool) -> bool:
+    """Whether a guard that starts has no new CA to publish, nor a first bundle to make."""
+    public, authority = trust.public_folder(state), state / trust.KEY_FILE
+    with suppress(OSError):
+        if (public / trust.BUNDLE_FILE).exists():
+            if not authority.exists():
+                return not decrypts
+            return trust.certificates_in(authority.read_bytes())[-1:] == [
+                (public / trust.CA_FILE).read_bytes()
+            ]
+    return False
 
 
 class Trust:
