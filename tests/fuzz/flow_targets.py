@@ -1,5 +1,7 @@
 """Properties of the addon's flows: what other addons are shown, and what is read back from them."""
 
+from contextlib import suppress
+
 from mitmproxy import http
 
 from egressguard.addon import messages
@@ -84,10 +86,7 @@ def _edited_request(request):
 
 
 def _edited_response(response):
-    try:
-        head = messages.from_response(response)
-    except Refusal:
-        return
     for method in ("GET", "HEAD"):
         for size in (0, 2, UNKNOWN_SIZE):
-            http_targets.assert_one_response(head, size, method)
+            with suppress(Refusal):
+                http_targets.assert_one_response(messages.from_response(response), size, method)
