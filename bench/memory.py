@@ -70,12 +70,13 @@ def http2_bodies(stage: Stage) -> Iterator[Row]:
     url, large = f"https://{DECRYPTED_HOST}:{HTTP2}", stage.new_folder() / "large"
     with large.open("wb") as file:
         file.truncate(GIB)
-    jobs = {"download": [f"{url}/large"], "upload": ["-T", large, f"{url}/small"]}
+    jobs = {"download": [f"{url}/large"], "upload": ["-X", "POST", "-T", large, f"{url}/small"]}
 
     def transfer(job: str, guard: Guard) -> int:
-        curl = [need("curl", "curl"), "-sS", "-o", "/dev/null", "-w", f"%{{http_version}} %{{size_{job}}}"]
+        report = f"%{{http_version}} %{{http_code}} %{{size_{job}}}"
+        curl = [need("curl", "curl"), "-sS", "--max-time", "300", "-o", "/dev/null", "-w", report]
         done = subprocess.run([*curl, *jobs[job]], env=guard.client_environment(), capture_output=True)
-        return done.stdout != b"2 %d" % GIB
+        return done.stdout != b"2 200 %d" % GIB
 
     transfers = {job: partial(transfer, job) for job in jobs}
     yield _worst_peak(stage, "bodies-http2", "The same over HTTP/2", transfers)

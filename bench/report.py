@@ -21,8 +21,8 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}" if abs(value) >= 1 else f"{value:.2f}"
 
 
-def _cell(series: Series, figure: float | None = None) -> str:
-    text = number(series.median if figure is None else figure)
+def _cell(series: Series, unit: str = "") -> str:
+    text = f"{number(series.median)} {unit}".strip()
     if len(series.samples) > 1:
         text += f" ±{series.spread:.0%}"
     return text + (f", **{series.failed:,} failed**" if series.failed else "")
@@ -84,13 +84,13 @@ def _measured(row: Row, target: Target) -> str:
     if target.every_round:
         return f"{number(row.figure(target))} {row.unit} in the worst round"
     if target.column == WORST:
-        return f"{_cell(series)} {row.unit}, the worst of {len(row.columns)} ({own})"
+        return f"{_cell(series, row.unit)}, the worst of {len(row.columns)} ({own})"
     if not other:
-        return f"{_cell(series)} {row.unit}".strip()
+        return _cell(series, row.unit)
     if row.compares:
-        return f"{_cell(series)} times {other}"
+        return _cell(series, f"times {other}")
     ours, theirs = (number(row.columns[name].median) for name in (own, other))
-    return f"{_cell(series)} times: {ours} against {theirs} {row.unit}"
+    return f"{_cell(series, 'times')}: {ours} against {theirs} {row.unit}"
 
 
 def headline(rows: Sequence[Row]) -> str:
