@@ -1,16 +1,26 @@
 BIN := .venv/bin
 READY := .venv/.installed
+# A second environment, with the compiled wheel in place of the checkout.
+COMPILED := .cache/compiled
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
 # Folders of tests with targets of their own, so that `make test` stays under five minutes.
 SLOW := conformance abuse clients sandbox agents
 
-.PHONY: install run test $(addprefix test-,$(SLOW)) test-docker test-cluster test-vm lint resolve format bench soak fuzz clean
+.PHONY: install compiled test-compiled run test $(addprefix test-,$(SLOW)) test-docker test-cluster test-vm lint resolve format bench soak fuzz clean
 
 install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || { python=$$(scripts/find-python) && "$$python" -m venv .venv; }
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+compiled: $(COMPILED)/.installed
+
+$(COMPILED)/.installed: setup.py pyproject.toml constraints.txt $(shell find egressguard -type f -not -name '*.pyc')
+	test -x $(COMPILED)/bin/python || { python=$$(scripts/find-python) && "$$python" -m venv $(COMPILED); }
+	rm -rf build
+	EGRESSGUARD_COMPILE=1 $(COMPILED)/bin/python -m pip install --quiet --constraint constraints.txt '.[dev]'
 	touch $@
 
 run: $(READY)
@@ -21,6 +31,10 @@ test: $(READY)
 
 $(addprefix test-,$(SLOW)): test-%: $(READY)
 	$(PYTEST) tests/$* $(ARGS)
+
+test-compiled: compiled
+	$(COMPILED)/bin/egressguard --version | grep -F '(compiled)'
+	$(COMPILED)/bin/pytest --numprocesses 3 --dist loadfile tests/conformance $(ARGS)
 
 test-docker: $(READY)
 	tests/docker/prepare

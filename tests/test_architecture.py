@@ -68,10 +68,11 @@ def test_only_one_method_of_the_gate_makes_a_grant():
         for function in ast.walk(tree)
         if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef)
         for call in ast.walk(function)
-        if isinstance(call, ast.Call)
-        and re.match(r"(\w+\.)?Grant\(|replace\(\S*grant[,)]", ast.unparse(call))
+        if isinstance(call, ast.Call) and re.match(r"(\w+\.)?Grant\(|\S*grant\._replace\(", ast.unparse(call))
     ]
-    assert [maker for maker in makers if imports_the_grant(maker[0])] == [("gate/gate.py", "_judge")]
+    assert [maker for maker in makers if imports_the_grant(maker[0])] == [
+        ("gate/gate.py", "_judge_addresses")
+    ]
 
 
 def test_no_check_on_the_way_out_is_an_assert():
@@ -88,3 +89,18 @@ def test_the_files_that_the_architecture_page_lists_exist():
         listed
         and [name for name in listed if not (PACKAGE / name).exists() and not (ROOT / name).exists()] == []
     )
+
+
+def test_nothing_waits_while_it_handles_an_exception():
+    """In compiled code, other tasks would see that exception as their own for as long as the wait lasts."""
+    waiting = [
+        name
+        for name, tree in modules()
+        if name.startswith(("gate/", "proxy/", "net/"))
+        and not name.startswith(("gate/store", "gate/resolver"))
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Try)
+        for part in (*node.handlers, *node.finalbody)
+        if any(isinstance(inner, ast.Await) for inner in ast.walk(part))
+    ]
+    assert waiting == []

@@ -15,15 +15,17 @@ from tests.lab.lab import HELLO
 
 
 def check(*command, home):
-    result = programs.run(*command, env=clean_environment(home), cwd=home)
+    """As on a machine with no compiler. `make test-compiled` tests the other build."""
+    result = programs.run(*command, env=clean_environment(home, CC="no-such-compiler"), cwd=home)
     assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_serves(lab, tmp_path, source):
     copy, venv = tmp_path / "copy", tmp_path / "venv"
     shutil.copytree(ROOT / "egressguard", copy / "egressguard", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
     # The lab has no package index, so dependencies are borrowed. Their .pth files, and with them the
     # checkout, are not read.
@@ -48,6 +50,8 @@ def test_an_installed_copy_serves(lab, tmp_path, source):
     check(
         pip[0], "-c", f"import egressguard; assert egressguard.__file__.startswith('{venv}')", home=tmp_path
     )
+
+    assert check(venv / "bin" / "egressguard", "--version", home=tmp_path).endswith(" (not compiled)\n")
 
     (tmp_path / "policy.yaml").write_text("{presets: [anthropic], allow: [a.test]}")
     port = network.free_port()

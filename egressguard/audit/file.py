@@ -84,7 +84,7 @@ class LogFile:
         """Another guard or logrotate may have moved the file, and records must not go into a deleted one."""
         if self._inode is None or not (at_once or self._room <= 0 or time.monotonic() >= self._look_again_at):
             return
-        self._look_again_at = self._room = 0
+        self._look_again_at, self._room = 0.0, 0
         try:
             status = os.stat(self._name)
         except FileNotFoundError:
@@ -140,7 +140,7 @@ class LogFile:
             self._fd = -1
 
 
-def _create(name: str, flags: int) -> int:
+def _create(name: str | bytes, flags: int) -> int:
     return os.open(name, flags | _NO_WAIT, 0o640)
 
 

@@ -3,16 +3,16 @@
 import time
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Final
 
 from egressguard.policy.decision import Request, Verdict
 from egressguard.policy.hosts import Address
 
 type Record = dict[str, Any]
 
-FORMAT_VERSION = 1
-_LONGEST_ASKED = 256
-_LONGEST_PATH = 512
+FORMAT_VERSION: Final = 1
+_LONGEST_ASKED: Final = 256
+_LONGEST_PATH: Final = 512
 
 
 @lru_cache(maxsize=1)

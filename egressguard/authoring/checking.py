@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
 from egressguard.audit.record import Record, decision_record
 from egressguard.policy.decision import Request, Verdict
@@ -28,7 +27,7 @@ def check_url(
     request, verdict = dry_run(policy.scope(client), question.request, now, addresses)
     if verdict.reason and (rule := grant_for(policy.clients.get(client), question.request, now, addresses)):
         lifted = f"a token that names this host is allowed, by `may_grant` at {rule.place}"
-        verdict = replace(verdict, detail="; ".join(filter(None, (verdict.detail, lifted))))
+        verdict.detail = "; ".join(filter(None, (verdict.detail, lifted)))
     record = decision_record(
         verdict,
         request,

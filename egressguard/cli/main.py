@@ -1,6 +1,7 @@
 """The `egressguard` command."""
 
 from importlib import import_module
+from importlib.util import find_spec
 
 import click
 
@@ -27,6 +28,8 @@ COMMANDS = {
     "verify": "From inside a sandbox: check the ways out.",
     "why": "From inside a sandbox: list recent refusals.",
 }
+# setup.py makes this library.
+_COMPILED = find_spec("egressguard.hot_path__mypyc") is not None
 
 
 class LazyGroup(click.Group):
@@ -46,7 +49,7 @@ class LazyGroup(click.Group):
 
 
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__, prog_name="egressguard")
+@click.version_option(f"{__version__} ({'' if _COMPILED else 'not '}compiled)", prog_name="egressguard")
 def egressguard() -> None:
     """An egress allowlist proxy for AI agents' sandboxes."""
 

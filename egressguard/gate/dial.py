@@ -8,13 +8,16 @@
 
 import asyncio
 import errno
+import math
 import os
 import re
 import socket
 import time
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from ipaddress import IPv4Address
+from typing import Any, Final
 
 from egressguard.audit.metrics import Histogram
 from egressguard.audit.record import address_text
@@ -31,13 +34,14 @@ from egressguard.protocols.attempt import Refusal
 from egressguard.protocols.http1 import assemble
 from egressguard.protocols.refusals import parent_refusal
 
-_STAGGER_SECONDS = 0.25
+_STAGGER_SECONDS: Final = 0.25
 # How long an address is tried when there is no spare descriptor for trying the next one beside it.
-_ALONE_SECONDS = 1.5
-_MOST_AT_ONCE = 4
-_UNDER_WAY = (errno.EINPROGRESS, errno.EALREADY, errno.EINTR)
-_LONGEST_REPLY = 16 * 1024
-_STATUS = re.compile(rb"HTTP/1\.[01] ([0-9]{3})[ \r\n]")
+_ALONE_SECONDS: Final = 1.5
+_MOST_AT_ONCE: Final = 4
+_UNDER_WAY: Final = (errno.EINPROGRESS, errno.EALREADY, errno.EINTR)
+_LONGEST_REPLY: Final = 16 * 1024
+_HEAD_ENDS: Final = (b"\r\n\r\n", b"\n\n")
+_STATUS: Final = re.compile(rb"HTTP/1\.[01] ([0-9]{3})[ \r\n]")
 
 
 class Dialer:
@@ -57,6 +61,9 @@ class Dialer:
                 targets: Sequence[Host] = grant.addresses or (grant.request.host,)
                 connect = partial(self._connect_through, grant.parent, grant)
                 sock, target = await self._race(grant.account, connect, targets)
+            elif len(grant.addresses) == 1:
+                target = grant.addresses[0]
+                sock = await self._connect(port, target, began + self._timeout)
             else:
                 sock, target = await self._race(grant.account, partial(self._connect, port), grant.addresses)
         except TimeoutError:
@@ -110,9 +117,11 @@ class Dialer:
             if share:
                 share.add(-spares)
 
-    async def _connect(self, port: int, address: Address) -> Socket:
+    async def _connect(self, port: int, address: Address, deadline: float = math.inf) -> Socket:
         target = (address_text(address), port)
-        sock = Socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_STREAM)
+        sock = Socket(
+            socket.AF_INET if isinstance(address, IPv4Address) else socket.AF_INET6, socket.SOCK_STREAM
+        )
         try:
             sock.setblocking(False)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -120,7 +129,7 @@ class Dialer:
                 # To a near origin the handshake is often over already, which saves a turn of the loop.
                 code = sock.connect_ex(target)
             while code in _UNDER_WAY:
-                await self._poller.ready(sock.fileno(), WRITE)
+                await self._poller.ready(sock.fileno(), WRITE, deadline)
                 code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) or sock.connect_ex(target)
             if code not in (0, errno.EISCONN):
                 raise OSError(code, os.strerror(code))
@@ -156,16 +165,15 @@ class Dialer:
         # A head this short always fits in a new socket's buffer.
         sock.sendall(assemble(b"CONNECT %b HTTP/1.1" % target, [(b"Host", target), *parent.headers]))
         reply = bytearray()
-        while not reply.endswith((b"\r\n\r\n", b"\n\n")):
-            try:
+        while not reply.endswith(_HEAD_ENDS):
+            await self._poller.ready(sock.fileno(), READ)
+            with suppress(BlockingIOError):
                 # A byte at a time: what follows the head is the origin's, and must stay in the socket.
-                byte = sock.recv(1)
-            except BlockingIOError:
-                await self._poller.ready(sock.fileno(), READ)
-                continue
-            if not byte or len(reply) > _LONGEST_REPLY:
-                raise OSError(0, "the upstream proxy gave no valid answer")
-            reply += byte
+                while not reply.endswith(_HEAD_ENDS):
+                    byte = sock.recv(1)
+                    if not byte or len(reply) > _LONGEST_REPLY:
+                        raise OSError(0, "the upstream proxy gave no valid answer")
+                    reply += byte
         status = int(match[1]) if (match := _STATUS.match(reply)) else None
         if status is None or not 200 <= status < 300:
             raise parent_refusal(status)

@@ -17,7 +17,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from typing import cast
 
 from egressguard.config.secret_store import SecretStore
 from egressguard.config.settings import Settings
@@ -40,7 +40,7 @@ from egressguard.policy.decision import (
     judge_name,
     judge_unresolved,
 )
-from egressguard.policy.hosts import Address
+from egressguard.policy.hosts import Address, Hostname
 from egressguard.policy.identity import Identity
 from egressguard.policy.model import Policy
 from egressguard.policy.reasons import Decision, Reason
@@ -108,9 +108,12 @@ class Gate:
             if attempt.flaw:
                 raise attempt.flaw
             self.connections.assign(attempt.caller, who)
-            addresses = tunnel.addresses if tunnel else await self._resolve(attempt, who, request, verdict)
-            # The policy may have changed during the look-up, so this judges the name again as well.
-            grant = self._judge(attempt, addresses)
+            addresses = tunnel.addresses if tunnel else self._known_addresses(request)
+            if addresses is None:
+                addresses = await self._look_up(attempt, who, request, verdict)
+                # The policy may have changed meanwhile.
+                who, request, verdict = self._judge_name(attempt)
+            grant = self._judge_addresses(attempt, who, request, verdict, addresses)
             verdict = grant.verdict
             if tunnel and grant.budget:
                 tunnel.pay_for_first(attempt)
@@ -162,15 +165,17 @@ class Gate:
             raise _Denied(verdict, subject)
         return who, request, verdict
 
-    async def _resolve(
+    def _known_addresses(self, request: Request) -> Sequence[Address] | None:
+        """None if the name must leave this machine to be resolved."""
+        host = request.host
+        if not isinstance(host, str):
+            return (host,)
+        return None if self.settings.parent_resolves(host) else self.resolver.known(host)
+
+    async def _look_up(
         self, attempt: Attempt, who: Identity, request: Request, verdict: Verdict
     ) -> Sequence[Address]:
-        name = request.host
-        if not isinstance(name, str):
-            return (name,)
-        left_to_parent = self.settings.parent_resolves(name)
-        if not left_to_parent and (known := self.resolver.known(name)):
-            return known
+        name = cast(Hostname, request.host)
         # The name is about to leave, in a query or to the parent, and it can carry data. So the log must
         # be working, and the name is charged like an upload.
         if not self.recorder.log.writable:
@@ -179,7 +184,7 @@ class Gate:
             await budget.admit_lookup(attempt, name)
             # The policy may have changed, or the token expired, while we waited for the store.
             self._judge_name(attempt)
-        if left_to_parent:
+        if self.settings.parent_resolves(name):
             return ()
         entry = verdict.rule.label if verdict.rule else ""
         try:
@@ -192,6 +197,17 @@ class Gate:
     def _judge(self, attempt: Attempt, addresses: Sequence[Address]) -> Grant:
         """The whole decision, by the policy in force now. Raises Refusal."""
         who, request, verdict = self._judge_name(attempt)
+        return self._judge_addresses(attempt, who, request, verdict, addresses)
+
+    def _judge_addresses(
+        self,
+        attempt: Attempt,
+        who: Identity,
+        request: Request,
+        verdict: Verdict,
+        addresses: Sequence[Address],
+    ) -> Grant:
+        """Call it straight after `_judge_name`, with no wait between. Raises Refusal."""
         if isinstance(request.host, str):
             if self.settings.parent_resolves(request.host):
                 verdict = judge_unresolved(verdict)
@@ -219,7 +235,7 @@ class Gate:
         refusal = _as_refusal(error)
         try:
             verdict = error.verdict if isinstance(error, _Denied) else verdict or Verdict()
-            verdict = replace(verdict, decision=refusal.reason.decision, reason=refusal.reason)
+            verdict = verdict.overruled(refusal.reason.decision, refusal.reason)
             who = self._whose(attempt)
             client, attempt.sandbox = (who.client, who.sandbox) if who else (None, None)
             if not self.recorder.decision(attempt, client, verdict, self.policy.sha256, refusal):
@@ -274,10 +290,14 @@ class Gate:
         if transfer in self.transfers:
             del self.transfers[transfer]
             # The callback's owner holds the transfer, and a cycle would wait for the garbage collector.
-            del transfer.on_revoke
+            transfer.on_revoke = _ignore
             # A request in a tunnel has its bytes counted with the tunnel's.
             if transfer.connected and not transfer.grant.attempt.in_tunnel:
                 self.recorder.close(transfer)
+
+
+def _ignore(_refusal: RecordedRefusal) -> None:
+    """A transfer that is closed has nothing left to revoke."""
 
 
 def _as_refusal(error: Exception) -> Refusal:

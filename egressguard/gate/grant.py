@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from egressguard.config.settings import Parent
 from egressguard.gate.budgets import Budget, Renewal
@@ -15,9 +15,8 @@ from egressguard.protocols.attempt import Attempt, RecordedRefusal
 from egressguard.protocols.opening import Content
 
 
-@dataclass(frozen=True, slots=True)
-class Grant:
-    """The only thing that can be dialled. Only `Gate._judge` makes one, and a test holds that."""
+class Grant(NamedTuple):
+    """The only thing that can be dialled. Only the gate makes one, and a test holds that."""
 
     attempt: Attempt
     who: Identity

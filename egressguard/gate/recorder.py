@@ -112,8 +112,9 @@ class Recorder:
 
     def remember(self, caller: Refused, record: Record) -> None:
         """Sandboxes come and go, so the caller that was refused longest ago makes room."""
-        recent = self._recent[caller] = self._recent.pop(caller, deque(maxlen=_MOST_RECENT))
+        recent = self._recent.pop(caller) if caller in self._recent else deque(maxlen=_MOST_RECENT)
         recent.append(record)
+        self._recent[caller] = recent
         if len(self._recent) > _MOST_CALLERS:
             del self._recent[next(iter(self._recent))]
 

@@ -7,12 +7,13 @@ import termios
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Final
 
 from egressguard.net.poller import READ, WRITE, Poller, Socket
 
-_LINGER_SECONDS = 2.0
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
-_DISCARDED = bytearray(256 * 1024)
+_LINGER_SECONDS: Final = 2.0
+_RESET_ON_CLOSE: Final = struct.pack("ii", 1, 0)
+_DISCARDED: Final = bytearray(256 * 1024)
 
 
 def reset(poller: Poller, sock: Socket) -> None:
@@ -20,6 +21,13 @@ def reset(poller: Poller, sock: Socket) -> None:
     with suppress(OSError):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
     poller.close_socket(sock)
+
+
+def stop_sending(sock: Socket) -> None:
+    try:  # noqa: SIM105 (`suppress` is not compiled)
+        sock.shutdown(socket.SHUT_WR)
+    except OSError:
+        pass
 
 
 def _undelivered(sock: Socket) -> bool:

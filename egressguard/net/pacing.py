@@ -1,6 +1,7 @@
 """Sharing the processor, for input that is slow to parse, such as tiny frames or chunks."""
 
 import asyncio
+from weakref import WeakValueDictionary
 
 _TURN_SECONDS = 0.001
 
@@ -18,3 +19,11 @@ class Pacer:
             async with self._queue:
                 await asyncio.sleep(0)
                 self.spent = 0.0
+
+
+_in_use: WeakValueDictionary[str, Pacer] = WeakValueDictionary()
+
+
+def pacer_of(client: str | None) -> Pacer:
+    """Keep it for as long as the parsing goes on. None stands for a client that is not known yet."""
+    return Pacer() if client is None else _in_use.setdefault(client, Pacer())

@@ -5,21 +5,22 @@ One epoll of our own costs a fraction of asyncio's transports for each connectio
 
 import asyncio
 import logging
+import math
 import select
 import selectors
 import socket
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Final, Protocol
 
 logger = logging.getLogger(__name__)
 
 # The values of epoll. Any other bit means an error or a hang-up, which a read or write will then report.
-READ = 0x1
-WRITE = 0x4
-_SWEEP_SECONDS = 0.25
+READ: Final = 0x1
+WRITE: Final = 0x4
+_SWEEP_SECONDS: Final = 0.25
 # Sockets handled in one turn of the loop. A short turn keeps timers and reloads on time under load.
-_BATCH = 64
+_BATCH: Final = 64
 
 # The type beneath `socket.socket`, which is several times cheaper to make and close.
 Socket = socket.SocketType
@@ -34,6 +35,23 @@ class Timed(Protocol):
     def expire(self) -> None: ...
 
     def abort(self) -> None: ...
+
+
+class _Wait:
+    def __init__(self, over: asyncio.Future[None], deadline: float) -> None:
+        self.over = over
+        self.deadline = deadline
+
+    def end(self, _events: int) -> None:
+        if not self.over.done():
+            self.over.set_result(None)
+
+    def expire(self) -> None:
+        if not self.over.done():
+            self.over.set_exception(TimeoutError)
+
+    def abort(self) -> None:
+        self.over.cancel()
 
 
 class _Portable:
@@ -112,13 +130,15 @@ class Poller:
         except OSError:
             pass
 
-    async def ready(self, fd: int, events: int) -> None:
-        """Wait for one event on a socket that nothing else watches."""
-        event = asyncio.Event()
-        self.watch(fd, events, lambda _: event.set())
+    async def ready(self, fd: int, events: int, deadline: float = math.inf) -> None:
+        """Wait for one event on a socket that nothing else watches. Raises TimeoutError."""
+        wait = _Wait(self.loop.create_future(), deadline)
+        self.watch(fd, events, wait.end)
+        self.timed.add(wait)
         try:
-            await event.wait()
+            await wait.over
         finally:
+            self.timed.discard(wait)
             self.unwatch(fd)
 
     def _dispatch(self) -> None:

@@ -4,10 +4,11 @@ import errno
 import fcntl
 import os
 from contextlib import suppress
+from typing import Final
 
 from egressguard.net.poller import Socket
 
-LARGE_STEP = 512 * 1024
+LARGE_STEP: Final = 512 * 1024
 
 
 class Splicer:

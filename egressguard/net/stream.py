@@ -6,19 +6,16 @@ slows the sender at the other, and the guard holds one read's worth in between.
 
 import asyncio
 import math
-import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Protocol
+from typing import Final, Protocol
 
-from egressguard.net.closing import reset
-from egressguard.net.pacing import Pacer
+from egressguard.net.closing import reset, stop_sending
 from egressguard.net.poller import READ, WRITE, Poller, Socket
 from egressguard.net.quota import Share
 
-SMALL_READ = 16 * 1024
-LARGE_READ = 128 * 1024
+SMALL_READ: Final = 16 * 1024
+LARGE_READ: Final = 128 * 1024
 
 
 class Disconnected(Exception):
@@ -43,7 +40,7 @@ class Stream:
         # Where unsent bytes are counted. Once that share is used up, reads are small.
         self.buffers: Share | None = None
         # The client's, once it is known.
-        self.pacer: Pacer | None = None
+        self.account: str | None = None
         # Set on an origin's stream.
         self.counts: ByteCounts | None = None
         # Called when something arrives while nobody is reading.
@@ -134,14 +131,12 @@ class Stream:
         except OSError:
             self.unsent, self.write_failed = b"", True
         if self._shut_when_sent and not self.unsent:
-            with suppress(OSError):
-                self.sock.shutdown(socket.SHUT_WR)
+            stop_sending(self.sock)
         if before or self.unsent:
             if self.buffers:
                 self.buffers.add(len(self.unsent) - before)
             if not self.unsent:
-                self._wake(*self._writers)
-                self._writers.clear()
+                self._wake_writers(None)
             self._update_watch()
 
     def watch(self) -> None:
@@ -169,10 +164,9 @@ class Stream:
             self._watching = False
             self._update_watch()
 
-    def _wake(self, *waiters: asyncio.Future[None] | None, error: type[Exception] | None = None) -> None:
-        for waiter in waiters:
-            if waiter and not waiter.done():
-                waiter.set_exception(error) if error else waiter.set_result(None)
+    def _wake_writers(self, error: type[Exception] | None) -> None:
+        while self._writers:
+            _wake(self._writers.pop(0), error)
 
     def expire(self) -> None:
         """`deadline` is only the earliest time at which a wait can be over. This checks, and resets it."""
@@ -181,9 +175,10 @@ class Stream:
         if reading and self._read_deadline < math.inf:
             self.deadline = min(self.deadline, self._read_deadline)
             if now >= self._read_deadline:
-                self._wake(self._reader, error=TimeoutError)
+                _wake(self._reader, TimeoutError)
         elif now >= self.deadline:
-            self._wake(self._reader, *self._writers, error=Idle)
+            _wake(self._reader, Idle)
+            self._wake_writers(Idle)
 
     def detach(self) -> tuple[Socket, bytes]:
         """Give up the socket, with the bytes that are still to be sent. The new owner must watch it."""
@@ -191,7 +186,8 @@ class Stream:
         if self.buffers:
             self.buffers.add(-len(unsent))
         self._poller.timed.discard(self)
-        self._wake(self._reader, *self._writers, error=Disconnected)
+        _wake(self._reader, Disconnected)
+        self._wake_writers(Disconnected)
         # Without these references, the stream is freed at once and not by the garbage collector.
         self.partner = self.on_input = None
         return self.sock, unsent
@@ -203,3 +199,12 @@ class Stream:
     def abort(self) -> None:
         if not self._closed:
             reset(self._poller, self.detach()[0])
+
+
+def _wake(waiter: asyncio.Future[None] | None, error: type[Exception] | None) -> None:
+    if waiter is None or waiter.done():
+        return
+    if error:
+        waiter.set_exception(error)
+    else:
+        waiter.set_result(None)

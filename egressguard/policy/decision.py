@@ -69,22 +69,39 @@ def opens_git_push(method: str, target: str) -> bool:
     return method == "GET" and target.endswith("/info/refs?service=git-receive-pack")
 
 
-@dataclass(slots=True)
 class Verdict:
-    decision: Decision = Decision.DENY
-    reason: Reason | None = Reason.INTERNAL_ERROR
-    # The entry that decided, for the log.
-    rule: Rule | DenyRule | None = None
-    # The rules that could carry the request; after `judge_addresses`, the one that does. Empty for a
-    # destination that only report mode lets through.
-    carriers: Sequence[Rule] = ()
-    # The addresses that passed or, in a refusal, those that did not.
-    addresses: Sequence[Address] = ()
-    address_class: AddressClass | None = None
-    # The rule whose reader must say what the request does.
-    read_for: OperationRule | None = None
-    # Which operation was refused.
-    detail: str | None = None
+    def __init__(
+        self,
+        decision: Decision = Decision.DENY,
+        reason: Reason | None = Reason.INTERNAL_ERROR,
+        rule: Rule | DenyRule | None = None,
+        carriers: Sequence[Rule] = (),
+        addresses: Sequence[Address] = (),
+        address_class: AddressClass | None = None,
+        read_for: OperationRule | None = None,
+        detail: str | None = None,
+    ) -> None:
+        self.decision = decision
+        self.reason = reason
+        # The entry that decided, for the log.
+        self.rule = rule
+        # The rules that could carry the request; after `judge_addresses`, the one that does. Empty for a
+        # destination that only report mode lets through.
+        self.carriers = carriers
+        # The addresses that passed or, in a refusal, those that did not.
+        self.addresses = addresses
+        self.address_class = address_class
+        # The rule whose reader must say what the request does.
+        self.read_for = read_for
+        # Which operation was refused.
+        self.detail = detail
+
+    def overruled(self, decision: Decision, reason: Reason) -> "Verdict":
+        """The same findings, with another outcome."""
+        kind = self.address_class
+        return Verdict(
+            decision, reason, self.rule, self.carriers, self.addresses, kind, self.read_for, self.detail
+        )
 
     @property
     def passes(self) -> bool:
@@ -310,5 +327,6 @@ def judge_unresolved(verdict: Verdict) -> Verdict:
         return verdict
     for rule in verdict.carriers:
         if rule.addresses is None:
-            return replace(verdict, rule=rule, carriers=(rule,))
+            verdict.rule, verdict.carriers = rule, (rule,)
+            return verdict
     return Verdict(Decision.DENY, Reason.ADDRESS_NOT_ALLOWED, verdict.rule)

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from typing import Final
 
 from egressguard.policy.decision import Request
 from egressguard.policy.hosts import Address
@@ -13,24 +13,43 @@ from egressguard.policy.reasons import Reason
 from egressguard.policy.signers import TokenHosts
 
 
-@dataclass(frozen=True, slots=True)
 class Source:
     """Where a connection came from. A Unix socket's callers have no address."""
 
-    listener: str
-    address: Address | None
+    __slots__ = ("_hash", "address", "listener")
+
+    def __init__(self, listener: str, address: Address | None) -> None:
+        self.listener: Final = listener
+        self.address: Final = address
+        # An address is slow to hash, and each connection looks its source up several times.
+        self._hash: Final = hash((listener, address))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Source) and (self.listener, self.address) == (other.listener, other.address)
 
 
-@dataclass(slots=True)
 class Identity:
     """A caller that is known: a client or, with a signed token, one of a client's sandboxes."""
 
-    client: str
-    # Whom limits and shares count for: the client's name, or CLIENT/SANDBOX.
-    account: str
-    sandbox: str | None = None
-    expires: float = math.inf
-    hosts: TokenHosts | None = None
+    __slots__ = ("account", "client", "expires", "hosts", "sandbox")
+
+    def __init__(
+        self,
+        client: str,
+        account: str,
+        sandbox: str | None = None,
+        expires: float = math.inf,
+        hosts: TokenHosts | None = None,
+    ) -> None:
+        self.client = client
+        # Whom limits and shares count for: the client's name, or CLIENT/SANDBOX.
+        self.account = account
+        self.sandbox = sandbox
+        self.expires = expires
+        self.hosts = hosts
 
     def scope(self, policy: Policy, request: Request) -> Scope:
         """The entries that decide this request."""

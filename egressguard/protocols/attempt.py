@@ -1,9 +1,8 @@
 """What a client asked for, and the exception that says no to it."""
 
-import random
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from random import getrandbits
+from typing import Any, Final, NamedTuple
 
 from egressguard.policy.decision import Request
 from egressguard.policy.identity import Source
@@ -13,9 +12,6 @@ from egressguard.policy.reasons import Reason
 class Refusal(Exception):
     """Any no. `detail` is shown to the client and logged; `advice` replaces the reason's usual advice."""
 
-    # In seconds, where that is known.
-    retry_after: int | None = None
-
     def __init__(
         self, reason: Reason, detail: str | None = None, status: int | None = None, advice: str | None = None
     ) -> None:
@@ -23,6 +19,8 @@ class Refusal(Exception):
         self.detail = detail
         self.status = status or reason.status
         self.advice = advice
+        # In seconds, where that is known.
+        self.retry_after: int | None = None
 
 
 class RawBytes(Refusal):
@@ -58,14 +56,16 @@ class Reply(NamedTuple):
     body: bytes
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Caller:
     """One connection from a sandbox."""
 
-    source: Source
-    peer: str
-    # Its socket, under --ask, where a request that is held must notice that the client has left.
-    fd: int | None = None
+    __slots__ = ("fd", "peer", "source")
+
+    def __init__(self, source: Source, peer: str) -> None:
+        self.source: Final = source
+        self.peer: Final = peer
+        # Its socket. Under --ask, a request that is held must notice that the client has left.
+        self.fd: int | None = None
 
 
 class Sandbox(NamedTuple):
@@ -77,11 +77,6 @@ class Sandbox(NamedTuple):
     name: str | None = None
 
 
-def _new_id() -> str:
-    return random.randbytes(8).hex()
-
-
-@dataclass(slots=True, eq=False)
 class Attempt:
     """One tunnel or HTTP request that a client asks for. None of it is trusted.
 
@@ -89,47 +84,43 @@ class Attempt:
     whatever could be read.
     """
 
-    caller: Caller
-    id: str = field(default_factory=_new_id)
-    token: bytes | None = field(default=None, repr=False)
-    method: str | None = None
-    # The host as the client spelled it.
-    asked: str | None = None
-    request: Request | None = None
-    http_version: str | None = None
-    # The number of its HTTP/2 stream.
-    stream: int | None = None
-    in_tunnel: bool = False
-    # It came inside TLS that the guard ended.
-    decrypted: bool = False
-    wants_json: bool = False
-    # A size, or UNKNOWN_SIZE.
-    body_size: int = 0
-    # Raised only once the host is known to be allowed, so that a forged Host header cannot keep the real
-    # destination out of the log.
-    flaw: Refusal | None = None
-    # Words a refusal for the client of git, GraphQL, MCP or a model API, given its message and JSON fields.
-    word_refusal: Callable[[str, dict[str, object]], Reply | None] | None = None
-    # Set by the gate: the sandbox that a verified token names, and the rate limits that have counted this.
-    sandbox: str | None = None
-    counted: tuple[str, ...] = ()
-    # Set by the recorder: the latest decision record.
-    record: dict[str, Any] | None = None
+    def __init__(self, caller: Caller, record_id: str | None = None) -> None:
+        self.caller = caller
+        self.id: str = record_id or getrandbits(64).to_bytes(8).hex()
+        self.token: bytes | None = None
+        self.method: str | None = None
+        # The host as the client spelled it.
+        self.asked: str | None = None
+        self.request: Request | None = None
+        self.http_version: str | None = None
+        # The number of its HTTP/2 stream.
+        self.stream: int | None = None
+        self.in_tunnel = False
+        # It came inside TLS that the guard ended.
+        self.decrypted = False
+        self.wants_json = False
+        # A size, or UNKNOWN_SIZE.
+        self.body_size = 0
+        # Raised only once the host is known to be allowed, so that a forged Host header cannot keep the real
+        # destination out of the log.
+        self.flaw: Refusal | None = None
+        # Words a refusal for the client of git, GraphQL, MCP or a model API, given its message and fields.
+        self.word_refusal: Callable[[str, dict[str, object]], Reply | None] | None = None
+        # Set by the gate: the sandbox that a verified token names, and the rate limits that counted this.
+        self.sandbox: str | None = None
+        self.counted: tuple[str, ...] = ()
+        # Set by the recorder: the latest decision record.
+        self.record: dict[str, Any] | None = None
 
     def sandbox_as(self, client: str) -> Sandbox:
         return Sandbox(client, self.caller.source, self.sandbox)
 
     def nested(self, *, decrypted: bool) -> "Attempt":
         """A request inside this tunnel. It has the tunnel's id, token and destination."""
-        return Attempt(
-            self.caller,
-            self.id,
-            self.token,
-            asked=self.asked,
-            request=self.request,
-            in_tunnel=True,
-            decrypted=decrypted,
-        )
+        inner = Attempt(self.caller, self.id)
+        inner.token, inner.asked, inner.request = self.token, self.asked, self.request
+        inner.in_tunnel, inner.decrypted = True, decrypted
+        return inner
 
 
 class RecordedRefusal(Refusal):

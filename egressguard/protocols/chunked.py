@@ -1,16 +1,17 @@
 """HTTP/1's chunked coding. Chunks are decoded and encoded again, so that only one reading of them exists."""
 
 import re
+from typing import Final
 
 from egressguard.protocols.attempt import invalid, too_large
 from egressguard.protocols.http1 import assemble, read_fields, read_origin_fields
 from egressguard.protocols.messages import VALUE, Headers
 
-_SIZE = rb"([0-9A-Fa-f]{1,16})[ \t]*+(?:;%b)?" % VALUE
+_SIZE: Final = rb"([0-9A-Fa-f]{1,16})[ \t]*+(?:;%b)?" % VALUE
 # A chunk's first line, and the line end after its data. An origin may end its lines with a bare LF.
-_STRICT = re.compile(_SIZE + rb"\r\n"), re.compile(rb"\r\n")
-_LENIENT = re.compile(_SIZE + rb"\r?\n"), re.compile(rb"\r?\n")
-_TRAILERS_END = re.compile(rb"^\r?\n|\n\r?\n")
+_STRICT: Final = re.compile(_SIZE + rb"\r\n"), re.compile(rb"\r\n")
+_LENIENT: Final = re.compile(_SIZE + rb"\r?\n"), re.compile(rb"\r?\n")
+_TRAILERS_END: Final = re.compile(rb"^\r?\n|\n\r?\n")
 
 
 def chunk(data: bytes) -> bytes:

@@ -1,18 +1,20 @@
 """Reading the server name from a TLS ClientHello, with one verdict however the bytes are cut."""
 
 import struct
+from typing import Final
 
 from egressguard.policy.reasons import Reason
 from egressguard.protocols.attempt import Refusal
 
-HANDSHAKE = 0x16
-_CLIENT_HELLO = 1
-_LONGEST_RECORD = 16 * 1024
-_SERVER_NAME = _HOST_NAME = 0
-_ALPN = 16
-_RECORD_HEAD = struct.Struct("!BBxH").unpack_from
-_EXTENSION_HEAD = struct.Struct("!HH").unpack_from
-_NAME_HEAD = struct.Struct("!BH").unpack_from
+HANDSHAKE: Final = 0x16
+_CLIENT_HELLO: Final = 1
+_LONGEST_RECORD: Final = 16 * 1024
+_SERVER_NAME: Final = 0
+_HOST_NAME: Final = 0
+_ALPN: Final = 16
+_RECORD_HEAD: Final = struct.Struct("!BBxH").unpack_from
+_EXTENSION_HEAD: Final = struct.Struct("!HH").unpack_from
+_NAME_HEAD: Final = struct.Struct("!BH").unpack_from
 
 
 def _malformed() -> Refusal:

@@ -1,35 +1,40 @@
 """Which headers are passed on. Those meant for one hop are dropped, and the framing is written afresh."""
 
+from typing import Final
+
 from egressguard.policy.decision import METHOD_OVERRIDES, PATH_OVERRIDES
 from egressguard.policy.rules import Rule
-from egressguard.protocols.messages import Headers, RequestHead, ResponseHead, folded
+from egressguard.protocols.messages import LOWER_CASE, Headers, RequestHead, ResponseHead, folded
 
-_ONE_HOP = frozenset(
+_ONE_HOP: Final = frozenset(
     b"""connection keep-alive te upgrade http2-settings
     proxy-connection proxy-authorization proxy-authenticate""".split()
 )
-_FRAMING = frozenset({b"content-length", b"transfer-encoding"})
-_REWRITTEN = _ONE_HOP | _FRAMING | {b"host"}
+_FRAMING: Final = frozenset({b"content-length", b"transfer-encoding"})
+_REWRITTEN: Final = _ONE_HOP | _FRAMING | {b"host"}
 # A front end that trusts these could route a judged request, and its credential, to another site.
-_HOST_OVERRIDES = frozenset(
+_HOST_OVERRIDES: Final = frozenset(
     b"forwarded x-forwarded-host x-forwarded-server x-host x-http-host-override".split()
 )
-_OTHER_OVERRIDES = frozenset(name.encode() for name in METHOD_OVERRIDES | PATH_OVERRIDES)
-_WEBSOCKET = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
+_WITHHELD_IF_DECRYPTED: Final = _REWRITTEN | _HOST_OVERRIDES
+_OTHER_OVERRIDES: Final = frozenset(name.encode() for name in METHOD_OVERRIDES | PATH_OVERRIDES)
+_WEBSOCKET: Final = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 
 
 def _withheld(rule: Rule | None) -> frozenset[bytes]:
-    names = _REWRITTEN
-    if rule and rule.decrypts:
-        names |= _HOST_OVERRIDES
+    names = _WITHHELD_IF_DECRYPTED if rule and rule.decrypts else _REWRITTEN
     if rule and rule.credential:
         names |= {folded(name.encode()) for name in (rule.credential.header, *rule.credential.strip)}
     return names
 
 
+def _plus(names: frozenset[bytes], more: list[bytes]) -> frozenset[bytes]:
+    return names if all(name in names for name in more) else names.union(more)
+
+
 def request_head(head: RequestHead, size: int, rule: Rule | None) -> RequestHead:
     """The head for the origin, without its credential. `size` is that of the body that will follow."""
-    withheld = _withheld(rule).union(map(folded, head.tokens(b"connection")))
+    withheld = _plus(_withheld(rule), [folded(name) for name in head.tokens(b"connection")])
     headers = [(b"Host", head.fields[b"host"][0])]
     headers += [header for header in head.headers if folded(header[0]) not in withheld]
     if size > 0 or (size == 0 and b"content-length" in head.fields):
@@ -55,8 +60,8 @@ def request_trailers(trailers: Headers, rule: Rule | None) -> Headers:
 
 def response_head(head: ResponseHead, size: int, method: str) -> ResponseHead:
     """The head for the client. `size` is that of the body that will follow. Raises Refusal."""
-    withheld = _REWRITTEN.union(head.tokens(b"connection"))
-    headers = [header for header in head.headers if header[0].lower() not in withheld]
+    withheld = _plus(_REWRITTEN, head.tokens(b"connection"))
+    headers = [header for header in head.headers if header[0].translate(LOWER_CASE) not in withheld]
     # The answer to a HEAD has the length of the body that a GET would get.
     length = head.declared_size() if head.has_no_body(method) else size
     if head.status == 101:

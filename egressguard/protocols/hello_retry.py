@@ -2,16 +2,17 @@
 
 import hashlib
 from collections.abc import Callable
+from typing import Final
 
 from egressguard.policy.reasons import Reason
 from egressguard.protocols.attempt import Refusal
 from egressguard.protocols.client_hello import HANDSHAKE, HelloReader
 
 # In place of a ServerHello's random bytes (RFC 8446, 4.1.3).
-RETRY_RANDOM = hashlib.sha256(b"HelloRetryRequest").digest()
+RETRY_RANDOM: Final = hashlib.sha256(b"HelloRetryRequest").digest()
 _RANDOM_START, _RANDOM_END = 11, 43
 # Records that a server may pass over between the hellos: change_cipher_spec, alert, early data, heartbeat.
-_SKIPPED = (20, 21, 23, 24)
+_SKIPPED: Final = (20, 21, 23, 24)
 
 
 class HelloRetryCheck:

@@ -5,6 +5,7 @@ Responses are read as curl and Squid read them, and are then written afresh.
 """
 
 import re
+from typing import Final
 
 from egressguard.protocols.attempt import invalid, too_large
 from egressguard.protocols.messages import (
@@ -17,21 +18,26 @@ from egressguard.protocols.messages import (
     cleaned_headers,
 )
 
-_END = re.compile(rb"\n\r?\n")
-_METHOD_SO_FAR = re.compile(rb"%b(?: |\Z)" % METHOD)
-_REQUEST_LINE = re.compile(rb"(%b) ([^ \n]+) HTTP/(1\.[01])\r?\n" % METHOD)
-_STATUS_LINE = re.compile(rb"HTTP/(1\.[01])[ \t]+([1-9][0-9]{2})(?:[ \t](%b))?\r?\n" % VALUE)
-_FIELD = re.compile(rb"(%b):(%b)\r?\n" % (NAME, VALUE))
-_FIELDS = re.compile(rb"(?:%b)*+\r?\n" % _FIELD.pattern)
-_LOOSE_FIELD = re.compile(rb"^([^:\s]++)[ \t]*+:(.*+)$", re.MULTILINE)
-_FOLD = re.compile(rb"\r?\n[ \t]+")
-_NO_REQUEST_LINE = "it does not start with an HTTP/1 request line"
-_NO_STATUS_LINE = "it does not start with an HTTP/1 status line"
+_END: Final = re.compile(rb"\n\r?\n")
+_METHOD_SO_FAR: Final = re.compile(rb"%b(?: |\Z)" % METHOD)
+_REQUEST_LINE: Final = re.compile(rb"(%b) ([^ \n]+) HTTP/(1\.[01])\r?\n" % METHOD)
+_STATUS_LINE: Final = re.compile(rb"HTTP/(1\.[01])[ \t]+([1-9][0-9]{2})(?:[ \t](%b))?\r?\n" % VALUE)
+_FIELD: Final = re.compile(rb"(%b):(%b)\r?\n" % (NAME, VALUE))
+_FIELDS: Final = re.compile(rb"(?:%b)*+\r?\n" % _FIELD.pattern)
+_LOOSE_FIELD: Final = re.compile(rb"^([^:\s]++)[ \t]*+:(.*+)$", re.MULTILINE)
+_FOLD: Final = re.compile(rb"\r?\n[ \t]+")
+_NO_REQUEST_LINE: Final = "it does not start with an HTTP/1 request line"
+_NO_STATUS_LINE: Final = "it does not start with an HTTP/1 status line"
 
 
 def starts_like_request(data: bytes | bytearray) -> bool:
     """Whether `data` is a method and a space, or could yet become one."""
     return _METHOD_SO_FAR.match(data) is not None
+
+
+def _head_size(data: bytes | bytearray, start: int) -> int:
+    end = _END.search(data, start)
+    return end.end() if end else 0
 
 
 class HeadBuffer:
@@ -57,14 +63,18 @@ class HeadBuffer:
             trimmed = data.lstrip(b"\r\n")
             self._skipped += len(data) - len(trimmed)
             data = trimmed
+            # Most heads come whole, and then need no copy.
+            if (size := _head_size(data, 0)) and self._skipped + size <= self._limit:
+                self.rest = data[size:]
+                return data[:size]
         searched = len(self._data)
         self._data += data
-        end = _END.search(self._data, max(0, searched - 2))
-        if self._skipped + (end.end() if end else len(self._data)) > self._limit:
+        size = _head_size(self._data, max(0, searched - 2))
+        if self._skipped + (size or len(self._data)) > self._limit:
             raise too_large()
-        if end:
-            self.rest = bytes(self._data[end.end() :])
-            return bytes(self._data[: end.end()])
+        if size:
+            self.rest = bytes(self._data[size:])
+            return bytes(self._data[:size])
         if self._data and not self._line_checked:
             self._line_checked = b"\n" in data
             self._check_start()
@@ -85,11 +95,17 @@ def read_fields(lines: bytes, start: int = 0) -> Headers:
     """A client's header lines, up to and with the blank one. Raises Refusal."""
     if not _FIELDS.fullmatch(lines, start):
         raise invalid("a header line is malformed")
+    return _split_fields(lines, start)
+
+
+def _split_fields(lines: bytes, start: int) -> Headers:
     return [(name, value.strip(b" \t")) for name, value in _FIELD.findall(lines, start)]
 
 
 def read_origin_fields(lines: bytes) -> Headers:
     """An origin's header lines. Folded lines are joined, and lines that are no header are dropped."""
+    if _FIELDS.fullmatch(lines):
+        return _split_fields(lines, 0)
     return cleaned_headers(_LOOSE_FIELD.findall(_FOLD.sub(b" ", lines)))
 
 
@@ -110,7 +126,14 @@ def read_response_head(head: bytes) -> ResponseHead:
 
 
 def assemble(first_line: bytes, headers: Headers) -> bytes:
-    return b"\r\n".join([first_line, *[b"%b: %b" % header for header in headers], b"", b""])
+    parts = [first_line]
+    for name, value in headers:
+        parts.append(b"\r\n")
+        parts.append(name)
+        parts.append(b": ")
+        parts.append(value)
+    parts.append(b"\r\n\r\n")
+    return b"".join(parts)
 
 
 def write_request_head(head: RequestHead, chunked: bool) -> bytes:

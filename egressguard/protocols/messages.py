@@ -1,24 +1,28 @@
 """The heads of HTTP requests and responses, the same in every HTTP version."""
 
 import re
-from dataclasses import dataclass, field
-from functools import cached_property
+from typing import Final
 
 from egressguard.protocols.attempt import invalid
 
 type Headers = list[tuple[bytes, bytes]]
 
 # In place of a body's size: it marks its own end (chunks, or HTTP/2), or it ends with the connection.
-UNKNOWN_SIZE = -1
-UNTIL_CLOSE = -2
+UNKNOWN_SIZE: Final = -1
+UNTIL_CLOSE: Final = -2
 
-METHOD = rb"[A-Za-z_-]{1,32}"
-NAME = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]++"
-VALUE = rb"[^\x00-\x08\x0a-\x1f\x7f]*+"
+METHOD: Final = rb"[A-Za-z_-]{1,32}"
+NAME: Final = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]++"
+VALUE: Final = rb"[^\x00-\x08\x0a-\x1f\x7f]*+"
 _METHOD, _NAME, _VALUE = re.compile(METHOD), re.compile(NAME), re.compile(VALUE)
-_CONTROLS_TO_SPACES = bytes(32 if (byte < 32 and byte != 9) or byte == 127 else byte for byte in range(256))
-_FOLDING = bytes(ord(chr(byte).lower()) if bytes([byte]).isalnum() else ord("-") for byte in range(256))
-_LENGTH = re.compile(rb"[0-9]{1,18}")
+_CONTROLS_TO_SPACES: Final = bytes(
+    32 if (byte < 32 and byte != 9) or byte == 127 else byte for byte in range(256)
+)
+_FOLDING: Final = bytes(
+    ord(chr(byte).lower()) if bytes([byte]).isalnum() else ord("-") for byte in range(256)
+)
+# Compiled, `translate` is several times quicker than `lower`.
+LOWER_CASE: Final = bytes(range(256)).lower()
 
 
 def folded(name: bytes) -> bytes:
@@ -26,25 +30,30 @@ def folded(name: bytes) -> bytes:
     return name.translate(_FOLDING)
 
 
-@dataclass
 class Head:
-    # "1.0", "1.1" or "2"
-    version: str
-    headers: Headers
+    def __init__(self, version: str, headers: Headers) -> None:
+        # "1.0", "1.1" or "2"
+        self.version = version
+        self.headers = headers
+        self._fields: dict[bytes, list[bytes]] | None = None
 
-    @cached_property
+    @property
     def fields(self) -> dict[bytes, list[bytes]]:
         """Values by lower-case name."""
-        fields: dict[bytes, list[bytes]] = {}
-        for name, value in self.headers:
-            fields.setdefault(name.lower(), []).append(value)
-        return fields
+        if self._fields is None:
+            self._fields = {}
+            for name, value in self.headers:
+                self._fields.setdefault(name.translate(LOWER_CASE), []).append(value)
+        return self._fields
+
+    def set_headers(self, headers: Headers) -> None:
+        self.headers, self._fields = headers, None
 
     def tokens(self, name: bytes) -> list[bytes]:
         """The members of a comma-separated header, in lower case."""
-        if name not in self.fields:
+        if not (values := self.fields.get(name)):
             return []
-        return [token.strip(b" \t") for token in b",".join(self.fields[name]).lower().split(b",")]
+        return [token.strip(b" \t") for token in b",".join(values).translate(LOWER_CASE).split(b",")]
 
     @property
     def keeps_alive(self) -> bool:
@@ -63,14 +72,22 @@ class Head:
         return self.tokens(b"upgrade") == [b"websocket"]
 
 
-@dataclass
 class RequestHead(Head):
-    method: str
-    target: bytes
-    # A body may follow though no header announces one, as in HTTP/2.
-    open_ended: bool = False
-    # The name and value of the injected header. It is kept out of `headers`, so that nothing shows it.
-    credential: tuple[bytes, bytes] | None = field(default=None, repr=False)
+    def __init__(
+        self, version: str, headers: Headers, method: str, target: bytes, open_ended: bool = False
+    ) -> None:
+        super().__init__(version, headers)
+        self.method = method
+        self.target = target
+        # A body may follow though no header announces one, as in HTTP/2.
+        self.open_ended = open_ended
+        # The name and value of the injected header. It is kept out of `headers`, so that nothing shows it.
+        self.credential: tuple[bytes, bytes] | None = None
+
+    def with_target(self, target: bytes) -> "RequestHead":
+        head = RequestHead(self.version, self.headers, self.method, target, self.open_ended)
+        head._fields = self._fields
+        return head
 
     def body_size(self) -> int:
         """A size, or UNKNOWN_SIZE. Raises Refusal where an origin could read it another way."""
@@ -81,15 +98,14 @@ class RequestHead(Head):
             return UNKNOWN_SIZE
         if lengths is None:
             return UNKNOWN_SIZE if self.open_ended else 0
-        if len(lengths) > 1 or not _LENGTH.fullmatch(lengths[0]):
-            raise invalid("its Content-Length is ambiguous")
-        return int(lengths[0])
+        return _length(lengths[0], len(lengths))
 
 
-@dataclass
 class ResponseHead(Head):
-    status: int
-    phrase: bytes = b""
+    def __init__(self, version: str, headers: Headers, status: int, phrase: bytes = b"") -> None:
+        super().__init__(version, headers)
+        self.status = status
+        self.phrase = phrase
 
     def has_no_body(self, method: str) -> bool:
         return method == "HEAD" or self.status < 200 or self.status in (204, 304)
@@ -99,15 +115,18 @@ class ResponseHead(Head):
 
         As in curl and Squid, chunking wins over a length, and a length may be repeated.
         """
-        if codings := set(self.tokens(b"transfer-encoding")) - {b"identity", b""}:
-            if codings != {b"chunked"}:
+        if codings := [each for each in self.tokens(b"transfer-encoding") if each not in (b"identity", b"")]:
+            if set(codings) != {b"chunked"}:
                 raise invalid("its Transfer-Encoding is not chunked")
             return UNKNOWN_SIZE
-        if not (lengths := set(self.tokens(b"content-length"))):
-            return None
-        if len(lengths) > 1 or not _LENGTH.fullmatch(length := lengths.pop()):
-            raise invalid("its Content-Length is ambiguous")
-        return int(length)
+        lengths = self.tokens(b"content-length")
+        return _length(lengths[0], len(set(lengths))) if lengths else None
+
+
+def _length(value: bytes, count: int) -> int:
+    if count > 1 or len(value) > 18 or not value.isdigit():
+        raise invalid("its Content-Length is ambiguous")
+    return int(value)
 
 
 def checked_method(method: bytes) -> str:

@@ -2,7 +2,7 @@
 
 import binascii
 import re
-from base64 import b64decode
+from typing import Final
 
 from egressguard.policy.decision import Request, opens_git_push
 from egressguard.policy.hosts import Host, authority, read_authority, split_authority
@@ -12,10 +12,10 @@ from egressguard.policy.reasons import Reason
 from egressguard.protocols.attempt import Attempt, Refusal, invalid
 from egressguard.protocols.messages import RequestHead, folded
 
-_ABSOLUTE = re.compile(rb"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)(.*)", re.DOTALL)
-_NOT_IN_A_TARGET = re.compile(rb"[\x00-\x20\x7f#]")
-_AFTER_AUTHORITY = re.compile(r"[/?#].*", re.DOTALL)
-_LONGEST_AUTHORITY = 1024
+_ABSOLUTE: Final = re.compile(rb"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)(.*)", re.DOTALL)
+_NOT_IN_A_TARGET: Final = re.compile(rb"[\x00-\x20\x7f#]")
+_AFTER_AUTHORITY: Final = re.compile(r"[/?#].*", re.DOTALL)
+_LONGEST_AUTHORITY: Final = 1024
 
 
 def read_connect(attempt: Attempt, head: RequestHead) -> None:
@@ -39,7 +39,7 @@ def read_request(attempt: Attempt, head: RequestHead) -> RequestHead:
     attempt.request = request
     request.method = head.method
     # Bytes that are not UTF-8, such as overlong dots, become U+FFFD, which no path pattern lets through.
-    request.path = target.partition(b"?")[0].partition(b"#")[0].decode(errors="replace")
+    request.path = target.partition(b"?")[0].partition(b"#")[0].decode("utf-8", "replace")
     request.opens_git_push = opens_git_push(head.method, _text(target))
     if _NOT_IN_A_TARGET.search(target) or head.method.upper() == "CONNECT":
         raise invalid("its target is malformed")
@@ -50,15 +50,15 @@ def read_request(attempt: Attempt, head: RequestHead) -> RequestHead:
     request.upgrade = any(offer != b"h2c" for offer in head.tokens(b"upgrade"))
     request.header_names = frozenset([folded(name).decode() for name in head.fields])
 
-    headers, hosts = head.headers, head.fields.get(b"host", [])
+    head, hosts = head.with_target(target), head.fields.get(b"host", [])
     if len(hosts) > 1 or (head.version != "1.0" and not hosts):
         attempt.flaw = invalid("it needs exactly one Host header")
     elif not hosts:
         port = None if request.port == (443 if request.secure else 80) else request.port
-        headers = [(b"Host", authority(request.host, port).encode()), *headers]
+        head.set_headers([(b"Host", authority(request.host, port).encode()), *head.headers])
     elif not _is_destination(hosts[0], request):
         attempt.flaw = Refusal(Reason.HOST_MISMATCH)
-    return RequestHead(head.version, headers, head.method, target, head.open_ended)
+    return head
 
 
 def _read_target(attempt: Attempt, head: RequestHead) -> tuple[Request, bytes]:
@@ -112,7 +112,7 @@ def _is_destination(written: bytes, request: Request) -> bool:
 
 def _read_caller(attempt: Attempt, head: RequestHead) -> None:
     attempt.method, attempt.http_version = head.method, head.version
-    attempt.wants_json = any(b"json" in value.lower() for value in head.fields.get(b"accept", ()))
+    attempt.wants_json = any(b"json" in value.lower() for value in head.fields.get(b"accept", []))
     if not attempt.in_tunnel and (logins := head.fields.get(b"proxy-authorization")):
         attempt.token = _read_token(logins)
 
@@ -122,7 +122,7 @@ def _read_token(logins: list[bytes]) -> bytes | None:
     scheme, _, value = logins[0].partition(b" ")
     if len(logins) == 1 and scheme.lower() == b"basic":
         try:
-            return b64decode(value.strip(), validate=True).partition(b":")[2] or None
+            return binascii.a2b_base64(value.strip(), strict_mode=True).partition(b":")[2] or None
         except binascii.Error:
             pass
     elif len(logins) == 1 and scheme.lower() == b"bearer" and value.strip():
@@ -131,4 +131,4 @@ def _read_token(logins: list[bytes]) -> bytes | None:
 
 
 def _text(data: bytes) -> str:
-    return data.decode(errors="backslashreplace")
+    return data.decode("utf-8", "backslashreplace")

@@ -16,7 +16,6 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Protocol, cast
 
@@ -81,8 +80,7 @@ class Connection:
 
     def start(self, sock: Socket, early: bytes = b"", original: Endpoint | None = None) -> None:
         """`early` has been read already. `original` is where a redirected connection was going."""
-        if self._context.gate.questions:
-            self._caller = replace(self._caller, fd=sock.fileno())
+        self._caller.fd = sock.fileno()
         client = self._client = self._context.stream(sock)
         client.unread(early)
         start(self._run(client, partial(self._serve, client, original)))
@@ -169,30 +167,36 @@ class Connection:
                 self._way_in = Http1Session(context, self._client, attempt, self._flows, tunnel, verified)
                 await self._way_in.read_destination(math.inf)
         finally:
-            origin.abort() if tunnel.revoked else origin.close()
+            if tunnel.revoked:
+                origin.abort()
+            else:
+                origin.close()
 
     async def _run(self, client: Stream, serve: Callable[[Interrupter], Awaitable[None]]) -> None:
         last_bytes: bytes | None = None
+        interrupter = Interrupter()
         try:
-            try:
-                with (interrupter := Interrupter()):
-                    await serve(interrupter)
-                last_bytes = b""
-            except Disconnected as end:
-                last_bytes = self._way_in.answer(None) if self._way_in else b""
-                if isinstance(end, Killed) and isinstance(self._way_in, Http1Session) and end.response:
-                    last_bytes = end.response
-                drop_tracebacks(end)
-            except Exception as error:
-                refusal = self.refuse(error)
-                last_bytes = self._way_in.answer(refusal) if self._way_in else b""
-                drop_tracebacks(error)
-        except Exception:
-            logger.exception("internal error: a connection was cut")
+            with interrupter:
+                await serve(interrupter)
+            last_bytes = b""
+        except Exception as error:
+            last_bytes = self._answer(error)
+            drop_tracebacks(error)
         finally:
             # After a hand-over, the client's socket is no longer this run's to close.
             if self._client and self._client.raw is client:
                 self._close(self._client, last_bytes)
+
+    def _answer(self, error: Exception) -> bytes | None:
+        """The last bytes for the client, or None if the connection must be reset."""
+        try:
+            if isinstance(error, Killed) and isinstance(self._way_in, Http1Session) and error.response:
+                return error.response
+            refusal = None if isinstance(error, Disconnected) else self.refuse(error)
+            return self._way_in.answer(refusal) if self._way_in else b""
+        except Exception:
+            logger.exception("internal error: a connection was cut")
+            return None
 
     def refuse(self, error: Exception) -> RecordedRefusal:
         """Record a failure of whatever the client is asking for now."""

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Protocol
-from weakref import WeakKeyDictionary
 
 from egressguard.audit.record import Record
 from egressguard.gate.dial import Dialer
@@ -11,9 +10,8 @@ from egressguard.gate.gate import Gate
 from egressguard.gate.grant import Transfer
 from egressguard.gate.recorder import Refused
 from egressguard.net.closing import LingeringClose
-from egressguard.net.pacing import Pacer
 from egressguard.net.poller import Poller, Socket
-from egressguard.net.quota import Quota, Share
+from egressguard.net.quota import Quota
 from egressguard.net.splice import Splicer
 from egressguard.net.stream import Stream
 from egressguard.proxy.decryption import Decryption
@@ -45,7 +43,6 @@ class Context:
         self.windows = Quota(64 * _MIB)
         # Bodies that are held to be judged. Each counts twice: as it was sent, and decoded.
         self.bodies = Quota(max(4 * limits.body_size, 16 * _MIB))
-        self._pacers: WeakKeyDictionary[Share, Pacer] = WeakKeyDictionary()
         # Connections past the limits, kept open for a moment so that their refusals arrive.
         self.turned_away: deque[LingeringClose] = deque()
         # After a restart, an old worker's responses tell the client to use a new connection.
@@ -60,10 +57,10 @@ class Context:
     def origin_stream(self, sock: Socket, client: Stream | None, transfer: Transfer) -> Stream:
         """The origin's end of a conversation with `client`."""
         origin = self.stream(sock)
-        origin.buffers, origin.counts = self.buffers.share(transfer.grant.account), transfer
-        origin.pacer = self._pacers.setdefault(origin.buffers, Pacer())
+        origin.account = account = transfer.grant.account
+        origin.buffers, origin.counts = self.buffers.share(account), transfer
         if client:
-            client.pacer = origin.pacer
+            client.account = account
             client.partner, origin.partner = origin, client
             client.buffers = client.buffers or origin.buffers
         return origin

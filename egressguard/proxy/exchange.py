@@ -10,6 +10,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from egressguard.config.secrets import MissingSecret, header_value
 from egressguard.gate.grant import Grant, Transfer
@@ -28,7 +29,8 @@ from egressguard.proxy.why import answer_why, asks_why
 
 logger = logging.getLogger(__name__)
 
-_MOST_INTERIM_RESPONSES = 100
+# Python's own client gives up at one more, and would then miss our refusal.
+_MOST_INTERIM_RESPONSES = 99
 
 
 class Exchange:
@@ -58,14 +60,16 @@ class Exchange:
         """Raises RecordedRefusal, which the caller passes on to the client, or Disconnected."""
         failure: BaseException | None = None
         try:
-            self._flow = self._flows(self._attempt, head) if self._flows else None
-            with self._interrupter:
-                await self._serve(head)
-        except BaseException as error:
-            failure = self._recorded(error)
+            try:
+                self._flow = self._flows(self._attempt, head) if self._flows else None
+                with self._interrupter:
+                    await self._serve(head)
+            except BaseException as error:
+                failure = self._recorded(error)
             if isinstance(failure, Refusal) and not self._transfer:
                 await self._inspection.refused()
-            raise failure from None
+            if failure:
+                raise failure from None
         finally:
             self._inspection.close()
             if self._transfer:
@@ -122,12 +126,16 @@ class Exchange:
         outgoing.credential = await self._credential(transfer.grant, origin)
         self._inspection.prepare(transfer.grant, outgoing)
 
-        upload = self._start_upload(origin, outgoing, _ChargedBody(body, transfer))
+        upload: asyncio.Task[None] | None = None
         try:
+            if body.size:
+                upload = self._start_upload(origin, outgoing, _ChargedBody(body, transfer))
+            else:
+                await self._upload(origin, outgoing, _ChargedBody(body, transfer))
             response, content = await self._receive(origin, head)
             self._gate.recorder.response(transfer, response.status)
             if response.status == 101:
-                if not (outgoing.is_websocket and response.is_websocket and upload.done()):
+                if not (outgoing.is_websocket and response.is_websocket) or (upload and not upload.done()):
                     detail = "the origin switched to a protocol that was not offered"
                     raise Refusal(Reason.PROTOCOL_NOT_ALLOWED, detail)
                 self._answered = True
@@ -135,12 +143,13 @@ class Exchange:
                     origin, None, _ChargedBody(self._client.body(UNTIL_CLOSE), transfer)
                 )
             await self._respond(head, response, content)
-            if not upload.done():
+            if upload and not upload.done():
                 # An origin may answer first and read the rest of the body afterwards.
                 origin.when_closed(upload.cancel)
                 await asyncio.wait([upload])
         finally:
-            upload.cancel()
+            if upload:
+                upload.cancel()
 
     async def _credential(self, grant: Grant, origin: Origin) -> tuple[bytes, bytes] | None:
         if not (grant.rule and grant.rule.credential):
@@ -162,26 +171,32 @@ class Exchange:
         return credential.header.encode(), header_value(credential, secret)
 
     def _start_upload(self, origin: Origin, head: RequestHead | None, body: Body) -> asyncio.Task[None]:
-        def client_closed(may_be_listening: bool) -> None:
-            # The origin sees the client's end as it is, and can stop work that nobody waits for.
-            origin.half_close() if may_be_listening else self._interrupter.interrupt(Disconnected())
-
-        async def upload() -> None:
-            await origin.send(head, body)
-            self._client.when_closed(client_closed)
-
-        self._interrupter.watch(task := start(upload()))
+        task = start(self._upload(origin, head, body))
+        self._interrupter.watch(task)
         return task
+
+    async def _upload(self, origin: Origin, head: RequestHead | None, body: Body) -> None:
+        await origin.send(head, body)
+        self._client.when_closed(partial(self._client_closed, origin))
+
+    def _client_closed(self, origin: Origin, may_be_listening: bool) -> None:
+        """The origin sees the client's end as it is, and can stop work that nobody waits for."""
+        if may_be_listening:
+            origin.half_close()
+        else:
+            self._interrupter.interrupt(Disconnected())
 
     async def _receive(self, origin: Origin, request: RequestHead) -> tuple[ResponseHead, Body]:
         """The final response. Interim ones are passed on as they come."""
-        for _ in range(_MOST_INTERIM_RESPONSES):
+        interim = 0
+        while True:
             response, content = self._inspection.response(request, *await origin.receive(request.method))
             if response.status >= 200 or response.status == 101:
                 return response, content
+            if (interim := interim + 1) > _MOST_INTERIM_RESPONSES:
+                raise unreadable_response("it sent too many interim responses")
             if request.version != "1.0":
                 await self._client.send(forwarding.response_head(response, 0, request.method), content)
-        raise unreadable_response("it sent too many interim responses")
 
     async def _respond(self, request: RequestHead, response: ResponseHead, content: Body) -> None:
         if self._flow:

@@ -18,11 +18,10 @@ _SILENCE_SECONDS = 1.0
 
 
 class Socks5:
-    accepted = socks5.SUCCEEDED
-
     def __init__(self, stream: Stream, attempt: Attempt) -> None:
         self.attempt = attempt
         self._stream = stream
+        self.accepted = socks5.SUCCEEDED
         self._handshake = socks5.SocksHandshake(attempt)
 
     async def read_destination(self, deadline: float) -> bool:

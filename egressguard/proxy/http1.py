@@ -6,11 +6,12 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from egressguard.config.limits import Limits
 from egressguard.config.settings import Parent
-from egressguard.net.pacing import Pacer
+from egressguard.net.pacing import Pacer, pacer_of
 from egressguard.net.stream import Disconnected, Idle, Stream
 from egressguard.policy.reasons import Reason
 from egressguard.protocols import chunked, http1
@@ -59,6 +60,7 @@ class _Body(Body):
         self.done = size == 0
         self._stream = stream
         self._from_origin = from_origin
+        self._pacer: Pacer | None = None
         self._line_timeout = math.inf if from_origin else limits.head_timeout
         self._chunks = (
             chunked.ChunkDecoder(limits.head_size, from_origin=from_origin) if size == UNKNOWN_SIZE else None
@@ -99,7 +101,8 @@ class _Body(Body):
         return data
 
     async def _read_chunks(self, chunks: chunked.ChunkDecoder) -> bytes:
-        deadline, payload, pacer = math.inf, b"", self._stream.raw.pacer or Pacer()
+        deadline, payload = math.inf, b""
+        pacer = self._pacer = pacer_of(self._stream.raw.account)
         while not (payload or chunks.done):
             await pacer.wait()
             deadline = min(deadline, time.monotonic() + self._line_timeout) if chunks.mid_line else math.inf
@@ -118,24 +121,39 @@ class _Body(Body):
         return payload
 
 
+def _framed(data: bytes, body: Body) -> bytes:
+    return chunked.chunk(data) if body.size == UNKNOWN_SIZE else data
+
+
 async def _send(stream: Stream | TlsStream, head: bytes, body: Body) -> None:
-    frame = chunked.chunk if body.size == UNKNOWN_SIZE else bytes
-    stream.write(head + frame(await body.read()) if body.ready else head)
+    stream.write(head + _framed(await body.read(), body) if body.ready else head)
     await stream.drain()
     while data := await body.read():
-        stream.write(frame(data))
+        stream.write(_framed(data, body))
         # The stream keeps what is still unsent. Keeping `data` too would double that.
-        del data
+        data = b""
         await stream.drain()
     if body.size == UNKNOWN_SIZE:
         stream.write(chunked.last_chunk(body.trailers))
         await stream.drain()
 
 
-def _when_input(stream: Stream | TlsStream, callback: Callable[[bytes | None], object]) -> None:
-    """Call back once with what comes next: bytes (left unread), none at the end, or None for a reset."""
+class _NextInput:
+    """Calls back once with what comes next: bytes (left unread), none at the end, or None for a reset."""
 
-    def check() -> None:
+    def __init__(self, stream: Stream | TlsStream, callback: Callable[[bytes | None], object]) -> None:
+        self._stream = stream
+        self._callback = callback
+        stream.raw.on_input = self
+        stream.raw.watch()
+        # The socket will not report what has been read from it already.
+        if stream.has_unread:
+            asyncio.get_running_loop().call_soon(self)
+
+    def __call__(self) -> None:
+        stream = self._stream
+        if stream.raw.on_input is not self:
+            return
         try:
             if (data := stream.read_now()) is None:
                 return
@@ -143,17 +161,17 @@ def _when_input(stream: Stream | TlsStream, callback: Callable[[bytes | None], o
         except (Disconnected, Refusal):
             data = None
         stream.raw.on_input = None
-        callback(data)
+        self._callback(data)
 
-    def check_if_still_wanted() -> None:
-        if stream.raw.on_input is check:
-            check()
 
-    stream.raw.on_input = check
-    stream.raw.watch()
-    # The socket will not report what has been read from it already.
-    if stream.has_unread:
-        asyncio.get_running_loop().call_soon(check_if_still_wanted)
+def _tell_of_close(callback: Callable[[bool], None], data: bytes | None) -> None:
+    # Bytes that come instead are the next request, which waits its turn.
+    if not data:
+        callback(data is not None)
+
+
+def _tell_of_input(callback: Callable[[], object], _data: bytes | None) -> None:
+    callback()
 
 
 class Http1Client:
@@ -184,8 +202,7 @@ class Http1Client:
         await _send(self._stream, http1.write_response_head(head, chunked=in_chunks, closing=closing), body)
 
     def when_closed(self, callback: Callable[[bool], None]) -> None:
-        # Bytes that come instead are the next request, which waits its turn.
-        _when_input(self._stream, lambda data: None if data else callback(data is not None))
+        _NextInput(self._stream, partial(_tell_of_close, callback))
 
 
 class Http1Origin:
@@ -260,7 +277,7 @@ class Http1Origin:
 
     def when_closed(self, callback: Callable[[], object]) -> None:
         """Bytes that no request asked for count as a close: they must not answer the next request."""
-        _when_input(self.stream, lambda _: callback())
+        _NextInput(self.stream, partial(_tell_of_input, callback))
 
     def half_close(self) -> None:
         self.keeps_alive = False

@@ -52,7 +52,8 @@ class Http1Session:
         first = True
         try:
             while True:
-                with (waiting := Interrupter()):
+                waiting = Interrupter()
+                with waiting:
                     self._between_requests = None if first else waiting
                     if pool.origin:
                         # A client must see its tunnel end with the origin's connection, or it would reuse it.

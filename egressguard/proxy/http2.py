@@ -7,23 +7,22 @@ at its window, while its siblings go on. The connection's own window is never th
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Any
 
 from h2 import events
 from h2.config import H2Configuration
-from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes, Settings
-from hyperframe.frame import GoAwayFrame, SettingsFrame
+from hyperframe.frame import GoAwayFrame
 
-from egressguard.net.pacing import Pacer
+from egressguard.net.pacing import pacer_of
 from egressguard.net.quota import Share
 from egressguard.net.stream import LARGE_READ, Disconnected
 from egressguard.protocols import http2
 from egressguard.protocols.attempt import invalid
 from egressguard.protocols.frames import Flood, FrameReader
 from egressguard.protocols.messages import UNKNOWN_SIZE, Headers, RequestHead, ResponseHead, cleaned_headers
+from egressguard.proxy.bounded_h2 import BoundedH2Connection
 from egressguard.proxy.channel import Body
 from egressguard.proxy.tls import TlsStream
 
@@ -31,8 +30,6 @@ MOST_STREAMS = 100
 _FIRST_WINDOW = 65535
 _LARGEST_WINDOW = 4 * 1024 * 1024
 _CONNECTION_WINDOW = 2**30
-_KNOWN_SETTINGS = range(1, 7)
-_HEADER_TABLE_SIZE = 4096
 # What a client may send in answer to one frame of ours: two window updates, a ping and a reset.
 _ANSWERS_TO_A_FRAME = 4
 # Past this, a peer that makes us write without reading the answers is no longer read either.
@@ -42,24 +39,6 @@ _MOST_UNSENT = 256 * 1024
 class StreamReset(Disconnected):
     def __init__(self, code: int) -> None:
         self.code = code
-
-
-class _H2Connection(H2Connection):
-    # h2 remembers 65,536 closed streams by default, which is megabytes for each connection.
-    MAX_CLOSED_STREAMS = 1024
-
-    def _receive_settings_frame(self, frame: SettingsFrame) -> tuple[list[Any], list[events.Event]]:
-        """h2 would store every unknown setting, and let the peer choose how large our header table grows."""
-        frame.settings = {code: value for code, value in frame.settings.items() if code in _KNOWN_SETTINGS}
-        if frame.settings.get(SettingCodes.HEADER_TABLE_SIZE, 0) > _HEADER_TABLE_SIZE:
-            frame.settings[SettingCodes.HEADER_TABLE_SIZE] = _HEADER_TABLE_SIZE
-        return super()._receive_settings_frame(frame)
-
-    def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Any], list[events.Event]]:
-        """h2 takes GOAWAY for the end at once. It is not: streams that are under way may finish."""
-        event = events.ConnectionTerminated()
-        event.last_stream_id = frame.last_stream_id
-        return [], [event]
 
 
 class Http2Connection:
@@ -80,7 +59,7 @@ class Http2Connection:
             normalize_inbound_headers=False,
             normalize_outbound_headers=False,
         )
-        self.h2 = _H2Connection(configuration)
+        self.h2 = BoundedH2Connection(configuration)
         settings = {
             SettingCodes.MAX_CONCURRENT_STREAMS: MOST_STREAMS,
             SettingCodes.MAX_HEADER_LIST_SIZE: head_size,
@@ -95,7 +74,7 @@ class Http2Connection:
 
     async def run(self, on_request: Callable[["Http2Stream"], None], on_goaway: Callable[[], None]) -> None:
         """Reads until the peer closes. Raises Disconnected, or Refusal if the peer breaks the protocol."""
-        pacer = self.stream.raw.pacer or Pacer()
+        pacer = pacer_of(self.stream.raw.account)
         while data := await self.stream.read():
             self.heard = True
             try:

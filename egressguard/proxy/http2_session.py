@@ -7,7 +7,6 @@ import asyncio
 import logging
 from collections.abc import Callable
 from copy import copy
-from dataclasses import replace
 
 from h2.errors import ErrorCodes
 
@@ -119,13 +118,16 @@ class Http2Session:
         self._end_if_drained()
 
     async def _serve(self, stream: Http2Stream) -> None:
+        attempt = self._blank.nested(decrypted=True)
         # An exception that is raised again and again would keep every request in its traceback.
-        attempt = replace(self._blank, http_version="2", stream=stream.id, flaw=copy(self._blank.flaw))
+        attempt.http_version, attempt.stream, attempt.flaw = "2", stream.id, copy(self._blank.flaw)
         client, head, code = _ClientStream(stream), None, int(ErrorCodes.INTERNAL_ERROR)
         counted = self._share.take(1)
+        interrupter = Interrupter()
         try:
-            with (interrupter := Interrupter()):
+            with interrupter:
                 stream.on_error = interrupter.interrupt
+                refusal: RecordedRefusal | None = None
                 try:
                     head = http2.read_request_head(*stream.heads.pop())
                     if not counted:
@@ -138,8 +140,10 @@ class Http2Session:
                 except Disconnected:
                     raise
                 except Exception as error:
-                    await client.refuse(self._record(attempt, error), head)
+                    refusal = self._record(attempt, error)
                     drop_tracebacks(error)
+                if refusal:
+                    await client.refuse(refusal, head)
         except Disconnected as end:
             code = end.code if isinstance(end, StreamReset) else ErrorCodes.CANCEL
             drop_tracebacks(end)

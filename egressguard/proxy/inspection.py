@@ -91,7 +91,7 @@ class Inspection:
         gate.connections.assign(attempt.caller, who)
         if head.tokens(b"expect") == [b"100-continue"] and body.size and head.version != "1.0":
             await self._client.send(ResponseHead(head.version, [], 100, b"Continue"), Body())
-            head = replace(head, headers=_without(head.headers, b"expect"))
+            head.set_headers(_without(head.headers, b"expect"))
         held = self._held = HeldBody(body, self._allowance(who))
         if foreseen.read_for:
             # As the origin will get it: `Connection: content-type` takes that header away.
@@ -141,10 +141,8 @@ class Inspection:
             self._listing = self._allowance(grant.who)
         if self._masked or self._permits_tool:
             # A compressed response is decoded all the same, but a range of one could not be.
-            outgoing.headers = [
-                *_without(outgoing.headers, b"accept-encoding"),
-                (b"Accept-Encoding", b"identity"),
-            ]
+            others = _without(outgoing.headers, b"accept-encoding")
+            outgoing.set_headers([*others, (b"Accept-Encoding", b"identity")])
 
     def mask(self, credential: Credential, secret: bytes) -> None:
         self._masked |= {secret, as_sent(credential, secret)}
@@ -159,7 +157,7 @@ class Inspection:
         def masked(headers: Headers) -> Headers:
             return [(masker.mask(name), masker.mask(value)) for name, value in headers]
 
-        shown = replace(head, headers=masked(head.headers), phrase=masker.mask(head.phrase))
+        shown = ResponseHead(head.version, masked(head.headers), head.status, masker.mask(head.phrase))
         if head.has_no_body(request.method) and head.status != 101:
             return shown, body
         try:
@@ -172,7 +170,7 @@ class Inspection:
             filters.insert(0, _Bounded(tools, self._listing, self._context.limits.body_size))
         size = body.size
         if decoder or self._permits_tool:
-            shown = replace(shown, headers=_without(shown.headers, b"content-encoding"))
+            shown.set_headers(_without(shown.headers, b"content-encoding"))
             size = UNTIL_CLOSE if size == UNTIL_CLOSE or request.version == "1.0" else UNKNOWN_SIZE
         return shown, FilteredBody(body, size, decoder or Decoder(), filters, masked)
 

@@ -1,7 +1,9 @@
 """TLS over a stream, with the same calls as the stream."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Final
 
 from OpenSSL import SSL
 
@@ -10,16 +12,27 @@ from egressguard.policy.reasons import Reason
 from egressguard.protocols.attempt import Refusal
 
 # OpenSSL's buffers never shrink, so data goes through them in pieces.
-_PIECE = 32 * 1024
-_RECORD = 16 * 1024
+_PIECE: Final = 32 * 1024
+_RECORD: Final = 16 * 1024
 # A peer that does not read can still make us write to it, by asking for key updates.
-_MOST_UNSENT = 1024 * 1024
+_MOST_UNSENT: Final = 1024 * 1024
+
+# pyOpenSSL's `recv` and `send` take longer than the cipher, so data goes through the calls beneath them.
+_openssl: Final = SSL._lib  # type: ignore[attr-defined]
+# Every stream reads into this. Only the loop's thread uses it, and never across a wait.
+_BUFFER_SIZE: Final = 2 * _PIECE
+_BUFFER: Final = SSL._ffi.new("char[]", _BUFFER_SIZE)  # type: ignore[attr-defined]
+_BUFFER_BYTES: Final = SSL._ffi.buffer(_BUFFER)  # type: ignore[attr-defined]
 
 
 class TlsStream:
     def __init__(self, raw: Stream, connection: SSL.Connection, *, to_client: bool) -> None:
         self.raw = raw
         self._tls = connection
+        # These live as long as `connection` does.
+        self._ssl: object = connection._ssl
+        self._into_ssl: object = connection._into_ssl
+        self._from_ssl: object = connection._from_ssl
         self._to_client = to_client
         self._unread = b""
         self._ended = False
@@ -27,18 +40,20 @@ class TlsStream:
 
     async def handshake(self, deadline: float) -> None:
         """Raises SSL.Error, Disconnected or TimeoutError."""
-        while True:
-            try:
-                self._tls.do_handshake()
-                break
-            except SSL.WantReadError:
-                pass
-            finally:
-                self._flush()
+        while not self._shake():
             if not (data := await self.raw.read(deadline, _PIECE)):
                 raise Disconnected
             self._tls.bio_write(data)
         self._unread = self._decrypt_pending()
+
+    def _shake(self) -> bool:
+        try:
+            self._tls.do_handshake()
+        except SSL.WantReadError:
+            return False
+        finally:
+            self._flush()
+        return True
 
     @property
     def protocol(self) -> bytes:
@@ -73,7 +88,9 @@ class TlsStream:
         pieces = []
         for start in range(0, len(data), _PIECE):
             if not self._ended:
-                self._tls.bio_write(data[start : start + _PIECE])
+                piece = data[start : start + _PIECE]
+                if _openssl.BIO_write(self._into_ssl, piece, len(piece)) != len(piece):
+                    raise MemoryError
                 pieces.append(self._decrypt_pending())
         self._unread = b"".join(pieces)
         if not data:
@@ -84,26 +101,27 @@ class TlsStream:
             raise Disconnected
 
     def _decrypt_pending(self) -> bytes:
-        records = []
-        try:
-            while True:
-                records.append(self._tls.recv(_RECORD))
-        except SSL.WantReadError:
-            pass
-        except SSL.ZeroReturnError:
+        data, result = _read_all(_openssl.SSL_read, self._ssl)
+        if (error := _openssl.SSL_get_error(self._ssl, result)) != _openssl.SSL_ERROR_WANT_READ:
+            # Left in the thread's queue, this error would be taken for the next connection's.
+            _openssl.ERR_clear_error()
             self._ended = True
-        except SSL.Error:
-            self._ended = self._broken = self.raw.truncated = True
-        return b"".join(records)
+            if error != _openssl.SSL_ERROR_ZERO_RETURN:
+                self._broken = self.raw.truncated = True
+        return data
 
     def write(self, data: bytes) -> None:
-        pieces = []
-        try:
-            for start in range(0, len(data), _PIECE):
-                self._tls.sendall(data[start : start + _PIECE])
+        pieces, at = [], 0
+        while at < len(data):
+            record = data[at : at + _RECORD]
+            written: int = _openssl.SSL_write(self._ssl, record, len(record))
+            if written <= 0:
+                _openssl.ERR_clear_error()
+                self.raw.write_failed = True
+                break
+            at += written
+            if at == len(data) or at % _PIECE == 0:
                 pieces.append(self._encrypted())
-        except SSL.Error:
-            self.raw.write_failed = True
         self.raw.write(b"".join(pieces))
 
     async def drain(self) -> None:
@@ -125,9 +143,14 @@ class TlsStream:
             self.raw.write(data)
 
     def _encrypted(self) -> bytes:
-        data = b""
-        with suppress(SSL.WantReadError):
-            while len(piece := self._tls.bio_read(2 * _PIECE)) == 2 * _PIECE:
-                data += piece
-            data += piece
-        return data
+        return _read_all(_openssl.BIO_read, self._from_ssl)[0]
+
+
+def _read_all(read: Callable[[object, object, int], int], source: object) -> tuple[bytes, int]:
+    """What one of OpenSSL's read calls has to give, and the result of the call that gave nothing."""
+    data, size = b"", 0
+    while (result := read(source, _BUFFER + size, _BUFFER_SIZE - size)) > 0:
+        size += result
+        if size == _BUFFER_SIZE:
+            data, size = data + _BUFFER_BYTES[:size], 0
+    return data + _BUFFER_BYTES[:size], result

@@ -7,14 +7,11 @@
 4. When one side stops sending, the other is told, and that direction ends. A reset is passed on as a reset.
 """
 
-import socket
 import time
-from contextlib import suppress
-from dataclasses import replace
 from typing import Protocol
 
 from egressguard.gate.grant import Transfer
-from egressguard.net.closing import LingeringClose, reset
+from egressguard.net.closing import LingeringClose, reset, stop_sending
 from egressguard.net.poller import READ, WRITE, Socket
 from egressguard.net.splice import LARGE_STEP
 from egressguard.net.stream import SMALL_READ
@@ -176,9 +173,7 @@ class Tunnel:
                 raise RawBytes
             if not grant.rule:
                 # Report mode let this destination through. Its entry would need `protocol: tcp`.
-                verdict = replace(
-                    grant.verdict, decision=Decision.WOULD_DENY, reason=Reason.PROTOCOL_NOT_ALLOWED
-                )
+                verdict = grant.verdict.overruled(Decision.WOULD_DENY, Reason.PROTOCOL_NOT_ALLOWED)
                 self._context.gate.record(grant.attempt, grant.client, verdict, RawBytes())
         transfer.content = content
         if content is Content.HTTP or content is Content.DECRYPTED:
@@ -241,8 +236,7 @@ class Tunnel:
         elif sink.writing and not (sink.unsent or sink.uncharged):
             sink.writing = False
             if source.writing:
-                with suppress(OSError):
-                    sink.sock.shutdown(socket.SHUT_WR)
+                stop_sending(sink.sock)
 
     def _watch(self) -> None:
         if self._closed:

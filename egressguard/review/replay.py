@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import lru_cache
 
 from msgspec import UNSET
@@ -72,7 +71,7 @@ class Judge:
             # The cause may be one that is not logged: a header, a body, or the guard's own port.
             decision = Decision.DENY if self._enforce else Decision(record.decision)
             if verdict.decision is Decision.ALLOW:
-                return replace(verdict, decision=decision, reason=Reason(record.reason))
+                return verdict.overruled(decision, Reason(record.reason))
         return verdict
 
     def _judge_anew(
@@ -101,7 +100,7 @@ class Judge:
             scope = clients[client].widest_scope or scope
         _, verdict = dry_run(scope, request, self._now, addresses, enforce=self._enforce, machine=machine)
         if raw and verdict.passes and verdict.carriers and not verdict.carriers[0].raw_tcp:
-            return replace(verdict, decision=Decision.DENY, reason=Reason.PROTOCOL_NOT_ALLOWED)
+            return verdict.overruled(Decision.DENY, Reason.PROTOCOL_NOT_ALLOWED)
         return verdict
 
 

@@ -7,7 +7,7 @@ import ssl
 import struct
 import threading
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 
@@ -227,7 +227,9 @@ def test_a_client_that_half_closes_gets_its_answer(talk, size):
     talk.sock.sendall(talk.head("GET", f"/bytes/{size}"))
     socket.socket.shutdown(talk.sock, socket.SHUT_WR)
     assert len(wire.read_reply(talk.sock).body) == size
-    assert talk.sock.recv(1) == b""
+    # At the end, a newer Python's TLS tries to send an alert on the side that we shut.
+    with suppress(BrokenPipeError):
+        assert talk.sock.recv(1) == b""
 
 
 def test_http_1_0_without_a_host_header_works(guard, lab):

@@ -38,8 +38,10 @@ _REFUSAL_HEADERS = {
 }
 
 
-def new_attempt(**fields):
-    return Attempt(Caller(Source("default", None), "fuzz"), **fields)
+def new_attempt(request=None):
+    attempt = Attempt(Caller(Source("default", None), "fuzz"))
+    attempt.request = request
+    return attempt
 
 
 def in_tunnel():

@@ -24,7 +24,7 @@ __all__ = ["MOST_CACHED", "MOST_SOCKETS", "LookupFailed", "Resolver"]
 HOSTS_FILE = Path("/etc/hosts")
 RESOLV_CONF = Path("/etc/resolv.conf")
 # The most descriptors that the resolver holds: its two pools, and one to read a file or look for a route.
-MOST_SOCKETS = MOST_UDP + MOST_TCP + 1
+MOST_SOCKETS: int = MOST_UDP + MOST_TCP + 1
 MOST_CACHED = 4096
 SHORTEST_TTL = 1
 LONGEST_TTL = 300

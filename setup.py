@@ -1,0 +1,50 @@
+"""Compiles the hot path with mypyc when a wheel is built. All else about the package is in pyproject.toml.
+
+A checkout, and a machine with no C compiler, run the same source uncompiled. EGRESSGUARD_COMPILE=0 asks for
+that, and EGRESSGUARD_COMPILE=1 makes a missing compiler an error.
+"""
+
+import os
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+from setuptools import setup
+
+# A class of these modules can be subclassed only by another of them.
+COMPILED = {
+    "addon": "bodies",
+    "audit": "chain file record writer",
+    "gate": "approvals budgets connections dial gate grant recorder tokens",
+    "net": "closing poller quota splice stream tasks",
+    "policy": "addresses decision identity index model reasons rules signers",
+    "protocols": """attempt chunked client_hello forwarding frames hello_retry http1 http2 messages opening
+        refusals requests""",
+    "proxy": """bodies channel connection context exchange handshakes http1 http1_session http2 http2_session
+        inspection listener origins tls tunnel why""",
+}
+# `make lint` checks the types. Here the dependencies may be absent, so they are left out in every build.
+MYPY_FLAGS = ["--config-file=", "--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
+
+
+def can_compile() -> bool:
+    compiler = (os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc").split()[0]
+    return bool(shutil.which(compiler)) and Path(sysconfig.get_path("include"), "Python.h").exists()
+
+
+def extensions() -> list:
+    wanted = os.environ.get("EGRESSGUARD_COMPILE")
+    if "bdist_wheel" not in sys.argv or wanted == "0" or not (wanted == "1" or can_compile()):
+        return []
+    from mypyc.build import mypycify
+
+    sources = [
+        f"egressguard/{folder}/{name}.py" for folder, names in COMPILED.items() for name in names.split()
+    ]
+    return mypycify(
+        [*MYPY_FLAGS, *sources], opt_level="2", debug_level="0", group_name="egressguard.hot_path"
+    )
+
+
+setup(ext_modules=extensions())
