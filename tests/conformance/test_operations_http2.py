@@ -73,9 +73,12 @@ def test_held_bodies_are_bounded_and_their_room_comes_back(guard, lab):
     def fetch():
         return guard.fetch("https://llm.test/", "POST", JSON, b"{}" + b" " * 3 * len(BLOCK))
 
-    stalled = guard.tls("llm.test:443")
-    stalled.sendall(wire.head("POST", "/", "llm.test", JSON | {"Content-Length": 4 * len(BLOCK)}))
-    stalled.sendall(b" " * (4 * len(BLOCK) - 1))
-    wire.wait_for(lambda: fetch().outcome == (503, "too_many_connections"))
-    stalled.close()
+    def is_crowded_out():
+        """If the fetch overtakes the stalled body, that one is refused instead. So each try has its own."""
+        with guard.tls("llm.test:443") as stalled, suppress(OSError):
+            stalled.sendall(wire.head("POST", "/", "llm.test", JSON | {"Content-Length": 4 * len(BLOCK)}))
+            stalled.sendall(b" " * (4 * len(BLOCK) - 1))
+            return any(fetch().outcome == (503, "too_many_connections") for _ in range(3))
+
+    wire.wait_for(is_crowded_out)
     wire.wait_for(lambda: fetch().body == HELLO)
