@@ -34,7 +34,8 @@ from egressguard.policy.problems import BadValue, PolicyError
 from egressguard.proxy.connection import Connection
 from egressguard.proxy.listener import caller_at
 from egressguard.review.warnings import warnings_for
-from egressguard.server.guard import Guard, describe
+from egressguard.server.control import describe
+from egressguard.server.guard import Guard
 from egressguard.server.notices import notices
 
 logger = logging.getLogger(__name__)
@@ -145,7 +146,7 @@ class GuardAddon:
             raise RuntimeError("the guard has stopped")
         # A client can arrive before `running`, and listeners can be added later.
         self.running()
-        self._guard.listening_on(self._listeners())
+        self._guard.traffic.listening_on(self._listeners())
         return self._guard
 
     async def handle_client(self, handler: Any) -> None:

@@ -24,7 +24,7 @@ from urllib.parse import quote
 
 from egressguard.api import shared
 from egressguard.api.shared import Decision, Error, PolicySource, StrPath
-from egressguard.config.settings import declared, read_settings
+from egressguard.config.settings import declared, read_settings, read_workers
 from egressguard.config.trust import BUNDLE_FILE, public_folder
 from egressguard.sandbox.variables import client_variables
 from egressguard.service import ANSWER
@@ -45,6 +45,7 @@ class Guard:
         allow: Iterable[str] = (),
         listen: str | int = "127.0.0.1:0",
         log: StrPath | None = None,
+        workers: int | str = 0,
         **flags: object,
     ) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="egressguard-"))
@@ -65,7 +66,8 @@ class Guard:
         given["limit"] = ["drain_timeout=0", *given.get("limit", ())]
         with shared.as_error():
             self._settings = read_settings(given)
-        self._request = json.dumps({"settings": given, "listen": str(listen)}).encode() + b"\n"
+            request = {"settings": given, "listen": str(listen), "workers": read_workers(str(workers))}
+        self._request = json.dumps(request).encode() + b"\n"
         self._process: subprocess.Popen[bytes] | None = None
         self._ready: dict[str, Any] = {}
         self._began = time.time()

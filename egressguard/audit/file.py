@@ -35,13 +35,16 @@ class LogFile:
     `on_move` is called when lines start to go to another file, with the digest of the one that is left.
     """
 
-    def __init__(self, path: Path | None, rotate_at: int, on_move: Callable[[str], None]) -> None:
+    def __init__(
+        self, path: Path | None, rotate_at: int, on_move: Callable[[str], None], shared_line: int | None
+    ) -> None:
         self._path = path
         self._name = os.fsencode(path or "")
         # What the name led to when it was checked.
         self._target = b""
         self._rotate_at = rotate_at
         self._on_move = on_move
+        self._shared_line = shared_line
         self._fd = -1
         # In place of `_fd`, for a pipe, terminal or socket.
         self._stream: LineStream | None = None
@@ -116,7 +119,7 @@ class LogFile:
         if stat.S_ISREG(os.fstat(fd).st_mode):
             self._fd = fd
         else:
-            self._stream = LineStream(fd)
+            self._stream = LineStream(fd, self._shared_line)
 
     def _rotate(self, overdue: bool) -> None:
         assert self._path and self._inode is not None

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, batched, chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from egressguard.audit.record import Record
 from egressguard.policy.addresses import AddressClass
@@ -53,6 +53,8 @@ class Snapshot:
     mode: str
     policy_valid: bool
     log_writable: bool
+    # The pids of its workers.
+    workers: tuple[int, ...] = ()
 
 
 class Histogram:
@@ -64,6 +66,14 @@ class Histogram:
 
     def observe(self, seconds: float) -> None:
         self._counts[bisect_left(_BUCKETS, seconds)] += 1
+        self._sum += seconds
+
+    def take(self) -> tuple[list[int], float]:
+        taken, self._counts, self._sum = (self._counts, self._sum), [0] * len(self._counts), 0.0
+        return taken
+
+    def add(self, counts: list[int], seconds: float) -> None:
+        self._counts = [own + more for own, more in zip(self._counts, counts, strict=True)]
         self._sum += seconds
 
     def family(self) -> Metric:
@@ -80,7 +90,8 @@ class Metrics:
     # What the scrape under way has read from the guard.
     _now: Snapshot
 
-    def __init__(self, snapshot: Callable[[], Snapshot]) -> None:
+    def __init__(self, snapshot: Callable[[], Snapshot] | None = None) -> None:
+        """A worker has no `snapshot`, since it only counts."""
         self._snapshot = snapshot
         self._decisions: dict[tuple[str, str, str, str], int] = defaultdict(int)
         self._rules: dict[str, int] = defaultdict(int)
@@ -120,6 +131,39 @@ class Metrics:
         self._bytes["up", client] += up
         self._bytes["down", client] += down
 
+    def take(self, in_flight: Mapping[tuple[str, str], int]) -> dict[str, Any]:
+        """Give up all that has been counted, as JSON for another process's `add`.
+
+        Bytes `in_flight` are given in advance, and owed until `count_bytes` has them.
+        """
+        moved = []
+        for key in {*self._bytes, *in_flight}:
+            if (count := self._bytes[key] + in_flight.get(key, 0)) > 0:
+                moved.append([*key, count])
+                self._bytes[key] -= count
+            if not self._bytes[key]:
+                del self._bytes[key]
+        decisions, self._decisions = self._decisions, defaultdict(int)
+        rules, self._rules = self._rules, defaultdict(int)
+        return {
+            "decisions": [[*key, count] for key, count in decisions.items()],
+            "rules": rules,
+            "bytes": moved,
+            "dns": self.dns_seconds.take(),
+            "connect": self.connect_seconds.take(),
+        }
+
+    def add(self, taken: dict[str, Any]) -> None:
+        for decision, reason, client, kind, count in taken["decisions"]:
+            self._decisions[decision, reason, self._label(client), kind] += count
+        for rule, count in taken["rules"].items():
+            if self._is_current(rule):
+                self._rules[rule] += count
+        for direction, client, count in taken["bytes"]:
+            self._bytes[direction, self._label(client)] += count
+        self.dns_seconds.add(*taken["dns"])
+        self.connect_seconds.add(*taken["connect"])
+
     def collect(self) -> Iterator[Metric]:
         """The metrics that have few series."""
         from prometheus_client.metrics_core import GaugeMetricFamily
@@ -136,11 +180,14 @@ class Metrics:
 
     async def render(self) -> bytes:
         """One scrape at a time, and in pieces with traffic served between them."""
-        from prometheus_client import ProcessCollector, generate_latest
+        from prometheus_client import generate_latest
 
+        from egressguard.audit.processes import Processes
+
+        assert self._snapshot
         async with self._rendering:
             self._now = self._snapshot()
-            pieces = [generate_latest(self), generate_latest(ProcessCollector(registry=None))]
+            pieces = [generate_latest(self), generate_latest(Processes(self._now.workers))]
             for lines in batched(self._counter_lines(self._now), _SERIES_AT_ONCE):
                 pieces.append("".join(lines).encode())
                 await asyncio.sleep(0)

@@ -19,9 +19,14 @@ class Unfinished(OSError):
 
 
 class LineStream:
-    """Takes over a descriptor. Its reader gets whole lines, however much of one it had room for."""
+    """Takes over a descriptor. Its reader gets whole lines, however much of one it had room for.
 
-    def __init__(self, fd: int) -> None:
+    Processes that write to one stream pass the same `shared_line`, an open file. They lock it while they
+    write, and leave the rest of an unfinished line in it for whoever writes next.
+    """
+
+    def __init__(self, fd: int, shared_line: int | None = None) -> None:
+        self._shared_line = shared_line
         self._fd = fd
         self._socket: socket.socket | None = None
         self._was_blocking = False
@@ -53,6 +58,29 @@ class LineStream:
 
     def write(self, line: bytes) -> None:
         """Raises OSError unless all of the line went out, and Unfinished if some of it did."""
+        self._lock()
+        try:
+            self._write(line)
+        finally:
+            self._unlock()
+
+    def _lock(self) -> None:
+        if self._shared_line is not None:
+            fcntl.lockf(self._shared_line, fcntl.LOCK_EX)
+            if size := os.lseek(self._shared_line, 0, os.SEEK_END):
+                self._unsent = os.pread(self._shared_line, size, 0)
+                os.ftruncate(self._shared_line, 0)
+
+    def _unlock(self) -> None:
+        if self._shared_line is not None:
+            unsent, self._unsent = self._unsent, b""
+            try:
+                if unsent:
+                    os.pwrite(self._shared_line, unsent, 0)
+            finally:
+                fcntl.lockf(self._shared_line, fcntl.LOCK_UN)
+
+    def _write(self, line: bytes) -> None:
         written = 0
         try:
             # A full pipe may still take a short line, which must not pass for a recovery.
@@ -93,8 +121,10 @@ class LineStream:
         return True
 
     def close(self) -> None:
+        self._lock()
         with suppress(OSError):
             self._flush()
+        self._unlock()
         if self._was_blocking:
             os.set_blocking(self._fd, True)
         if self._socket:

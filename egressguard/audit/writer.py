@@ -10,6 +10,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import orjson
 
@@ -18,6 +19,9 @@ from egressguard.audit.chain import Chain
 from egressguard.audit.file import LogFile
 from egressguard.audit.record import Record, event_record
 from egressguard.audit.stream import Unfinished
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +42,8 @@ def encode(record: Record) -> bytes:
 class DecisionLog:
     """With no path, the log goes to standard output. Raises OSError if it cannot be opened.
 
-    `state` is the folder of the signing key, and `run` a name to put in each record.
+    `state` is the folder of the signing key, and `run` a name to put in each record. Each process needs its
+    own. Those of one guard have the same `key`, and the same `shared_line` (see `LineStream`).
     """
 
     def __init__(
@@ -48,6 +53,8 @@ class DecisionLog:
         budget: int | None,
         state: Path | None = None,
         run: str | None = None,
+        key: "Ed25519PrivateKey | None" = None,
+        shared_line: int | None = None,
     ) -> None:
         # Imported late: commands that only encode a record need not wait for the cryptography library.
         from egressguard.audit.keys import name_of, signing_key
@@ -56,9 +63,9 @@ class DecisionLog:
         self._path = path
         self._budget = budget
         self.run = run
-        self._file = LogFile(path, rotate_at, self._moved)
-        self._key = signing_key(state)
-        self._key_name = name_of(self._key.public_key())
+        self._file = LogFile(path, rotate_at, self._moved, shared_line)
+        self.key = key or signing_key(state)
+        self._key_name = name_of(self.key.public_key())
         self._chain = Chain()
         # The log's own records that have yet to be written. No other record overtakes them.
         self._due: deque[Record] = deque([{"event": "start"}])
@@ -107,7 +114,7 @@ class DecisionLog:
                 record["run"] = self.run
             seq = self._chain.seq
             try:
-                self._append(self._chain.link(encode(record), self._key.sign))
+                self._append(self._chain.link(encode(record), self.key.sign))
             finally:
                 if self._chain.seq > seq:
                     self._due.popleft()

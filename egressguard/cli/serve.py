@@ -7,7 +7,7 @@ import click
 
 from egressguard.cli.options import FAILED_CHECK, Read, fail, policy_option
 from egressguard.config.importing import without_collection
-from egressguard.config.settings import Setting, StartError, declared, read_settings
+from egressguard.config.settings import Setting, StartError, declared, read_settings, read_workers
 from egressguard.policy.problems import BadValue, PolicyError
 
 
@@ -22,6 +22,9 @@ _ONLY_FOR_SERVE = {
         "[NAME=]HOST:PORT or [NAME=]unix:PATH. Repeatable.", "ADDRESS", str, "127.0.0.1:3128", repeatable=True
     ),
     "socket_mode": Setting("Permissions of Unix sockets.", "MODE", str, "660"),
+    "workers": Setting(
+        "Processes that serve, or auto for each core. With 0, SIGUSR2 cannot restart.", "N", str, "1"
+    ),
     "quiet": Setting("Print only warnings and errors."),
 }
 
@@ -48,17 +51,24 @@ def _flag(name: str, setting: Setting) -> click.Option:
 )
 @policy_option
 def command(
-    policy_path: Path | None, listen: tuple[str, ...], socket_mode: str, quiet: bool, **given: Any
+    policy_path: Path | None,
+    listen: tuple[str, ...],
+    socket_mode: str,
+    workers: str,
+    quiet: bool,
+    **given: Any,
 ) -> None:
     """Run the guard."""
     # --help need not wait for these imports.
     with without_collection():
         from egressguard.proxy.listener import read_listen
+        from egressguard.service.launch import Launch
         from egressguard.service.serving import serve
 
     try:
         settings = read_settings(given | {"policy": policy_path})
-        serve(settings, [read_listen(each) for each in listen], _read_mode(socket_mode), quiet)
+        specs = [read_listen(each) for each in listen]
+        serve(Launch(settings, specs, _read_mode(socket_mode), quiet, read_workers(workers)))
     except PolicyError as error:
         fail(error)
     except BadValue as error:

@@ -42,7 +42,7 @@ def _address(path: Path) -> Iterator[str]:
 
 
 @contextmanager
-def listening(state: Path) -> Iterator[socket.socket]:
+def listening(state: Path) -> Iterator[tuple[socket.socket, Path]]:
     """Raises OSError."""
     folder = state / "asks"
     folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -63,7 +63,7 @@ def listening(state: Path) -> Iterator[socket.socket]:
         fresh.rename(path)
         # The folder's descriptor stays open, because the event loop looks at the address again.
         try:
-            yield listener
+            yield listener, path
         finally:
             with suppress(OSError):
                 path.unlink()

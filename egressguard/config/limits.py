@@ -21,6 +21,7 @@ class Limits:
     connect_timeout: float = 10
     idle_timeout: float = 1800
     drain_timeout: float = 5
+    handover_timeout: float = 3600
     ask_timeout: float = 60
 
 
@@ -44,6 +45,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "connect_timeout": _read_seconds,
     "idle_timeout": _read_seconds,
     "drain_timeout": _read_seconds,
+    "handover_timeout": _read_seconds,
     "ask_timeout": _read_seconds,
 }
 

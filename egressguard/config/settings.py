@@ -4,6 +4,7 @@ From that come `serve`'s flag (--log-budget), its variable (EGRESSGUARD_LOG_BUDG
 (egressguard_log_budget).
 """
 
+import os
 import re
 from base64 import b64encode
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -34,6 +35,7 @@ from egressguard.policy.units import read_size
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _RUN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+_MOST_WORKERS = 256
 
 type Endpoint = tuple[Address, int]
 
@@ -159,6 +161,16 @@ def read_store(text: str) -> Path | StoreUrl:
     if not re.fullmatch(r"([^/?#]*@)?[^/?#@]+(/[0-9]*)?(\?[^#@]*)?", rest):
         raise BadValue("the URL's host or database cannot be read", mend)
     return StoreUrl(f"redis{known[1]}://{rest}")
+
+
+def read_workers(text: str) -> int:
+    if text.lower() == "auto":
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return min(cores or 1, _MOST_WORKERS)
+    if not (re.fullmatch("[0-9]{1,3}", text) and int(text) <= _MOST_WORKERS):
+        mend = f"Give a number up to {_MOST_WORKERS}, or auto for one for each core"
+        raise BadValue(f"--workers: {quoted(text)} is not a number of workers", mend)
+    return int(text)
 
 
 def read_state(text: str) -> Path:

@@ -13,6 +13,7 @@ from pathlib import Path
 from egressguard.config.settings import Endpoint, StartError, read_endpoint
 from egressguard.config.sockets import BACKLOG, bound_endpoint, listen_tcp, socket_address
 from egressguard.net.poller import READ, Socket
+from egressguard.net.turns import Turns
 from egressguard.policy.file.clients import NAME
 from egressguard.policy.hosts import authority
 from egressguard.policy.identity import Source
@@ -68,37 +69,58 @@ def caller_at(listener: str, peer: object) -> Caller:
 
 
 class Listener:
-    """Raises StartError if it cannot listen."""
+    """Raises StartError if it cannot listen. After a restart, `saved` is what `save` gave."""
 
-    def __init__(self, spec: ListenSpec, socket_mode: int) -> None:
+    def __init__(self, spec: ListenSpec, socket_mode: int, saved: list[int] | None = None) -> None:
         self.endpoint: Endpoint | None = None
         self._file: tuple[Path, int] | None = None
+        inherited = socket.socket(fileno=saved[0]) if saved else None
         if isinstance(spec.place, int):
-            self._sock = _inherit_unix(spec.place)
+            self._sock = inherited or _inherit_unix(spec.place)
             self.place = f"fd:{spec.place}"
         elif isinstance(spec.place, Path):
-            self._sock = _listen_unix(spec.place, socket_mode)
-            self._file = (spec.place, spec.place.stat().st_ino)
+            self._sock = inherited or _listen_unix(spec.place, socket_mode)
+            self._file = (spec.place, saved[1] if saved else spec.place.stat().st_ino)
             self.place = f"unix:{spec.place}"
         else:
-            self._sock = listen_tcp(spec.place, "--listen")
+            self._sock = inherited or listen_tcp(spec.place, "--listen")
             self.endpoint = bound_endpoint(self._sock)
             self.place = authority(*self.endpoint)
+        self._sock.setblocking(False)
+        self._turns: Turns | None = None
         self.name = spec.name or self.place
         self._family = int(self._sock.family)
         self._context: Context | None = None
         # Given up for a moment when descriptors run out, so that a client is refused instead of left hanging.
         self._spare: int | None = None
 
-    def start(self, context: Context) -> None:
+    def fileno(self) -> int:
+        return self._sock.fileno()
+
+    def save(self) -> list[int]:
+        return [self._sock.fileno(), self._file[1] if self._file else 0]
+
+    def start(self, context: Context, shared: bool = False) -> None:
+        """`shared`: other workers accept from the socket too."""
         self._context = context
+        if shared:
+            self._turns = Turns(self._sock.fileno(), partial(self._accept, context, READ))
         self._resume()
 
     def _resume(self) -> None:
         if self._context:
             with suppress(OSError):
                 self._spare = self._spare or os.open(os.devnull, os.O_RDONLY)
-            self._context.poller.watch(self._sock.fileno(), READ, partial(self._accept, self._context))
+            if self._turns:
+                self._turns.watch()
+            else:
+                self._context.poller.watch(self._sock.fileno(), READ, partial(self._accept, self._context))
+
+    def _pause(self, context: Context) -> None:
+        if self._turns:
+            self._turns.unwatch()
+        else:
+            context.poller.unwatch(self._sock.fileno())
 
     def _next(self) -> tuple[Socket, Caller]:
         # `accept()` wraps this in a `socket.socket`, which triples its cost.
@@ -138,20 +160,24 @@ class Listener:
             with suppress(OSError):
                 self._spare = os.open(os.devnull, os.O_RDONLY)
         # The listener stays readable, so without a pause this would be a busy loop.
-        context.poller.unwatch(self._sock.fileno())
+        self._pause(context)
         context.poller.loop.call_later(_PAUSE_SECONDS, self._resume)
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Let go of the socket. It listens on while another process has it."""
         if self._context:
-            self._context.poller.unwatch(self._sock.fileno())
+            self._pause(self._context)
             self._context = None
+        self._sock.close()
+
+    def close(self) -> None:
         if self._file:
             path, inode = self._file
             self._file = None
             with suppress(OSError):
                 if path.stat().st_ino == inode:
                     path.unlink()
-        self._sock.close()
+        self.stop()
 
 
 def _listen_unix(path: Path, mode: int) -> socket.socket:

@@ -4,18 +4,17 @@ import asyncio
 import socket
 import subprocess
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import orjson
 
-from egressguard.audit.record import Record
 from egressguard.audit.writer import encode
 from egressguard.policy.text import printable
+from egressguard.review.kept import KeptRefusals
 from egressguard.review.page import content_policy, live_page
 from egressguard.review.policy_panel import policy_file_facts, rule_lines
 from egressguard.server.admin import AdminResponse
-from egressguard.server.guard import Guard
+from egressguard.server.control import Control
 
 # However many pages are open, the child is asked no more often than this.
 _FRESH_SECONDS = 1.0
@@ -27,7 +26,7 @@ _MOST_ERRORS = 20
 class LivePage:
     """`kept` holds the latest refusals if the log cannot be read back."""
 
-    def __init__(self, guard: Guard, kept: Iterable[Iterable[Record]] | None) -> None:
+    def __init__(self, guard: Control, kept: KeptRefusals | None) -> None:
         self._guard = guard
         self._kept = kept
         self._turn = asyncio.Lock()
@@ -67,6 +66,7 @@ class LivePage:
 
     async def _ask(self) -> bytes:
         guard = self._guard
+        await guard.catch_up()
         if not self._streams:
             ours, theirs = socket.socketpair()
             with theirs:
@@ -78,9 +78,9 @@ class LivePage:
         reader, writer = self._streams
         question = {
             "log": str(guard.settings.log) if self._kept is None else None,
-            "records": [record for kind in self._kept or () for record in kind],
+            "records": self._kept.all() if self._kept else [],
             "policy_file": None if guard.policy_file.absent else str(guard.policy_file.path),
-            "sha256": guard.gate.policy.sha256,
+            "sha256": guard.policy.sha256,
             "allow": list(guard.settings.flags.allow),
             "report": guard.settings.flags.report,
         }
@@ -88,7 +88,7 @@ class LivePage:
         return await reader.readexactly(int.from_bytes(await reader.readexactly(4)))
 
     def _policy(self) -> dict[str, Any]:
-        guard, policy, file = self._guard, self._guard.gate.policy, self._guard.policy_file
+        guard, policy, file = self._guard, self._guard.policy, self._guard.policy_file
         if self._rules[0] != guard.loaded_at:
             self._rules = (guard.loaded_at, rule_lines(policy))
         problems = file.error.problems[:_MOST_ERRORS] if file.error else []
@@ -99,7 +99,7 @@ class LivePage:
             "loaded": guard.loaded_at,
             "errors": [printable(str(problem)) for problem in problems],
             "rules": self._rules[1],
-            "logUnwritable": not guard.log.writable,
+            "logUnwritable": not guard.log_writable,
         }
 
     def stop(self) -> None:

@@ -20,6 +20,7 @@ MOST_CONNECTIONS = 64
 _LONGEST_HEAD = 16 * 1024
 _SECONDS_TO_ASK = 5
 _SECONDS_TO_READ = 30
+_STEPS_TO_FINISH, _STEP_SECONDS = 50, 0.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +63,13 @@ class AdminServer:
             server.close()
             for writer in self._waiting:
                 writer.transport.abort()
+
+    async def finish(self) -> None:
+        """Give those who have connected a moment to get their answers."""
+        for _ in range(_STEPS_TO_FINISH):
+            await asyncio.sleep(_STEP_SECONDS)
+            if not self._waiting:
+                return
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         import h11

@@ -23,23 +23,27 @@ _LONGEST_APPROVAL = 3650 * 86400
 class AskSocket:
     """Raises StartError."""
 
-    def __init__(self, asking: Asking, state: Path, run: str | None) -> None:
+    def __init__(
+        self, asking: Asking, state: Path, run: str | None, inherited: tuple[socket.socket, Path] | None
+    ) -> None:
         self._asking = asking
         self._run = run
         self._cleanup = ExitStack()
         try:
-            self._listener = self._cleanup.enter_context(ask_sockets.listening(state))
+            self.listener, self.path = inherited or self._cleanup.enter_context(ask_sockets.listening(state))
         except OSError as error:
             cause = error.strerror or error
             raise StartError(f"--ask needs a socket in {state}: {cause}. Choose another --state.") from None
 
     async def serve(self) -> None:
         """Until cancelled."""
-        with closing(await asyncio.start_unix_server(self._converse, sock=self._listener)):
+        with closing(await asyncio.start_unix_server(self._converse, sock=self.listener)):
             await asyncio.Event().wait()
 
     def close(self) -> None:
         self._cleanup.close()
+        with suppress(OSError):
+            self.path.unlink()
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError):

@@ -5,15 +5,15 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from egressguard.config.ask_sockets import Message
+from egressguard.config.settings import Settings
 from egressguard.gate.approvals import REJECTION_SECONDS, Answer, Change, Subject
-from egressguard.gate.gate import Gate
 from egressguard.gate.questions import Question, Questions, stamp
-from egressguard.policy.model import Scope
+from egressguard.policy.model import Policy, Scope
 from egressguard.policy.ports import RAW_SERVICES
 from egressguard.server.ask_command import run_ask_command
-from egressguard.server.reload import PolicyFile
 
 logger = logging.getLogger(__name__)
 
@@ -41,11 +41,19 @@ class Reply:
 
 
 class Asking:
-    def __init__(self, gate: Gate, questions: Questions, policy_file: PolicyFile, warnings: Warnings) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        questions: Questions,
+        policy: Callable[[], Policy],
+        policy_file: Path,
+        warnings: Warnings,
+    ) -> None:
         self.questions = questions
         # The review page's, once there is one.
         self.page_url: str | None = None
-        self._gate = gate
+        self._settings = settings
+        self._policy = policy
         self._policy_file = policy_file
         self._warnings = warnings
         self._commands: set[asyncio.Task[None]] = set()
@@ -54,7 +62,7 @@ class Asking:
     def _announce(self, question: Question) -> None:
         target = f"{question.subject.host}:{question.subject.port}"
         logger.info("waiting for an answer: egressguard approve %s", target)
-        if command := self._gate.settings.ask_command:
+        if command := self._settings.ask_command:
             self._commands.add(task := asyncio.create_task(self._consult(command, question)))
             task.add_done_callback(self._commands.discard)
 
@@ -71,7 +79,7 @@ class Asking:
         return [self._describe(question) for question in self.questions.open.values()]
 
     def _describe(self, question: Question) -> Message:
-        (sandbox, host, port), policy = question.subject, self._gate.policy
+        (sandbox, host, port), policy = question.subject, self._policy()
         warnings = self._warnings(policy.scope(sandbox.client), host, port)
         if question.raw_tcp:
             warnings.append(f"This is {RAW_SERVICES[port]}'s port, so a yes lets any protocol through.")
@@ -92,8 +100,8 @@ class Asking:
             "protocol": "tcp" if raw_tcp else "http",
             "client": subject.sandbox.client,
             "sandbox": subject.sandbox.name,
-            "run": self._gate.settings.run,
-            "policy_file": str(self._policy_file.path),
+            "run": self._settings.run,
+            "policy_file": str(self._policy_file),
         }
 
     def answer_question(self, question_id: str, reply: Reply) -> list[Message]:
@@ -111,14 +119,9 @@ class Asking:
         approvals = self.questions.approvals
         earlier = approvals.answered(time.time())
         subjects = [each for each in filter(wanted, earlier) if earlier[each].yes != reply.yes]
-        try:
-            for subject in subjects:
-                approvals.apply(Change(subject, None, []))
-            return [self._apply(subject, reply) for subject in subjects]
-        finally:
-            hosts = {subject.host for subject in subjects}
-            for transfer in [each for each in self._gate.transfers if each.grant.request.host in hosts]:
-                self._gate.recheck(transfer)
+        for subject in subjects:
+            approvals.apply(Change(subject, None, []))
+        return [self._apply(subject, reply) for subject in subjects]
 
     def _apply(self, subject: Subject, reply: Reply) -> Message:
         question = self.questions.open.get(subject)
@@ -128,13 +131,12 @@ class Asking:
             raise Unrecorded
         return self._about(subject, answer.raw_tcp) | {"until": stamp(answer.until), "waiting": waiting}
 
-    def reconsider(self) -> None:
-        """After a reload: what the policy now decides by itself waits no longer."""
-        self.questions.release_where(lambda subject, attempt: self._gate.to_ask(attempt) != subject)
-
-    def stop(self) -> None:
+    def stop(self) -> list[asyncio.Task[None]]:
+        """Returns the tasks that are ending their commands."""
+        self.questions.watchers.clear()
         for task in self._commands:
             task.cancel()
+        return list(self._commands)
 
 
 def _answer(reply: Reply, raw_tcp: bool) -> Answer:

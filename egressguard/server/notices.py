@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from egressguard.policy.model import Mode
-from egressguard.server.guard import Guard
+from egressguard.server.control import Control
 
 
-def notices(guard: Guard, listener_names: Collection[str]) -> Iterator[str]:
-    policy, settings, path = guard.gate.policy, guard.settings, guard.policy_file.path
+def notices(guard: Control, listener_names: Collection[str]) -> Iterator[str]:
+    policy, settings, path = guard.policy, guard.settings, guard.policy_file.path
     if guard.policy_file.absent:
         if not settings.flags.allow and not settings.flags.report:
             yield f"there is no policy at {path}, so everything is refused. Begin with: egressguard init"
@@ -27,7 +27,7 @@ def notices(guard: Guard, listener_names: Collection[str]) -> Iterator[str]:
         # The listener `run` is a jail's, so only a jail's guard has it.
         for name in sorted(client.listeners - {"run", *listener_names}):
             yield f"{client.place}: the client {client.name} names the listener {name}, and there is none."
-    if (capacity := guard.gate.connections.capacity) < min(settings.limits.connections, 4096):
+    if (capacity := guard.capacity) < min(settings.limits.connections, 4096):
         yield f"the file limit leaves room for {capacity:,} connections. Raise `ulimit -n`."
 
 

@@ -4,18 +4,21 @@ import asyncio
 import hashlib
 import logging
 import queue
+import signal
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from egressguard.config.loading import policy_from
+from egressguard.config.loading import presets
 from egressguard.config.places import default_policy
 from egressguard.config.secrets import missing_secrets
 from egressguard.config.settings import Settings
+from egressguard.policy.file.schema import read_policy
 from egressguard.policy.model import Policy
 from egressguard.policy.problems import Place, PolicyError, Problem
 from egressguard.server.collector import exempt_from_collection
@@ -29,19 +32,48 @@ _RETRY_SECONDS = 1.0
 _LARGE = 100_000
 
 
+class PolicyText(NamedTuple):
+    content: bytes
+    # It stands for the default file, which has yet to be written.
+    absent: bool
+
+
+def build_policy(
+    content: bytes,
+    path: Path,
+    presets: Mapping[str, bytes],
+    settings: Settings,
+    prepare: Callable[[Policy], None],
+) -> Policy:
+    """Blocks. Raises PolicyError."""
+    with exempt_from_collection() if len(content) > _LARGE else nullcontext():
+        policy = read_policy(content, str(path), presets, settings.flags)
+        prepare(policy)
+    return policy
+
+
 class PolicyFile:
-    def __init__(self, settings: Settings, prepare: Callable[[Policy], None]) -> None:
-        """`prepare` makes what a policy needs, such as the CA, before it comes into force. It may raise."""
+    def __init__(
+        self, settings: Settings, prepare: Callable[[Policy], None], in_force: PolicyText | None = None
+    ) -> None:
+        """`prepare` makes what a policy needs, such as the CA, before it comes into force. It may raise.
+
+        After a restart, the first policy is the one that was `in_force`, whatever is on disk.
+        """
         self.path = settings.policy or default_policy()
         # Why the file on disk is not the policy in force.
         self.error: PolicyError | None = None
         self.file_sha256: str | None = None
         # The names of the entries of the last policy that was returned, for the metrics.
         self.rule_labels: frozenset[str] = frozenset()
-        self._watch = Watch(self.path, absent=settings.policy is None and not self.path.exists())
+        absent = in_force.absent if in_force else settings.policy is None and not self.path.exists()
+        # Of the last policy that was returned.
+        self.text = in_force or PolicyText(b"", absent)
+        self._inherited = in_force is not None
+        self._watch = Watch(self.path, absent)
         self._worker = _Worker()
         weakref.finalize(self, self._watch.close)
-        self._flags = settings.flags
+        self._settings = settings
         self._prepare = prepare
         self._seen: bytes | Problem = b""
         self._forced = False
@@ -55,11 +87,11 @@ class PolicyFile:
     def load(self) -> Policy:
         """Raises PolicyError."""
         first = self._watch.read_with_spare()
-        if isinstance(first.content, Problem):
-            raise PolicyError([first.content])
+        self._seen = self.text.content if self._inherited else first.content
+        if isinstance(self._seen, Problem):
+            raise PolicyError([self._seen])
         # This takes the spare descriptors, before any client can connect.
         self._watch.advance(first)
-        self._seen = first.content
         return self._build(self._seen)
 
     def force(self) -> None:
@@ -104,16 +136,14 @@ class PolicyFile:
     def _build(self, content: bytes) -> Policy:
         self.file_sha256 = hashlib.sha256(content).hexdigest()
         try:
-            with exempt_from_collection() if len(content) > _LARGE else nullcontext():
-                policy = policy_from(content, str(self.path), self._flags)
-                self._make_ready(policy)
-                self.rule_labels = _rule_labels(policy)
+            policy = build_policy(content, self.path, presets(), self._settings, self._make_ready)
         except PolicyError:
             raise
         except Exception as error:
             logger.exception("internal error while reading the policy")
             message = f"the policy could not be read ({type(error).__name__})"
             raise PolicyError([Problem(Place(str(self.path)), message, "Report this as a fault")]) from None
+        self.text = PolicyText(content, self.absent)
         return policy
 
     def _make_ready(self, policy: Policy) -> None:
@@ -123,6 +153,7 @@ class PolicyFile:
             self._prepare(policy)
         except PolicyError as error:
             raise _NotReady(error.problems) from None
+        self.rule_labels = _rule_labels(policy)
 
 
 def _rule_labels(policy: Policy) -> frozenset[str]:
@@ -147,6 +178,8 @@ class _Worker:
 
 
 def _work(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+    # A signal that this thread took just before a restart would be lost.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     while job := jobs.get():
         job()
         # Or the idle thread would keep the job's result alive.

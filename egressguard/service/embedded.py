@@ -15,9 +15,10 @@ from egressguard.config.settings import StartError, read_settings
 from egressguard.policy.problems import BadValue, PolicyError
 from egressguard.policy.secrets import PLACEHOLDER
 from egressguard.proxy.listener import Listener, read_listen
-from egressguard.server.guard import Guard
+from egressguard.server.control import Control
 from egressguard.service import ANSWER
-from egressguard.service.serving import serve, url_of
+from egressguard.service.launch import Launch, url_of
+from egressguard.service.serving import serve
 
 _SOCKET_MODE = 0o660
 
@@ -26,8 +27,8 @@ def _answer(**facts: object) -> None:
     print(ANSWER + json.dumps(facts), flush=True)
 
 
-def _ready(guard: Guard, listeners: Sequence[Listener]) -> None:
-    credentials = (rule.credential for rule in guard.gate.policy.rules if rule.credential)
+def _ready(guard: Control, listeners: Sequence[Listener]) -> None:
+    credentials = (rule.credential for rule in guard.policy.rules if rule.credential)
     _answer(
         url=url_of(listeners[0].endpoint) if listeners[0].endpoint else listeners[0].place,
         admin_url=guard.admin_endpoint and url_of(guard.admin_endpoint),
@@ -49,7 +50,9 @@ def main() -> None:
     threading.Thread(target=_stop_without, args=(os.getppid(),), daemon=True).start()
     try:
         settings, listen = read_settings(request["settings"]), read_listen(request["listen"])
-        serve(settings, [listen], _SOCKET_MODE, quiet=True, ready=_ready)
+        serve(
+            Launch(settings, [listen], _SOCKET_MODE, True, request["workers"], restarts=False, ready=_ready)
+        )
     except (BadValue, PolicyError, StartError) as error:
         _answer(error=str(error))
 

@@ -4,6 +4,7 @@ import logging
 import os
 import queue
 import select
+import signal
 import sys
 import threading
 import time
@@ -23,6 +24,9 @@ _COLOURS = {"deny": "red", "would_deny": "yellow", "error": "magenta"}
 class Terminal(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
+        self.shows_refusals = sys.stderr.isatty() and logging.getLogger("egressguard").isEnabledFor(
+            logging.INFO
+        )
         self._lines: queue.Queue[str | None] = queue.Queue(_MOST_QUEUED)
         self._second = 0
         self._shown = 0
@@ -63,6 +67,8 @@ class Terminal(logging.Handler):
         self.say(f"{time.strftime('%H:%M:%S')} {decision} {printable(' '.join(filter(None, facts)))}")
 
     def _write(self) -> None:
+        # A signal that this thread took just before a restart would be lost.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         reported = 0
         while (line := self._lines.get()) is not None:
             _print(line)
@@ -75,6 +81,14 @@ class Terminal(logging.Handler):
         with suppress(queue.Full):
             self._lines.put(None, timeout=_SECONDS_TO_FINISH)
         self._writer.join(deadline - time.monotonic())
+
+
+def take_over_terminal() -> Terminal:
+    """From now on, all that this process logs goes through the result."""
+    terminal = Terminal()
+    terminal.setFormatter(logging.Formatter("%(message)s"))
+    logging.root.handlers = [terminal]
+    return terminal
 
 
 def _print(line: str) -> None:

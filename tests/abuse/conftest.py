@@ -67,4 +67,4 @@ def bystander(lab):
 
 @pytest.fixture
 def descriptors():
-    return lambda guard: len(list(Path(f"/proc/{guard.process.pid}/fd").iterdir()))
+    return lambda guard: len(list(Path(f"/proc/{guard.serving_pid}/fd").iterdir()))

@@ -108,23 +108,23 @@ def test_the_connection_limit_follows_the_file_limit(start_guard, bystander):
 def test_running_out_of_descriptors_refuses_sleeps_and_recovers(start_guard, bystander, descriptors):
     guard = start_guard(POLICY)
     with bystander(guard, new_connections=False) as is_served:
-        before = resource.prlimit(guard.process.pid, resource.RLIMIT_NOFILE)
-        resource.prlimit(guard.process.pid, resource.RLIMIT_NOFILE, (descriptors(guard) + 20, before[1]))
+        before = resource.prlimit(guard.serving_pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(guard.serving_pid, resource.RLIMIT_NOFILE, (descriptors(guard) + 20, before[1]))
         socks = [guard.socket() for _ in range(100)]
         for sock in socks[-30:]:
             reply = wire.read_reply(sock)
             assert reply.outcome == (503, "too_many_connections") and "file descriptors" in reply.phrase
 
         # With not even a spare one, clients wait in the kernel. A busy loop would never be seen asleep.
-        resource.prlimit(guard.process.pid, resource.RLIMIT_NOFILE, (3, before[1]))
+        resource.prlimit(guard.serving_pid, resource.RLIMIT_NOFILE, (3, before[1]))
         waiting = guard.socket()
         waiting.sendall(wire.head("GET", "http://good.test/", "good.test"))
         assert is_served()
-        state = Path(f"/proc/{guard.process.pid}/wchan")
+        state = Path(f"/proc/{guard.serving_pid}/wchan")
         for _ in range(10):
             wire.wait_for(lambda: "poll" in state.read_text(), what="the guard to sleep")
             time.sleep(0.01)
-        resource.prlimit(guard.process.pid, resource.RLIMIT_NOFILE, before)
+        resource.prlimit(guard.serving_pid, resource.RLIMIT_NOFILE, before)
     assert wire.read_reply(waiting).body == HELLO
     wire.wait_for(lambda: guard.metric("egressguard_policy_valid") == 1)
 

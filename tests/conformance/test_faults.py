@@ -93,7 +93,7 @@ def guard(request, start_module_guard, tmp_path_factory):
     folder = tmp_path_factory.mktemp("saboteur")
     shutil.copy(saboteur.__file__, folder / "sitecustomize.py")
     env = {"PYTHONPATH": folder, "SABOTEUR_SOCKET": request.param, "KEY": "k"}
-    return start_module_guard(POLICY, request.param, env=env)
+    return start_module_guard(POLICY, request.param, env=env, workers=1 if request.param == "serve" else None)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import ssl
 import subprocess
 import sys
@@ -47,6 +48,8 @@ class Guard:
             "state": folder / "state",
             "upstream_ca": lab.pki.file,
         } | flags
+        if carrier == "serve":
+            self.flags.setdefault("workers", os.environ.get("LAB_WORKERS"))
         self.log_file = Path(self.flags["log"])
         self.bundle = Path(self.flags["state"]) / "public" / "bundle.pem"
         self._output = folder / "output.txt"
@@ -101,6 +104,28 @@ class Guard:
         if self.process and self.process.poll() is None:
             self.process.kill()
             self.process.wait()
+
+    @property
+    def workers(self):
+        """Their pids, oldest first. They are forks, so unlike other children they have the same command."""
+        pid, found = self.process.pid, []
+        command = Path(f"/proc/{pid}/cmdline").read_bytes()
+        for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+            with suppress(OSError):
+                if Path(f"/proc/{child}/cmdline").read_bytes() == command:
+                    found.append(int(child))
+        return found
+
+    @property
+    def serving_pid(self):
+        """The process that has the connections."""
+        return (self.workers or [self.process.pid])[-1]
+
+    def restart(self):
+        """Returns once the new workers serve."""
+        before = self.output.count("restarted on")
+        self.process.send_signal(signal.SIGUSR2)
+        wire.wait_for(lambda: self.output.count("restarted on") > before, 120, "the restart")
 
     def close_sockets(self):
         while self._sockets:

@@ -7,6 +7,7 @@ to the socket named by SABOTEUR_SOCKET. The function is mended when the test han
 import importlib
 import os
 import socket
+import sys
 import threading
 from functools import reduce
 
@@ -30,8 +31,15 @@ def _serve(listener):
             print("mended", file=line, flush=True)
 
 
+def _listen():
+    listener = socket.socket(socket.AF_UNIX)
+    # Or a worker would close it, as one of its supervisor's.
+    listener.set_inheritable(True)
+    listener.bind("\0" + os.environ["SABOTEUR_SOCKET"])
+    listener.listen()
+    threading.Thread(target=_serve, args=(listener,), daemon=True).start()
+
+
 if __name__ == "sitecustomize":
-    _listener = socket.socket(socket.AF_UNIX)
-    _listener.bind("\0" + os.environ["SABOTEUR_SOCKET"])
-    _listener.listen()
-    threading.Thread(target=_serve, args=(_listener,), daemon=True).start()
+    # Under `serve`, the code to break runs in the one worker.
+    os.register_at_fork(after_in_child=_listen) if "serve" in sys.orig_argv else _listen()

@@ -53,7 +53,7 @@ class Guard:
         self.listener = listener
         self._folder = tempfile.mkdtemp(prefix="egressguard-", dir="/tmp")
         self.socket = Path(self._folder, _SOCKET_NAME)
-        fixed = [f"--listen={listener}=fd:{_LISTENER}", "--always-bundle"]
+        fixed = [f"--listen={listener}=fd:{_LISTENER}", "--always-bundle", "--workers=0"]
         # Made here, so that the jail can be built round it while the guard still loads.
         listening = socket.create_server(str(self.socket), family=socket.AF_UNIX, backlog=_BACKLOG)
         self.socket.chmod(0o600)

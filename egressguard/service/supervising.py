@@ -1,0 +1,146 @@
+"""The supervisor's life: starting, restarting at SIGUSR2, and draining at SIGTERM."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Coroutine
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+import uvloop
+
+from egressguard import __version__
+from egressguard.config.settings import StartError
+from egressguard.proxy.listener import Listener
+from egressguard.review.warnings import warnings_for
+from egressguard.server.control import Inherited, describe
+from egressguard.server.guard import Guard
+from egressguard.service import handover
+from egressguard.service.forking import SIGNALS
+from egressguard.service.launch import Launch, announce, say_waiting
+from egressguard.service.supervisor import Supervisor, policy_text
+from egressguard.service.terminal import Terminal
+
+logger = logging.getLogger(__name__)
+
+# Beyond `drain_timeout`, for the workers to write their last records.
+_STOP_SECONDS = 5
+
+
+def supervise(launch: Launch, terminal: Terminal) -> None:
+    """Raises PolicyError or StartError before anything is served."""
+    state = handover.received()
+    if state and state.get("trial"):
+        uvloop.run(_try(launch, state))
+        return
+    # By default these two would end us, so they wait for their handlers. After an exec, all of them do.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP, signal.SIGUSR2])
+    # Not uvloop: libuv keeps descriptors of its own across a fork, and a worker closes all that it inherits.
+    asyncio.run(_supervise(launch, terminal, state))
+
+
+async def _try(launch: Launch, state: handover.State) -> None:
+    """Make all that a supervisor and a worker need, short of listening and writing."""
+    settings = replace(launch.settings, admin=None, ask=False)
+    guard = Guard(settings, warnings_for, Inherited(policy_text(state)))
+    guard.stop()
+    print(handover.PASSED, flush=True)
+
+
+async def _supervise(launch: Launch, terminal: Terminal, state: handover.State | None) -> None:
+    loop, supervisor = asyncio.get_running_loop(), Supervisor(launch.settings, state)
+    stops: asyncio.Queue[None] = asyncio.Queue()
+    wanted = asyncio.Event()
+    with ExitStack() as cleanup:
+        saved = state["listeners"] if state else [None] * len(launch.specs)
+        listeners = [
+            cleanup.enter_context(closing(Listener(spec, launch.socket_mode, each)))
+            for spec, each in zip(launch.specs, saved, strict=True)
+        ]
+        loop.add_signal_handler(signal.SIGUSR2, wanted.set)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, stops.put_nowait, None)
+        cleanup.callback(supervisor.stop)
+        await supervisor.start(listeners, launch.workers)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+        if state:
+            cleanup.callback(asyncio.create_task(_say_restarted(supervisor)).cancel)
+            state.clear()
+        else:
+            announce(launch, supervisor, listeners, supervisor.page)
+
+        stop = asyncio.create_task(stops.get())
+        while launch.restarts and await _unless(stop, wanted.wait()):
+            wanted.clear()
+            await _restart(supervisor, terminal, stop)
+        await stop
+        for listener in listeners:
+            listener.close()
+        await _drain(supervisor, stops)
+
+
+async def _say_restarted(supervisor: Supervisor) -> None:
+    await supervisor.pool.until(lambda: supervisor.pool.all_ready)
+    await supervisor.catch_up()
+    logger.info("restarted on egressguard %s: %s", __version__, describe(supervisor.policy))
+
+
+async def _unless[T](stop: asyncio.Task[None], job: Coroutine[Any, Any, T]) -> T | None:
+    """The job's result, or None if `stop` came first."""
+    task = asyncio.create_task(job)
+    await asyncio.wait([stop, task], return_when=asyncio.FIRST_COMPLETED)
+    if not stop.done():
+        return task.result()
+    task.cancel()
+    await asyncio.wait([task])
+    return None
+
+
+async def _restart(supervisor: Supervisor, terminal: Terminal, stop: asyncio.Task[None]) -> None:
+    """Returns only if there is no restart."""
+    logger.info("restarting")
+    while True:
+        tried = supervisor.policy_text
+        problem = await _unless(stop, handover.why_not(supervisor.trial_state()))
+        if not supervisor.pool.has_room_for_restart:
+            problem = "too many workers from earlier restarts still have connections"
+        if problem:
+            logger.error("the guard was not restarted, and serves on as it was:\n%s", problem)
+            return
+        async with supervisor.applying:
+            if stop.done():
+                return
+            # A policy that came into force during the trial needs a trial of its own.
+            if supervisor.policy_text is tried:
+                await _execute(supervisor, terminal, stop)
+
+
+async def _execute(supervisor: Supervisor, terminal: Terminal, stop: asyncio.Task[None]) -> None:
+    """Raises StartError if the program has gone since its trial."""
+    # A blocked signal stays pending across the exec.
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    await supervisor.go_quiet()
+    if stop.done():
+        signal.raise_signal(signal.SIGTERM)
+    state = supervisor.save()
+    terminal.finish()
+    try:
+        handover.execute(state)
+    except OSError as error:
+        raise StartError(f"the restart failed after its trial had passed: {error.strerror}.") from None
+
+
+async def _drain(supervisor: Supervisor, stops: asyncio.Queue[None]) -> None:
+    pool, seconds = supervisor.pool, supervisor.settings.limits.drain_timeout
+    supervisor.draining = pool.stopping = True
+    pool.tell("drain", seconds)
+    await supervisor.catch_up()
+    say_waiting(seconds, sum(member.transfers for member in pool.members))
+    again, emptied = (
+        asyncio.create_task(stops.get()),
+        asyncio.create_task(pool.until(lambda: not pool.members)),
+    )
+    await asyncio.wait([again, emptied], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+    pool.tell("drain", 0)
+    await asyncio.wait([emptied], timeout=_STOP_SECONDS)
