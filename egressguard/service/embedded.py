@@ -24,7 +24,8 @@ _SOCKET_MODE = 0o660
 
 
 def _answer(**facts: object) -> None:
-    print(ANSWER + json.dumps(facts), flush=True)
+    """In one write, since messages go to the same pipe."""
+    os.write(1, f"{ANSWER}{json.dumps(facts)}\n".encode())
 
 
 def _ready(guard: Control, listeners: Sequence[Listener]) -> None:

@@ -24,9 +24,7 @@ _COLOURS = {"deny": "red", "would_deny": "yellow", "error": "magenta"}
 class Terminal(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self.shows_refusals = sys.stderr.isatty() and logging.getLogger("egressguard").isEnabledFor(
-            logging.INFO
-        )
+        self.shows_refusals = os.isatty(2) and logging.getLogger("egressguard").isEnabledFor(logging.INFO)
         self._lines: queue.Queue[str | None] = queue.Queue(_MOST_QUEUED)
         self._second = 0
         self._shown = 0
