@@ -56,7 +56,8 @@ def test_a_link_to_a_log_or_to_standard_output_is_followed(tmp_path):
         2,
     ]
     (link := tmp_path / "link").symlink_to("/dev/stdout")
-    program = f"from egressguard.audit.writer import *; DecisionLog(Path({str(link)!r}), 10**6, None).write(dict(n=3))"
+    program = "from egressguard.audit.writer import *\n"
+    program += f"DecisionLog(Path({str(link)!r}), 10**6, None).write(dict(n=3))"
     with (tmp_path / "output").open("w") as output:
         subprocess.run([sys.executable, "-c", program], stdout=output, check=True)
     assert '"n":3' in (tmp_path / "output").read_text()

@@ -16,7 +16,8 @@ from egressguard.sandbox.jail.options import Options
 from egressguard.sandbox.jail.plan import GuardFiles, Plan
 from egressguard.sandbox.jail.refusals import Refusals
 from egressguard.sandbox.jail.toolchains import show_toolchains
-from egressguard.sandbox.jail.view import Mount, View, way_to
+from egressguard.sandbox.jail.view import Mount, View
+from egressguard.sandbox.layer.places import way_to
 from egressguard.sandbox.layer.store import Layer
 from tests.sandbox.jail_lab import git, write
 

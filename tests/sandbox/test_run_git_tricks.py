@@ -212,6 +212,58 @@ def test_what_only_looks_like_these_tricks_still_works(jail):
         assert git(folder, "log", "--format=%s") == "loose\npacked\n"
 
 
+@both_ways
+@pytest.mark.parametrize("options", ["", "--object-format=sha256"])
+def test_a_replacement_does_not_leave_in_a_reftable(jail, flags, options):
+    jail.work = write(jail.home / "tables/file", "first\n").parent
+    git(jail.work, "init", "-qb", "main", "--ref-format=reftable", *options.split())
+    git(jail.work, "add", ".")
+    for message in ("hidden", "mine"):
+        git(jail.work, "commit", "-q", "--allow-empty", "-m", message)
+    git(jail.work, "replace", "--graft", "HEAD")
+    before = git(jail.work, "replace")
+    script = """
+        git commit -q --allow-empty -m true; git replace -d $(git replace)
+        git replace HEAD $(git commit-tree -m false HEAD^{tree}); echo more >> file; git stash -q
+    """
+    leave(jail, script, *flags)
+    assert (git(jail.work, "log", "--format=%s"), git(jail.work, "replace")) == ("true\nmine\n", before)
+    assert "+more" in git(jail.work, "stash", "show", "-p")
+    assert jail.changes("--runs").stdout == "No run has changes waiting.\n"
+
+
+def test_reftables_pass_both_ways_and_a_clash_loses_no_branch(jail):
+    jail.work = write(jail.home / "tables/file").parent
+    git(jail.work, "init", "-qb", "main", "--ref-format=reftable")
+    jail.open().output("git commit -q --allow-empty -m inside")
+    wire.wait_for(lambda: git(jail.work, "branch"))
+    git(jail.work, "branch", "outside")
+    jail.wait_until("git rev-parse outside")
+    jail.finish()
+    run(jail, "git commit -q --allow-empty -m theirs", "--overlay", "--name=both")
+    git(jail.work, "commit", "-q", "--allow-empty", "-m", "mine")
+    assert "kept as refs/egressguard/both/heads/main" in jail.changes("--apply").stdout
+    tips = git(jail.work, "show", "-s", "--format=%s", "main", "refs/egressguard/both/heads/main")
+    assert tips == "mine\ntheirs\n"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "echo x > .envrc; git add .envrc; rm .envrc",
+        "echo x > .envrc; git add .; git commit -qm one; git rm -q .envrc; git commit -qm two",
+        "git switch -qc other; echo x > .envrc; git add .; git commit -qm one; git switch -q main; git gc -q",
+    ],
+)
+def test_commits_and_an_index_that_hold_a_marked_file_are_held_back(jail, script):
+    before = git(jail.work, "for-each-ref"), git(jail.work, "ls-files")
+    run(jail, script, "--overlay")
+    assert "it holds .envrc" in jail.changes("--apply").stdout
+    assert (git(jail.work, "for-each-ref"), git(jail.work, "ls-files")) == before
+    assert jail.changes("--apply", ".git").returncode == 0
+    assert (git(jail.work, "for-each-ref"), git(jail.work, "ls-files")) != before
+
+
 def test_with_no_room_for_the_layer_a_new_repository_is_renamed(tmp_path, monkeypatch):
     def full():
         raise OSError(ENOSPC, os.strerror(ENOSPC))

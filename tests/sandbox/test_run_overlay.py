@@ -120,6 +120,31 @@ def test_what_runs_by_itself_is_held_back_until_it_is_named(jail):
     assert [name for name in (*marked, *links) if os.path.lexists(jail.work / name)] == [*marked[:2], "out"]
 
 
+def test_the_file_behind_a_marked_link_is_held_back(jail):
+    links = {
+        "web/.vscode/tasks.json": "../../kept",
+        ".idea": "folder",
+        "folder/more": "../edited",
+        ".github": "ci",
+    }
+    for name, target in links.items():
+        (jail.work / name).parent.mkdir(parents=True, exist_ok=True)
+        (jail.work / name).symlink_to(target)
+    write(jail.work / "ci/workflows/test.yml")
+    run(jail, "for name in kept edited deleted ci/workflows/test.yml; do echo x > $name; done")
+    assert [name for name, row in listed(jail).items() if not row["mark"]] == ["deleted"]
+    assert len(listed(jail)) == 4
+
+
+def test_a_named_pipe_made_during_the_run_leads_nowhere(jail):
+    jail.open("--overlay").output("true")
+    os.mkfifo(pipe := jail.work / "pipe")
+    jail.give_to_user(pipe)
+    with open(os.open(pipe, os.O_RDWR | os.O_NONBLOCK), "rb", buffering=0) as reader:
+        jail.output("test -p pipe; echo text 1<> pipe")
+        assert reader.read(100) is None
+
+
 def test_what_changed_outside_is_never_overwritten(jail):
     work, private = jail.work, write(jail.home / "private/file", "private\n")
     for name in ("gone", "moved/file", "other/file", "linked/file"):

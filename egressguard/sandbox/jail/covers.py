@@ -8,7 +8,8 @@ from enum import IntEnum
 from pathlib import Path
 
 from egressguard.sandbox.jail import JailError
-from egressguard.sandbox.jail.view import View, real, way_to
+from egressguard.sandbox.jail.view import View, real
+from egressguard.sandbox.layer.places import way_to
 
 
 class Kind(IntEnum):

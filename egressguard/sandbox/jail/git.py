@@ -11,13 +11,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from egressguard.sandbox.jail.covers import Covers, Kind
-from egressguard.sandbox.jail.view import Placement, entries, homes, real, way_to
-from egressguard.sandbox.layer import files
+from egressguard.sandbox.jail.view import Placement, entries, homes, real
+from egressguard.sandbox.layer import files, git_index
 from egressguard.sandbox.layer.git_files import CONFIGS, Git, has_head, is_repository
+from egressguard.sandbox.layer.places import way_to
 from egressguard.sandbox.layer.private_git import BORROWED, STORES, Agreed, nested_in
 from egressguard.sandbox.layer.store import Layer
 
 _WORTH_PARSING = re.compile(rb"include|hookspath|worktree", re.IGNORECASE)
+# As the index holds it. Most have none, and then git need not be started.
+_SUBMODULE_MODE = (0o160000).to_bytes(4)
 _INCLUDE = re.compile(r"include\.path|includeif\..*\.path", re.DOTALL)
 
 
@@ -56,6 +59,8 @@ class Repositories:
         layer.facts.hook_paths += _relative_hook_paths(user_settings)
         for folder, tree in trees.items():
             self._protect_sources(folder, tree, user_settings)
+            if tree and not self._view.in_overlay(tree):
+                self._swap_empty_submodules(folder, real(tree))
 
     def _folders(self, marker: Path) -> Iterable[tuple[Path, Path | None]]:
         """The git folders that `marker` is or points to, each with its working tree."""
@@ -116,6 +121,20 @@ class Repositories:
                 if files.is_folder(files.status(store)):
                     self._view.placed[Path(f"{BORROWED}{store}")] = Placement(store, writable=False)
         self._place_copy(folder)
+
+    def _swap_empty_submodules(self, folder: Path, tree: Path) -> None:
+        """`git status` outside would enter a repository that the jail made there."""
+        staged: set[bytes] = set()
+        with suppress(OSError):
+            if _SUBMODULE_MODE in _read(folder / "index"):
+                staged = self._git.staged(folder, folder / "index")
+        for path in (tree / os.fsdecode(name) for name in git_index.submodules(staged)):
+            is_empty = real(path) == path and os.path.isdir(path) and not entries(path)
+            if is_empty and self._is_open(path) and not self._view.asked_within(path):
+                self._covers.pin(path)
+                files.make_folder(self._layer.copy_of(path))
+                self._layer.facts.submodules.append(str(path))
+                self._place_copy(path)
 
     def _place_copy(self, folder: Path) -> None:
         self._view.swap(folder, Placement(self._layer.copy_of(folder), writable=True))

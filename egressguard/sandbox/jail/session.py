@@ -16,13 +16,13 @@ from egressguard.sandbox.jail import JailError, first, warden
 from egressguard.sandbox.jail.attention import Attention
 from egressguard.sandbox.jail.bubblewrap import Bubblewrap, mend
 from egressguard.sandbox.jail.guard import Guard
+from egressguard.sandbox.jail.keeper import kept
 from egressguard.sandbox.jail.pipes import PipeWatch
 from egressguard.sandbox.jail.plan import Plan
 from egressguard.sandbox.jail.refusals import Refusals
 from egressguard.sandbox.jail.streams import say
 from egressguard.sandbox.jail.terminal import Terminal, terminal_streams
 from egressguard.sandbox.jail.trust import Trust, is_settled
-from egressguard.sandbox.layer.finishing import LiveSync
 from egressguard.sandbox.relay.capture import FALLBACK_NOTICE
 
 TIMED_OUT = 124
@@ -90,16 +90,14 @@ class Session:
             # The covers must outlast the jail.
             cleanup.callback(self._end_jail)
             self._hear_warden()
+            if self._plan.layer.facts.direct:
+                cleanup.enter_context(kept(self._plan, bubblewrap.first_process(), self.notes))
             # Only now: no thread may be running when we fork.
             pipes = PipeWatch(self._plan.view, mounts, lambda path: self._warden.send(os.fsencode(path)))
             pipes.start()
             cleanup.callback(pipes.over.set)
             self._attention.start()
             cleanup.callback(self._attention.stop)
-            if not self._plan.layer.facts.overlay:
-                sync = LiveSync(self._plan.layer, self.notes)
-                sync.start()
-                cleanup.callback(sync.stop)
 
             streams = bubblewrap.streams
             if terminal:
@@ -127,7 +125,6 @@ class Session:
         self._jail.wait()
         # Its first process holds this pipe until the end.
         self._errors.read()
-        self.notes += self._plan.set_impostors_aside()
 
     def _catch_signals(self) -> int:
         """Returns a pipe that holds the number of each signal that has come."""

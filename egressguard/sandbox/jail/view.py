@@ -12,13 +12,13 @@ from pathlib import Path
 
 from egressguard.policy.problems import BadValue
 from egressguard.sandbox.jail import INSIDE, JailError
+from egressguard.sandbox.layer.places import way_to
 
 _SYSTEM = (
     *("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"),
     *("/nix/store", "/sys/devices/system/cpu"),
 )
 _SCRATCH = ("/tmp", "/var/tmp", "/run", "/sys")
-_MOST_LINKS = 40
 
 
 class Access(Enum):
@@ -69,27 +69,6 @@ def entries(folder: Path) -> list[Path]:
     with suppress(OSError):
         return list(folder.iterdir())
     return []
-
-
-def way_to(path: Path) -> list[Path]:
-    """Every folder, link and file that the kernel passes to reach `path`, each under its real parent."""
-    steps, here, ahead, links = [], Path("/"), list(reversed(path.parts[1:])), 0
-    while ahead:
-        name = ahead.pop()
-        if name == "..":
-            here = here.parent
-            continue
-        steps.append(here / name)
-        if not os.path.islink(steps[-1]):
-            here = steps[-1]
-            continue
-        if (links := links + 1) > _MOST_LINKS:
-            break
-        target = steps[-1].readlink()
-        if target.is_absolute():
-            here = Path("/")
-        ahead += reversed(target.parts[target.is_absolute() :])
-    return steps
 
 
 def homes() -> list[Path]:

@@ -5,7 +5,7 @@ already the same outside is no change. So after a failure the same command carri
 """
 
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from errno import EAGAIN, EDQUOT, ENOSPC
 from pathlib import Path
@@ -64,7 +64,8 @@ def waiting(layer: Layer) -> list[Change]:
                 found.append(each)
     repositories = list(layer.repositories(made))
     places = {each.real for each in repositories}
-    marks, start = Marks(layer, places), Start(layer.start_file)
+    start = Start(layer.start_file)
+    marks = Marks(layer, places, start.links())
     changes = [
         Change(
             each,
@@ -76,18 +77,18 @@ def waiting(layer: Layer) -> list[Change]:
     ]
     for real in set(made) - places:
         changes.append(Change(_difference(real, layer.upper / real.relative_to(layer.work)), clash=True))
+    marked = {change.path for change in changes if change.mark}
     for repository in repositories:
-        changes += _in_repository(repository)
+        real, copy = repository.real, repository.copy
+        if parts := repository.waiting():
+            mark = marks.of_repository(repository, marked) if layer.facts.overlay else None
+            changes.append(
+                Change(_difference(real, copy), mark, repository=repository, detail=", ".join(parts))
+            )
+        for name, clash in repository.held():
+            if overlay.differs(*(each := _difference(real / name, copy / name))):
+                changes.append(Change(each, GIT, clash))
     return sorted(changes, key=lambda change: change.path)
-
-
-def _in_repository(repository: PrivateGit) -> Iterator[Change]:
-    real, copy = repository.real, repository.copy
-    if parts := repository.waiting():
-        yield Change(_difference(real, copy), repository=repository, detail=", ".join(parts))
-    for name, clash in repository.held():
-        if overlay.differs(*(each := _difference(real / name, copy / name))):
-            yield Change(each, GIT, clash)
 
 
 def _is_the_jails(layer: Layer, start: Start, each: Difference) -> bool:

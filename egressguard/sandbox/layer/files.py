@@ -217,6 +217,15 @@ def remove_empty(root: Path, folders: Iterable[Path]) -> None:
                 here.rmdir()
 
 
+@contextmanager
+def temporary(parent: Path) -> Iterator[Path]:
+    make_folder(folder := parent / os.urandom(8).hex())
+    try:
+        yield folder
+    finally:
+        remove_tree(folder)
+
+
 def remove_tree(root: Path) -> None:
     paths = [root]
     for name, found in walk(root):

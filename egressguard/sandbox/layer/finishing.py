@@ -3,25 +3,26 @@
 import ctypes
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from egressguard.sandbox.layer import files
 from egressguard.sandbox.layer.changes import waiting
 from egressguard.sandbox.layer.showing import name
 from egressguard.sandbox.layer.store import Layer
-from egressguard.sandbox.layer.sweep import sweep
+from egressguard.sandbox.layer.sweep import disarm, sweep
 
 _SHORTEST_PAUSE = 0.25
-# So that many or large repositories cost at most a twentieth of a core.
+# So that large repositories and folders cost at most a twentieth of a core each.
 _PAUSE_FOR_WORK = 20
 _ATTEMPTS = 10
 _MOST_NAMED = 5
 
 
 class LiveSync(threading.Thread):
-    """A commit inside shows outside, and one outside shows inside, within a moment."""
+    """Within a moment, a commit on either side shows on the other, and a new repository is blocked."""
 
     def __init__(self, layer: Layer, notes: list[str]) -> None:
         super().__init__(daemon=True)
@@ -30,17 +31,30 @@ class LiveSync(threading.Thread):
         self._notes = notes
 
     def run(self) -> None:
-        layer, pause = self._layer, _SHORTEST_PAUSE
+        layer = self._layer
         repositories = [layer.repository(Path(real)) for real in layer.facts.repositories]
-        while repositories and not self._over.wait(pause):
-            began = time.thread_time()
-            for repository in repositories:
+
+        def sync() -> Iterator[str]:
+            for repository in () if layer.facts.overlay else repositories:
                 # Git may be at work on either side. What lasts is reported after the run.
                 with suppress(OSError):
                     if repository.has_news():
-                        self._notes += repository.sync(layer.name, live=True)
+                        yield from repository.sync(layer.name, live=True)
                         layer.save()
-            pause = max(_SHORTEST_PAUSE, (time.thread_time() - began) * _PAUSE_FOR_WORK)
+
+        jobs: list[Callable[[], Iterator[str]]] = [
+            partial(disarm, layer, deep=False),
+            sync,
+            partial(disarm, layer, deep=True),
+        ]
+        due = dict.fromkeys(jobs, 0.0)
+        while not self._over.wait(_SHORTEST_PAUSE):
+            for job in jobs:
+                if time.monotonic() >= due[job]:
+                    began = time.thread_time()
+                    with suppress(OSError):
+                        self._notes.extend(job())
+                    due[job] = time.monotonic() + (time.thread_time() - began) * _PAUSE_FOR_WORK
 
     def stop(self) -> None:
         self._over.set()

@@ -3,8 +3,9 @@
 import os
 import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from errno import EINVAL, ENOENT
+from functools import partial
 from pathlib import Path
 
 from egressguard.sandbox.layer import files
@@ -12,6 +13,7 @@ from egressguard.sandbox.layer import files
 type Settings = dict[str, list[str]]
 
 _HASH = "[0-9a-f]{40}(?:[0-9a-f]{24})?"
+HASH = re.compile(_HASH)
 _REF_PART = r"(?!\.)[^\x00-\x20\x7f~^:?*\[\\/]+(?<!\.lock)"
 # A replacement would make `git log` show the reviewer another commit than the one that gets pushed.
 REF_NAME = re.compile(rf"HEAD|refs/(?!replace/){_REF_PART}(?:/{_REF_PART})*")
@@ -28,8 +30,6 @@ _PLAIN = {
     re.compile(rf"logs/(?:{REF_NAME.pattern})"): re.compile(rf"(?:{_HASH} {_HASH} [^\n]*\n)*+".encode()),
     re.compile(r"(?:ORIG|FETCH|MERGE|CHERRY_PICK|REVERT)_HEAD|MERGE_(?:MSG|MODE)|SQUASH_MSG|shallow"): _ANY,
     re.compile(r"description|info/(?:exclude|sparse-checkout)"): _ANY,
-    re.compile(r"reftable/0x[0-9a-fx-]+\.ref"): _ANY,
-    re.compile(r"reftable/tables\.list"): re.compile(rb"(?:0x[0-9a-fx-]+\.ref\n)*"),
 }
 # Git makes these again when it needs them.
 NEEDLESS = re.compile(
@@ -109,3 +109,21 @@ class Git:
     def stage(self, repository: Path, lines: list[bytes]) -> None:
         variables = {"GIT_DIR": str(repository), "GIT_WORK_TREE": "/"}
         self._run("update-index", "-z", "--index-info", given=b"\0".join([*lines, b""]), variables=variables)
+
+    def refs(self, repository: Path) -> dict[str, str]:
+        variables = {"GIT_DIR": str(repository)}
+        said = self._run("for-each-ref", "--format=%(refname) %(objectname)", variables=variables)
+        return dict(line.rpartition(" ")[::2] for line in os.fsdecode(said).split("\n")[:-1])
+
+    def set_refs(self, repository: Path, objects: Path, wanted: Mapping[str, str | None]) -> None:
+        lines = (f"update {name} {new}\n" if new else f"delete {name}\n" for name, new in wanted.items())
+        if given := os.fsencode("".join(lines)):
+            variables = {"GIT_DIR": str(repository), "GIT_OBJECT_DIRECTORY": str(objects)}
+            self._run("update-ref", "--no-deref", "--stdin", given=given, variables=variables)
+
+    def paths_in_new_commits(self, repository: Path, objects: Path, tips: Iterable[str]) -> list[bytes]:
+        variables = {"GIT_DIR": str(repository), "GIT_OBJECT_DIRECTORY": str(objects)}
+        run = partial(self._run, "--no-replace-objects", variables=variables)
+        commits = run("rev-list", "--stdin", "--not", "--all", given="\n".join(tips).encode())
+        options = ("--stdin", "-r", "-c", "--root", "-z", "--name-only", "--no-commit-id")
+        return run("diff-tree", *options, given=commits).split(b"\0")[:-1]

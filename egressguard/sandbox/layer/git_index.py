@@ -15,9 +15,9 @@ def _path_of(entry: bytes) -> bytes:
     return entry.partition(b"\t")[2]
 
 
-def _is_submodule(entry: bytes) -> bool:
+def submodules(entries: set[bytes]) -> set[bytes]:
     """As git does, by the type alone: the jail can set any other bit of the mode."""
-    return int(entry.partition(b" ")[0], 8) & 0o170000 == _SUBMODULE
+    return {_path_of(each) for each in entries if int(each.partition(b" ")[0], 8) & 0o170000 == _SUBMODULE}
 
 
 class Update:
@@ -30,10 +30,10 @@ class Update:
             raise OSError(EINVAL, "the jail's index names a path outside the working tree")
 
     def adds_submodules(self) -> bool:
-        old, new = (
-            {_path_of(each) for each in side if _is_submodule(each)} for side in (self._old, self._new)
-        )
-        return bool(new - old)
+        return bool(submodules(self._new) - submodules(self._old))
+
+    def paths(self) -> set[bytes]:
+        return set(map(_path_of, self._old ^ self._new))
 
     def merge(self) -> None:
         """Into a real index that has changed too. The entries that changed there stay."""

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from egressguard.sandbox.layer import files
 from egressguard.sandbox.layer.overlay import Difference
-from egressguard.sandbox.layer.places import climbs_late, leads_to
+from egressguard.sandbox.layer.places import climbs_late, leads_to, way_to
+from egressguard.sandbox.layer.private_git import PrivateGit
 from egressguard.sandbox.layer.store import Layer
 
 GIT = "git runs or obeys it"
@@ -53,16 +54,50 @@ def git_pointer(file: Path, place: Path) -> Path | None:
 
 
 class Marks:
-    def __init__(self, layer: Layer, repositories: set[Path]) -> None:
+    def __init__(self, layer: Layer, repositories: set[Path], links: list[Path]) -> None:
+        """`links` are those that the working directory held at the start."""
         self._layer, self._repositories = layer, repositories
         self._sources = dict.fromkeys(map(Path, layer.facts.git_sources), GIT)
         self._sources |= dict.fromkeys(
             map(Path, layer.facts.programs), "it would run in place of egressguard"
         )
-        for name, found in files.listing(layer.work).items():
-            if files.is_link(found) and (why := _by_name(name)):
-                self._sources[Path(os.path.realpath(layer.work / name))] = why
         self._is_repository = cache(self._would_be_repository)
+        # What lies behind a marked link is marked, and may hold more links.
+        while marked := {link: why for link in links if (why := self._of_old_link(link))}:
+            links = [link for link in links if link not in marked]
+            for link, why in marked.items():
+                self._sources |= dict.fromkeys(
+                    (*filter(os.path.islink, way_to(link)), Path(os.path.realpath(link))), why
+                )
+
+    def _of_old_link(self, link: Path) -> str | None:
+        if link.name in _PARENTS:
+            return "it lies behind a link in place of something that runs by itself"
+        return self._of_path(link)
+
+    def of_repository(self, repository: PrivateGit, marked: set[Path]) -> str | None:
+        """Git would write a file that is held back, or push it, if the commits or the index hold it."""
+        tree = repository.real.parent
+        if repository.agreed.new:
+            names = [str(path.relative_to(tree)) for path in marked if path.is_relative_to(tree)]
+        else:
+            try:
+                names = [
+                    name for name in repository.touched() if tree / name in marked or self._runs(tree, name)
+                ]
+            except OSError:
+                return "its commits or index cannot be read"
+        more = f" and {len(names) - 1:,} more" * (len(names) > 1)
+        return f"it {'may hold' if repository.agreed.new else 'holds'} {min(names)}{more}" if names else None
+
+    def _runs(self, tree: Path, name: str) -> str | None:
+        """A git folder that is not in its working tree tells only the names."""
+        work = self._layer.work
+        return (
+            self._of_path(tree / name)
+            if tree.is_relative_to(work) and ".git" not in tree.parts
+            else _by_name(name)
+        )
 
     def of(self, change: Difference) -> str | None:
         real, work = change.real, self._layer.work

@@ -1,16 +1,18 @@
 """Reading the kernel's overlay format: where the jail's version of a folder differs from the real one."""
 
 import os
-import sqlite3
 import stat
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from egressguard.sandbox.layer import files, git_files
 from egressguard.sandbox.layer.files import Status, is_folder
+
+if TYPE_CHECKING:
+    import sqlite3
 
 
 class Difference(NamedTuple):
@@ -71,8 +73,16 @@ class Folder(NamedTuple):
     names: frozenset[str]
 
 
+def _connect(file: Path) -> "sqlite3.Connection":
+    # A run without an overlay starts sooner without it.
+    import sqlite3
+
+    return sqlite3.connect(file)
+
+
 def record_start(work: Path, file: Path) -> None:
     """A file's own times show that it was changed, but not that it was deleted, or moved with its folder."""
+    links: list[tuple[bytes]] = []
 
     def rows() -> Iterator[tuple[bytes, str, int, bytes]]:
         folders = [os.fsencode(work)]
@@ -85,11 +95,16 @@ def record_start(work: Path, file: Path) -> None:
                     for each in entries
                     if each.is_dir(follow_symlinks=False) and each.name != b".git"
                 ]
+                # Package managers make thousands, and none is marked.
+                if b"/node_modules" not in folder:
+                    links.extend([(each.path,) for each in entries if each.is_symlink()])
                 yield folder, str(found.st_ino), found.st_mode, b"/".join([each.name for each in entries])
 
-    with closing(sqlite3.connect(file)) as database, database:
+    with closing(_connect(file)) as database, database:
         database.execute("CREATE TABLE folders (path BLOB PRIMARY KEY, inode TEXT, mode INTEGER, names BLOB)")
         database.executemany("INSERT INTO folders VALUES (?, ?, ?, ?)", rows())
+        database.execute("CREATE TABLE links (path BLOB)")
+        database.executemany("INSERT INTO links VALUES (?)", links)
 
 
 class Start:
@@ -99,10 +114,17 @@ class Start:
         self._file = file
         self.folder = cache(self._folder)
 
-    def _folder(self, path: Path) -> Folder | None:
+    def _rows(self, query: str, *values: bytes) -> list[Any]:
         if not self._file.exists():
-            return None
-        with closing(sqlite3.connect(self._file)) as database:
-            query = "SELECT inode, mode, names FROM folders WHERE path = ?"
-            row = database.execute(query, [os.fsencode(path)]).fetchone()
+            return []
+        with closing(_connect(self._file)) as database:
+            return database.execute(query, values).fetchall()
+
+    def links(self) -> list[Path]:
+        return [Path(os.fsdecode(row[0])) for row in self._rows("SELECT path FROM links")]
+
+    def _folder(self, path: Path) -> Folder | None:
+        row = next(
+            iter(self._rows("SELECT inode, mode, names FROM folders WHERE path = ?", bytes(path))), None
+        )
         return Folder(int(row[0]), row[1], frozenset(os.fsdecode(row[2]).split("/"))) if row else None

@@ -1,9 +1,11 @@
-"""Where a path that the jail wrote into one of git's files may lead."""
+"""Where a path that the jail wrote, as a link or into one of git's files, may lead."""
 
 import os
 from itertools import dropwhile
 from pathlib import Path
 from typing import Protocol
+
+_MOST_LINKS = 40
 
 
 class Places(Protocol):
@@ -14,6 +16,27 @@ class Places(Protocol):
 
     def is_git_folder(self, path: Path) -> bool:
         """Whether it is one of which the jail has only a private copy."""
+
+
+def way_to(path: Path) -> list[Path]:
+    """Every folder, link and file that the kernel passes to reach `path`, each under its real parent."""
+    steps, here, ahead, links = [], Path("/"), list(reversed(path.parts[1:])), 0
+    while ahead:
+        name = ahead.pop()
+        if name == "..":
+            here = here.parent
+            continue
+        steps.append(here / name)
+        if not os.path.islink(steps[-1]):
+            here = steps[-1]
+            continue
+        if (links := links + 1) > _MOST_LINKS:
+            break
+        target = steps[-1].readlink()
+        if target.is_absolute():
+            here = Path("/")
+        ahead += reversed(target.parts[target.is_absolute() :])
+    return steps
 
 
 def climbs_late(target: str) -> bool:

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
-from egressguard.sandbox.layer import files, git_files, git_index, git_objects
+from egressguard.sandbox.layer import files, git_files, git_index, git_objects, git_tables
 from egressguard.sandbox.layer.files import Status, stamp
 from egressguard.sandbox.layer.git_config import Config
-from egressguard.sandbox.layer.git_files import CONFIGS, NEEDLESS, OBJECT, REF_VALUE, Git
+from egressguard.sandbox.layer.git_files import CONFIGS, HASH, NEEDLESS, OBJECT, REF_NAME, REF_VALUE, Git
 from egressguard.sandbox.layer.git_refs import Refs
 from egressguard.sandbox.layer.places import Places, leads_to
 
@@ -49,7 +49,7 @@ def _stamps(*sides: dict[str, Status]) -> list[dict[str, str | None]]:
 
 
 def _is_ref_file(name: str) -> bool:
-    return name in ("HEAD", "packed-refs") or name.startswith("refs/")
+    return name in ("HEAD", "packed-refs") or name.startswith(("refs/", "reftable/"))
 
 
 class PrivateGit:
@@ -102,12 +102,14 @@ class PrivateGit:
         if "HEAD" not in ours.values:
             return []
         # After the refs are read and before they are written, so that none points to a missing object.
-        self._copy_objects_out(inside)
+        self._copy_objects_out(inside, self.real)
         notes = [*self._finish_new(), *self._sync_refs(ours, theirs, run, live)]
+        if git_tables.LIST in inside:
+            notes += self._sync_tables(inside[git_tables.LIST], outside.get(git_tables.LIST), run, live)
         for name in CONFIGS:
             if self._changed(name, inside.get(name), outside.get(name))[0]:
                 notes += self._config.copy_out(name)
-        # The index comes last, as git needs the rest to read it. A list of tables follows the tables.
+        # The index comes last, as git needs the rest to read it.
         names = {*inside, *outside, *self.agreed.files}
         for name in sorted(names, key=lambda name: (name == "index", name not in inside, name)):
             if not _is_ref_file(name) and not name.endswith(".lock"):
@@ -134,10 +136,10 @@ class PrivateGit:
     def _agree(self, name: str, inside: Status | None) -> None:
         self.agreed.files[name] = (stamp(inside), stamp(files.status(self.real / name)))
 
-    def _copy_objects_out(self, inside: dict[str, Status]) -> None:
+    def _copy_objects_out(self, inside: dict[str, Status], target: Path) -> None:
         found = {f"{store}/{name}": each for store in STORES for name, each in files.walk(self.copy / store)}
         names = [name for name, each in (found | inside).items() if files.is_plain(each)]
-        git_objects.copy_out(self._git, self.copy, self.real, self._base, names)
+        git_objects.copy_out(self._git, self.copy, target, self._base, names)
 
     def _finish_new(self) -> Iterator[str]:
         """The files that tie a new folder to others, where they lead only to what the jail had anyway."""
@@ -178,14 +180,45 @@ class PrivateGit:
                 settled[name] = inward[name] = outside
             elif not live and inside != before:
                 settled[name] = inside
-                if inside and not name.startswith("refs/remotes/") and not inside.startswith("ref:"):
-                    aside = f"refs/egressguard/{run}/{name.removeprefix('refs/')}"
-                    outward[aside] = inside
-                    notes.append(f"{name} of {self.real} moved outside too. The run's is kept as {aside}.")
+                notes += self._keep_aside(name, inside, run, outward)
         theirs.update(outward)
         ours.update(inward)
         self.agreed.refs = {name: value for name, value in (self.agreed.refs | settled).items() if value}
         return notes
+
+    def _keep_aside(self, name: str, value: str | None, run: str, refs: dict[str, str | None]) -> list[str]:
+        if not value or name.startswith("refs/remotes/") or value.startswith("ref:"):
+            return []
+        refs[aside := f"refs/egressguard/{run}/{name.removeprefix('refs/')}"] = value
+        return [f"{name} of {self.real} moved outside too. The run's is kept as {aside}."]
+
+    def _sync_tables(self, inside: Status, outside: Status | None, run: str, live: bool) -> Iterator[str]:
+        git, name = self._git, git_tables.LIST
+        changed_inside, changed_outside = self._changed(name, inside, outside)
+        if live and changed_outside and not changed_inside:
+            git_tables.copy(self.real, self.copy, inside)
+            self.agreed.files[name] = (stamp(files.status(self.copy / name)), stamp(outside))
+        if not changed_inside or (live and changed_outside):
+            return
+        with git_tables.snapshot(self.copy, self._base) as fresh:
+            if stamp(files.status(self.copy / name)) != stamp(inside):
+                return
+            ours, theirs = git.refs(fresh), git_tables.values(git, self.real, self._base)
+            differing = [ref for ref in ours | theirs if ours.get(ref) != theirs.get(ref)]
+            if changed_outside:
+                aside: dict[str, str | None] = {}
+                for ref in filter(REF_NAME.fullmatch, differing):
+                    yield from self._keep_aside(ref, ours.get(ref), run, aside)
+                git.set_refs(self.real, self.real / "objects", aside)
+            else:
+                refused = {ref: theirs.get(ref) for ref in differing if not REF_NAME.fullmatch(ref)}
+                git.set_refs(fresh, self.real / "objects", refused)
+                git_tables.copy(fresh, self.real, outside)
+        # After a clash the sides differ, so a run that is resumed must not overwrite the real tables.
+        self.agreed.files[name] = (
+            stamp(inside),
+            None if changed_outside else stamp(files.status(self.real / name)),
+        )
 
     def _sync_file(self, name: str, inside: Status | None, outside: Status | None, live: bool) -> None:
         changed_inside, changed_outside = self._changed(name, inside, outside)
@@ -197,19 +230,12 @@ class PrivateGit:
             if live:
                 self._copy_in(name, outside)
         elif changed_inside and (rule := git_files.content_rule(name)):
-            if name.startswith("reftable/") and self._tables_clash():
-                return
             if inside is None:
                 files.remove(self.real / name)
                 files.remove_empty(self.real, Path(name).parents[:-3])
             elif files.is_plain(inside) and rule.fullmatch(content := files.read(self.copy / name)):
                 files.write(self.real / name, content, lock=True)
             self._agree(name, inside)
-
-    def _tables_clash(self) -> bool:
-        """In the reftable format all refs are one list of files, which cannot be merged by name."""
-        name = "reftable/tables.list"
-        return self._changed(name, None, files.status(self.real / name))[1]
 
     def _copy_index_out(self, inside: Status | None, changed_outside: bool, live: bool) -> None:
         # A copy that the jail cannot change between the check and the use.
@@ -250,7 +276,7 @@ class PrivateGit:
         ]
         found += [
             name
-            for name in ("reftable/tables.list", "info/exclude", "info/sparse-checkout", "shallow")
+            for name in (git_tables.LIST, "info/exclude", "info/sparse-checkout", "shallow")
             if name in changed
         ]
         with suppress(OSError):
@@ -263,9 +289,30 @@ class PrivateGit:
     def _index_differs(self) -> bool:
         """`git status` rewrites the file without changing what is staged."""
         with suppress(OSError):
-            old, new = (self._git.staged(self.real, folder / "index") for folder in (self._base, self.copy))
-            return old != new
+            return bool(self._staged())
         return True
+
+    def _staged(self) -> set[bytes]:
+        if not files.status(self.copy / "index"):
+            return set()
+        with files.temporary(self._base) as scratch:
+            files.write(scratch / "index", self.copy / "index")
+            return git_index.Update(self._git, self.real, self._base / "index", scratch / "index").paths()
+
+    def touched(self) -> set[str]:
+        """The paths that the jail has staged, or changed in any new commit that is not merely fetched."""
+        inside, paths = _scan(self.copy), self._staged()
+        refs = Refs(self.copy, inside).values
+        if git_tables.LIST in inside:
+            refs = git_tables.values(self._git, self.copy, self._base)
+        tips = {value for name, value in refs.items() if not name.startswith("refs/remotes/")}
+        if tips := set(filter(HASH.fullmatch, tips)).difference(self.agreed.refs.values()):
+            # Read from a checked copy, since a forged object would show us another tree.
+            with files.temporary(self._base) as scratch:
+                files.write(scratch / "objects/info/alternates", bytes(self.real / "objects") + b"\n")
+                self._copy_objects_out(inside, scratch)
+                paths.update(self._git.paths_in_new_commits(self.real, scratch / "objects", tips))
+        return set(map(os.fsdecode, paths))
 
     def held(self) -> Iterator[tuple[str, bool]]:
         """The files that changed inside and stay there, and whether each changed outside too."""

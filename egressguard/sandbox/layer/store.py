@@ -41,6 +41,10 @@ class Facts(Struct):
     programs: list[str] = field(default_factory=list)
     # Files and folders of which the layer holds the jail's whole version.
     copied: list[str] = field(default_factory=list)
+    # Those of `copied` that are folders of hooks, which the jail never has.
+    hooks: list[str] = field(default_factory=list)
+    # The empty folders of submodules. The jail fills a private one, which comes out after the run.
+    submodules: list[str] = field(default_factory=list)
     # For each path that was the same on both sides at some time, its stamps then: inside and outside.
     settled: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
     # The `.git` files and folders that were there at the start.
@@ -93,10 +97,10 @@ class Layer:
             raise LayerError(
                 f"the run {self.name} is still going, or being applied. Wait for its end."
             ) from None
-        self._lock = handle
+        self.lock_handle = handle
 
     def unlock(self) -> None:
-        os.close(self._lock)
+        os.close(self.lock_handle)
 
     def in_use(self) -> bool:
         with suppress(LayerError):
@@ -131,6 +135,7 @@ class Layer:
             stamps = [files.stamp(files.status(side / name)) for side in (copy, folder)]
             self.facts.settled[str(folder / name)] = (stamps[0], stamps[1])
         self.facts.copied.append(str(folder))
+        self.facts.hooks.append(str(folder))
 
     def prepare_overlay(self) -> None:
         if not self.upper.exists():

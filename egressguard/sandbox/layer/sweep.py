@@ -1,19 +1,22 @@
-"""After a run: taking in the repositories that the jail made in the shared folders that have no overlay.
+"""The repositories that the jail makes in the shared folders that have no overlay.
 
-Git outside would obey their config and hooks. So each moves into the layer, as if it had been a private copy
-from the start, and only what may leave a private copy comes back. The jail can make any step fail, as by
-filling the disk, so a failure must neither leave a repository usable nor keep us from the next.
+Git outside would obey their config and hooks. So while the run lasts, `disarm` blocks each. After it, `sweep`
+moves each into the layer, as if it had been a private copy from the start, and only what may leave a private
+copy comes back. The jail can make any step fail, as by filling the disk, so a failure must neither leave a
+repository usable nor keep us from the next.
 """
 
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from errno import ELOOP
+from errno import EEXIST, ELOOP
 from pathlib import Path
 
-from egressguard.sandbox.layer import files, git_files, overlay
+from egressguard.config.places import default_state
+from egressguard.sandbox.layer import blocking, files, git_files, overlay
 from egressguard.sandbox.layer.marks import git_pointer
+from egressguard.sandbox.layer.places import leads_to, way_to
 from egressguard.sandbox.layer.private_git import Agreed
 from egressguard.sandbox.layer.store import Layer
 
@@ -22,18 +25,20 @@ _OF_A_BARE_REPOSITORY = {
     *("HEAD", "FETCH_HEAD", "ORIG_HEAD", "branches", "config", "description", "hooks", "info", "logs"),
     *("objects", "packed-refs", "refs", "reftable", "shallow"),
 }
+# In a state folder, these hold what a jail has written.
+_OF_THE_JAILS = {"runs", "homes"}
 
 
-def _candidates(layer: Layer) -> Iterator[Path]:
-    """Each `.git`, and each folder that git would take for a repository."""
+def _candidates(layer: Layer, *, live: bool, deep: bool = True) -> Iterator[Path]:
+    """Each `.git`, each folder that git would take for a repository, and each link into the state folder."""
     facts = layer.facts
-    skipped = {*facts.closed, *facts.markers, *facts.repositories, *facts.copied}
+    skipped = {*facts.closed, *facts.markers, *facts.repositories, *facts.hooks}
     folders = [folder for folder in facts.direct if folder not in skipped and os.path.isdir(folder)]
     skipped.update(facts.shared)
     while folders:
         folder = folders.pop()
         with suppress(OSError):
-            if not os.access(folder, os.R_OK | os.X_OK):
+            if not os.access(folder, os.R_OK | os.X_OK) and (not live or os.access(folder, os.X_OK)):
                 # Or the jail could close a folder to hide a repository from us, and not from git.
                 files.set_mode(Path(folder), os.lstat(folder).st_mode & 0o7777 | 0o500)
             with os.scandir(folder) as scan:
@@ -46,7 +51,23 @@ def _candidates(layer: Layer) -> Iterator[Path]:
                 elif entry.name == "HEAD" and git_files.is_repository(Path(folder)):
                     yield Path(folder)
                 if entry.is_dir(follow_symlinks=False):
-                    folders.append(entry.path)
+                    folders += [entry.path] * deep
+                elif entry.is_symlink() and entry.name != ".git" and _leads_into_state(layer, entry.path):
+                    yield Path(entry.path)
+
+
+def _leads_into_state(layer: Layer, link: str) -> bool:
+    """Git would obey a repository there. In a chain of links, one has to name the folder."""
+    with suppress(OSError):
+        if not _OF_THE_JAILS.isdisjoint(os.readlink(link).split("/")):
+            steps = way_to(Path(link))
+            states = (layer.folder.parent.parent, Path(os.path.realpath(default_state())))
+            # /proc/self is one folder to us and another to the user's shell.
+            private = {Path("/proc"), *(state / name for state in states for name in _OF_THE_JAILS)}
+            return not private.isdisjoint(steps) and any(
+                _is_new(layer, step) for step in steps if step.is_symlink()
+            )
+    return False
 
 
 def _is_new(layer: Layer, path: Path) -> bool:
@@ -61,12 +82,18 @@ def _take(layer: Layer, path: Path) -> None:
     layer.save()
     copy = layer.copy_of(path)
     files.make_folder(copy.parent)
-    _allow_changes_in(path.parent)
-    _allow_changes_in(path)
-    files.open_up(path)
-    with files.reach(path) as here:
+    _move(path, copy)
+
+
+def _move(source: Path, target: Path) -> None:
+    if files.status(target):
+        raise OSError(EEXIST, os.strerror(EEXIST), str(target))
+    _allow_changes_in(source.parent)
+    _allow_changes_in(source)
+    files.open_up(source)
+    with files.reach(source) as here, files.reach(target) as there:
         try:
-            shutil.move(here, copy)
+            shutil.move(here, there)
         except RecursionError:
             raise OSError(ELOOP, "its folders are nested too deeply") from None
 
@@ -78,13 +105,18 @@ def _allow_changes_in(folder: Path) -> None:
             files.set_mode(folder, found.st_mode & 0o7777 | 0o700)
 
 
-def _hold_back(layer: Layer, path: Path) -> None:
+def _hold_back(layer: Layer, path: Path) -> Iterator[str]:
     layer.facts.copied.append(str(path))
     try:
         _take(layer, path)
-    except OSError:
-        layer.facts.copied.remove(str(path))
-        raise
+    except OSError as error:
+        layer.facts.copied.pop()
+        yield _set_aside(path, error)
+
+
+def _marker(path: Path) -> Path:
+    """What git cannot find the repository without."""
+    return path / "HEAD" if path.name != ".git" and files.is_folder(files.status(path)) else path
 
 
 def _set_aside(path: Path, error: OSError) -> str:
@@ -109,43 +141,102 @@ def _can_be_taken_whole(layer: Layer, folder: Path) -> bool:
     return False
 
 
+def disarm(layer: Layer, *, deep: bool) -> Iterator[str]:
+    """While the jail runs. Unless `deep`, only at the top of each folder. Yields what to tell the user."""
+    for path in _candidates(layer, live=True, deep=deep):
+        try:
+            is_safe = _block(layer, path)
+        except OSError as error:
+            # The jail may be deleting it.
+            is_safe = isinstance(error, files.ABSENT)
+        if not is_safe:
+            yield from _hold_back(layer, _marker(path))
+
+
+def _block(layer: Layer, path: Path) -> bool:
+    """Whether git outside, coming to `path`, now obeys nothing of the jail's."""
+    found, folder = files.status(path), path
+    if files.is_link(found):
+        if path.name != ".git":
+            return False
+        folder = leads_to(path.parent, files.link_target(path))
+    elif not files.is_folder(found):
+        folder = git_pointer(path, path) or path
+    if any(map(folder.is_relative_to, layer.facts.repositories)):
+        return True
+    if not layer.is_shared_folder(folder):
+        # A repository in the jail's own /tmp is not there for git outside.
+        return not (os.path.isdir(folder) or Path("/proc") in way_to(folder)) or not _is_new(layer, path)
+    if not git_files.is_repository(folder):
+        return True
+    if pointer := files.status(folder / "commondir"):
+        folder = leads_to(folder, os.fsdecode(files.read(folder / "commondir")).rstrip("\r\n"))
+        if not files.is_plain(pointer) or not layer.is_shared_folder(folder):
+            return not _is_new(layer, path)
+    if not blocking.is_blocked(folder, layer.folder) and (_is_new(layer, path) or _is_new(layer, folder)):
+        blocking.block(folder, layer.folder)
+    return True
+
+
+def _fill_submodule(layer: Layer, folder: Path) -> None:
+    """With what the jail wrote to its private one, but for `.git`. What cannot move is held back."""
+    copy = layer.copy_of(folder)
+    with suppress(OSError):
+        files.open_up(copy)
+        for name in files.listing(copy).keys() - {".git"}:
+            with suppress(OSError):
+                _move(copy / name, folder / name)
+        if git_files.has_head(copy / ".git") and not files.status(folder / ".git"):
+            layer.facts.repositories[str(folder / ".git")] = Agreed(new=True)
+
+
 def sweep(layer: Layer) -> Iterator[str]:
     """Yields what to tell the user."""
-    pointers, trees = [], []
-    for path in _candidates(layer):
-        if not _is_new(layer, path):
-            continue
-        # Without this, git sees no repository.
-        marker = path if path.name == ".git" else path / "HEAD"
-        if path.name == ".git":
-            trees.append(path.parent)
+    submodules = list(map(Path, layer.facts.submodules))
+    for folder in submodules:
+        _fill_submodule(layer, folder)
+    pointers, trees = [], [folder for folder in submodules if files.status(layer.copy_of(folder / ".git"))]
+    for path in _candidates(layer, live=False):
         try:
-            if not files.is_folder(files.status(path)):
+            is_folder = files.is_folder(files.status(path))
+            if (is_folder or path.name == ".git") and not _is_new(layer, path):
+                continue
+            trees += [path.parent] * (path.name == ".git")
+            if not is_folder:
                 pointers.append(path)
             elif _can_be_taken_whole(layer, path):
                 layer.facts.repositories[str(path)] = Agreed(new=True)
                 _take(layer, path)
                 yield f"{path} was made during the run. Only its history and plain settings are kept there."
             else:
-                _hold_back(layer, marker)
+                yield from _hold_back(layer, _marker(path))
+                blocking.unblock(path)
         except OSError as error:
             layer.facts.repositories.pop(str(path), None)
-            yield _set_aside(marker, error)
+            yield _set_aside(_marker(path), error)
     known: set[Path] = set()
     with suppress(OSError):
         files.open_up(layer.folder / "copies")
-        known.update(repository.real for repository in layer.repositories())
+        for repository in layer.repositories():
+            known.add(repository.real)
+            if repository.agreed.new:
+                blocking.unblock(repository.copy)
     suspects = [path for path in pointers if git_pointer(path, path) not in known]
     for tree in trees:
         try:
             suspects += _new_hooks(layer, tree)
         except OSError:
             suspects.append(tree / ".git")
+    for folder in submodules:
+        copy = layer.copy_of(marker := folder / ".git")
+        with suppress(OSError):
+            if git_pointer(copy, marker) in known:
+                _move(copy, marker)
+        left = (folder / name for name in files.listing(copy.parent))
+        layer.facts.copied += {str(path) for path in left if path not in known}.difference(layer.facts.copied)
+    layer.facts.submodules = []
     for path in suspects:
-        try:
-            _hold_back(layer, path)
-        except OSError as error:
-            yield _set_aside(path, error)
+        yield from _hold_back(layer, path)
     layer.facts.swept = True
     layer.save()
 
