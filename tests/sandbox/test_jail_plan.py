@@ -338,3 +338,20 @@ def test_bad_input_is_explained(home, refused, policy, flags, status, words):
 def test_without_a_default_a_jail_is_the_client_with_the_listener_run():
     policy = policy_from(b'clients: {lan: {from: [10.0.0.0/8, "listener:run"]}}', "policy.yaml")
     assert listener_for(policy, None) == "run"
+
+
+def test_the_guards_code_is_listed_only_if_a_file_may_be_a_link_to_it(home, work, plan, monkeypatch):
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda folder: listed.append(folder) or scandir(folder))
+    write(work / "plain.py")
+    plan()
+    assert str(home / "code") not in listed
+    monkeypatch.setattr(survey, "_in_one_mount", lambda _: False)
+    plan()
+    assert str(home / "code") in listed
+
+
+def test_folders_with_a_mount_between_or_below_them_are_told_apart(home, work):
+    assert survey._in_one_mount([home, work])
+    assert not survey._in_one_mount([Path("/")])
+    assert not survey._in_one_mount([work, Path("/proc/1")])

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import socket
 import stat
 from collections import deque
@@ -17,6 +18,8 @@ MOST_ENTRIES = 500_000
 _SETTINGS_FOLDERS = (Path("/etc"), Path("/usr/local/etc"))
 # Above this many hard links to the guard's code, their folders are covered instead of each file.
 _MOST_SINGLE_LINKS = 100
+# Past this many files, listing the guard's code is quicker than asking each file how many names it has.
+_MOST_COUNTED = 5_000
 
 
 def walk(roots: Iterable[Path], skipped: Iterable[Path] = ()) -> Iterator[os.DirEntry[str]]:
@@ -65,8 +68,11 @@ class Survey:
         self.repositories: list[Path] = []
         self.sockets: list[Path] = []
         self._links: dict[Path, Kind] = {}
-        # Installers such as uv give every environment a hard link to the same file.
-        inodes = {entry.inode(): (entry.path, Kind.READ_ONLY) for entry in walk(_within_reach(view, code))}
+        self._unlisted_code = _within_reach(view, code)
+        # Through a second mount, even a file with one name can be the guard's.
+        one_mount = _in_one_mount([*self._unlisted_code, *filter(view.writable, view.asked)])
+        self._left_to_count = _MOST_COUNTED if one_mount else 0
+        inodes: dict[int, tuple[str, Kind]] = {}
         for path, kind in files.items():
             with suppress(OSError):
                 inodes[path.stat().st_ino] = (str(path), kind)
@@ -89,6 +95,11 @@ class Survey:
         elif entry.name == "HEAD" and "/.git/" not in entry.path and is_repository(Path(entry.path).parent):
             self.repositories.append(Path(entry.path).parent)
         if entry.is_file(follow_symlinks=False):
+            if self._unlisted_code and self._may_have_another_name(entry):
+                # Installers such as uv give every environment a hard link to the same file.
+                for each in walk(self._unlisted_code):
+                    inodes.setdefault(each.inode(), (each.path, Kind.READ_ONLY))
+                self._unlisted_code = []
             original, kind = inodes.get(entry.inode(), (entry.path, Kind.PINNED))
             if original != entry.path and os.path.samefile(original, entry.path):
                 self._links[Path(entry.path)] = kind
@@ -98,6 +109,10 @@ class Survey:
             mode = entry.stat(follow_symlinks=False).st_mode
             if stat.S_ISFIFO(mode) or (stat.S_ISSOCK(mode) and not _is_dead_socket(entry.path)):
                 self.sockets.append(Path(entry.path))
+
+    def _may_have_another_name(self, entry: os.DirEntry[str]) -> bool:
+        self._left_to_count -= 1
+        return self._left_to_count < 0 or entry.stat(follow_symlinks=False).st_nlink != 1
 
     def _cover_links(self) -> None:
         covers, view = self._covers, self._covers.view
@@ -122,3 +137,17 @@ def _within_reach(view: View, code: Iterable[Path]) -> list[Path]:
     devices = {path.stat().st_dev for path, writable in view.asked.items() if writable}
     folders = {real(path) for path in code if path.stat().st_dev in devices}
     return [path for path in folders if not folders.intersection(path.parents)]
+
+
+def _in_one_mount(folders: Iterable[Path]) -> bool:
+    """With all that lies below them."""
+    lines = Path("/proc/self/mountinfo").read_bytes().split(b"\n")[:-1]
+    written = (line.split(b" ")[4] for line in lines)
+    points = {re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), each) for each in written}
+    points = {point.rstrip(b"/") + b"/" for point in points}
+    above = set()
+    for folder in (os.fsencode(each).rstrip(b"/") + b"/" for each in folders):
+        if any(point != folder and point.startswith(folder) for point in points):
+            return False
+        above.add(frozenset(filter(folder.startswith, points)))
+    return len(above) <= 1

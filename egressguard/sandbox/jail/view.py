@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import lru_cache
 from pathlib import Path
 
 from egressguard.policy.problems import BadValue
@@ -63,6 +64,12 @@ def read_mount(text: str) -> Mount:
 
 def real(path: Path) -> Path:
     return Path(os.path.realpath(path))
+
+
+@lru_cache(maxsize=1024)
+def _parents(path: Path) -> tuple[Path, ...]:
+    """A plan asks about the same few folders hundreds of times, and paths are slow to make."""
+    return () if (parent := path.parent) == path else (parent, *_parents(parent))
 
 
 def entries(folder: Path) -> list[Path]:
@@ -195,9 +202,7 @@ class View:
 
     def _access(self, path: Path) -> Access:
         """`path` lies under its real parent, as all paths do from here on."""
-        return next(
-            (self.mounts[each] for each in (path, *path.parents) if each in self.mounts), Access.FRESH
-        )
+        return self.mounts.get(path) or next(filter(None, map(self.mounts.get, _parents(path))), Access.FRESH)
 
     def visible(self, path: Path) -> bool:
         return bool(self.places(path))
