@@ -1,6 +1,7 @@
 """Operations and secrets over HTTP/2, and the bound on held bodies, under both carriers."""
 
 import json
+from contextlib import suppress
 
 from tests.lab import http2, wire
 from tests.lab.lab import HELLO
