@@ -4,7 +4,7 @@ READY := .venv/.installed
 COMPILED := .cache/compiled
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
 # Folders of tests with targets of their own, so that `make test` stays under five minutes.
-SLOW := conformance abuse clients sandbox agents
+SLOW := conformance abuse workers clients sandbox agents
 
 .PHONY: install compiled test-compiled run test $(addprefix test-,$(SLOW)) test-docker test-cluster test-vm lint resolve format bench soak fuzz clean
 

@@ -93,7 +93,9 @@ def _counters(metrics: str) -> Counter[tuple[str, ...]]:
     return counted
 
 
-def bookkeeping(records: Iterable[dict], metrics: str, refusal_ids: Iterable[str]) -> Iterator[Check]:
+def bookkeeping(
+    records: Iterable[dict], metrics: str, refusal_ids: Iterable[str], reloads: bool = True
+) -> Iterator[Check]:
     logged: Counter[tuple[str, ...]] = Counter()
     events: Counter[str] = Counter()
     unlogged = set(refusal_ids)
@@ -120,5 +122,6 @@ def bookkeeping(records: Iterable[dict], metrics: str, refusal_ids: Iterable[str
     yield Check("the counters equal the log", bool(logged) and not unequal, "; ".join(unequal) or agreed)
     yield Check("every refusal has its record", not unlogged, f"{seen - len(unlogged):,} of {seen:,}")
     yield Check("no internal error", not events["internal_error"], str(events["internal_error"]))
-    loads = f"{events['loaded'] - 1} good, {events['failed']} bad"
-    yield Check("policies were reloaded", events["loaded"] > 1 and events["failed"] > 0, loads)
+    if reloads:
+        loads = f"{events['loaded'] - 1} good, {events['failed']} bad"
+        yield Check("policies were reloaded", events["loaded"] > 1 and events["failed"] > 0, loads)

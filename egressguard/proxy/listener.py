@@ -163,6 +163,11 @@ class Listener:
         self._pause(context)
         context.poller.loop.call_later(_PAUSE_SECONDS, self._resume)
 
+    def accept_waiting(self) -> None:
+        """Before a worker stops: a connection may have woken it and no other."""
+        if self._context:
+            self._accept(self._context, READ)
+
     def stop(self) -> None:
         """Let go of the socket. It listens on while another process has it."""
         if self._context:

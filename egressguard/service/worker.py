@@ -7,7 +7,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 from socket import socket
 from typing import Any
@@ -145,7 +145,7 @@ class Worker:
             content.encode("latin-1"), control.policy_file.path, texts, self._settings, prepare
         )
 
-    def _keep(self, job: Any) -> None:
+    def _keep(self, job: Coroutine[Any, Any, None]) -> None:
         """Run it at once, and in the background from its first wait."""
         self._tasks.add(task := start(job))
         task.add_done_callback(self._finished)
@@ -179,6 +179,7 @@ class Worker:
         first, self._end_at = self._end_at == math.inf, min(self._end_at, time.monotonic() + seconds)
         if first:
             for listener in self._assignment.listeners:
+                listener.accept_waiting()
                 listener.stop()
             self._keep(self._end_when_empty())
 
