@@ -3,6 +3,7 @@
 import itertools
 import signal
 import ssl
+import statistics
 import subprocess
 import threading
 import time
@@ -149,14 +150,15 @@ class Load:
 def restart_under_load(lab: Lab, folder: Path, restarts: int, workers: int) -> Iterator[Check]:
     guard = Guard(lab, folder, POLICY, workers=workers, log_rotate="500KB", log_budget="none")
     try:
-        load, most_workers, began = Load(lab, guard.start()), 0, time.monotonic()
+        load, most_workers, seconds = Load(lab, guard.start()), 0, []
         load.start()
         for _ in range(restarts):
             load.open_streams(_RESTARTS_OUTLIVED)
+            began = time.monotonic()
             guard.restart()
+            seconds.append(time.monotonic() - began)
             load.restarts += 1
             most_workers = max(most_workers, len(guard.workers))
-        seconds = (time.monotonic() - began) / restarts
         load.finish()
         wire.wait_for(lambda: len(guard.workers) <= workers, what="the old workers to end")
         wire.wait_for(lambda: guard.metric("egressguard_open_connections") == 0)
@@ -166,9 +168,8 @@ def restart_under_load(lab: Lab, folder: Path, restarts: int, workers: int) -> I
     finally:
         guard.stop()
 
-    yield Check(
-        "restarts", True, f"{restarts}, {seconds:.1f} s each, with up to {most_workers} workers at once"
-    )
+    took = f"{statistics.median(seconds):.1f} s each and {max(seconds):.1f} s at most"
+    click.echo(f"{restarts} restarts, {took}, with up to {most_workers} workers at once")
     totals = {"request": load.done.total(), "stream": 2 * (restarts + 1)}
     for kind, name in (("request", "no request fails"), ("stream", "no stream is cut")):
         failed = [cause for each, cause in load.failures if each == kind]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import signal
 import ssl
 import subprocess
@@ -102,8 +103,13 @@ class Guard:
     def stop(self):
         self.close_sockets()
         if self.process and self.process.poll() is None:
+            workers = self.workers
             self.process.kill()
             self.process.wait()
+            for worker in workers:
+                # It ends by itself, once it has written its last records.
+                with suppress(ProcessLookupError), open(os.pidfd_open(worker), "rb", 0) as ended:
+                    select.select([ended], [], [], 10)
 
     @property
     def workers(self):
