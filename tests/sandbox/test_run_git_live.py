@@ -20,6 +20,7 @@ MADE = {
     "common": """git init -q; mv .git .common; evil .common; mkdir .git; mv .common/HEAD .git
         echo ../.common > .git/commondir""",
     "open-ended": "git init -q; evil .git; printf '[a]\\nb = \\\\' >> .git/config",
+    "no-config": "git init -q; rm .git/config; git add -A; evil_hook .git post-index-change; touch *",
     "twin": "git init -q; evil .git; ln .git/config twin",
     "unlisted": "git init -q; evil .git; chmod 300 .",
 }
@@ -37,7 +38,7 @@ def test_a_repository_in_a_folder_of_yours_is_blocked_outside_and_works_inside(j
     jail.open()
     for name, script in MADE.items():
         subprocess.run(
-            ["sh", "-ec", f"{jail.prelude}{HELPERS}cd $(mktemp -dp ..); {script}; git status"],
+            ["sh", "-ec", f"{jail.prelude}{HELPERS}cd $(mktemp -dp ..); touch file; {script}; git status"],
             cwd=jail.work,
             check=True,
         )
@@ -93,10 +94,12 @@ def test_a_link_does_not_lead_to_a_repository_in_the_state_folder(jail):
     links = {
         "direct": f"{state}/runs/named/copies{jail.work}/.git",
         "home": f"{state}/homes/agent/kept",
+        "sub/.git": "../pointer",
         "chained": "above/state/egressguard/homes/agent/kept",
         "sly": "/proc/self/cwd/../.local/state/egressguard/homes/agent/kept",
     }
-    script = "".join(f"ln -s {target} {name}\n" for name, target in links.items())
+    script = f"mkdir sub; echo 'gitdir: {links['home']}/.git' > pointer\n"
+    script += "".join(f"ln -s {target} {name}\n" for name, target in links.items())
     script += "ln -s ~/.local above; mkdir runs; ln -s runs latest"
     jail.open("--name=named", "--home=agent").output(
         HELPERS + "git init -q ~/kept; evil ~/kept/.git\n" + script
@@ -110,3 +113,24 @@ def test_a_link_does_not_lead_to_a_repository_in_the_state_folder(jail):
         for path in (mine, jail.work / "latest", jail.work / "late", jail.work / "home")
         if path.is_symlink()
     ] == ["mine", "latest"]
+
+
+def test_blocking_does_not_get_in_the_way_of_git_inside(jail):
+    source, jail.work = jail.work, jail.home / "empty"
+    jail.work.mkdir()
+    script = f"""
+        git clone -q {source} .
+        until grep -q git-waits .git/config; do sleep 0.1; done
+        for n in $(seq 12); do
+            git clone -q . one; git -C one worktree add -q ../two -b two
+            git -C two commit -q --allow-empty -m two
+            git -C one config test.n $n; cp -r one three; git -C three gc -q; rm -rf one two three
+        done
+        git init -q /tmp/own; git -C /tmp/own commit -q --allow-empty -m own
+        git -C /tmp/own worktree add -q $PWD/own; sleep 0.5; git -C own status -s; rm -r own
+        git remote remove origin; git commit -q --allow-empty -m second
+    """
+    run(jail, script, f"--mount={source}:ro")
+    assert git(jail.work, "log", "--format=%s") == "second\nfirst\n"
+    assert "include" not in (jail.work / ".git/config").read_text()
+    assert jail.changes("--runs").stdout == "No run has changes waiting.\n", jail.messages

@@ -253,6 +253,8 @@ def test_reftables_pass_both_ways_and_a_clash_loses_no_branch(jail):
         "echo x > .envrc; git add .envrc; rm .envrc",
         "echo x > .envrc; git add .; git commit -qm one; git rm -q .envrc; git commit -qm two",
         "git switch -qc other; echo x > .envrc; git add .; git commit -qm one; git switch -q main; git gc -q",
+        "echo x > .envrc; git add .; git commit -qm one; git update-ref refs/remotes/o/x HEAD; "
+        "git reset -q --hard HEAD^; git symbolic-ref refs/heads/sly refs/remotes/o/x",
     ],
 )
 def test_commits_and_an_index_that_hold_a_marked_file_are_held_back(jail, script):

@@ -6,8 +6,6 @@ sockets, so the descriptors of the programs outside are looked through.
 
 import os
 import stat
-import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -15,31 +13,21 @@ from pathlib import Path
 from egressguard.sandbox.jail.survey import walk
 from egressguard.sandbox.jail.view import View
 
-_SHORTEST_PAUSE = 0.2
-# So that a busy desktop costs at most a fiftieth of a core.
-_PAUSE_FOR_WORK = 50
 # Where the kernel keeps a process that opens a pipe until the other end comes. It has no descriptor yet.
 _WAITING = ("wait_for_partner", "fifo_open")
 
 
-class PipeWatch(threading.Thread):
+class PipeWatch:
     """`namespace` is the jail's mount namespace, by which its own processes are known."""
 
     def __init__(self, view: View, namespace: int, hide: Callable[[Path], object]) -> None:
-        super().__init__(daemon=True)
         self._view, self._jail, self._hide = view, os.fstat(namespace), hide
         self._waiting: set[str] = set()
-        self.over = threading.Event()
 
-    def run(self) -> None:
-        pause = _SHORTEST_PAUSE
-        while not self.over.wait(pause):
-            began = time.thread_time()
-            for path in map(Path, self._in_use_outside()):
-                if self._view.visible(path) and not self._view.in_overlay(path):
-                    with suppress(OSError):
-                        self._hide(path)
-            pause = max(_SHORTEST_PAUSE, (time.thread_time() - began) * _PAUSE_FOR_WORK)
+    def look(self) -> None:
+        for path in map(Path, self._in_use_outside()):
+            if self._view.visible(path) and not self._view.in_overlay(path):
+                self._hide(path)
 
     def _in_use_outside(self) -> Iterator[str]:
         waiting, shared = set(), tuple(map(str, self._view.asked))

@@ -90,7 +90,6 @@ class Plan:
         survey = Survey(covers, own_code.libraries(), single)
         self.sockets = survey.sockets
         self._cover_git(survey.repositories)
-        self._ahead_on_path = list(_folders_ahead_on_path(view.work))
         self.mounted_covers = covers.in_order()
 
         layer.facts.shared = [str(path) for path, writable in view.asked.items() if writable]
@@ -101,7 +100,7 @@ class Plan:
         )
         layer.facts.direct = [name for name in layer.facts.shared if not view.in_overlay(Path(name))]
         layer.facts.swept = not layer.facts.direct
-        layer.facts.programs = [str(real(folder) / _COMMAND) for folder in self._ahead_on_path]
+        layer.facts.programs = [str(folder / _COMMAND) for folder in _folders_ahead_on_path(view.work)]
         layer.save()
 
     def _make_home(self, name: str | None) -> Path | None:
@@ -225,18 +224,3 @@ class Plan:
         shown = [path for path in paths if path in self.view.places(path) and os.path.exists(path)]
         shown = [path for path in shown if self.covers.kind(path.parent) is not Kind.HIDDEN]
         return [path for path in (*shown, *map(real, own_code.libraries())) if os.pathsep not in str(path)]
-
-    def set_impostors_aside(self) -> Iterator[str]:
-        """The jail, now ended, may have left a program to be the next `egressguard`."""
-        for folder in map(real, self._ahead_on_path):
-            path, aside = folder / _COMMAND, f"{_COMMAND}.refused-{os.urandom(4).hex()}"
-            if not self.view.writable(folder) or self.view.in_overlay(folder) or not os.path.lexists(path):
-                continue
-            try:
-                # The jail may have taken our right to rename it.
-                if not os.access(folder, os.W_OK):
-                    folder.chmod(folder.stat().st_mode | 0o700)
-                path.rename(folder / aside)
-                yield f"{path} would have run in place of egressguard, outside the jail. It is now {aside}."
-            except OSError as error:
-                yield f"remove {path}, which could run in place of egressguard ({error.strerror})."

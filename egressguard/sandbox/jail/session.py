@@ -20,6 +20,7 @@ from egressguard.sandbox.jail.keeper import kept
 from egressguard.sandbox.jail.pipes import PipeWatch
 from egressguard.sandbox.jail.plan import Plan
 from egressguard.sandbox.jail.refusals import Refusals
+from egressguard.sandbox.jail.repeating import repeating
 from egressguard.sandbox.jail.streams import say
 from egressguard.sandbox.jail.terminal import Terminal, terminal_streams
 from egressguard.sandbox.jail.trust import Trust, is_settled
@@ -91,11 +92,14 @@ class Session:
             cleanup.callback(self._end_jail)
             self._hear_warden()
             if self._plan.layer.facts.direct:
-                cleanup.enter_context(kept(self._plan, bubblewrap.first_process(), self.notes))
+                cleanup.enter_context(kept(self._plan.layer, bubblewrap.first_process(), self.notes))
             # Only now: no thread may be running when we fork.
-            pipes = PipeWatch(self._plan.view, mounts, lambda path: self._warden.send(os.fsencode(path)))
-            pipes.start()
-            cleanup.callback(pipes.over.set)
+            pipes = PipeWatch(
+                self._plan.view,
+                mounts,
+                lambda path: self._warden.send(os.fsencode(path), socket.MSG_DONTWAIT),
+            )
+            cleanup.enter_context(repeating(pipes.look, share=0.02))
             self._attention.start()
             cleanup.callback(self._attention.stop)
 

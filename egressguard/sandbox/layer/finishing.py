@@ -1,65 +1,29 @@
 """Keeping git's folders in step while a run without an overlay lasts, and what follows any run."""
 
 import ctypes
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from egressguard.sandbox.layer import files
 from egressguard.sandbox.layer.changes import waiting
 from egressguard.sandbox.layer.showing import name
 from egressguard.sandbox.layer.store import Layer
-from egressguard.sandbox.layer.sweep import disarm, sweep
+from egressguard.sandbox.layer.sweep import sweep
 
-_SHORTEST_PAUSE = 0.25
-# So that large repositories and folders cost at most a twentieth of a core each.
-_PAUSE_FOR_WORK = 20
 _ATTEMPTS = 10
 _MOST_NAMED = 5
 
 
-class LiveSync(threading.Thread):
-    """Within a moment, a commit on either side shows on the other, and a new repository is blocked."""
-
-    def __init__(self, layer: Layer, notes: list[str]) -> None:
-        super().__init__(daemon=True)
-        self._layer = layer
-        self._over = threading.Event()
-        self._notes = notes
-
-    def run(self) -> None:
-        layer = self._layer
-        repositories = [layer.repository(Path(real)) for real in layer.facts.repositories]
-
-        def sync() -> Iterator[str]:
-            for repository in () if layer.facts.overlay else repositories:
-                # Git may be at work on either side. What lasts is reported after the run.
-                with suppress(OSError):
-                    if repository.has_news():
-                        yield from repository.sync(layer.name, live=True)
-                        layer.save()
-
-        jobs: list[Callable[[], Iterator[str]]] = [
-            partial(disarm, layer, deep=False),
-            sync,
-            partial(disarm, layer, deep=True),
-        ]
-        due = dict.fromkeys(jobs, 0.0)
-        while not self._over.wait(_SHORTEST_PAUSE):
-            for job in jobs:
-                if time.monotonic() >= due[job]:
-                    began = time.thread_time()
-                    with suppress(OSError):
-                        self._notes.extend(job())
-                    due[job] = time.monotonic() + (time.thread_time() - began) * _PAUSE_FOR_WORK
-
-    def stop(self) -> None:
-        self._over.set()
-        if self.is_alive():
-            self.join()
+def sync_live(layer: Layer) -> Iterator[str]:
+    """So that a commit on either side shows on the other. Yields what to tell the user."""
+    for real in () if layer.facts.overlay else layer.facts.repositories:
+        # Git may be at work on either side. What lasts is reported after the run.
+        with suppress(OSError):
+            if (repository := layer.repository(Path(real))).has_news():
+                yield from repository.sync(layer.name, live=True)
+                layer.save()
 
 
 def finish(layer: Layer) -> Iterator[str]:

@@ -6,7 +6,7 @@ from errno import EAGAIN
 from pathlib import Path
 
 from egressguard.sandbox.layer import files
-from egressguard.sandbox.layer.git_files import REF_NAME
+from egressguard.sandbox.layer.git_files import REF_NAME, REF_VALUE
 
 
 def _loose(path: Path) -> str:
@@ -18,7 +18,7 @@ class Refs:
 
     def __init__(self, folder: Path, names: Iterable[str]) -> None:
         """`names` are the folder's files. Loose refs are read first, so that packing cannot hide one."""
-        self._folder = folder
+        self.folder = folder
         loose = {name: _loose(folder / name) for name in names if REF_NAME.fullmatch(name)}
         self._packed = {}
         for line in os.fsdecode(files.read(folder / "packed-refs")).split("\n"):
@@ -35,27 +35,63 @@ class Refs:
         if gone & self._packed.keys():
             self._unpack(gone)
         for name in gone:
-            files.remove(self._folder / name)
-            files.remove_empty(self._folder, Path(name).parents[:-3])
+            files.remove(self.folder / name)
+            files.remove_empty(self.folder, Path(name).parents[:-3])
         for name, value in wanted.items():
             if value is not None:
-                with files.replacing(self._folder / name, lock=True) as fresh:
-                    if files.is_folder(files.status(self._folder / name)):
-                        files.remove(self._folder / name)
+                with files.replacing(self.folder / name, lock=True) as fresh:
+                    if files.is_folder(files.status(self.folder / name)):
+                        files.remove(self.folder / name)
                     self._check(name)
                     files.fill(fresh, os.fsencode(value) + b"\n")
 
     def _check(self, name: str) -> None:
-        if (_loose(self._folder / name) or self._packed.get(name)) != (self.values.get(name) or None):
-            raise OSError(EAGAIN, "git has just changed it", str(self._folder / name))
+        if (_loose(self.folder / name) or self._packed.get(name)) != (self.values.get(name) or None):
+            raise OSError(EAGAIN, "git has just changed it", str(self.folder / name))
 
     def _unpack(self, gone: set[str]) -> None:
-        with files.replacing(self._folder / "packed-refs", lock=True) as fresh:
+        with files.replacing(self.folder / "packed-refs", lock=True) as fresh:
             kept, dropping = [], False
-            for line in files.read(self._folder / "packed-refs").splitlines(keepends=True):
+            for line in files.read(self.folder / "packed-refs").splitlines(keepends=True):
                 # A line that starts with ^ belongs to the tag above it.
                 if not line.startswith(b"^"):
                     dropping = os.fsdecode(line).rstrip("\n").partition(" ")[2] in gone
                 if not dropping:
                     kept.append(line)
             files.fill(fresh, b"".join(kept))
+
+
+def kept_aside(lost: Mapping[str, str | None], real: Path, run: str) -> tuple[dict[str, str], list[str]]:
+    """New names for the run's refs that moved outside too, and what to tell the user."""
+    refs, notes = {}, []
+    for name, value in lost.items():
+        if value and not name.startswith("refs/remotes/") and not value.startswith("ref:"):
+            refs[aside := f"refs/egressguard/{run}/{name.removeprefix('refs/')}"] = value
+            notes.append(f"{name} of {real} moved outside too. The run's is kept as {aside}.")
+    return refs, notes
+
+
+def merge(ours: Refs, theirs: Refs, agreed: dict[str, str], run: str, *, live: bool) -> list[str]:
+    """Brings the jail's refs, the real ones and `agreed` up to date. Returns what to tell the user."""
+    outward, inward, lost, same = {}, {}, {}, {}
+    for name in {*ours.values, *theirs.values, *agreed}:
+        inside, outside, before = (side.get(name) for side in (ours.values, theirs.values, agreed))
+        if inside is not None and not REF_VALUE.fullmatch(inside):
+            continue
+        if inside == outside:
+            same[name] = inside
+        elif outside == before:
+            outward[name] = inside
+        elif live and inside == before:
+            inward[name] = outside
+        elif not live and inside != before:
+            lost[name] = inside
+    aside, notes = kept_aside(lost, theirs.folder, run)
+    theirs.update({**outward, **aside})
+    ours.update(inward)
+    for name, value in (same | outward | inward | lost).items():
+        if value:
+            agreed[name] = value
+        else:
+            agreed.pop(name, None)
+    return notes

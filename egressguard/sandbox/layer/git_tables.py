@@ -7,7 +7,8 @@ from errno import EAGAIN, EINVAL
 from pathlib import Path
 
 from egressguard.sandbox.layer import files
-from egressguard.sandbox.layer.git_files import Git
+from egressguard.sandbox.layer.git_files import REF_NAME, Git
+from egressguard.sandbox.layer.git_refs import kept_aside
 
 LIST = "reftable/tables.list"
 _NAMES = re.compile(rb"(?:0x[0-9a-fx-]+\.ref\n)*")
@@ -52,3 +53,19 @@ def snapshot(folder: Path, scratch: Path) -> Iterator[Path]:
 def values(git: Git, folder: Path, scratch: Path) -> dict[str, str]:
     with snapshot(folder, scratch) as ours:
         return git.refs(ours)
+
+
+def copy_out(git: Git, fresh: Path, real: Path, expected: files.Status | None) -> None:
+    """From a snapshot. A ref that may not leave, such as a replacement, stays as it is in `real`."""
+    ours, theirs = git.refs(fresh), values(git, real, fresh)
+    differing = (name for name, _ in ours.items() ^ theirs.items() if not REF_NAME.fullmatch(name))
+    git.set_refs(fresh, real / "objects", {name: theirs.get(name) for name in differing})
+    copy(fresh, real, expected)
+
+
+def keep_aside(git: Git, fresh: Path, real: Path, run: str) -> list[str]:
+    """Both sides have changed. Returns what to tell the user."""
+    differing = git.refs(fresh).items() - values(git, real, fresh).items()
+    aside, notes = kept_aside({name: new for name, new in differing if REF_NAME.fullmatch(name)}, real, run)
+    git.set_refs(real, real / "objects", aside)
+    return notes

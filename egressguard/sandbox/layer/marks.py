@@ -58,9 +58,7 @@ class Marks:
         """`links` are those that the working directory held at the start."""
         self._layer, self._repositories = layer, repositories
         self._sources = dict.fromkeys(map(Path, layer.facts.git_sources), GIT)
-        self._sources |= dict.fromkeys(
-            map(Path, layer.facts.programs), "it would run in place of egressguard"
-        )
+        self._sources |= dict.fromkeys(layer.programs(), "it would run in place of egressguard")
         self._is_repository = cache(self._would_be_repository)
         # What lies behind a marked link is marked, and may hold more links.
         while marked := {link: why for link in links if (why := self._of_old_link(link))}:

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
-from egressguard.sandbox.layer import files, git_files, git_index, git_objects, git_tables
+from egressguard.sandbox.layer import files, git_files, git_index, git_objects, git_refs, git_tables
 from egressguard.sandbox.layer.files import Status, stamp
 from egressguard.sandbox.layer.git_config import Config
-from egressguard.sandbox.layer.git_files import CONFIGS, HASH, NEEDLESS, OBJECT, REF_NAME, REF_VALUE, Git
+from egressguard.sandbox.layer.git_files import CONFIGS, HASH, NEEDLESS, OBJECT, REF_VALUE, Git
 from egressguard.sandbox.layer.git_refs import Refs
 from egressguard.sandbox.layer.places import Places, leads_to
 
@@ -103,7 +103,7 @@ class PrivateGit:
             return []
         # After the refs are read and before they are written, so that none points to a missing object.
         self._copy_objects_out(inside, self.real)
-        notes = [*self._finish_new(), *self._sync_refs(ours, theirs, run, live)]
+        notes = [*self._finish_new(), *git_refs.merge(ours, theirs, self.agreed.refs, run, live=live)]
         if git_tables.LIST in inside:
             notes += self._sync_tables(inside[git_tables.LIST], outside.get(git_tables.LIST), run, live)
         for name in CONFIGS:
@@ -162,63 +162,25 @@ class PrivateGit:
         if len(kept) < len(lenders):
             yield f"{self.real} borrowed objects from outside the shared folders, and now lacks them."
 
-    def _sync_refs(self, ours: Refs, theirs: Refs, run: str, live: bool) -> list[str]:
-        outward: dict[str, str | None] = {}
-        inward: dict[str, str | None] = {}
-        settled, notes = {}, []
-        for name in {*ours.values, *theirs.values, *self.agreed.refs}:
-            inside, outside, before = (
-                side.get(name) for side in (ours.values, theirs.values, self.agreed.refs)
-            )
-            if inside is not None and not REF_VALUE.fullmatch(inside):
-                continue
-            if inside == outside:
-                settled[name] = inside
-            elif outside == before:
-                settled[name] = outward[name] = inside
-            elif live and inside == before:
-                settled[name] = inward[name] = outside
-            elif not live and inside != before:
-                settled[name] = inside
-                notes += self._keep_aside(name, inside, run, outward)
-        theirs.update(outward)
-        ours.update(inward)
-        self.agreed.refs = {name: value for name, value in (self.agreed.refs | settled).items() if value}
-        return notes
-
-    def _keep_aside(self, name: str, value: str | None, run: str, refs: dict[str, str | None]) -> list[str]:
-        if not value or name.startswith("refs/remotes/") or value.startswith("ref:"):
-            return []
-        refs[aside := f"refs/egressguard/{run}/{name.removeprefix('refs/')}"] = value
-        return [f"{name} of {self.real} moved outside too. The run's is kept as {aside}."]
-
-    def _sync_tables(self, inside: Status, outside: Status | None, run: str, live: bool) -> Iterator[str]:
-        git, name = self._git, git_tables.LIST
+    def _sync_tables(self, inside: Status, outside: Status | None, run: str, live: bool) -> list[str]:
+        name = git_tables.LIST
         changed_inside, changed_outside = self._changed(name, inside, outside)
         if live and changed_outside and not changed_inside:
             git_tables.copy(self.real, self.copy, inside)
             self.agreed.files[name] = (stamp(files.status(self.copy / name)), stamp(outside))
         if not changed_inside or (live and changed_outside):
-            return
+            return []
         with git_tables.snapshot(self.copy, self._base) as fresh:
             if stamp(files.status(self.copy / name)) != stamp(inside):
-                return
-            ours, theirs = git.refs(fresh), git_tables.values(git, self.real, self._base)
-            differing = [ref for ref in ours | theirs if ours.get(ref) != theirs.get(ref)]
+                return []
             if changed_outside:
-                aside: dict[str, str | None] = {}
-                for ref in filter(REF_NAME.fullmatch, differing):
-                    yield from self._keep_aside(ref, ours.get(ref), run, aside)
-                git.set_refs(self.real, self.real / "objects", aside)
-            else:
-                refused = {ref: theirs.get(ref) for ref in differing if not REF_NAME.fullmatch(ref)}
-                git.set_refs(fresh, self.real / "objects", refused)
-                git_tables.copy(fresh, self.real, outside)
-        # After a clash the sides differ, so a run that is resumed must not overwrite the real tables.
-        self.agreed.files[name] = (
-            stamp(inside),
-            None if changed_outside else stamp(files.status(self.real / name)),
-        )
+                notes = git_tables.keep_aside(self._git, fresh, self.real, run)
+                # The sides now differ, so a run that is resumed must not overwrite the real tables.
+                self.agreed.files[name] = (stamp(inside), None)
+                return notes
+            git_tables.copy_out(self._git, fresh, self.real, outside)
+        self._agree(name, inside)
+        return []
 
     def _sync_file(self, name: str, inside: Status | None, outside: Status | None, live: bool) -> None:
         changed_inside, changed_outside = self._changed(name, inside, outside)
@@ -302,10 +264,12 @@ class PrivateGit:
     def touched(self) -> set[str]:
         """The paths that the jail has staged, or changed in any new commit that is not merely fetched."""
         inside, paths = _scan(self.copy), self._staged()
-        refs = Refs(self.copy, inside).values
+        refs = list(Refs(self.copy, inside).values.items())
         if git_tables.LIST in inside:
-            refs = git_tables.values(self._git, self.copy, self._base)
-        tips = {value for name, value in refs.items() if not name.startswith("refs/remotes/")}
+            refs += git_tables.values(self._git, self.copy, self._base).items()
+        tips = {value for name, value in refs if not name.startswith("refs/remotes/")}
+        if any(value.startswith("ref: refs/remotes/") for value in tips):
+            tips = {value for _, value in refs}
         if tips := set(filter(HASH.fullmatch, tips)).difference(self.agreed.refs.values()):
             # Read from a checked copy, since a forged object would show us another tree.
             with files.temporary(self._base) as scratch:

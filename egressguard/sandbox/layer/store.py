@@ -58,7 +58,7 @@ class Layer:
 
     def __init__(self, folder: Path, facts: Facts) -> None:
         self.folder, self.facts = folder, facts
-        self.name, self.work = folder.name, Path(facts.work)
+        self.state, self.name, self.work = folder.parent.parent, folder.name, Path(facts.work)
         self.upper, self.scratch = folder / "upper", folder / "scratch"
         self.start_file = folder / "start.sqlite"
         self._repositories: dict[Path, PrivateGit] = {}
@@ -143,6 +143,10 @@ class Layer:
             self.scratch.mkdir()
             self.upper.mkdir()
             self.upper.chmod(self.work.stat().st_mode & 0o7777)
+
+    def programs(self) -> list[Path]:
+        """As the links on the way lead now."""
+        return [Path(os.path.realpath(path.parent), path.name) for path in map(Path, self.facts.programs)]
 
     def is_shared_folder(self, path: Path) -> bool:
         closed = (*self.facts.closed, *self.facts.repositories)

@@ -61,7 +61,7 @@ def _leads_into_state(layer: Layer, link: str) -> bool:
     with suppress(OSError):
         if not _OF_THE_JAILS.isdisjoint(os.readlink(link).split("/")):
             steps = way_to(Path(link))
-            states = (layer.folder.parent.parent, Path(os.path.realpath(default_state())))
+            states = (layer.state, Path(os.path.realpath(default_state())))
             # /proc/self is one folder to us and another to the user's shell.
             private = {Path("/proc"), *(state / name for state in states for name in _OF_THE_JAILS)}
             return not private.isdisjoint(steps) and any(
@@ -111,7 +111,7 @@ def _hold_back(layer: Layer, path: Path) -> Iterator[str]:
         _take(layer, path)
     except OSError as error:
         layer.facts.copied.pop()
-        yield _set_aside(path, error)
+        yield _set_aside(path, f"could not be held back ({error})")
 
 
 def _marker(path: Path) -> Path:
@@ -119,16 +119,16 @@ def _marker(path: Path) -> Path:
     return path / "HEAD" if path.name != ".git" and files.is_folder(files.status(path)) else path
 
 
-def _set_aside(path: Path, error: OSError) -> str:
-    """What cannot move into the layer gets a name under which git does not find it."""
+def _set_aside(path: Path, why: str) -> str:
+    """Gives it a name under which neither git nor a shell finds it."""
     aside = f"{path.name}.refused-{os.urandom(4).hex()}"
     try:
         _allow_changes_in(path.parent)
         with files.reach(path) as here:
             here.rename(here.with_name(aside))
-    except OSError:
-        return f"{path} could not be made safe ({error}). Read its config and hooks before you use git there."
-    return f"{path} could not be held back ({error}). It is now {aside}."
+    except OSError as error:
+        return f"{path} {why}, and cannot be renamed ({error.strerror}). Read it before you work there."
+    return f"{path} {why}. It is now {aside}."
 
 
 def _can_be_taken_whole(layer: Layer, folder: Path) -> bool:
@@ -161,18 +161,21 @@ def _block(layer: Layer, path: Path) -> bool:
             return False
         folder = leads_to(path.parent, files.link_target(path))
     elif not files.is_folder(found):
-        folder = git_pointer(path, path) or path
+        if not (pointed := git_pointer(path, path)):
+            return True
+        folder = pointed
     if any(map(folder.is_relative_to, layer.facts.repositories)):
         return True
+    if layer.is_shared_folder(folder):
+        if not git_files.is_repository(folder):
+            return True
+        if files.is_link(files.status(folder / "commondir")):
+            return False
+        # Git takes its config from the folder that this names, if there is one.
+        folder = leads_to(folder, os.fsdecode(files.read(folder / "commondir")).rstrip("\r\n"))
     if not layer.is_shared_folder(folder):
         # A repository in the jail's own /tmp is not there for git outside.
-        return not (os.path.isdir(folder) or Path("/proc") in way_to(folder)) or not _is_new(layer, path)
-    if not git_files.is_repository(folder):
-        return True
-    if pointer := files.status(folder / "commondir"):
-        folder = leads_to(folder, os.fsdecode(files.read(folder / "commondir")).rstrip("\r\n"))
-        if not files.is_plain(pointer) or not layer.is_shared_folder(folder):
-            return not _is_new(layer, path)
+        return not (os.path.exists(folder) or Path("/proc") in way_to(folder)) or not _is_new(layer, path)
     if not blocking.is_blocked(folder, layer.folder) and (_is_new(layer, path) or _is_new(layer, folder)):
         blocking.block(folder, layer.folder)
     return True
@@ -195,6 +198,10 @@ def sweep(layer: Layer) -> Iterator[str]:
     submodules = list(map(Path, layer.facts.submodules))
     for folder in submodules:
         _fill_submodule(layer, folder)
+    for path in layer.programs():
+        is_open = any(map(path.is_relative_to, layer.facts.direct)) and layer.is_shared_folder(path.parent)
+        if is_open and os.path.lexists(path) and not os.path.isdir(path):
+            yield _set_aside(path, "would have run in place of egressguard, outside the jail")
     pointers, trees = [], [folder for folder in submodules if files.status(layer.copy_of(folder / ".git"))]
     for path in _candidates(layer, live=False):
         try:
@@ -213,7 +220,7 @@ def sweep(layer: Layer) -> Iterator[str]:
                 blocking.unblock(path)
         except OSError as error:
             layer.facts.repositories.pop(str(path), None)
-            yield _set_aside(_marker(path), error)
+            yield _set_aside(_marker(path), f"could not be held back ({error})")
     known: set[Path] = set()
     with suppress(OSError):
         files.open_up(layer.folder / "copies")
