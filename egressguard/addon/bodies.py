@@ -7,12 +7,14 @@ from contextlib import suppress
 from mitmproxy import ctx, http
 from mitmproxy.utils import human
 
+from egressguard.addon import heap
 from egressguard.addon.messages import fields
 from egressguard.net.quota import Share
 from egressguard.protocols.messages import UNKNOWN_SIZE, Head, checked_headers
 from egressguard.proxy.channel import Body
 
 _MOST_HELD = 1024 * 1024
+_SMALL = 32 * 1024
 # A sender that stalls for this long may be waiting for an answer to what it has sent so far.
 _PATIENCE_SECONDS = 1.0
 _EVENT_STREAMS = (b"text/event-stream", b"application/x-ndjson")
@@ -88,6 +90,8 @@ class FlowBody(Body):
         return data
 
     def release(self) -> None:
+        if self._counted > _SMALL:
+            heap.trim_soon()
         self._share.add(-self._counted)
         self._counted, self._copy = 0, None
 

@@ -233,6 +233,7 @@ class Gate:
         if isinstance(error, RecordedRefusal):
             return error
         refusal = _as_refusal(error)
+        drop_tracebacks(error)
         try:
             verdict = error.verdict if isinstance(error, _Denied) else verdict or Verdict()
             verdict = verdict.overruled(refusal.reason.decision, refusal.reason)
@@ -283,7 +284,6 @@ class Gate:
                     else "the policy changed, or the entry expired"
                 )
             transfer.revoked = self.refuse(old.attempt, error, old.verdict)
-            drop_tracebacks(error)
             transfer.on_revoke(transfer.revoked)
 
     def close(self, transfer: Transfer) -> None:

@@ -147,3 +147,30 @@ def test_decrypted_downloads_that_are_never_read_hold_bounded_memory(
         assert is_served()
     # The shared buffers, and for each download one small read, a TLS record and its exchange.
     assert added < 16 * 2**20 + 400 * 40 * 1024
+
+
+def test_the_addon_gives_back_the_memory_of_a_burst_of_bodies(start_guard, lab):
+    def unfinished(handler):
+        handler.reply(headers={"Content-Length": 1_000_000})
+        handler.wfile.write(bytes(999_999))
+        handler.rfile.read()
+
+    def added():
+        return processes.resident_bytes(guard.process.pid) - idle
+
+    lab.origin.routes["/unfinished"] = unfinished
+    guard = start_guard("allow: [good.test, {host: read.test, inspect: true}]", "mitmdump")
+    assert guard.fetch("https://read.test/").body == HELLO
+    idle = processes.resident_bytes(guard.process.pid)
+    socks = [guard.socket() for _ in range(60)]
+    for sock in socks:
+        sock.sendall(wire.head("GET", "http://good.test/unfinished", "good.test"))
+    for sock in socks:
+        wire.read_exactly(sock, 999_999)
+    assert added() > 50e6
+    # What these allocate lies above the bodies in the heap, and stays.
+    for _ in range(20):
+        assert guard.fetch("https://read.test/").body == HELLO
+    for sock in socks:
+        sock.close()
+    wire.wait_for(lambda: added() < 20e6, what="the memory to go back")
