@@ -91,7 +91,7 @@ def _soak(
     yield Check("no traceback", "Traceback" not in guard.output, str(guard.output.count("Traceback")))
 
 
-def _run(folder: Path, sandboxes: int, waves: int, store: str) -> list[Check]:
+def _run(folder: Path, sandboxes: int, waves: int, store: str, workers: int | None) -> list[Check]:
     lab, issuer = Lab(folder), Issuer(folder)
     with ExitStack() as running:
         if store == "file":
@@ -102,7 +102,7 @@ def _run(folder: Path, sandboxes: int, waves: int, store: str) -> list[Check]:
             where, stored = server.url, partial(_keys, server)
         else:
             raise CannotRun(f"{store} is missing: run .ci/install-clients")
-        guard = Guard(lab, folder, _POLICY.format(key=issuer.file), store=where)
+        guard = Guard(lab, folder, _POLICY.format(key=issuer.file), store=where, workers=workers)
         running.callback(guard.stop)
         return list(_soak(lab, guard.start(), issuer, stored, sandboxes, waves))
 
@@ -111,9 +111,10 @@ def _run(folder: Path, sandboxes: int, waves: int, store: str) -> list[Check]:
 @click.option("--sandboxes", type=click.IntRange(100), default=10_000)
 @click.option("--waves", type=click.IntRange(2, 100), default=5)
 @click.option("--store", type=click.Choice(["file", *STORE_SERVERS]), default="file")
-def main(sandboxes: int, waves: int, store: str) -> None:
+@click.option("--workers", type=click.IntRange(0), help="For `serve`, as its flag.")
+def main(sandboxes: int, waves: int, store: str, workers: int | None) -> None:
     """Soak one guard with short-lived sandboxes, in a sealed network."""
-    run_sealed(lambda folder: _run(folder, sandboxes, waves, store))
+    run_sealed(lambda folder: _run(folder, sandboxes, waves, store, workers))
 
 
 if __name__ == "__main__":

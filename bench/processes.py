@@ -86,4 +86,8 @@ def reset_peak(pid: int) -> None:
 
 
 def open_descriptors(pid: int) -> int:
-    return len(os.listdir(f"/proc/{pid}/fd"))
+    total = 0
+    for member in family(pid):
+        with suppress(OSError):
+            total += len(os.listdir(f"/proc/{member}/fd"))
+    return total

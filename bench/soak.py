@@ -132,11 +132,12 @@ class Soak:
         )
 
 
-def _run(folder: Path, seconds: float, carrier: str, seed: int) -> list[Check]:
+def _run(folder: Path, seconds: float, carrier: str, workers: int | None, seed: int) -> list[Check]:
     lab = Lab(folder)
     lab.serve(servers.echo, port=ECHO_PORT)
     http2.Origin(lab, "decrypted.test", HTTP2_PORT, remember=False)
-    guard = Guard(lab, folder, soak_traffic.policy(0), carrier, log_rotate="500KB", log_budget="none")
+    flags = {"log_rotate": "500KB", "log_budget": "none", "workers": workers}
+    guard = Guard(lab, folder, soak_traffic.policy(0), carrier, **flags)
     try:
         soak = Soak(lab, guard.start(), seed)
         click.echo("Filling the guard's caches")
@@ -157,10 +158,13 @@ def _run(folder: Path, seconds: float, carrier: str, seed: int) -> list[Check]:
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.option("--seconds", type=click.IntRange(20), default=600, help="How long the traffic lasts.")
 @click.option("--carrier", type=click.Choice(CARRIERS), default="serve", help="mitmdump runs the addon.")
+@click.option("--workers", type=click.IntRange(0), help="For `serve`, as its flag.")
 @click.option("--seed", default=1, help="Chooses each client's traffic.")
-def main(seconds: int, carrier: str, seed: int) -> None:
+def main(seconds: int, carrier: str, workers: int | None, seed: int) -> None:
     """Soak one guard in a sealed network."""
-    run_sealed(lambda folder: _run(folder, seconds, carrier, seed))
+    if workers is not None and carrier != "serve":
+        raise click.UsageError("Only `serve` has workers.")
+    run_sealed(lambda folder: _run(folder, seconds, carrier, workers, seed))
 
 
 if __name__ == "__main__":
