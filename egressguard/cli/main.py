@@ -1,5 +1,7 @@
 """The `egressguard` command."""
 
+import os
+import sys
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -55,4 +57,10 @@ def egressguard() -> None:
 
 
 def main() -> None:
-    egressguard(prog_name="egressguard")
+    try:
+        egressguard(prog_name="egressguard")
+    except SystemExit as end:
+        # A run has cleaned up, and buffers no output. Taking the interpreter apart would only cost time.
+        if sys.argv[1:2] == ["run"] and isinstance(end.code, int):
+            os._exit(end.code)
+        raise
