@@ -47,9 +47,9 @@ test-cluster: $(READY)
 test-vm: $(READY)
 	tests/vm/run $(ARGS)
 
-bench: $(READY)
+bench: $(READY) compiled
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt matplotlib
-	$(BIN)/python -m bench $(ARGS)
+	$(BIN)/python -m bench --guard $(COMPILED)/bin/egressguard $(ARGS)
 
 soak: $(READY)
 	$(BIN)/python -m bench.soak $(ARGS)

@@ -15,9 +15,9 @@ from setuptools import setup
 # A class of these modules can be subclassed only by another of them.
 COMPILED = {
     "addon": "bodies",
-    "audit": "chain file record writer",
-    "gate": "approvals budgets connections dial gate grant recorder tokens",
-    "net": "closing poller quota splice stream tasks",
+    "audit": "chain file metrics record writer",
+    "gate": "approvals budgets connections counts dial gate grant recorder tokens",
+    "net": "closing poller quota splice stream tasks turns",
     "policy": "addresses decision identity index model reasons rules signers",
     "protocols": """attempt chunked client_hello forwarding frames hello_retry http1 http2 messages opening
         refusals requests""",
@@ -42,8 +42,9 @@ def extensions() -> list:
     sources = [
         f"egressguard/{folder}/{name}.py" for folder, names in COMPILED.items() for name in names.split()
     ]
+    # Most time goes to the interpreter's own functions, so a higher level only makes the build slower.
     return mypycify(
-        [*MYPY_FLAGS, *sources], opt_level="2", debug_level="0", group_name="egressguard.hot_path"
+        [*MYPY_FLAGS, *sources], opt_level="1", debug_level="0", group_name="egressguard.hot_path"
     )
 
 
