@@ -5,6 +5,9 @@ import os
 import select
 from collections.abc import Callable
 
+# A Python that was built against old headers, as conda's is, lacks this name.
+_EPOLLEXCLUSIVE = 1 << 28
+
 
 class Turns:
     """A new connection wakes one idle worker, the one whose last turn was longest ago.
@@ -31,5 +34,5 @@ class Turns:
         if self._epoll:
             # Registering again is the only way to set the flag, and it puts us at the end of the queue.
             self._epoll.unregister(self._fd)
-            self._epoll.register(self._fd, select.EPOLLIN | select.EPOLLEXCLUSIVE)
+            self._epoll.register(self._fd, select.EPOLLIN | _EPOLLEXCLUSIVE)
         self._ready()
