@@ -16,6 +16,8 @@ def load_for(settings: Settings, policy: Policy) -> None:
         isinstance(each, GraphqlRule) for rule in policy.written for each in rule.protocols
     )
     needed = {
+        # A run may look nothing up, so there the first look-up waits for it.
+        "egressguard.gate.resolver.replies": not settings.run,
         "h11": settings.admin,
         "prometheus_client": settings.admin,
         "egressguard.proxy.http2_session": policy.decrypts,

@@ -1,7 +1,7 @@
 """Names to addresses: the hosts file, then DNS behind a bounded cache.
 
 A look-up needs room in its client's share (`shares`), asks the servers in turn (`servers`), and does so
-over a small pool of sockets (`sockets`). `messages` writes and reads DNS, and `system` glibc's files.
+over a small pool of sockets (`sockets`). `messages` and `replies` hold DNS's format, and `system` glibc's.
 """
 
 import asyncio

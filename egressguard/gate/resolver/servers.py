@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat, zip_longest
 
-from egressguard.gate.resolver.messages import AAAA, A, Answer, is_truncated, question, read_reply
+from egressguard.gate.resolver.messages import AAAA, A, Answer, is_truncated, question
 from egressguard.gate.resolver.sockets import Pool
 from egressguard.gate.resolver.system import ResolvConf, ServerAddress
 from egressguard.policy.hosts import Address
@@ -123,6 +123,8 @@ class Servers:
         return Answer(addresses, min(answer.ttl for answer in found) if whole else 0)
 
     async def _ask_family(self, server: _Server, name: str, kind: int, client: str) -> Answer | None:
+        from egressguard.gate.resolver.replies import read_reply
+
         query = question(name, kind, self._config.edns)
         for _ in range(self._config.attempts):
             try:
