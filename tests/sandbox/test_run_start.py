@@ -24,7 +24,7 @@ def test_a_plain_run_loads_no_slow_library_and_starts_no_second_interpreter_for_
         assert jail.run("true") == 0
         jail.environment |= {"PYTHONPROFILEIMPORTTIME": "1"}
         # Nothing is looked up, since the first look-up loads dnspython.
-        assert jail.run("curl -fs http://b.test/ https://b.test/; sleep 0.5", "--allow=a.test") == 0
+        assert jail.run("curl -fs http://b.test/ https://b.test/ || sleep 0.5", "--allow=a.test") == 0
     loaded = re.findall(r"(?m)\| +(\S+)$", jail.messages)
     # The guard's imports are seen too, and it loads nothing again that `run` had.
     assert [loaded.count(name) for name in ("uvloop", "asyncio", "yaml", "click")] == [1, 1, 1, 1]
