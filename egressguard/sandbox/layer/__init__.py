@@ -2,8 +2,9 @@
 
 Each run has a `store.Layer` in the state folder. It holds a private copy of every git folder that the jail
 sees (`private_git`), and with `--overlay` all that is written to the working directory (`overlay`).
-`changes` lists and applies both. After a run without an overlay, `sweep` takes in the repositories that the
-jail made. All of a layer is the jail's choice, so it is read only through `files`, which follows no link.
+`changes` lists and applies both. Without an overlay, `sweep` blocks the repositories that the jail makes, and
+takes them in afterwards. All of a layer is the jail's choice, so it is read only through `files`, which
+follows no link.
 """
 
 
