@@ -1,6 +1,6 @@
 """An egress allowlist proxy for AI agents' sandboxes. The names in `__all__` are its Python API."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Decision", "Error", "Guard", "RunResult", "check", "run", "token"]
 
 # Every command imports this package, so the API, and even `typing`, is loaded only when it is used.
