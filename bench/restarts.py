@@ -40,7 +40,7 @@ class Load:
         self.done: Counter[str] = Counter()
         self.failures: list[tuple[str, str]] = []
         self.refusal_ids: list[str] = []
-        self.restarts = 0
+        self.restarts = self.scrapes = 0
         self._guard = guard
         self._over = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -56,10 +56,10 @@ class Load:
             partial(self._in_tls, "plain.test", reuse=False),
             partial(self._in_tls, "decrypted.test", reuse=True),
             self._refused,
-            self._scrape,
         ]
         for client in requests:
             self._begin("request", partial(self._repeat, client))
+        self._begin("scrape", self._scrape)
         self.open_streams(lasting=10**9)
 
     def open_streams(self, lasting: int) -> None:
@@ -121,6 +121,7 @@ class Load:
             assert now >= before, f"a counter went from {before} to {now}"
             assert self._guard.admin("/healthz") == (200, "ok\n")
             before = now
+            self.scrapes += 1
 
     def _lasts(self, until: int) -> bool:
         return not self._over.wait(_EVENT_SECONDS) and self.restarts < until
@@ -170,10 +171,13 @@ def restart_under_load(lab: Lab, folder: Path, restarts: int, workers: int) -> I
 
     took = f"{statistics.median(seconds):.1f} s each and {max(seconds):.1f} s at most"
     click.echo(f"{restarts} restarts, {took}, with up to {most_workers} workers at once")
-    totals = {"request": load.done.total(), "stream": 2 * (restarts + 1)}
-    for kind, name in (("request", "no request fails"), ("stream", "no stream is cut")):
+    for kind, name, total in (
+        ("request", "no request fails", load.done.total()),
+        ("stream", "no stream is cut", 2 * (restarts + 1)),
+        ("scrape", "the admin address answers, and no counter goes back", load.scrapes),
+    ):
         failed = [cause for each, cause in load.failures if each == kind]
-        yield Check(name, not failed, f"{len(failed)} of {totals[kind]:,} {'; '.join(failed[:3])}".strip())
+        yield Check(name, not failed, f"{len(failed)} of {total:,} {'; '.join(failed[:3])}".strip())
     yield from bookkeeping(log_records(guard.log_file), metrics, load.refusal_ids, reloads=False)
     command = [
         BIN / "egressguard",
