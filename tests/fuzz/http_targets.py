@@ -91,20 +91,25 @@ def assert_clean_refusal(attempt, refusal):
         assert not attempt.wants_json or json.loads(text)["reason"] == refusal.reason
 
 
-def _head_reader(parse, **options):
+def _read_head(parse, data, **options):
+    """A head and what follows it, a Refusal, or WAITING."""
+
     def read(pieces):
         buffer = HeadBuffer(LIMIT, **options)
         for piece in pieces:
             if head := buffer.feed(piece):
                 assert len(head) <= LIMIT
-                return parse(head), buffer.rest + b"".join(pieces)
+                # It may refuse. The cuts are compared by the head's bytes, as heads have no equality.
+                parse(head)
+                return head, buffer.rest + b"".join(pieces)
         return WAITING
 
-    return read
+    verdict = one_verdict(read, data)
+    return (parse(verdict[0]), verdict[1]) if isinstance(verdict, tuple) else verdict
 
 
 def request(data):
-    verdict = one_verdict(_head_reader(read_request_head), data)
+    verdict = _read_head(read_request_head, data)
     if isinstance(verdict, Refusal):
         assert_clean_refusal(new_attempt(), verdict)
     elif verdict != WAITING:
@@ -182,7 +187,7 @@ def http2_request(data):
 
 
 def response(data):
-    verdict = one_verdict(_head_reader(read_response_head, request=False), data)
+    verdict = _read_head(read_response_head, data, request=False)
     if isinstance(verdict, Refusal) or verdict == WAITING:
         return
     head, _ = verdict
