@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from egressguard.sandbox.jail.kernel import hold_process
 from tests.lab import network, wire
 
 ROOT = Path(__file__).parents[2]
@@ -108,7 +109,7 @@ class Guard:
             self.process.wait()
             for worker in workers:
                 # It ends by itself, once it has written its last records.
-                with suppress(ProcessLookupError), open(os.pidfd_open(worker), "rb", 0) as ended:
+                with suppress(ProcessLookupError), open(hold_process(worker), "rb", 0) as ended:
                     select.select([ended], [], [], 10)
 
     @property
