@@ -193,6 +193,20 @@ def test_an_unverified_origin_gets_no_stream_and_no_secret(guard, lab):
     assert origin.requests == []
 
 
+def test_the_credential_stays_out_of_the_header_table(origin, client):
+    """There, a client could test guesses at it. The mark is a tuple's subclass, which mypyc can drop."""
+    tables = []
+
+    def look(peer, number):
+        tables.append(dict(peer.h2.decoder.header_table.dynamic_entries))
+        peer.h2.send_headers(number, [(":status", "204")], end_stream=True)
+
+    origin.routes["/pub/a"] = look
+    assert client.fetch(TARGET, "/pub/a", more=[("x-other", "1")]).outcome == (204, None)
+    assert origin.requests[0].headers["x-api-key"] == "s3cr3t"
+    assert b"x-other" in tables[0] and b"x-api-key" not in tables[0]
+
+
 def test_curl_gets_the_version_that_it_asks_for(guard, origin):
     for flag, version in (("--http2", "2"), ("--http1.1", "1.1")):
         command = ["curl", "-sS", flag, "-w", "%{http_version}", f"https://{TARGET}/pub/a"]
