@@ -7,7 +7,7 @@ from contextlib import suppress
 from egressguard.config.limits import Limits
 from egressguard.gate import resolver
 from egressguard.gate.counts import Row
-from egressguard.policy.identity import Identity, Source, identify
+from egressguard.policy.identity import Identity, Source, identify, whole_client
 from egressguard.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.policy.reasons import Reason
 from egressguard.protocols.attempt import Caller, Refusal
@@ -65,7 +65,7 @@ class ConnectionLimits:
         try:
             # Until its head is read, a caller that looks like `default` may still show a token.
             if not isinstance(client, Reason) and not (client == DEFAULT_CLIENT and policy.has_tokens):
-                self._hold(caller, Identity(client, client))
+                self._hold(caller, whole_client(client))
             elif len(self._unidentified.get(caller.source, ())) >= self._for_unidentified:
                 self._evict(caller.source, self._share_is_full())
             if self.taken + (self._row.others_total() if self._row else 0) > self.capacity:
@@ -103,7 +103,7 @@ class ConnectionLimits:
         if caller in self._holders:
             return self._holders[caller]
         client = identify(policy, caller.source, None)
-        return None if isinstance(client, Reason) else Identity(client, client)
+        return None if isinstance(client, Reason) else whole_client(client)
 
     def _hold(self, caller: Caller, who: Identity) -> None:
         """Raises Refusal, and then the connection counts as it did before."""

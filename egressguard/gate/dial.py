@@ -73,7 +73,7 @@ class Dialer:
                 raise Refusal(Reason.TOO_MANY_CONNECTIONS, "the guard is out of file descriptors") from None
             raise Refusal(Reason.CONNECT_FAILURE, error.strerror) from None
         self._seconds.observe(time.monotonic() - began)
-        return sock, () if isinstance(target, str) else (target,)
+        return sock, grant.addresses if len(grant.addresses) < 2 or isinstance(target, str) else (target,)
 
     async def _race[T](
         self, client: str, connect: Callable[[T], Coroutine[Any, Any, Socket]], targets: Sequence[T]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from egressguard.config.key_files import Key
 from egressguard.gate.keyring import Keyring
-from egressguard.policy.identity import Identity, Source, comes_from, identify
+from egressguard.policy.identity import Identity, Source, comes_from, identify, whole_client
 from egressguard.policy.model import Policy
 from egressguard.policy.problems import BadValue
 from egressguard.policy.reasons import Reason
@@ -47,7 +47,7 @@ class Identities:
         if not (token and token in self._verified and policy.callers.key_files):
             client = identify(policy, source, token)
             if not isinstance(client, Reason):
-                return Identity(client, client)
+                return whole_client(client)
             if not (token and policy.callers.key_files):
                 raise Refusal(client)
         holder, key = self._verified.get(token) or self._verify(policy, token)

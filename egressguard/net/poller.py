@@ -96,35 +96,37 @@ class Poller:
         self.timed: set[Timed] = set()
         self._epoll = select.epoll() if hasattr(select, "epoll") else _Portable()
         self._closing_unregisters = not isinstance(self._epoll, _Portable)
-        self._handlers: dict[int, Callable[[int], None]] = {}
-        self._events: dict[int, int] = {}
+        # Both by descriptor.
+        self._handlers: list[Callable[[int], None] | None] = []
+        self._events: list[int] = []
         self.loop.add_reader(self._epoll.fileno(), self._dispatch)
         self._sweeper = self.loop.call_later(_SWEEP_SECONDS, self._sweep)
 
     def watch(self, fd: int, events: int, handler: Callable[[int], None]) -> None:
-        before = self._events.get(fd, 0)
         if not events:
             self.unwatch(fd)
             return
-        if not before:
+        if not (before := self._watched(fd)):
             self._epoll.register(fd, events)
         elif before != events:
             self._epoll.modify(fd, events)
-        self._events[fd] = events
-        self._handlers[fd] = handler
+        while len(self._events) <= fd:
+            self._events.append(0)
+            self._handlers.append(None)
+        self._events[fd], self._handlers[fd] = events, handler
 
-    def unwatch(self, fd: int) -> None:
-        if self._events.pop(fd, 0):
-            del self._handlers[fd]
-            self._epoll.unregister(fd)
+    def _watched(self, fd: int) -> int:
+        """A socket that is closed has the number -1."""
+        return self._events[fd] if 0 <= fd < len(self._events) else 0
+
+    def unwatch(self, fd: int, *, closing: bool = False) -> None:
+        if self._watched(fd):
+            self._events[fd], self._handlers[fd] = 0, None
+            if not (closing and self._closing_unregisters):
+                self._epoll.unregister(fd)
 
     def close_socket(self, sock: Socket) -> None:
-        fd = sock.fileno()
-        if self._closing_unregisters:
-            self._events.pop(fd, None)
-            self._handlers.pop(fd, None)
-        else:
-            self.unwatch(fd)
+        self.unwatch(sock.fileno(), closing=True)
         try:  # noqa: SIM105 (`suppress` costs a microsecond)
             sock.close()
         except OSError:
@@ -143,7 +145,7 @@ class Poller:
 
     def _dispatch(self) -> None:
         for fd, events in self._epoll.poll(0, _BATCH):
-            if handler := self._handlers.get(fd):
+            if handler := self._handlers[fd]:
                 try:
                     handler(events)
                 except Exception:

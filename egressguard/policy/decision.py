@@ -70,6 +70,8 @@ def opens_git_push(method: str, target: str) -> bool:
 
 
 class Verdict:
+    __slots__ = ("address_class", "addresses", "carriers", "decision", "detail", "read_for", "reason", "rule")
+
     def __init__(
         self,
         decision: Decision = Decision.DENY,
@@ -283,7 +285,7 @@ def judge_addresses(
                 verdict.reason,
                 rule or verdict.rule,
                 (rule,) if rule else (),
-                [address for address, _ in passed],
+                tuple([address for address, _ in passed]),
                 passed[0][1],
                 verdict.read_for,
                 verdict.detail,

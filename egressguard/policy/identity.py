@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from typing import Final
 
 from egressguard.policy.decision import Request
@@ -44,12 +45,12 @@ class Identity:
         expires: float = math.inf,
         hosts: TokenHosts | None = None,
     ) -> None:
-        self.client = client
+        self.client: Final = client
         # Whom limits and shares count for: the client's name, or CLIENT/SANDBOX.
-        self.account = account
-        self.sandbox = sandbox
-        self.expires = expires
-        self.hosts = hosts
+        self.account: Final = account
+        self.sandbox: Final = sandbox
+        self.expires: Final = expires
+        self.hosts: Final = hosts
 
     def scope(self, policy: Policy, request: Request) -> Scope:
         """The entries that decide this request."""
@@ -57,6 +58,12 @@ class Identity:
             client = policy.clients[self.client]
             return client.widest_scope or client.scope
         return policy.scope(self.client)
+
+
+@lru_cache(maxsize=4096)
+def whole_client(name: str) -> Identity:
+    """A caller with no sandbox of its own. All of a client's connections share one."""
+    return Identity(name, name)
 
 
 def identify(policy: Policy, source: Source, token: bytes | None) -> str | Reason:

@@ -113,7 +113,8 @@ def read_request_head(head: bytes) -> RequestHead:
     line = _REQUEST_LINE.match(head)
     if not line:
         raise invalid(_NO_REQUEST_LINE)
-    return RequestHead(line[3].decode(), read_fields(head, line.end()), line[1].decode(), line[2])
+    version = "1.1" if line[3] == b"1.1" else "1.0"
+    return RequestHead(version, read_fields(head, line.end()), line[1].decode(), line[2])
 
 
 def read_response_head(head: bytes) -> ResponseHead:

@@ -24,7 +24,11 @@ def read_connect(attempt: Attempt, head: RequestHead) -> None:
     host, port = _read_destination(attempt, head.target)
     if port is None:
         raise invalid("CONNECT needs a port")
-    attempt.request = Request(host, port)
+    attempt.request = request = Request(host, port)
+    # An open tunnel keeps these, so equal strings are shared.
+    attempt.method = request.method
+    if isinstance(host, str) and attempt.asked == host:
+        attempt.asked = host
     if attempt.in_tunnel:
         raise Refusal(Reason.PROTOCOL_NOT_ALLOWED, "CONNECT is not allowed inside a tunnel")
 

@@ -13,6 +13,7 @@ from typing import Protocol
 from egressguard.gate.grant import Transfer
 from egressguard.net.closing import LingeringClose, reset, stop_sending
 from egressguard.net.poller import READ, WRITE, Socket
+from egressguard.net.quota import Share
 from egressguard.net.splice import LARGE_STEP
 from egressguard.net.stream import SMALL_READ
 from egressguard.policy.reasons import Decision, Reason
@@ -58,7 +59,7 @@ class _Side:
 
 class Tunnel:
     __slots__ = (
-        "_buffers",
+        "_account",
         "_client",
         "_closed",
         "_context",
@@ -76,7 +77,7 @@ class Tunnel:
         self._context = context
         self._owner = owner
         self._transfer = transfer
-        self._buffers = context.buffers.share(transfer.grant.account)
+        self._account = transfer.grant.account
         self._client = _Side(client, True)
         # On a TLS or HTTP entry the origin is not read until the client has shown what it speaks.
         self._origin = _Side(origin, transfer.grant.allows_raw_bytes)
@@ -89,6 +90,10 @@ class Tunnel:
         )
         transfer.on_revoke = self._fail
         context.poller.timed.add(self)
+
+    @property
+    def _buffers(self) -> Share:
+        return self._context.buffers.share(self._account)
 
     def start(self, greeting: bytes, early: bytes) -> None:
         """`greeting` tells the client that the tunnel is open. `early` is what it sent without waiting."""
