@@ -157,8 +157,11 @@ class Control(ABC):
             return
         async with self.applying:
             self.policy, self.policy_text = outcome, self.policy_file.text
-            self._declare()
-            await self._apply(self._reloaded)
+            try:
+                self._declare()
+            finally:
+                # A fault in the metrics must not keep a removed host open.
+                await self._apply(self._reloaded)
 
     def _reloaded(self) -> None:
         self._record_policy()
