@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from egressguard.policy.decision import Request, Verdict
-from egressguard.policy.hosts import Hostname
+from egressguard.policy.hosts import WHY_HOST, Hostname
 from egressguard.policy.model import Scope
 from egressguard.policy.problems import Place
 from egressguard.policy.reasons import Decision, Reason
@@ -21,7 +21,7 @@ REJECTION_SECONDS = 600
 # Past this, the oldest answer is forgotten, and its sandbox has to ask again.
 _MOST_REMEMBERED = 10_000
 # The guard's own name, and the one that `verify` asks for in order to be refused.
-_NEVER_ASKED = frozenset({"egressguard.internal", "egressguard-verify.invalid"})
+_NEVER_ASKED = frozenset({WHY_HOST, "egressguard-verify.invalid"})
 _UNLISTED = (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED)
 
 

@@ -19,6 +19,8 @@ class Hostname(str):
 type Address = IPv4Address | IPv6Address
 type Host = Hostname | Address
 
+# The guard answers `/why` under this name itself.
+WHY_HOST = "egressguard.internal"
 _LONGEST_NAME = 253
 _LONGEST_SPELLING = 1024
 _NAME = re.compile(r"[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*")

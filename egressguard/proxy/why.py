@@ -4,14 +4,13 @@ import json
 
 from egressguard.gate.gate import Gate
 from egressguard.policy.decision import Verdict
+from egressguard.policy.hosts import WHY_HOST
 from egressguard.policy.reasons import Decision
 from egressguard.policy.text import printable
 from egressguard.protocols.attempt import Attempt
 from egressguard.protocols.messages import ResponseHead
 from egressguard.proxy.channel import Body
 from egressguard.proxy.context import Context
-
-WHY_HOST = "egressguard.internal"
 
 
 def asks_why(gate: Gate, attempt: Attempt) -> bool:

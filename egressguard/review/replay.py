@@ -10,7 +10,7 @@ from egressguard.audit.parsing import CloseRecord, DecisionRecord, LogRecord
 from egressguard.policy.addresses import AddressClass, Machine, classify
 from egressguard.policy.decision import REPORTABLE, Request, Verdict
 from egressguard.policy.dry_run import dry_run
-from egressguard.policy.hosts import read_host
+from egressguard.policy.hosts import WHY_HOST, read_host
 from egressguard.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.policy.problems import BadValue
 from egressguard.policy.reasons import Decision, Reason
@@ -53,6 +53,8 @@ class Judge:
         if not (record.host and port and (raw or record.reason in _REPLAYABLE)):
             return None
         if record.decision not in _OPENNESS:
+            return None
+        if (record.host, port, path, record.decision) == (WHY_HOST, 80, "/why", "allow"):
             return None
         # The log does not say whether a request came in TLS.
         secure = path is not None and (port == 443 or (in_tunnel and port != 80))

@@ -47,6 +47,12 @@ def test_the_policy_that_wrote_a_log_changes_nothing_in_it(against, start_guard)
     assert json.loads(result.stdout)["replayed"] == len(guard.records())
 
 
+def test_asking_why_is_no_traffic_that_a_policy_could_refuse(against, start_guard):
+    guard = start_guard(scene.POLICY)
+    assert guard.fetch("http://egressguard.internal/why").status == 200
+    assert changes(against(scene.POLICY, guard.log_file, "--json")) == {}
+
+
 def test_leaving_report_mode_refuses_what_it_let_through(against):
     refused = {("queue.example.com", "host_not_allowed"), ("telemetry.example.com", "host_not_allowed")}
     assert changes(against(scene.POLICY, SAMPLE, "--json")) == {"newly_refused": refused}
