@@ -258,10 +258,20 @@ def test_the_summary_is_bounded_and_shows_a_clients_text_as_text(tmp_path):
     line = '{"peer":"unix:mine","run":"name","decision":"deny","reason":"invalid_request","host":null,'
     line += '"asked":"\\u001b[2J%d"}\n'
     write(tmp_path / "log", "torn unix:mine\n" + "".join(line % number for number in range(3000)))
-    (summary,) = refusals.summary("allow")
+    (summary,) = refusals.summary("allow", "learn")
     assert "\\x1b[2J0" in summary
     assert "\x1b" not in summary
     assert "2,980  more" in summary
+
+
+def test_the_summary_offers_learn_with_the_runs_own_policy_and_log(home, tmp_path):
+    options = Options(policy=Path("/ci/policy.yaml"), log=tmp_path / "log")
+    refusals = Refusals(options.log, "mine", "name")
+    line = '{"peer":"unix:mine","run":"name","decision":"deny","reason":"host_not_allowed",'
+    write(options.log, line + '"host":"no.test","port":443}\n')
+    *_, advice = refusals.summary(options.allow_command(), options.learn_command())
+    assert advice.endswith(f"egressguard learn --policy /ci/policy.yaml --log {options.log} --run name")
+    assert Options().learn_command() == "egressguard learn"
 
 
 def test_apparmor_is_named_where_it_stops_bubblewrap(tmp_path):

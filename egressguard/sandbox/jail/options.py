@@ -143,3 +143,8 @@ class Options:
         words = ["egressguard", "allow"]
         words += ["--policy", str(self.policy)] if self.policy else []
         return shlex.join([*words, "--client", self.client] if self.client else words)
+
+    def learn_command(self) -> str:
+        words = ["egressguard", "learn"]
+        words += ["--policy", str(self.policy)] if self.policy else []
+        return shlex.join(words if self.log == default_log() else [*words, "--log", str(self.log)])

@@ -83,7 +83,7 @@ class Refusals:
     def status(self) -> str:
         return f"{self.count:,} refused, last {self._latest}" if self.count else ""
 
-    def summary(self, allow_command: str) -> Iterator[str]:
+    def summary(self, allow_command: str, learn_command: str) -> Iterator[str]:
         """One message for each kind of decision that there was."""
         self.catch_up()
         for decision, heading in _HEADINGS.items():
@@ -102,5 +102,5 @@ class Refusals:
             # No host is filled in: the sandbox chose them, perhaps in order to be offered.
             yield (
                 f"if one is needed: {allow_command} HOST[:PORT] --for 1h\n"
-                f"For entries, and warnings about these hosts: egressguard learn --run {self._run}"
+                f"For entries, and warnings about these hosts: {learn_command} --run {self._run}"
             )

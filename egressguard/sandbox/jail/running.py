@@ -51,7 +51,7 @@ def run_jail(
         status = session.run(bubblewrap, policy.decrypts)
     finally:
         guard.stop()
-        for message in (*refusals.summary(options.allow_command()), *session.notes):
+        for message in (*refusals.summary(options.allow_command(), options.learn_command()), *session.notes):
             say(message)
         status = status or int(options.fail_on_refusal and refusals.count > 0)
         from egressguard.sandbox.jail.record import record_run
