@@ -11,9 +11,7 @@ from tests.lab.programs import need
 def test_the_recipe_works(lab, tmp_path):
     need("curl")
     recipe = re.search(r"```sh\n(.*?)```", (ROOT / "docs/fleets.md").read_text(), re.DOTALL)[1]
-    # A person is slower than the guard's start.
-    pause = "curl -s --retry 60 --retry-delay 1 --retry-connrefused http://127.0.0.1:9750/healthz"
-    script = "trap 'kill $!; wait' EXIT\n" + recipe.replace(" &\n", f" &\n{pause}\n")
+    script = "trap 'kill $!; wait' EXIT\n" + recipe
     environment = clean_environment(tmp_path, CURL_CA_BUNDLE=lab.pki.file)
     done = subprocess.run(
         ["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, timeout=100
