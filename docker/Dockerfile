@@ -3,7 +3,7 @@
 ARG BASE=python:3.13-slim
 
 FROM ${BASE} AS build
-# The compiler stays in this stage. Without one, the guard runs uncompiled, and `--version` says so.
+# The compiler stays in this stage. Without it or Python's headers, the guard runs uncompiled, and `--version` says so.
 RUN if ! command -v gcc && command -v apt-get; then \
         apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev; \
     fi
