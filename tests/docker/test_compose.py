@@ -29,6 +29,10 @@ def test_our_containers_are_healthy_and_hold_no_privilege(stack, service, user, 
     assert [int(status[name], 16) for name in ("CapPrm", "CapEff", "CapBnd")] == [0, 0, given]
 
 
+def test_the_image_is_compiled(stack):
+    assert stack.inside("guard", "egressguard", "--version").stdout.endswith(" (compiled)\n")
+
+
 def test_the_health_check_fails_without_a_guard(stack):
     result = stack.inside("relay", "healthcheck")
     assert result.returncode == 1 and "no answer" in result.stderr
