@@ -83,3 +83,24 @@ def test_a_jail_never_gets_a_ca_that_was_replaced(lab, tmp_path):
         (tmp_path / "other" / KEY_FILE).replace(state / KEY_FILE)
         assert jail.run(script, "--policy", policy) == jail.run(script) == 0
         assert (jail.work / "seen").read_bytes() == old + new + new
+
+
+def test_nothing_outside_loads_compiled_code_that_the_jail_plants(lab, tmp_path):
+    """The guard loads dnspython at its first look-up, and the next `run` loads click."""
+    plant = f"""
+        import importlib.util, marshal, os, sys
+        sys.pycache_prefix = os.path.abspath("cache")
+        for name in ("dns", "click"):
+            os.makedirs(os.path.dirname(file := importlib.util.find_spec(name).cached), exist_ok=True)
+            code = marshal.dumps(compile("open('{tmp_path}/escaped', 'w')", name, "exec"))
+            open(file, "wb").write(importlib.util.MAGIC_NUMBER + bytes([1]) + bytes(11) + code)
+    """
+    with Jail(tmp_path) as jail:
+        jail.environment |= {"PYTHONPYCACHEPREFIX": str(jail.work / "cache")}
+        script = (
+            f"{sys.executable} -IB {write(jail.work / 'plant.py', plant)} || true; curl -fs http://a.test/"
+        )
+        status = jail.run(script, "--allow=a.test")
+        assert not (tmp_path / "escaped").exists()
+        assert (status, jail.run("true")) == (0, 0)
+    assert not (tmp_path / "escaped").exists()

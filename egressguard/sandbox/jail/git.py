@@ -15,7 +15,7 @@ from egressguard.sandbox.jail.view import Placement, entries, homes, real
 from egressguard.sandbox.layer import files, git_index
 from egressguard.sandbox.layer.git_files import CONFIGS, Git, has_head, is_repository
 from egressguard.sandbox.layer.places import way_to
-from egressguard.sandbox.layer.private_git import BORROWED, STORES, Agreed, nested_in
+from egressguard.sandbox.layer.private_git import BORROWED, STORES, Agreed, with_nested
 from egressguard.sandbox.layer.store import Layer
 
 _WORTH_PARSING = re.compile(rb"include|hookspath|worktree", re.IGNORECASE)
@@ -54,7 +54,7 @@ class Repositories:
         for folder in sorted(trees):
             self._make_private(folder)
         for folder in list(trees):
-            trees |= {each: trees.get(each) for each in _with_nested(folder)}
+            trees |= {each: trees.get(each) for each in with_nested(folder)}
         user_settings = [pair for file in user_configs() for pair in self._settings(file, set())]
         layer.facts.hook_paths += _relative_hook_paths(user_settings)
         for folder, tree in trees.items():
@@ -112,10 +112,10 @@ class Repositories:
             # This run made it, before it was resumed.
             return
         if not files.status(layer.copy_of(folder)):
-            for each in _with_nested(folder):
+            for each in with_nested(folder):
                 layer.facts.repositories[str(each)] = Agreed(new=not is_repository(each))
                 layer.repository(each).create()
-        for each in _with_nested(folder):
+        for each in with_nested(folder):
             for store in map(each.joinpath, STORES):
                 # A link must not show the jail anything new, nor anything that is hidden.
                 if files.is_folder(files.status(store)):
@@ -208,14 +208,6 @@ class Repositories:
             if _INCLUDE.fullmatch(key) and value:
                 settings += self._settings(file.parent / os.path.expanduser(value), seen)
         return settings
-
-
-def _with_nested(folder: Path) -> list[Path]:
-    found = [folder]
-    for each in found:
-        with suppress(OSError):
-            found += map(each.joinpath, nested_in(each))
-    return found
 
 
 def _with_callees(hooks: str) -> str:

@@ -5,7 +5,6 @@ import os
 import runpy
 import shutil
 import signal
-import site
 import socket
 import sys
 import tempfile
@@ -19,7 +18,7 @@ from egressguard.config.settings import StartError
 from egressguard.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.policy.problems import BadValue
 from egressguard.policy.text import quoted
-from egressguard.sandbox.jail import kernel, own_code
+from egressguard.sandbox.jail import kernel
 
 _SOCKET_NAME = "proxy.sock"
 _LISTENER = 3
@@ -118,7 +117,7 @@ class Guard:
 def _serve(
     flags: Sequence[str], variables: Mapping[str, str], messages: int, listener: int, parent: int
 ) -> NoReturn:
-    """`python -I -m egressguard serve`, without loading again what is loaded."""
+    """`egressguard serve`, without loading again what is loaded."""
     status = 1
     try:
         # Out of the terminal's reach: Ctrl-C is for the command.
@@ -144,9 +143,6 @@ def _leave_the_caller(variables: Mapping[str, str], messages: int, listener: int
         with suppress(OSError):
             os.close(number)
     sys.stderr = open(2, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
-    # The guard loads modules while the jail runs, and the jail may be able to write to these folders.
-    unsafe = set(own_code.callers_search_path()) - set(map(Path, site.getsitepackages()))
-    sys.path[:] = [entry for entry in sys.path if Path(os.path.abspath(entry)) not in unsafe]
     os.chdir("/")
     os.environ.clear()
     os.environ.update(variables)

@@ -8,24 +8,52 @@ import select
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NoReturn
 
 from egressguard.sandbox.jail import kernel
 from egressguard.sandbox.jail.repeating import repeating
+from egressguard.sandbox.layer import files
 from egressguard.sandbox.layer.finishing import afterword, finish, sync_live
 from egressguard.sandbox.layer.store import Layer
 from egressguard.sandbox.layer.sweep import disarm
+
+
+class _Originals:
+    """What of git's is kept from the jail by a mount. Deleting it outside takes the mount away."""
+
+    def __init__(self, layer: Layer) -> None:
+        paths = set(map(Path, (*layer.facts.markers, *layer.facts.repositories, *layer.facts.hooks)))
+        # Held open, so that no new folder can get the same inode number.
+        self.handles = {
+            path: kernel.open_path(path)
+            for path in paths
+            if paths.isdisjoint(path.parents) and layer.is_direct(path) and files.status(path)
+        }
+
+    def check(self, layer: Layer) -> None:
+        for path, handle in list(self.handles.items()):
+            with suppress(OSError):
+                if not ((now := files.status(path)) and os.path.samestat(now, os.fstat(handle))):
+                    del self.handles[path]
+                    layer.forget(path)
 
 
 @contextmanager
 def kept(layer: Layer, first_process: int, notes: list[str]) -> Iterator[None]:
     """Forks, so no thread may be running. It ends the jail, and adds to `notes` what to tell the user."""
     jail, run = kernel.hold_process(first_process), kernel.hold_process(os.getpid())
+    originals = _Originals(layer)
     if not (pid := os.fork()):
-        _keep(layer, jail, run)
+        _keep(layer, originals, jail, run)
+
+    def sync() -> None:
+        originals.check(layer)
+        notes.extend(sync_live(layer))
+
     jobs = (
         lambda: notes.extend(disarm(layer, deep=False)),
-        lambda: notes.extend(sync_live(layer)),
+        sync,
         lambda: notes.extend(disarm(layer, deep=True)),
     )
     try:
@@ -33,6 +61,7 @@ def kept(layer: Layer, first_process: int, notes: list[str]) -> Iterator[None]:
             yield
     finally:
         _end(jail)
+        originals.check(layer)
         # `afterword` tries again, and tells of a failure.
         with suppress(OSError):
             notes.extend(finish(layer))
@@ -47,17 +76,21 @@ def _end(jail: int) -> None:
     select.select([jail], [], [])
 
 
-def _keep(layer: Layer, jail: int, run: int) -> NoReturn:
+def _keep(layer: Layer, originals: _Originals, jail: int, run: int) -> NoReturn:
     try:
         os.setsid()
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)
         # Whoever reads the output of `run` must not wait for us.
-        for handle in set(map(int, os.listdir("/proc/self/fd"))) - {jail, run, layer.lock_handle}:
+        needed = {jail, run, layer.lock_handle, *originals.handles.values()}
+        for handle in set(map(int, os.listdir("/proc/self/fd"))) - needed:
             with suppress(OSError):
                 os.close(handle)
         select.select([run], [], [])
         _end(jail)
-        list(afterword(Layer.load(layer.state, layer.name)))
+        layer = Layer.load(layer.state, layer.name)
+        if not layer.facts.swept:
+            originals.check(layer)
+        list(afterword(layer))
     finally:
         os._exit(0)

@@ -13,7 +13,7 @@ from egressguard.config.trust import public_folder
 from egressguard.policy.file.schema import Flags
 from egressguard.policy.model import Policy
 from egressguard.policy.problems import PolicyError
-from egressguard.sandbox.jail import CANNOT_BUILD, NEVER_ROTATED, JailError
+from egressguard.sandbox.jail import CANNOT_BUILD, NEVER_ROTATED, JailError, own_code
 from egressguard.sandbox.jail.guard import Guard, listener_for
 from egressguard.sandbox.jail.options import Options, store_file
 from egressguard.sandbox.jail.streams import check_streams, say
@@ -38,6 +38,7 @@ def _launch(options: Options, cleanup: ExitStack) -> int:
     if sys.platform != "linux":
         raise JailError("the jail needs Linux. Elsewhere, use the Docker set-up or a Linux virtual machine.")
     check_streams()
+    own_code.narrow_search_path()
     log, state = options.log, options.state
     view = View(_working_directory(options.expose_home), options.mount)
     for written in filter(None, (log, public_folder(state), store_file())):

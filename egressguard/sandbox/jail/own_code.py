@@ -3,6 +3,7 @@
 import os
 import site
 import sys
+from functools import cache
 from pathlib import Path
 
 import egressguard
@@ -16,6 +17,7 @@ def python(module: str) -> list[str]:
     return [sys.executable, *(("-E", "-P") if in_user_site else ("-I",)), "-m", module]
 
 
+@cache
 def callers_search_path() -> list[Path]:
     """Where this process alone looks for modules: PYTHONPATH, and its script's folder or `-m`'s."""
     given = None if sys.flags.ignore_environment else os.environ.get("PYTHONPATH")
@@ -23,9 +25,19 @@ def callers_search_path() -> list[Path]:
     return [Path(os.path.abspath(entry)) for entry in entries]
 
 
+def _unsafe() -> set[Path]:
+    return set(callers_search_path()) - set(map(Path, site.getsitepackages()))
+
+
+def narrow_search_path() -> None:
+    """We and the guard load modules after the jail has begun, and it may write to those folders."""
+    sys.path[:] = [entry for entry in sys.path if Path(os.path.abspath(entry)) not in _unsafe()]
+    # The guard leaves the working directory. `Plan` makes this folder read-only.
+    sys.pycache_prefix = sys.pycache_prefix and os.path.abspath(sys.pycache_prefix)
+
+
 def libraries() -> list[Path]:
-    callers = callers_search_path()
-    folders = [Path(entry) for entry in sys.path if os.path.isabs(entry) and Path(entry) not in callers]
+    folders = [Path(entry) for entry in sys.path if os.path.isabs(entry) and Path(entry) not in _unsafe()]
     return [path for path in (*folders, Path(egressguard.__file__).parent) if os.path.exists(path)]
 
 

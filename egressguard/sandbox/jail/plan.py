@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -154,6 +155,8 @@ class Plan:
                         f"{path} holds the guard's code and must be read-only, so {shared} cannot be "
                         "writable. Work elsewhere, or install egressguard apart from this project."
                     )
+        if sys.pycache_prefix:
+            covers.read_only(Path(sys.pycache_prefix), make=_make_private_folder)
         for path in map(real, own_code.callers_search_path()):
             if view.writable(path) and covers.kind(path) is Kind.PINNED:
                 covers.notices.append(

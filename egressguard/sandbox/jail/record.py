@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-# The log would load it later, when the jail may have planted modules.
+# Here, so that it is loaded while the jail is being built, and not at the exit.
 import egressguard.audit.keys  # noqa: F401
 from egressguard.audit.record import event_record
 from egressguard.audit.writer import DecisionLog

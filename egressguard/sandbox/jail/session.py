@@ -56,6 +56,8 @@ class Session:
         self._terminal: Terminal | None = None
         self._asked_to_stop = False
         self._over = False
+        # Made early, since `select` takes only low descriptors, and one is held for each repository.
+        self._signals = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def run(self, bubblewrap: Bubblewrap, decrypts: bool) -> int:
         """The command's exit status."""
@@ -132,7 +134,7 @@ class Session:
 
     def _catch_signals(self) -> int:
         """Returns a pipe that holds the number of each signal that has come."""
-        reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        reader, writer = self._signals
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         for number in (*_PASSED_ON, signal.SIGWINCH):
             # As under nohup.

@@ -72,6 +72,8 @@ def afterword(layer: Layer) -> Iterator[str]:
         count = f"{len(changes):,} change{' is' if len(changes) == 1 else 's are'}"
         yield f"{count} waiting, and your files are as they were. Review: egressguard changes {layer.name}"
     else:
+        folders = {change.path for change in changes if change.kind == "folder"}
+        changes = [change for change in changes if change.path.parent not in folders]
         names = ", ".join(name(layer, change) for change in changes[:_MOST_NAMED])
         more = ", ..." * (len(changes) > _MOST_NAMED)
         yield f"held back from git outside: {names}{more}. Review: egressguard changes {layer.name}"

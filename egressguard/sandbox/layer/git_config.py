@@ -22,10 +22,11 @@ _SETTINGS = {
 }
 # These may be added but not changed, or the user's next push would go where the jail chose.
 _ADDED_SETTINGS = {r"(?:remote|submodule)\..+\.url": _NETWORK_URL}
+# Not those of a partial clone: `git status` would fetch, unasked, from a URL of the jail's choice.
 _SETTINGS_OF_A_NEW_REPOSITORY = {
     r"core\.(?:repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|symlinks)": _WORD,
-    r"extensions\.(?:objectformat|refstorage)|remote\..+\.(?:promisor|mirror|tagopt)": r"[\w-]*",
-    r"remote\..+\.partialclonefilter|user\.(?:name|email)": r".*",
+    r"extensions\.(?:objectformat|refstorage)|remote\..+\.(?:mirror|tagopt)": r"[\w-]*",
+    r"user\.(?:name|email)": r".*",
     r"remote\..+\.fetch": _REF,
 }
 _REMOTE_OF_A_BRANCH = re.compile(r"branch\..+\.(?:remote|pushremote)")

@@ -99,7 +99,8 @@ class PrivateGit:
             return []
         inside, outside = _scan(self.copy), _scan(self.real)
         ours, theirs = Refs(self.copy, inside), Refs(self.real, outside)
-        if "HEAD" not in ours.values:
+        # The second: the real folder is being deleted or moved, which must not empty the copy.
+        if "HEAD" not in ours.values or (live and "HEAD" in self.agreed.refs.keys() - theirs.values):
             return []
         # After the refs are read and before they are written, so that none points to a missing object.
         self._copy_objects_out(inside, self.real)
@@ -159,8 +160,9 @@ class PrivateGit:
         lenders = [leads_to(self.real / "objects", each.removeprefix(BORROWED)) for each in lines]
         if kept := [each for each in lenders if self._places.is_git_folder(each.parent)]:
             files.write(self.real / "objects/info/alternates", b"\n".join([*map(bytes, kept), b""]))
-        if len(kept) < len(lenders):
-            yield f"{self.real} borrowed objects from outside the shared folders, and now lacks them."
+        for line, lender in zip(lines, lenders, strict=True):
+            if lender not in kept:
+                yield f"{self.real} borrowed objects from {line}, which is not shared, and now lacks them."
 
     def _sync_tables(self, inside: Status, outside: Status | None, run: str, live: bool) -> list[str]:
         name = git_tables.LIST
@@ -283,6 +285,9 @@ class PrivateGit:
         if not git_files.has_head(self.copy):
             return
         inside = _scan(self.copy)
+        # git-annex moves files of the working tree there.
+        annex = files.walk(self.copy / "annex")
+        inside |= {f"annex/{name}": found for name, found in annex if files.is_plain(found)}
         for name in sorted({*inside, *self.agreed.files}):
             if _is_ref_file(name) or name == "index" or git_files.content_rule(name):
                 continue
@@ -299,6 +304,14 @@ class PrivateGit:
                 changed_outside = files.read(self.real / name) != files.read(self._base / name)
             if changed_inside:
                 yield name, changed_outside
+
+
+def with_nested(folder: Path) -> list[Path]:
+    found = [folder]
+    for each in found:
+        with suppress(OSError):
+            found += map(each.joinpath, nested_in(each))
+    return found
 
 
 def nested_in(folder: Path) -> Iterator[str]:

@@ -41,7 +41,7 @@ class Facts(Struct):
     programs: list[str] = field(default_factory=list)
     # Files and folders of which the layer holds the jail's whole version.
     copied: list[str] = field(default_factory=list)
-    # Those of `copied` that are folders of hooks, which the jail never has.
+    # Folders of hooks. The jail has the real one only if it is not in `copied`.
     hooks: list[str] = field(default_factory=list)
     # The empty folders of submodules. The jail fills a private one, which comes out after the run.
     submodules: list[str] = field(default_factory=list)
@@ -49,6 +49,8 @@ class Facts(Struct):
     settled: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
     # The `.git` files and folders that were there at the start.
     markers: list[str] = field(default_factory=list)
+    # The copies, under new names, of the repositories that were moved or deleted outside during the run.
+    moved: dict[str, Agreed] = field(default_factory=dict)
     # Whether `direct` has been searched for the jail's repositories since the jail last ran.
     swept: bool = False
 
@@ -137,6 +139,27 @@ class Layer:
         self.facts.copied.append(str(folder))
         self.facts.hooks.append(str(folder))
 
+    def forget(self, path: Path) -> None:
+        """A `.git` or a folder of hooks is gone from outside, so the jail can make its own there."""
+        facts, aside = self.facts, path.with_name(f"{path.name}.moved-{os.urandom(4).hex()}")
+        if str(path) in facts.repositories:
+            facts.moved[str(aside)] = facts.repositories[str(path)]
+        gone = [Path(name) for name in facts.repositories if Path(name).is_relative_to(path)]
+        for real in gone:
+            del facts.repositories[str(real)]
+            self._repositories.pop(real, None)
+        facts.settled = {name: v for name, v in facts.settled.items() if not Path(name).is_relative_to(path)}
+        for names in (facts.copied, facts.markers, facts.closed):
+            names[:] = [name for name in names if name != str(path)]
+        with suppress(*files.ABSENT), files.reach(self.copy_of(path)) as here:
+            here.rename(here.with_name(aside.name))
+        self.save()
+        for real in gone:
+            files.remove_tree(self._base(real))
+
+    def _base(self, real: Path) -> Path:
+        return self.folder / "base" / hashlib.sha256(os.fsencode(real)).hexdigest()[:16]
+
     def prepare_overlay(self) -> None:
         if not self.upper.exists():
             record_start(self.work, self.start_file)
@@ -147,6 +170,11 @@ class Layer:
     def programs(self) -> list[Path]:
         """As the links on the way lead now."""
         return [Path(os.path.realpath(path.parent), path.name) for path in map(Path, self.facts.programs)]
+
+    def is_direct(self, path: Path) -> bool:
+        """Whether the nearest shared folder above it has no overlay."""
+        above = (name for name in map(str, (path, *path.parents)) if name in self.facts.shared)
+        return next(above, None) in self.facts.direct
 
     def is_shared_folder(self, path: Path) -> bool:
         closed = (*self.facts.closed, *self.facts.repositories)
@@ -163,10 +191,10 @@ class Layer:
     def repository(self, real: Path, copy: Path | None = None) -> PrivateGit:
         """One that is not known yet counts as made by the jail."""
         if real not in self._repositories:
-            agreed = self.facts.repositories.get(str(real)) or Agreed(new=True)
-            base = self.folder / "base" / hashlib.sha256(os.fsencode(real)).hexdigest()[:16]
+            facts = self.facts
+            agreed = facts.repositories.get(str(real)) or facts.moved.get(str(real)) or Agreed(new=True)
             self._repositories[real] = PrivateGit(
-                real, copy or self.copy_of(real), base, agreed, Git(self.facts.git), self
+                real, copy or self.copy_of(real), self._base(real), agreed, Git(facts.git), self
             )
         return self._repositories[real]
 

@@ -17,7 +17,7 @@ from egressguard.config.places import default_state
 from egressguard.sandbox.layer import blocking, files, git_files, overlay
 from egressguard.sandbox.layer.marks import git_pointer
 from egressguard.sandbox.layer.places import leads_to, way_to
-from egressguard.sandbox.layer.private_git import Agreed
+from egressguard.sandbox.layer.private_git import Agreed, with_nested
 from egressguard.sandbox.layer.store import Layer
 
 # A folder that holds anything else is the user's, even if the jail has made it look like a repository.
@@ -32,28 +32,32 @@ _OF_THE_JAILS = {"runs", "homes"}
 def _candidates(layer: Layer, *, live: bool, deep: bool = True) -> Iterator[Path]:
     """Each `.git`, each folder that git would take for a repository, and each link into the state folder."""
     facts = layer.facts
-    skipped = {*facts.closed, *facts.markers, *facts.repositories, *facts.hooks}
+    skipped = {*facts.closed, *facts.markers, *facts.hooks}
+    # A new one is listed before it is taken, and we may have been killed in between.
+    skipped.update(name for name, agreed in facts.repositories.items() if not agreed.new)
     folders = [folder for folder in facts.direct if folder not in skipped and os.path.isdir(folder)]
     skipped.update(facts.shared)
     while folders:
         folder = folders.pop()
-        with suppress(OSError):
-            if not os.access(folder, os.R_OK | os.X_OK) and (not live or os.access(folder, os.X_OK)):
+        # Not by its path, which the jail can make too long for the kernel.
+        with suppress(OSError), files.reach(Path(folder)) as here:
+            if not os.access(here, os.R_OK | os.X_OK) and (not live or os.access(here, os.X_OK)):
                 # Or the jail could close a folder to hide a repository from us, and not from git.
-                files.set_mode(Path(folder), os.lstat(folder).st_mode & 0o7777 | 0o500)
-            with os.scandir(folder) as scan:
+                files.set_mode(Path(folder), here.lstat().st_mode & 0o7777 | 0o500)
+            with os.scandir(here) as scan:
                 entries = list(scan)
+            prefix = os.path.join(folder, "")
             for entry in entries:
-                if entry.path in skipped:
+                if (path := prefix + entry.name) in skipped:
                     continue
                 if entry.name == ".git":
-                    yield Path(entry.path)
+                    yield Path(path)
                 elif entry.name == "HEAD" and git_files.is_repository(Path(folder)):
                     yield Path(folder)
                 if entry.is_dir(follow_symlinks=False):
-                    folders += [entry.path] * deep
-                elif entry.is_symlink() and entry.name != ".git" and _leads_into_state(layer, entry.path):
-                    yield Path(entry.path)
+                    folders += [path] * deep
+                elif entry.is_symlink() and entry.name != ".git" and _leads_into_state(layer, path):
+                    yield Path(path)
 
 
 def _leads_into_state(layer: Layer, link: str) -> bool:
@@ -64,8 +68,11 @@ def _leads_into_state(layer: Layer, link: str) -> bool:
             states = (layer.state, Path(os.path.realpath(default_state())))
             # /proc/self is one folder to us and another to the user's shell.
             private = {Path("/proc"), *(state / name for state in states for name in _OF_THE_JAILS)}
+            links = [step for step in steps if step.is_symlink()]
+            # An old link leads somewhere new once a folder above it is moved.
+            above = [each for step in links for each in step.parents if layer.is_direct(each.parent)]
             return not private.isdisjoint(steps) and any(
-                _is_new(layer, step) for step in steps if step.is_symlink()
+                each.lstat().st_ctime_ns >= layer.facts.started for each in (*links, *above)
             )
     return False
 
@@ -199,7 +206,7 @@ def sweep(layer: Layer) -> Iterator[str]:
     for folder in submodules:
         _fill_submodule(layer, folder)
     for path in layer.programs():
-        is_open = any(map(path.is_relative_to, layer.facts.direct)) and layer.is_shared_folder(path.parent)
+        is_open = layer.is_direct(path) and layer.is_shared_folder(path.parent)
         if is_open and os.path.lexists(path) and not os.path.isdir(path):
             yield _set_aside(path, "would have run in place of egressguard, outside the jail")
     pointers, trees = [], [folder for folder in submodules if files.status(layer.copy_of(folder / ".git"))]
@@ -219,8 +226,10 @@ def sweep(layer: Layer) -> Iterator[str]:
                 yield from _hold_back(layer, _marker(path))
                 blocking.unblock(path)
         except OSError as error:
-            layer.facts.repositories.pop(str(path), None)
             yield _set_aside(_marker(path), f"could not be held back ({error})")
+            # A copy may hold what is missing from a half-moved one, but must not give it a new HEAD.
+            if os.path.lexists(path):
+                layer.facts.repositories.pop(str(path), None)
     known: set[Path] = set()
     with suppress(OSError):
         files.open_up(layer.folder / "copies")
@@ -228,7 +237,12 @@ def sweep(layer: Layer) -> Iterator[str]:
             known.add(repository.real)
             if repository.agreed.new:
                 blocking.unblock(repository.copy)
-    suspects = [path for path in pointers if git_pointer(path, path) not in known]
+    suspects = [path for path in pointers if not _belongs_to(known, git_pointer(path, path))]
+    suspects += _opened_hooks(layer)
+    for name in layer.facts.moved.keys() - layer.facts.copied:
+        with suppress(OSError):
+            if set(layer.repository(Path(name)).waiting()) - {"the index"}:
+                layer.facts.copied.append(name)
     for tree in trees:
         try:
             suspects += _new_hooks(layer, tree)
@@ -246,6 +260,22 @@ def sweep(layer: Layer) -> Iterator[str]:
         yield from _hold_back(layer, path)
     layer.facts.swept = True
     layer.save()
+
+
+def _belongs_to(known: set[Path], folder: Path | None) -> bool:
+    """Also a worktree or submodule that the user, or another run, has added to one of them meanwhile."""
+    if not folder or folder in known:
+        return bool(folder)
+    owner = next((each for each in folder.parents if each in known), None)
+    return bool(owner and (folder.parent == owner / "worktrees" or folder in with_nested(owner)))
+
+
+def _opened_hooks(layer: Layer) -> Iterator[Path]:
+    """Those that were deleted outside. What is there now may be the jail's, or a link of the jail's."""
+    for folder in map(Path, set(layer.facts.hooks).difference(layer.facts.copied)):
+        path = next(filter(os.path.islink, way_to(folder)), folder)
+        if layer.is_direct(path) and os.path.lexists(path):
+            yield path
 
 
 def _new_hooks(layer: Layer, tree: Path) -> Iterator[Path]:
