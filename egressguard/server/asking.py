@@ -80,7 +80,9 @@ class Asking:
 
     def _describe(self, question: Question) -> Message:
         (sandbox, host, port), policy = question.subject, self._policy()
-        warnings = self._warnings(policy.scope(sandbox.client), host, port)
+        # A reload may have removed the client, and its worker has yet to withdraw the question.
+        scope = policy.scope(sandbox.client) if sandbox.client in policy.clients else policy.top
+        warnings = self._warnings(scope, host, port)
         if question.raw_tcp:
             warnings.append(f"This is {RAW_SERVICES[port]}'s port, so a yes lets any protocol through.")
         left = question.timer.when() - asyncio.get_running_loop().time()

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import socket
 from collections.abc import Coroutine
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -18,7 +19,7 @@ from egressguard.server.control import Inherited, describe
 from egressguard.server.guard import Guard
 from egressguard.service import handover
 from egressguard.service.forking import SIGNALS
-from egressguard.service.launch import Launch, announce, say_waiting
+from egressguard.service.launch import Launch, announce, open_page, say_waiting
 from egressguard.service.supervisor import Supervisor, policy_text
 from egressguard.service.terminal import Terminal
 
@@ -36,15 +37,21 @@ def supervise(launch: Launch, terminal: Terminal) -> None:
         return
     # By default these two would end us, so they wait for their handlers. After an exec, all of them do.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP, signal.SIGUSR2])
+    # If whoever started us ignores it, the kernel would reap a worker before we learn how it ended.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # Not uvloop: libuv keeps descriptors of its own across a fork, and a worker closes all that it inherits.
     asyncio.run(_supervise(launch, terminal, state))
 
 
 async def _try(launch: Launch, state: handover.State) -> None:
     """Make all that a supervisor and a worker need, short of listening and writing."""
-    settings = replace(launch.settings, admin=None, ask=False)
-    guard = Guard(settings, warnings_for, Inherited(policy_text(state)))
-    guard.stop()
+    settings = replace(launch.settings, ask=False)
+    with socket.socket() as unbound:
+        guard = Guard(
+            settings, warnings_for, Inherited(policy_text(state), unbound if settings.admin else None)
+        )
+        open_page(guard)
+        guard.stop()
     print(handover.PASSED, flush=True)
 
 
@@ -100,20 +107,19 @@ async def _unless[T](stop: asyncio.Task[None], job: Coroutine[Any, Any, T]) -> T
 async def _restart(supervisor: Supervisor, terminal: Terminal, stop: asyncio.Task[None]) -> None:
     """Returns only if there is no restart."""
     logger.info("restarting")
-    while True:
-        tried = supervisor.policy_text
-        problem = await _unless(stop, handover.why_not(supervisor.trial_state()))
+    tried = supervisor.policy_text
+    problem = await _unless(stop, handover.why_not(supervisor.trial_state()))
+    async with supervisor.applying:
+        # A policy that came into force meanwhile needs a trial of its own. Reloads wait for that one, or a
+        # file that changes often would put the restart off for ever.
+        if not problem and supervisor.policy_text is not tried:
+            problem = await _unless(stop, handover.why_not(supervisor.trial_state()))
         if not supervisor.pool.has_room_for_restart:
             problem = "too many workers from earlier restarts still have connections"
         if problem:
             logger.error("the guard was not restarted, and serves on as it was:\n%s", problem)
-            return
-        async with supervisor.applying:
-            if stop.done():
-                return
-            # A policy that came into force during the trial needs a trial of its own.
-            if supervisor.policy_text is tried:
-                await _execute(supervisor, terminal, stop)
+        elif not stop.done():
+            await _execute(supervisor, terminal, stop)
 
 
 async def _execute(supervisor: Supervisor, terminal: Terminal, stop: asyncio.Task[None]) -> None:

@@ -53,17 +53,18 @@ class Supervisor(Control):
         self._shared_line: int = state["shared_line"] if state else memory_file()
         self._table_file: int = state["table"] if state else memory_file()
         super().__init__(settings, warnings_for, _inherited(state or {}, self._shared_line))
-        if not state:
-            try:
+        try:
+            if not state:
                 size_table(self._table_file, self.capacity)
-            except OSError as error:
-                mend = "Raise `ulimit -f`, or use --workers 0."
-                raise StartError(f"the workers cannot share memory: {error.strerror}. {mend}") from None
-        self._table = Table(self._table_file)
+            self._table = Table(self._table_file)
+        except OSError as error:
+            mend = "Raise `ulimit -f` and `ulimit -v`, or use --workers 0."
+            raise StartError(f"the workers cannot share memory: {error.strerror}. {mend}") from None
         self._budgets = MemoryStore(state["budgets"] if state else {})
         self._state = state
         self._catching_up: asyncio.Task[None] | None = None
         self._next_catch_up: asyncio.Task[None] | None = None
+        self._wants_open_bytes = False
         self.page = open_page(self, state["token"] if state else None)
 
     async def start(self, listeners: Sequence[Listener], workers: int) -> None:
@@ -135,7 +136,7 @@ class Supervisor(Control):
         await self.asking.questions.hold(subject, attempt)
 
     async def _why(self, fields: Any) -> list[Record]:
-        await self.catch_up()
+        await self._next_reports()
         return self.recorder.recent_refusals(*messages.read_caller(fields))
 
     # What the supervisor asks of workers.
@@ -151,6 +152,11 @@ class Supervisor(Control):
         await self.pool.demand(_SILENT_SECONDS, "report", False)
 
     async def catch_up(self) -> None:
+        # For these a worker walks all its connections, so a sandbox's `why` does not ask for them.
+        self._wants_open_bytes = True
+        await self._next_reports()
+
+    async def _next_reports(self) -> None:
         """Those who ask during one round share the next, so a flood of `why` cannot flood the workers."""
         if not self._next_catch_up:
             self._next_catch_up = asyncio.create_task(self._catch_up_after(self._catching_up))
@@ -160,7 +166,8 @@ class Supervisor(Control):
         if earlier:
             await earlier
         self._catching_up, self._next_catch_up = self._next_catch_up, None
-        if calls := self.pool.call("report", True):
+        with_open_bytes, self._wants_open_bytes = self._wants_open_bytes, False
+        if calls := self.pool.call("report", with_open_bytes):
             await asyncio.wait(calls, timeout=_CATCH_UP_SECONDS)
 
     async def _follow_log(self) -> None:

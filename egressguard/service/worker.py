@@ -1,6 +1,7 @@
 """A worker: a fork of the supervisor that serves the listeners, and does what the supervisor's messages say.
 
-It takes no signal and never reads the policy file. When its link closes, it cuts its connections and ends.
+It takes no signal and never reads the policy file. When its link closes or stays silent, it cuts its
+connections and ends.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 from socket import socket
 from typing import Any
+from weakref import WeakValueDictionary
 
 from egressguard.audit.metrics import Metrics
 from egressguard.audit.record import Record
@@ -39,6 +41,8 @@ _LOOK_SECONDS = 0.02
 # An old worker closes a keep-alive connection that has been idle for twice this. Servers do so too.
 _WIND_DOWN_SECONDS = 30
 _FLUSH_SECONDS = 30
+# A restart silences the supervisor for about as long as its trial took, which is at most 120 s.
+_UNSUPERVISED_SECONDS = 180
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +64,8 @@ class Worker:
         self._ended = asyncio.Event()
         self._end_at = math.inf
         self._tasks: set[asyncio.Task[None]] = set()
+        self._silent_seconds = 0
+        self._asking_why: WeakValueDictionary[Refused, asyncio.Lock] = WeakValueDictionary()
         self._link = Link(sock, self._handlers(), self._ended.set)
         self._log = open_log(settings, assignment.shared_line, like=control.log)
         self.recorder = Recorder(self._log, Metrics(), settings.run)
@@ -102,6 +108,7 @@ class Worker:
             for listener in listeners:
                 listener.start(self._traffic.context, shared=self._assignment.workers > 1)
             self._link.tell("ready")
+            self._keep(self._watch_supervisor())
             await self._ended.wait()
         finally:
             for listener in listeners:
@@ -111,15 +118,27 @@ class Worker:
             self._log.close()
             self._link.flush(_FLUSH_SECONDS)
 
+    async def _watch_supervisor(self) -> None:
+        """One that hangs sends no new policy and takes no approval back."""
+        # In steps, so that the time for which Ctrl-Z stopped us all does not count.
+        while self._silent_seconds < _UNSUPERVISED_SECONDS:
+            await asyncio.sleep(1)
+            self._silent_seconds += 1
+        logger.error("the supervisor has been silent for %d s, so a worker ends", _UNSUPERVISED_SECONDS)
+        self._ended.set()
+
     def _report(self, with_open_bytes: bool) -> None:
         """Give up what has been counted since the last report. It is no reply, which a restart could lose."""
+        self._silent_seconds = 0
         counts = self.recorder.metrics.take(self._traffic.in_flight() if with_open_bytes else {})
         refused = [(messages.write_caller(caller), each) for caller, each in self.recorder.take_recent()]
         transfers = len(self._traffic.gate.transfers)
         self._link.tell("counted", counts, refused, self._kept.take(), self._log.writable, transfers)
 
     async def _all_refusals(self, caller: Refused) -> list[Record]:
-        refusals: list[Record] = await self._link.call("why", messages.write_caller(caller))
+        """One call at a time for each caller. The replies are long, and a new policy waits behind them."""
+        async with self._asking_why.setdefault(caller, asyncio.Lock()):
+            refusals: list[Record] = await self._link.call("why", messages.write_caller(caller))
         return refusals
 
     async def _adopt(self, content: str, presets: dict[str, str]) -> None:

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 from contextlib import contextmanager
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab import wire
+from tests.lab.guard import ROOT
 
 
 @pytest.fixture
@@ -60,3 +62,16 @@ def through_each(socket_to):
         ]
 
     return through_each
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """A copy of the package for a test to upgrade, and the variable that makes a guard run it."""
+    shutil.copytree(ROOT / "egressguard", tmp_path / "egressguard", ignore=shutil.ignore_patterns("*.so"))
+    return tmp_path / "egressguard", {"PYTHONPATH": tmp_path}
+
+
+def edit(path, old, new):
+    text = path.read_text()
+    assert old in text
+    path.write_text(text.replace(old, new, 1))

@@ -2,13 +2,17 @@
 
 import os
 import re
+import resource
 import signal
+import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from tests.lab import asking, wire
 from tests.lab.lab import HELLO
+from tests.workers.conftest import edit
 
 
 def replaced(guard, victim):
@@ -110,3 +114,37 @@ def test_sigterm_to_every_process_drains_old_and_new_workers(start, tmp_path):
     assert guard.process.wait(30) == 0
     assert len(guard.records("start")) == len(guard.records("stop"))
     assert not list((guard.flags["state"] / "asks").iterdir())
+
+
+def test_a_worker_is_replaced_also_if_the_guard_was_started_with_sigchld_ignored(start):
+    ignore = (
+        "import os, signal as s, sys; s.signal(s.SIGCHLD, s.SIG_IGN); os.execv(sys.argv[1], sys.argv[1:])"
+    )
+    guard = start(wrapper=[sys.executable, "-c", ignore])
+    os.kill(victim := guard.workers[0], signal.SIGKILL)
+    replaced(guard, victim)
+    assert f"worker {victim} ended (Killed)" in guard.output
+
+
+def test_workers_do_not_serve_on_under_a_supervisor_that_hangs(start, installed):
+    package, env = installed
+    edit(package / "service" / "worker.py", "_UNSUPERVISED_SECONDS = 180", "_UNSUPERVISED_SECONDS = 4")
+    guard = start(env=env)
+    tunnel, workers = guard.tls("a.test:443"), guard.workers
+    time.sleep(5)
+    assert guard.workers == workers
+    guard.process.send_signal(signal.SIGSTOP)
+    guard.write_policy("allow: [b.test]")
+    wire.wait_for(lambda: all(map(has_ended, workers)))
+    assert wire.read_to_end(tunnel) == b""
+    guard.process.send_signal(signal.SIGCONT)
+    wire.wait_for(lambda: guard.connect("b.test:443").status == 200)
+
+
+@pytest.mark.skipif(
+    resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 16384, reason="with so low a `ulimit -n` the counts fit"
+)
+def test_too_little_address_space_for_the_shared_counts_is_named(start_guard):
+    guard = start_guard("allow: []", start=False, workers=1, wrapper=["prlimit", f"--as={300 * 2**20}"])
+    assert guard.launch().process.wait(60) == 1
+    assert "the workers cannot share memory" in guard.output and "Traceback" not in guard.output

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import threading
 import time
@@ -213,3 +214,31 @@ def test_lines_on_standard_output_stay_whole_and_the_page_has_them(lab, tmp_path
     assert reasons["log_unavailable"], "the terminal was never full"
     assert sum(record["event"] == "decision" for record in records) >= reasons["host_not_allowed"] > 0
     assert b".test" in page
+
+
+def test_a_flood_of_why_does_not_queue_up_between_worker_and_supervisor(start):
+    """Another sandbox's answer would wait behind it, and so would a new policy."""
+    guard = start(workers=1)
+    guard.process.send_signal(signal.SIGSTOP)
+    socks = [guard.socket() for _ in range(100)]
+    socks.append(guard.keep(socket.create_connection(("127.0.0.1", guard.port), 30, ("127.0.0.2", 0))))
+    for sock in socks:
+        sock.sendall(wire.head("GET", "http://egressguard.internal/why", "egressguard.internal"))
+    assert guard.connect("b.test:443").status == 403
+    guard.process.send_signal(signal.SIGCONT)
+    assert statuses(map(wire.read_reply, socks)) == [200] * 101
+    answered = [record["peer"].partition(":")[0] for record in guard.records(host="egressguard.internal")]
+    assert answered.index("127.0.0.2") < 10
+
+
+def test_questions_are_listed_while_a_worker_has_yet_to_drop_their_client(start):
+    guard = start("{allow: [a.test], clients: {gone: {from: [127.0.0.1]}}}", ask=True, workers=1)
+    held = asking.held_get(guard, "new.test")
+    before = guard.metric("egressguard_policy_info", sha256=(first := guard.records("policy")[0]["policy"]))
+    os.kill(worker := guard.workers[0], signal.SIGSTOP)
+    guard.write_policy("allow: [a.test, new.test]")
+    wire.wait_for(lambda: guard.metric("egressguard_policy_info", sha256=first) != before)
+    listed = asking.person(guard, "asks")
+    os.kill(worker, signal.SIGCONT)
+    assert listed.exit_code == 0 and "new.test" in listed.output
+    assert wire.read_reply(held).body == HELLO

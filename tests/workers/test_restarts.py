@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import time
 from datetime import UTC, datetime, timedelta
@@ -14,21 +13,8 @@ import pytest
 from bench.restarts import restart_under_load
 from tests.lab import asking, http2, wire
 from tests.lab.fleet import Issuer
-from tests.lab.guard import ROOT
 from tests.lab.lab import HELLO
-
-
-@pytest.fixture
-def installed(tmp_path):
-    """A copy of the package for a test to upgrade, and the variable that makes a guard run it."""
-    shutil.copytree(ROOT / "egressguard", tmp_path / "egressguard", ignore=shutil.ignore_patterns("*.so"))
-    return tmp_path / "egressguard", {"PYTHONPATH": tmp_path}
-
-
-def edit(path, old, new):
-    text = path.read_text()
-    assert old in text
-    path.write_text(text.replace(old, new, 1))
+from tests.workers.conftest import edit
 
 
 def refused_restart(guard):
@@ -70,6 +56,7 @@ def test_code_that_cannot_start_leaves_the_old_serving(start, installed):
     tunnel, workers = guard.tls("a.test:443"), guard.workers
     faults = [
         ("proxy/tunnel.py", "\nimport ", "\nimport not_installed, ", "No module named 'not_installed'"),
+        ("review/routes.py", "\nimport ", "\nimport not_there, ", "No module named 'not_there'"),
         ("service/link.py", "VERSION = ", "VERSION = 1 + ", "cannot take over from the running one"),
         ("cli/main.py", "\nimport click", "\nraise SystemExit(0)", "it ended with status 0"),
     ]
@@ -198,3 +185,18 @@ def test_sigterm_is_not_lost_in_a_restart(start, pause):
     guard.process.terminate()
     assert guard.process.wait(60) == 0
     assert len(guard.records("start")) == len(guard.records("stop"))
+
+
+def test_a_policy_that_keeps_changing_does_not_put_a_restart_off(start, installed):
+    package, env = installed
+    guard = start(env=env, workers=1)
+    # So that a reload falls into every trial.
+    edit(package / "cli" / "main.py", "\nimport click", "\nimport time; time.sleep(1)\nimport click")
+    guard.process.send_signal(signal.SIGUSR2)
+
+    def restarted():
+        guard.write_policy(f"allow: [a.test, h{time.monotonic_ns()}.test]")
+        return "restarted on" in guard.output
+
+    wire.wait_for(restarted, 30)
+    assert "reloaded" in guard.output.partition("restarted on")[0]
