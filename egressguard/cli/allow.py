@@ -147,7 +147,7 @@ def _report(outcome: Outcome, grant: Grant, file: str) -> None:
     rule = outcome.rule
     until = "with no end" if rule.expires is None else f"until {time_text(rule.expires)}"
     if outcome.action == "unchanged":
-        message = f"Already allowed, {until}, by {describe(rule)} at {rule.place}. Nothing was changed."
+        message = f"Already allowed, {until}, by {describe(rule)} at {rule.place}. Nothing was added for it."
         click.echo(printable(message))
         warnings = []
     else:
