@@ -13,7 +13,7 @@ from egressguard.sandbox.jail import JailError, bubblewrap, own_code, survey
 from egressguard.sandbox.jail.covers import Kind
 from egressguard.sandbox.jail.guard import listener_for
 from egressguard.sandbox.jail.options import Options
-from egressguard.sandbox.jail.plan import GuardFiles, Plan
+from egressguard.sandbox.jail.plan import Plan
 from egressguard.sandbox.jail.refusals import Refusals
 from egressguard.sandbox.jail.toolchains import show_toolchains
 from egressguard.sandbox.jail.view import Mount, View
@@ -44,11 +44,11 @@ def plan(home, work, monkeypatch):
     # The real libraries take a while to search for hard links.
     monkeypatch.setattr(own_code, "libraries", lambda: [write(home / "code/module.py").parent])
 
-    def make(*mounts, work=work, **files):
+    def make(*mounts, work=work, secrets=(), **files):
         usual = {"policy": home / "policy.yaml", "log": home / "log", "state": home / "state"}
-        view, files = View(work, mounts), GuardFiles(**usual | {"secrets": [], "upstream_ca": None} | files)
+        view = View(work, mounts)
         layer = Layer.create(home.parent / "layers", os.urandom(4).hex(), work, False, view.program("git"))
-        return Plan(view, files, layer, Options())
+        return Plan(view, layer, Options(**usual | files), secrets, [])
 
     return make
 

@@ -99,7 +99,6 @@ class Bubblewrap:
         network: Network,
     ) -> None:
         self.program = find(view)
-        self.network = network
         # The caller's descriptors that the command gets.
         self.streams = [0, 1, 2, *set(_named_pipes(command))]
         self._view = view

@@ -40,9 +40,7 @@ def _become(
             os.tcsetpgrp(number, os.getpid())
         for ignored in (signal.SIGTTOU, signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored, signal.SIG_DFL)
-        for number in set(map(int, os.listdir("/proc/self/fd"))).difference(streams):
-            with suppress(OSError):
-                os.close(number)
+        kernel.close_all_but(streams)
         os.chdir(work)
         status, action = 126, b"run " + command[0]
         os.execvpe(command[0], list(command), environment)

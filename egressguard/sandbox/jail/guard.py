@@ -1,6 +1,5 @@
 """The run's own guard: `egressguard serve` in a fork, on a socket that only the jail can reach."""
 
-import math
 import os
 import runpy
 import shutil
@@ -8,9 +7,7 @@ import signal
 import socket
 import sys
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -25,7 +22,6 @@ _LISTENER = 3
 _BACKLOG = 4096
 _START_SECONDS = 120
 _STOP_SECONDS = 5
-_POLL_SECONDS = 0.002
 
 
 def listener_for(policy: Policy, client: str | None) -> str:
@@ -70,6 +66,7 @@ class Guard:
             self.pid = pid
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        self._process = kernel.hold_process(self.pid)
         os.close(writer)
         listening.close()
         self.messages = open(reader, "rb")  # noqa: SIM115
@@ -96,22 +93,13 @@ class Guard:
         if self._status is None:
             os.kill(self.pid, signal.SIGTERM)
         self._end()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self.unlink_socket()
 
     def _end(self) -> None:
-        if not self._ends_within(_STOP_SECONDS):
-            os.kill(self.pid, signal.SIGKILL)
-            self._ends_within(math.inf)
-
-    def _ends_within(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while self._status is None and time.monotonic() < deadline:
-            ended, status = os.waitpid(self.pid, os.WNOHANG)
-            if ended:
-                self._status = os.waitstatus_to_exitcode(status)
-            else:
-                time.sleep(_POLL_SECONDS)
-        return self._status is not None
+        if self._status is None:
+            if not kernel.wait_for_end(self._process, _STOP_SECONDS):
+                kernel.kill_held(self._process)
+            self._status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
 
 
 def _serve(
@@ -139,9 +127,7 @@ def _leave_the_caller(variables: Mapping[str, str], messages: int, listener: int
     nothing = os.open(os.devnull, os.O_RDWR)
     for number, handle in enumerate((nothing, nothing, messages, listener)):
         os.dup2(handle, number)
-    for number in {int(name) for name in os.listdir("/proc/self/fd")} - {0, 1, 2, _LISTENER}:
-        with suppress(OSError):
-            os.close(number)
+    kernel.close_all_but([0, 1, 2, _LISTENER])
     sys.stderr = open(2, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     os.chdir("/")
     os.environ.clear()

@@ -4,7 +4,6 @@ The keeper is a process that only waits. If `run` is killed, it does what `run` 
 """
 
 import os
-import select
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -71,9 +70,8 @@ def kept(layer: Layer, first_process: int, notes: list[str]) -> Iterator[None]:
 
 def _end(jail: int) -> None:
     """The kernel reports the end of a first process only when all others in its namespace have ended."""
-    with suppress(ProcessLookupError):
-        kernel.kill_held(jail)
-    select.select([jail], [], [])
+    kernel.kill_held(jail)
+    kernel.wait_for_end(jail)
 
 
 def _keep(layer: Layer, originals: _Originals, jail: int, run: int) -> NoReturn:
@@ -82,11 +80,8 @@ def _keep(layer: Layer, originals: _Originals, jail: int, run: int) -> NoReturn:
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)
         # Whoever reads the output of `run` must not wait for us.
-        needed = {jail, run, layer.lock_handle, *originals.handles.values()}
-        for handle in set(map(int, os.listdir("/proc/self/fd"))) - needed:
-            with suppress(OSError):
-                os.close(handle)
-        select.select([run], [], [])
+        kernel.close_all_but([jail, run, layer.lock_handle, *originals.handles.values()])
+        kernel.wait_for_end(run)
         _end(jail)
         layer = Layer.load(layer.state, layer.name)
         if not layer.facts.swept:

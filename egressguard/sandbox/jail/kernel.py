@@ -3,10 +3,11 @@
 import ctypes
 import fcntl
 import os
+import select
 import signal
 import struct
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -40,6 +41,12 @@ def die_with(parent: int) -> None:
     _call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != parent:
         os._exit(1)
+
+
+def close_all_but(kept: Iterable[int]) -> None:
+    for handle in set(map(int, os.listdir("/proc/self/fd"))).difference(kept):
+        with suppress(OSError):
+            os.close(handle)
 
 
 def forbid_tracing() -> None:
@@ -123,4 +130,9 @@ def hold_process(pid: int) -> int:
 
 
 def kill_held(handle: int) -> None:
-    _call("syscall", _PIDFD_SEND_SIGNAL, handle, signal.SIGKILL, 0, 0)
+    with suppress(ProcessLookupError):
+        _call("syscall", _PIDFD_SEND_SIGNAL, handle, signal.SIGKILL, 0, 0)
+
+
+def wait_for_end(handle: int, seconds: float | None = None) -> bool:
+    return bool(select.select([handle], [], [], seconds)[0])

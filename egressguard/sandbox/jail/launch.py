@@ -44,7 +44,7 @@ def _launch(options: Options, cleanup: ExitStack) -> int:
     for written in filter(None, (log, public_folder(state), store_file())):
         view.refuse_planted_link(written)
     policy = _load(options.policy, Flags(options.allowed(), options.report))
-    _refuse_open_commands(policy, real((options.policy or default_policy()).parent), view)
+    _refuse_open_commands(policy, real(options.policy_file.parent), view)
     listener, name = listener_for(policy, options.client), options.run_name(view.work)
     flags = options.guard_flags(name)
     if view.writable(real(log)):

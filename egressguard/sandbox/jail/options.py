@@ -9,7 +9,7 @@ from ipaddress import IPv4Network
 from pathlib import Path
 
 from egressguard.audit.runs import VERIFY_RUN
-from egressguard.config.places import default_log, default_state
+from egressguard.config.places import default_log, default_policy, default_state
 from egressguard.config.settings import read_admin, read_store
 from egressguard.policy.problems import BadValue
 from egressguard.policy.text import quoted
@@ -79,6 +79,10 @@ class Options:
             raise BadValue(f"{page[1]} is the guard's own --admin port", "It cannot be forwarded")
         if both := {port for pair in self.publish for port in pair}.intersection(self.forward):
             raise BadValue(f"port {min(both)} is both published and forwarded", "Choose one direction")
+
+    @property
+    def policy_file(self) -> Path:
+        return self.policy or default_policy()
 
     @property
     def network(self) -> Network:

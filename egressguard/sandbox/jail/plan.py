@@ -4,7 +4,6 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from glob import glob
 from pathlib import Path
@@ -28,17 +27,6 @@ _make_private_folder = partial(Path.mkdir, mode=0o700)
 _make_log = partial(Path.touch, mode=0o640)
 
 
-@dataclass(frozen=True, slots=True)
-class GuardFiles:
-    policy: Path
-    log: Path
-    state: Path
-    secrets: Sequence[Path]
-    upstream_ca: Path | None
-    # Profiles, and the scripts that the guard runs.
-    instructions: Sequence[Path] = ()
-
-
 def is_rotated(name: str, log: Path) -> bool:
     """Also while it is being compressed."""
     return bool(re.fullmatch(rf"\.?{re.escape(log.name)}\.[0-9]{{8}}T[0-9.]+Z(\.gz|\.partial)?", name))
@@ -59,13 +47,17 @@ def _folders_ahead_on_path(work: Path) -> Iterator[Path]:
 class Plan:
     """Raises JailError."""
 
-    def __init__(self, view: View, files: GuardFiles, layer: Layer, options: Options) -> None:
+    def __init__(
+        self, view: View, layer: Layer, options: Options, secrets: Sequence[Path], scripts: Sequence[Path]
+    ) -> None:
+        """`secrets` are the files that the guard reads secrets from, and `scripts` those that it runs."""
         self.view, self.layer = view, layer
         self.covers = covers = Covers(view)
         own_code.show_own_code(view)
         self.variables = show_toolchains(view)
-        self.files = files
-        self._log = real(files.log)
+        self._options, self._secrets = options, secrets
+        instructions = [*options.profiles, *scripts]
+        self._log = real(options.log)
         self._rotated = rotated_beside(self._log)
         store = store_file()
         self._store = [Path(f"{real(store)}{end}") for end in ("", "-wal", "-shm")] if store else []
@@ -81,12 +73,18 @@ class Plan:
         self._cover_read_only_mounts()
         self._cover_code()
         self._cover_guard_files()
-        for path in files.instructions:
+        for path in instructions:
             covers.read_only(path)
         hide_private_settings(covers)
-        hidden = [*self._hide(options.hide), self._log, *self._rotated, *files.secrets, *entries(files.state)]
+        hidden = [
+            *self._hide(options.hide),
+            self._log,
+            *self._rotated,
+            *self._secrets,
+            *entries(options.state),
+        ]
         hidden += self._store
-        single = dict.fromkeys(map(real, (files.policy, *files.instructions)), Kind.READ_ONLY)
+        single = dict.fromkeys(map(real, (options.policy_file, *instructions)), Kind.READ_ONLY)
         single |= dict.fromkeys(map(real, hidden), Kind.HIDDEN)
         survey = Survey(covers, own_code.libraries(), single)
         self.sockets = survey.sockets
@@ -110,7 +108,7 @@ class Plan:
         home = real(homes()[0])
         if self.view.visible(home) or home == Path("/"):
             raise JailError(f"--home cannot take the place of {home}, which is shared with the jail.")
-        self.view.placed[home] = Placement(lasting_home(self.files.state, name), writable=True)
+        self.view.placed[home] = Placement(lasting_home(self._options.state, name), writable=True)
         return self.view.placed[home].source
 
     def furnish_home(self, more: Mapping[str, bytes]) -> None:
@@ -139,7 +137,7 @@ class Plan:
             if not writable and self.view.writable(path.parent):
                 self.covers.pin(path)
                 if path.is_file():
-                    self.covers.add(path, Cover(Kind.READ_ONLY, live=path == real(self.files.policy)))
+                    self.covers.add(path, Cover(Kind.READ_ONLY, live=path == real(self._options.policy_file)))
 
     def _cover_code(self) -> None:
         covers, view = self.covers, self.view
@@ -165,20 +163,27 @@ class Plan:
                 )
 
     def _cover_guard_files(self) -> None:
-        covers, view, files = self.covers, self.view, self.files
-        covers.hide(files.state, make=_make_private_folder)
-        for path in filter(os.path.isfile, entries(files.state)):
+        covers, view, options = self.covers, self.view, self._options
+        covers.hide(options.state, make=_make_private_folder)
+        for path in filter(os.path.isfile, entries(options.state)):
             if real(path) in view.asked:
                 raise JailError(f"{path} is the guard's own, and cannot be shared with the jail.")
         # The defaults too, even when not in use: another guard may use them, or the next.
         covers.hide(default_state(), make=_make_private_folder)
         if not view.asked_within(real(default_policy().parent)):
             covers.read_only(default_policy().parent, make=_make_private_folder)
-        for path in filter(None, (default_policy(), files.upstream_ca, system_roots())):
+        for path in filter(None, (default_policy(), options.upstream_ca, system_roots())):
             covers.read_only(path.absolute())
 
-        policy = real(files.policy)
-        ours = {policy, self._log, *self._rotated, real(files.state), *map(real, files.secrets), *self._store}
+        policy = real(options.policy_file)
+        ours = {
+            policy,
+            self._log,
+            *self._rotated,
+            real(options.state),
+            *map(real, self._secrets),
+            *self._store,
+        }
         if view.writable(policy.parent) and view.asked_within(policy.parent):
             if not policy.exists():
                 raise JailError(f"the jail could write {policy}. Make it first, with `egressguard init`.")
@@ -188,10 +193,10 @@ class Plan:
             covers.read_only(policy.parent, make=_make_private_folder)
             if view.writable(policy.parent) and not ours.issuperset(entries(policy.parent)):
                 covers.notices.append(f"{policy.parent} holds the policy, so all of it is read-only.")
-        covers.read_only(files.policy, live=True)
+        covers.read_only(options.policy_file, live=True)
 
-        for path in (files.log, *self._store, *files.secrets):
-            is_log, is_secret, target = path is files.log, path in files.secrets, real(path)
+        for path in (options.log, *self._store, *self._secrets):
+            is_log, is_secret, target = path is options.log, path in self._secrets, real(path)
             if is_log and os.path.exists(target) and not target.is_file():
                 covers.pin(path)
                 continue
@@ -223,7 +228,8 @@ class Plan:
 
     def protected(self) -> list[Path]:
         """For `verify`, which checks that none of these can be written."""
-        paths = map(real, [self.files.policy, self.files.log, self.files.state, *self.files.secrets])
+        options = self._options
+        paths = map(real, [options.policy_file, options.log, options.state, *self._secrets])
         shown = [path for path in paths if path in self.view.places(path) and os.path.exists(path)]
         shown = [path for path in shown if self.covers.kind(path.parent) is not Kind.HIDDEN]
         return [path for path in (*shown, *map(real, own_code.libraries())) if os.pathsep not in str(path)]

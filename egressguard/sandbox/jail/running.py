@@ -4,7 +4,6 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
-from egressguard.config.places import default_policy
 from egressguard.policy.model import Policy
 from egressguard.sandbox.jail import CANNOT_BUILD, JailError
 from egressguard.sandbox.jail.attention import Attention
@@ -12,7 +11,7 @@ from egressguard.sandbox.jail.bubblewrap import Bubblewrap
 from egressguard.sandbox.jail.environment import command_files, environment, secret_files
 from egressguard.sandbox.jail.guard import Guard
 from egressguard.sandbox.jail.options import Options
-from egressguard.sandbox.jail.plan import GuardFiles, Plan
+from egressguard.sandbox.jail.plan import Plan
 from egressguard.sandbox.jail.refusals import Refusals
 from egressguard.sandbox.jail.session import Session
 from egressguard.sandbox.jail.streams import say
@@ -30,13 +29,9 @@ def run_jail(
     with ExitStack() as unless_it_runs:
         layer = _layer(options, view, name, unless_it_runs)
         cleanup.callback(layer.unlock)
-        policy_file = options.policy or default_policy()
-        secrets = secret_files(policy, policy_file.parent)
-        scripts = command_files(policy, policy_file.parent, options.ask_command)
-        files = GuardFiles(
-            policy_file, log, state, secrets, options.upstream_ca, [*options.profiles, *scripts]
-        )
-        plan = Plan(view, files, layer, options)
+        secrets = secret_files(policy, options.policy_file.parent)
+        scripts = command_files(policy, options.policy_file.parent, options.ask_command)
+        plan = Plan(view, layer, options, secrets, scripts)
         inside = environment(plan, policy, secrets, options.env, say)
         bubblewrap = Bubblewrap(view, options.command, inside, bool(terminal_streams()), options.network)
         unless_it_runs.pop_all()
@@ -46,7 +41,7 @@ def run_jail(
     attention = Attention(
         name, view.program("notify-send"), state if options.ask or options.ask_command else None
     )
-    session = Session(plan, guard, refusals, attention, options.timeout)
+    session = Session(options, plan, guard, refusals, attention)
     try:
         status = session.run(bubblewrap, policy.decrypts)
     finally:

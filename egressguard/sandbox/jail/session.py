@@ -17,6 +17,7 @@ from egressguard.sandbox.jail.attention import Attention
 from egressguard.sandbox.jail.bubblewrap import Bubblewrap, mend
 from egressguard.sandbox.jail.guard import Guard
 from egressguard.sandbox.jail.keeper import kept
+from egressguard.sandbox.jail.options import Options
 from egressguard.sandbox.jail.pipes import PipeWatch
 from egressguard.sandbox.jail.plan import Plan
 from egressguard.sandbox.jail.refusals import Refusals
@@ -39,17 +40,22 @@ _PASSED_ON = (
 )
 
 
+def _end_child(pid: int) -> None:
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+
+
 class Session:
     """Raises JailError, StartError or OSError."""
 
     def __init__(
-        self, plan: Plan, guard: Guard, refusals: Refusals, attention: Attention, timeout: float | None
+        self, options: Options, plan: Plan, guard: Guard, refusals: Refusals, attention: Attention
     ) -> None:
+        self._options = options
         self._plan = plan
         self._guard = guard
         self._refusals = refusals
         self._attention = attention
-        self._timeout = timeout
         self._timed_out = False
         # What to tell the user once the terminal is theirs again.
         self.notes: list[str] = []
@@ -62,46 +68,14 @@ class Session:
     def run(self, bubblewrap: Bubblewrap, decrypts: bool) -> int:
         """The command's exit status."""
         with ExitStack() as cleanup:
-            if not is_settled(self._plan.files.state, decrypts):
-                # The jail is built with the CA and the bundles, so the guard must have written them.
-                self._guard.wait_until_ready()
-            self._trust = Trust(self._plan.files.state, self._plan.files.upstream_ca)
-            cleanup.callback(self._trust.remove)
-            self._plan.furnish_home(self._trust.home_files())
-            self._jail, self._control = bubblewrap.start(self._guard.socket, self._trust.folder)
-            assert self._jail.stderr
-            self._errors = self._jail.stderr
-            cleanup.callback(self._end_jail)
-            # Needed only at the end, but now we would just wait.
-            import_module("egressguard.sandbox.jail.record")
-            message, handles, _, _ = socket.recv_fds(self._control, 1, 4)
-            self._guard.unlink_socket()
-            if message != first.BUILT:
-                said = self._errors.read().decode(errors="replace").strip()
-                raise JailError(f"the jail cannot be built: {said}\n{mend(bubblewrap.program)}")
-            mounts, network, *terminal = handles
-            pid, nftables = bubblewrap.network.start(network)
-            cleanup.callback(os.waitpid, pid, 0)
-            cleanup.callback(os.kill, pid, signal.SIGKILL)
+            mounts, network, *terminal = self._build(bubblewrap, decrypts, cleanup)
+            pid, nftables = self._options.network.start(network)
+            cleanup.callback(_end_child, pid)
             if not nftables:
                 say(FALLBACK_NOTICE)
             self._guard.wait_until_ready()
             self._trust.catch_up()
-            pid, self._warden = warden.start(self._plan, mounts, [self._guard.pid, self._jail.pid])
-            cleanup.callback(os.waitpid, pid, 0)
-            cleanup.callback(os.kill, pid, signal.SIGKILL)
-            # The covers must outlast the jail.
-            cleanup.callback(self._end_jail)
-            self._hear_warden()
-            if self._plan.layer.facts.direct:
-                cleanup.enter_context(kept(self._plan.layer, bubblewrap.first_process(), self.notes))
-            # Only now: no thread may be running when we fork.
-            pipes = PipeWatch(
-                self._plan.view,
-                mounts,
-                lambda path: self._warden.send(os.fsencode(path), socket.MSG_DONTWAIT),
-            )
-            cleanup.enter_context(repeating(pipes.look, share=0.02))
+            self._protect(bubblewrap, mounts, cleanup)
             self._attention.start()
             cleanup.callback(self._attention.stop)
 
@@ -114,6 +88,7 @@ class Session:
             signals = self._catch_signals()
             if self._terminal:
                 self._terminal.take_keyboard()
+            # The command starts here, and no sooner.
             socket.send_fds(self._control, [first.GO if nftables else first.GO_WITHOUT_NFTABLES], streams)
             self._follow(signals)
             status = self._jail.wait()
@@ -125,6 +100,42 @@ class Session:
                 self.notes.append("the command was ended at its --timeout.")
                 return TIMED_OUT
             return status if status >= 0 else 128 - status
+
+    def _build(self, bubblewrap: Bubblewrap, decrypts: bool, cleanup: ExitStack) -> list[int]:
+        """The jail's mount and network namespaces, and the two ends of its terminal if it has one."""
+        if not is_settled(self._options.state, decrypts):
+            # The jail is built with the CA and the bundles, so the guard must have written them.
+            self._guard.wait_until_ready()
+        self._trust = Trust(self._options.state, self._options.upstream_ca)
+        cleanup.callback(self._trust.remove)
+        self._plan.furnish_home(self._trust.home_files())
+        self._jail, self._control = bubblewrap.start(self._guard.socket, self._trust.folder)
+        assert self._jail.stderr
+        self._errors = self._jail.stderr
+        cleanup.callback(self._end_jail)
+        # Needed only at the end, but now we would just wait.
+        import_module("egressguard.sandbox.jail.record")
+        message, handles, _, _ = socket.recv_fds(self._control, 1, 4)
+        self._guard.unlink_socket()
+        if message != first.BUILT:
+            said = self._errors.read().decode(errors="replace").strip()
+            raise JailError(f"the jail cannot be built: {said}\n{mend(bubblewrap.program)}")
+        return handles
+
+    def _protect(self, bubblewrap: Bubblewrap, mounts: int, cleanup: ExitStack) -> None:
+        """Returns once every cover is mounted."""
+        pid, self._warden = warden.start(self._plan, mounts, [self._guard.pid, self._jail.pid])
+        cleanup.callback(_end_child, pid)
+        # The covers must outlast the jail.
+        cleanup.callback(self._end_jail)
+        self._hear_warden()
+        if self._plan.layer.facts.direct:
+            cleanup.enter_context(kept(self._plan.layer, bubblewrap.first_process(), self.notes))
+        # Only now: no thread may be running when we fork.
+        pipes = PipeWatch(
+            self._plan.view, mounts, lambda path: self._warden.send(os.fsencode(path), socket.MSG_DONTWAIT)
+        )
+        cleanup.enter_context(repeating(pipes.look, share=0.02))
 
     def _end_jail(self) -> None:
         self._jail.kill()
@@ -151,7 +162,7 @@ class Session:
         guard = self._guard.messages.fileno()
         readers[guard] = lambda: self._hear_guard() or readers.pop(guard)
         terminal, due = self._terminal, 0.0
-        deadline = time.monotonic() + (self._timeout or math.inf)
+        deadline = time.monotonic() + (self._options.timeout or math.inf)
         if terminal:
             readers[terminal.master] = terminal.show_output
         while not self._over:

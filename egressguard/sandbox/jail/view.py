@@ -6,7 +6,7 @@ import shlex
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 from pathlib import Path
@@ -107,7 +107,8 @@ class View:
         self.placed: dict[Path, Placement] = {}
         # Read-only folders that are shown through an overlay, where no named pipe or socket leads outside.
         self.isolated: set[Path] = set()
-        self._moved = [replace(mount, path=real(mount.path)) for mount in asked if mount.place]
+        # Each --mount that has a place of its own.
+        self._moved = [(m.place, Placement(real(m.path), m.writable)) for m in asked if m.place]
         self._links: dict[Path, Path] = {}
         for path in map(Path, _SYSTEM):
             if os.path.exists(path):
@@ -132,12 +133,8 @@ class View:
         ):
             self.mounts[real(home)] = Access.FRESH
         self.keep_links(home)
-        self._moved = [
-            replace(mount, place=self._checked_place(mount.place)) for mount in self._moved if mount.place
-        ]
-        self.placed |= {
-            mount.place: Placement(mount.path, mount.writable) for mount in self._moved if mount.place
-        }
+        self._moved = [(self._checked_place(place), moved) for place, moved in self._moved]
+        self.placed |= dict(self._moved)
 
     def _checked_place(self, written: Path) -> Path:
         self.refuse_planted_link(written)
@@ -154,11 +151,12 @@ class View:
     def places(self, path: Path) -> list[Path]:
         """Where the jail sees a path of the host's."""
         found = [] if self._access(path) is Access.FRESH else [path]
-        return found + [
-            mount.place / path.relative_to(mount.path)
-            for mount in self._moved
-            if mount.place and path.is_relative_to(mount.path)
-        ]
+        return found + [place for place, _ in self._moved_places(path)]
+
+    def _moved_places(self, path: Path) -> Iterator[tuple[Path, bool]]:
+        for place, moved in self._moved:
+            if path.is_relative_to(moved.source):
+                yield place / path.relative_to(moved.source), moved.writable
 
     def swap(self, path: Path, placement: Placement) -> None:
         """Shows something else wherever the jail could write to `path`."""
@@ -166,9 +164,7 @@ class View:
             raise JailError(f"{path} is a git folder, and cannot have an overlay. Start in a working tree.")
         if self._access(path) is Access.WRITE:
             self.placed[path] = placement
-        for mount in self._moved:
-            if mount.place and mount.writable and path.is_relative_to(mount.path):
-                self.placed[mount.place / path.relative_to(mount.path)] = placement
+        self.placed |= {place: placement for place, writable in self._moved_places(path) if writable}
 
     def in_overlay(self, path: Path) -> bool:
         """Whether all that the jail writes there goes to the layer."""
@@ -208,8 +204,7 @@ class View:
         return bool(self.places(path))
 
     def writable(self, path: Path) -> bool:
-        moved = (mount.writable and path.is_relative_to(mount.path) for mount in self._moved)
-        return self._access(path) is Access.WRITE or any(moved)
+        return self._access(path) is Access.WRITE or any(writable for _, writable in self._moved_places(path))
 
     def changeable(self, path: Path) -> bool:
         """Whether the jail, now or in an earlier run, has a say in what `path` leads to."""

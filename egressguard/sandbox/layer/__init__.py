@@ -1,10 +1,15 @@
 """What a jail wrote that has not reached the real files, and the careful way out for it.
 
-Each run has a `store.Layer` in the state folder. It holds a private copy of every git folder that the jail
-sees (`private_git`), and with `--overlay` all that is written to the working directory (`overlay`).
-`changes` lists and applies both. Without an overlay, `sweep` blocks the repositories that the jail makes, and
-takes them in afterwards. All of a layer is the jail's choice, so it is read only through `files`, which
-follows no link.
+All of a layer is the jail's choice, so it is read only through `files`, which follows no link.
+`places` says where a path of the jail's may lead. After those two, read:
+
+1. `store`: each run has a layer in the state folder.
+2. `private_git`: the layer holds a copy of every git folder that the jail sees. `git_files` and `git_config`
+   name all that may leave it. `git_objects`, `git_refs`, `git_tables` and `git_index` check and carry that.
+3. With `--overlay` it holds all that is written to the working directory (`overlay`). `changes` lists and
+   applies what waits, but for what `marks` holds back. `showing` prints it.
+4. Without, `sweep` blocks (`blocking`) the repositories that the jail makes (`finding`), and takes them in
+   afterwards. `finishing` runs that at the end.
 """
 
 

@@ -135,6 +135,7 @@ def open_up(root: Path) -> None:
 
     mend(root, status(root))
     for name, found in walk(root):
+        # Spares most files the making of a path.
         if found.st_mode & 0o500 != 0o500 and (is_folder(found) or not found.st_mode & 0o400):
             mend(root / name, found)
 

@@ -34,7 +34,7 @@ _PLAIN = {
 # Git makes these again when it needs them.
 NEEDLESS = re.compile(
     r".*\.lock|[A-Z_]+_EDITMSG|AUTO_MERGE|REBASE_HEAD|MERGE_RR|gc\.(?:log|pid)|info/refs|(?:rr-cache|lfs)/.*"
-    r"|hooks/[a-z0-9-]+\.sample"
+    r"|hooks/[\w-]+\.sample"
 )
 CONFIGS = ("config", "config.worktree")
 _LONGEST_HEAD = 4096

@@ -13,8 +13,8 @@ from contextlib import suppress
 from errno import EEXIST, ELOOP
 from pathlib import Path
 
-from egressguard.config.places import default_state
 from egressguard.sandbox.layer import blocking, files, git_files, overlay
+from egressguard.sandbox.layer.finding import candidates, is_new
 from egressguard.sandbox.layer.marks import git_pointer
 from egressguard.sandbox.layer.places import leads_to, way_to
 from egressguard.sandbox.layer.private_git import Agreed, with_nested
@@ -25,64 +25,6 @@ _OF_A_BARE_REPOSITORY = {
     *("HEAD", "FETCH_HEAD", "ORIG_HEAD", "branches", "config", "description", "hooks", "info", "logs"),
     *("objects", "packed-refs", "refs", "reftable", "shallow"),
 }
-# In a state folder, these hold what a jail has written.
-_OF_THE_JAILS = {"runs", "homes"}
-
-
-def _candidates(layer: Layer, *, live: bool, deep: bool = True) -> Iterator[Path]:
-    """Each `.git`, each folder that git would take for a repository, and each link into the state folder."""
-    facts = layer.facts
-    skipped = {*facts.closed, *facts.markers, *facts.hooks}
-    # A new one is listed before it is taken, and we may have been killed in between.
-    skipped.update(name for name, agreed in facts.repositories.items() if not agreed.new)
-    folders = [folder for folder in facts.direct if folder not in skipped and os.path.isdir(folder)]
-    skipped.update(facts.shared)
-    while folders:
-        folder = folders.pop()
-        # Not by its path, which the jail can make too long for the kernel.
-        with suppress(OSError), files.reach(Path(folder)) as here:
-            if not os.access(here, os.R_OK | os.X_OK) and (not live or os.access(here, os.X_OK)):
-                # Or the jail could close a folder to hide a repository from us, and not from git.
-                files.set_mode(Path(folder), here.lstat().st_mode & 0o7777 | 0o500)
-            with os.scandir(here) as scan:
-                entries = list(scan)
-            prefix = os.path.join(folder, "")
-            for entry in entries:
-                if (path := prefix + entry.name) in skipped:
-                    continue
-                if entry.name == ".git":
-                    yield Path(path)
-                elif entry.name == "HEAD" and git_files.is_repository(Path(folder)):
-                    yield Path(folder)
-                if entry.is_dir(follow_symlinks=False):
-                    folders += [path] * deep
-                elif entry.is_symlink() and entry.name != ".git" and _leads_into_state(layer, path):
-                    yield Path(path)
-
-
-def _leads_into_state(layer: Layer, link: str) -> bool:
-    """Git would obey a repository there. In a chain of links, one has to name the folder."""
-    with suppress(OSError):
-        if not _OF_THE_JAILS.isdisjoint(os.readlink(link).split("/")):
-            steps = way_to(Path(link))
-            states = (layer.state, Path(os.path.realpath(default_state())))
-            # /proc/self is one folder to us and another to the user's shell.
-            private = {Path("/proc"), *(state / name for state in states for name in _OF_THE_JAILS)}
-            links = [step for step in steps if step.is_symlink()]
-            # An old link leads somewhere new once a folder above it is moved.
-            above = [each for step in links for each in step.parents if layer.is_direct(each.parent)]
-            return not private.isdisjoint(steps) and any(
-                each.lstat().st_ctime_ns >= layer.facts.started for each in (*links, *above)
-            )
-    return False
-
-
-def _is_new(layer: Layer, path: Path) -> bool:
-    """The search at the start has a limit, and may have missed one of the user's."""
-    with suppress(OSError):
-        found = (files.status(path), *(each for _, each in files.walk(path)))
-        return any(each and each.st_ctime_ns >= layer.facts.started for each in found)
-    return True
 
 
 def _take(layer: Layer, path: Path) -> None:
@@ -150,7 +92,7 @@ def _can_be_taken_whole(layer: Layer, folder: Path) -> bool:
 
 def disarm(layer: Layer, *, deep: bool) -> Iterator[str]:
     """While the jail runs. Unless `deep`, only at the top of each folder. Yields what to tell the user."""
-    for path in _candidates(layer, live=True, deep=deep):
+    for path in candidates(layer, live=True, deep=deep):
         try:
             is_safe = _block(layer, path)
         except OSError as error:
@@ -182,8 +124,8 @@ def _block(layer: Layer, path: Path) -> bool:
         folder = leads_to(folder, os.fsdecode(files.read(folder / "commondir")).rstrip("\r\n"))
     if not layer.is_shared_folder(folder):
         # A repository in the jail's own /tmp is not there for git outside.
-        return not (os.path.exists(folder) or Path("/proc") in way_to(folder)) or not _is_new(layer, path)
-    if not blocking.is_blocked(folder, layer.folder) and (_is_new(layer, path) or _is_new(layer, folder)):
+        return not (os.path.exists(folder) or Path("/proc") in way_to(folder)) or not is_new(layer, path)
+    if not blocking.is_blocked(folder, layer.folder) and (is_new(layer, path) or is_new(layer, folder)):
         blocking.block(folder, layer.folder)
     return True
 
@@ -210,10 +152,10 @@ def sweep(layer: Layer) -> Iterator[str]:
         if is_open and os.path.lexists(path) and not os.path.isdir(path):
             yield _set_aside(path, "would have run in place of egressguard, outside the jail")
     pointers, trees = [], [folder for folder in submodules if files.status(layer.copy_of(folder / ".git"))]
-    for path in _candidates(layer, live=False):
+    for path in candidates(layer, live=False):
         try:
             is_folder = files.is_folder(files.status(path))
-            if (is_folder or path.name == ".git") and not _is_new(layer, path):
+            if (is_folder or path.name == ".git") and not is_new(layer, path):
                 continue
             trees += [path.parent] * (path.name == ".git")
             if not is_folder:
@@ -286,7 +228,7 @@ def _new_hooks(layer: Layer, tree: Path) -> Iterator[Path]:
             step for step in (folder, *folder.parents) if tree in step.parents and step.is_symlink()
         ]:
             yield links[-1]
-        elif tree == layer.work and files.status(folder) and _is_new(layer, folder):
+        elif tree == layer.work and files.status(folder) and is_new(layer, folder):
             yield folder
         else:
             for each in list(overlay.differences(layer.work / hooks, folder, whole=True, made=[])):

@@ -1,0 +1,70 @@
+"""Searching the shared folders that have no overlay for what would lead git to a repository of the jail's."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from egressguard.config.places import default_state
+from egressguard.sandbox.layer import files, git_files
+from egressguard.sandbox.layer.places import way_to
+from egressguard.sandbox.layer.store import Layer
+
+# In a state folder, these hold what a jail has written.
+_OF_THE_JAILS = {"runs", "homes"}
+
+
+def candidates(layer: Layer, *, live: bool, deep: bool = True) -> Iterator[Path]:
+    """Each `.git`, each folder that git would take for a repository, and each link into the state folder."""
+    facts = layer.facts
+    skipped = {*facts.closed, *facts.markers, *facts.hooks}
+    # A new one is listed before it is taken, and we may have been killed in between.
+    skipped.update(name for name, agreed in facts.repositories.items() if not agreed.new)
+    folders = [folder for folder in facts.direct if folder not in skipped and os.path.isdir(folder)]
+    skipped.update(facts.shared)
+    while folders:
+        folder = folders.pop()
+        # Not by its path, which the jail can make too long for the kernel.
+        with suppress(OSError), files.reach(Path(folder)) as here:
+            if not os.access(here, os.R_OK | os.X_OK) and (not live or os.access(here, os.X_OK)):
+                # Or the jail could close a folder to hide a repository from us, and not from git.
+                files.set_mode(Path(folder), here.lstat().st_mode & 0o7777 | 0o500)
+            with os.scandir(here) as scan:
+                entries = list(scan)
+            prefix = os.path.join(folder, "")
+            for entry in entries:
+                if (path := prefix + entry.name) in skipped:
+                    continue
+                if entry.name == ".git":
+                    yield Path(path)
+                elif entry.name == "HEAD" and git_files.is_repository(Path(folder)):
+                    yield Path(folder)
+                if entry.is_dir(follow_symlinks=False):
+                    folders += [path] * deep
+                elif entry.is_symlink() and entry.name != ".git" and _leads_into_state(layer, path):
+                    yield Path(path)
+
+
+def _leads_into_state(layer: Layer, link: str) -> bool:
+    """Git would obey a repository there. In a chain of links, one has to name the folder."""
+    with suppress(OSError):
+        if not _OF_THE_JAILS.isdisjoint(os.readlink(link).split("/")):
+            steps = way_to(Path(link))
+            states = (layer.state, Path(os.path.realpath(default_state())))
+            # /proc/self is one folder to us and another to the user's shell.
+            private = {Path("/proc"), *(state / name for state in states for name in _OF_THE_JAILS)}
+            links = [step for step in steps if step.is_symlink()]
+            # An old link leads somewhere new once a folder above it is moved.
+            above = [each for step in links for each in step.parents if layer.is_direct(each.parent)]
+            return not private.isdisjoint(steps) and any(
+                each.lstat().st_ctime_ns >= layer.facts.started for each in (*links, *above)
+            )
+    return False
+
+
+def is_new(layer: Layer, path: Path) -> bool:
+    """The search at the start has a limit, and may have missed one of the user's."""
+    with suppress(OSError):
+        found = (files.status(path), *(each for _, each in files.walk(path)))
+        return any(each and each.st_ctime_ns >= layer.facts.started for each in found)
+    return True
