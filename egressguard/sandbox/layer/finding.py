@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from egressguard.config.places import default_state
@@ -12,6 +12,8 @@ from egressguard.sandbox.layer.store import Layer
 
 # In a state folder, these hold what a jail has written.
 _OF_THE_JAILS = {"runs", "homes"}
+# In characters, each of up to four bytes. The kernel takes 4,096 bytes.
+_SHORT_PATH = 900
 
 
 def candidates(layer: Layer, *, live: bool, deep: bool = True) -> Iterator[Path]:
@@ -24,11 +26,12 @@ def candidates(layer: Layer, *, live: bool, deep: bool = True) -> Iterator[Path]
     skipped.update(facts.shared)
     while folders:
         folder = folders.pop()
-        # Not by its path, which the jail can make too long for the kernel.
-        with suppress(OSError), files.reach(Path(folder)) as here:
+        # The jail can make a path too long for the kernel.
+        way = files.reach(Path(folder)) if len(folder) > _SHORT_PATH else nullcontext(folder)
+        with suppress(OSError), way as here:
             if not os.access(here, os.R_OK | os.X_OK) and (not live or os.access(here, os.X_OK)):
                 # Or the jail could close a folder to hide a repository from us, and not from git.
-                files.set_mode(Path(folder), here.lstat().st_mode & 0o7777 | 0o500)
+                files.set_mode(Path(folder), os.lstat(here).st_mode & 0o7777 | 0o500)
             with os.scandir(here) as scan:
                 entries = list(scan)
             prefix = os.path.join(folder, "")
