@@ -159,7 +159,8 @@ def main(
     names = _some_of(list(_PEERS), only and f"{only},egressguard", "--only")
     chosen = [*(_PEERS[name] for name in names), *_other_proxies(peer, start)]
     if with_release or "run" in keys:
-        release = (release or builds.installed_release()).absolute()
+        # On the same Python as the guard, since builds of it differ in speed.
+        release = (release or builds.installed_release(guard.absolute().with_name("python"))).absolute()
     if with_release:
         chosen.insert(names.index("egressguard") + 1, proxies.release(release))
     build = _build(guard, workers)

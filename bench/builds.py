@@ -14,7 +14,7 @@ def says(program: Path, *arguments: str) -> str:
     return subprocess.check_output([program, *arguments], text=True).strip()
 
 
-def installed_release() -> Path:
+def installed_release(python: Path) -> Path:
     """Its program. The first call installs it from git history, so it must come before the lab is sealed."""
     folder = ROOT / ".cache" / "release"
     program = folder / "bin" / "egressguard"
@@ -26,6 +26,6 @@ def installed_release() -> Path:
     """
     if not program.exists():
         print(f"Installing release {RELEASE} in .cache/release", file=sys.stderr)
-        if subprocess.run(["sh", "-ec", script, "sh", folder, RELEASE, sys.executable], cwd=ROOT).returncode:
+        if subprocess.run(["sh", "-ec", script, "sh", folder, RELEASE, python], cwd=ROOT).returncode:
             raise CannotRun(f"release {RELEASE} did not install. Fetch the git history, or give --release")
     return program
