@@ -49,8 +49,10 @@ def _worst_peak(stage: Stage, key: str, title: str, transfers: dict[str, Callabl
     for (carrier, carrier_name), (name, transfer) in product(CARRIERS.items(), transfers.items()):
         with running_guard(stage, policy(), carrier) as guard:
             processes.reset_peak(pid := guard.process.pid)
-            before = processes.resident_bytes(pid)
+            before, code = processes.resident_bytes(pid), processes.file_bytes(pid)
             failed = transfer(guard)
+            # A forked worker maps the libraries' pages again as it first runs them, which takes no memory.
+            before += processes.file_bytes(pid) - code
             row.series(f"{name}, {carrier_name}").add((processes.peak_bytes(pid) - before) / 1e6, failed)
     return row
 

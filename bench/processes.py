@@ -66,6 +66,10 @@ def _status_bytes(pid: int, field: str, file: str = "status") -> int:
     return total
 
 
+def file_bytes(pid: int) -> int:
+    return _status_bytes(pid, "RssFile:")
+
+
 def resident_bytes(pid: int) -> int:
     return _status_bytes(pid, "VmRSS:")
 

@@ -6,6 +6,7 @@ at its window, while its siblings go on. The connection's own window is never th
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 
 from h2 import events
@@ -30,6 +31,7 @@ MOST_STREAMS = 100
 _FIRST_WINDOW = 65535
 _LARGEST_WINDOW = 4 * 1024 * 1024
 _CONNECTION_WINDOW = 2**30
+_SMALL_PIECE = 4096
 # What a client may send in answer to one frame of ours: two window updates, a ping and a reset.
 _ANSWERS_TO_A_FRAME = 4
 # Past this, a peer that makes us write without reading the answers is no longer read either.
@@ -165,7 +167,8 @@ class Http2Stream(Body):
         self.on_error: Callable[[Exception], object] | None = None
         self.changed = asyncio.Event()
         self.connection = connection
-        self._received = bytearray()
+        # One buffer would be copied whole as it grew and shrank, which doubles what a full window takes.
+        self._received: deque[bytes] = deque()
         self._body_size = 0
         self._raw_trailers: Headers = []
         self._peer_ended = False
@@ -177,7 +180,7 @@ class Http2Stream(Body):
 
     def handle(self, event: events.Event) -> None:
         if isinstance(event, events.DataReceived):
-            self._received += event.data
+            self._keep(event.data)
             self._unacknowledged += event.flow_controlled_length - len(event.data)
         elif isinstance(event, events.TrailersReceived):
             self._raw_trailers = [(name, value) for name, value in event.headers]
@@ -192,6 +195,13 @@ class Http2Stream(Body):
                 ([(name, value) for name, value in fields], bool(getattr(event, "stream_ended", None)))
             )
         self.changed.set()
+
+    def _keep(self, data: bytes) -> None:
+        """Small frames are joined, since each piece costs far more than a byte."""
+        if self._received and len(self._received[-1]) < _SMALL_PIECE:
+            self._received[-1] += data
+        elif data:
+            self._received.append(data)
 
     def fail(self, error: Exception) -> None:
         if not self.error:
@@ -217,8 +227,11 @@ class Http2Stream(Body):
         while not self._received and not self._peer_ended:
             await self.wait()
             self._acknowledge()
-        data = bytes(self._received[:LARGE_READ])
-        del self._received[:LARGE_READ]
+        pieces, size = [], 0
+        while self._received and size < LARGE_READ:
+            pieces.append(self._received.popleft())
+            size += len(pieces[-1])
+        data = b"".join(pieces)
         self._unacknowledged += len(data)
         self._body_size += len(data)
         if not data:
