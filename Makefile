@@ -34,7 +34,7 @@ $(addprefix test-,$(SLOW)): test-%: $(READY)
 
 test-compiled: compiled
 	$(COMPILED)/bin/egressguard --version | grep -F '(compiled)'
-	$(COMPILED)/bin/pytest --numprocesses 3 --dist loadfile tests/conformance $(ARGS)
+	$(COMPILED)/bin/pytest --numprocesses 3 --dist loadfile tests/conformance tests/abuse/test_memory.py $(ARGS)
 
 test-docker: $(READY)
 	tests/docker/prepare

@@ -54,7 +54,10 @@ def test_no_request_or_body_waits_for_the_garbage_collector(start_with_census, l
     wire.wait_for(lambda: guard.metric("egressguard_open_connections") == 0, what="every connection to end")
     # mitmproxy's handler of a client and h2's connection refer to themselves, but hold no traffic.
     traffic = ("builtins.frame", "mitmproxy.http.", "egressguard.protocols.", "egressguard.net.")
-    assert [name for name in stranded() if name.startswith(traffic)] == []
+    found = stranded()
+    assert [name for name in found if name.startswith(traffic)] == []
+    # A variable may still hold the latest one.
+    assert found.get("leaked error", 0) <= 1
 
 
 @pytest.mark.parametrize("carrier", CARRIERS)

@@ -23,6 +23,9 @@ def _stranded():
     found = Counter(f"{type(each).__module__}.{type(each).__qualname__}" for each in gc.garbage)
     gc.garbage.clear()
     gc.collect()
+    if "CENSUS_OF_CYCLES" in os.environ:
+        # Compiled code can lose count of a reference, and then not even the collector frees the object.
+        found.update("leaked error" for each in gc.get_objects() if type(each).__name__ == "CancelledError")
     return found
 
 
