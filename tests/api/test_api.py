@@ -40,19 +40,22 @@ def get(guard, host):
         return wire.ask(sock, "GET", f"http://{host}/", host)
 
 
-def surroundings():
+def surroundings(young):
     loggers = (logging.root, logging.getLogger("egressguard"))
     return (
         [signal.getsignal(number) for number in signal.valid_signals()],
         [(each.level, list(each.handlers)) for each in loggers],
-        (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count(), sys.getswitchinterval()),
+        (gc.isenabled(), gc.get_threshold(), sys.getswitchinterval()),
+        # `gc.freeze` would hide it. The count of frozen objects cannot tell, as it falls by itself.
+        any(each is young for each in gc.get_objects()),
         resource.getrlimit(resource.RLIMIT_NOFILE),
         dict(os.environ),
     )
 
 
 def test_a_guard_serves_reports_and_leaves_nothing_behind(lab, caplog):
-    before, children = surroundings(), descendants(os.getpid())
+    young = []
+    before, children = surroundings(young), descendants(os.getpid())
     with egressguard.Guard(allow=["a.test"], admin="127.0.0.1:0") as guard:
         assert get(guard, "a.test").body == HELLO
         assert get(guard, "b.test").reason == "host_not_allowed"
@@ -62,7 +65,7 @@ def test_a_guard_serves_reports_and_leaves_nothing_behind(lab, caplog):
         ]
         with wire.connect(urlsplit(guard.admin_url).port) as sock:
             assert wire.ask(sock, "GET", "/healthz", "127.0.0.1").status == 200
-        assert surroundings() == before
+        assert surroundings(young) == before
         idle = wire.connect(urlsplit(guard.url).port)
         assert wire.ask(idle, "CONNECT", "a.test:443", "a.test:443").status == 200
     idle.close()
