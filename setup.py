@@ -13,7 +13,6 @@ from pathlib import Path
 from setuptools import setup
 
 # A class of these modules can be subclassed only by another of them.
-# proxy/http2_session is left out: compiled, it never frees the error that cancels a stream.
 COMPILED = {
     "addon": "bodies",
     "audit": "chain file metrics record writer",
@@ -22,7 +21,7 @@ COMPILED = {
     "policy": "addresses decision identity index model reasons rules signers",
     "protocols": """attempt chunked client_hello forwarding frames hello_retry http1 http2 messages opening
         refusals requests""",
-    "proxy": """bodies channel connection context exchange handshakes http1 http1_session http2
+    "proxy": """bodies channel connection context exchange handshakes http1 http1_session http2 http2_session
         inspection listener origins tls tunnel why""",
 }
 # `make lint` checks the types. Here the dependencies may be absent, so they are left out in every build.

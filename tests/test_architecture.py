@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import defaultdict
 
 from tests.lab.guard import ROOT
 
@@ -91,16 +92,38 @@ def test_the_files_that_the_architecture_page_lists_exist():
     )
 
 
-def test_nothing_waits_while_it_handles_an_exception():
-    """In compiled code, other tasks would see that exception as their own for as long as the wait lasts."""
+def compiled_modules():
+    (listed,) = [
+        ast.literal_eval(node.value)
+        for node in ast.parse((ROOT / "setup.py").read_text()).body
+        if isinstance(node, ast.Assign) and node.targets[0].id == "COMPILED"
+    ]
+    wanted = {f"{folder}/{name}.py" for folder, names in listed.items() for name in names.split()}
+    found = [(name, tree) for name, tree in modules() if name in wanted]
+    assert len(found) == len(wanted)
+    return found
+
+
+def test_compiled_code_never_waits_while_it_handles_an_exception():
+    """Other tasks would see that exception as their own for as long as the wait lasts."""
     waiting = [
         name
-        for name, tree in modules()
-        if name.startswith(("gate/", "proxy/", "net/"))
-        and not name.startswith(("gate/store", "gate/resolver"))
+        for name, tree in compiled_modules()
         for node in ast.walk(tree)
         if isinstance(node, ast.Try)
         for part in (*node.handlers, *node.finalbody)
         if any(isinstance(inner, ast.Await) for inner in ast.walk(part))
     ]
     assert waiting == []
+
+
+def test_compiled_code_gives_each_type_of_exception_its_own_name():
+    """mypyc gives a name the type of its first `except`. A second type raises TypeError there, and leaks."""
+    types = defaultdict(set)
+    for name, tree in compiled_modules():
+        for function in ast.walk(tree):
+            if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef):
+                for node in ast.walk(function):
+                    if isinstance(node, ast.ExceptHandler) and node.name:
+                        types[name, function.lineno, node.name].add(ast.unparse(node.type))
+    assert types and [place for place, caught in types.items() if len(caught) > 1] == []

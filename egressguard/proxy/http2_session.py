@@ -147,8 +147,8 @@ class Http2Session:
         except Disconnected as end:
             code = end.code if isinstance(end, StreamReset) else ErrorCodes.CANCEL
             drop_tracebacks(end)
-        except asyncio.CancelledError as end:
-            drop_tracebacks(end)
+        except asyncio.CancelledError as cancelled:
+            drop_tracebacks(cancelled)
             raise
         finally:
             self._share.add(-counted)
