@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from tests.lab import wire
+from tests.lab.programs import need
 from tests.sandbox.jail_lab import git, write
 from tests.sandbox.test_run_git import jail, run  # noqa: F401
 from tests.sandbox.test_run_git_live import runs_evil
@@ -98,3 +100,122 @@ def test_a_file_that_moves_into_the_annex_is_not_lost(jail):
     run(jail, "mkdir -p .git/annex/objects; mv data .git/annex/objects")
     assert jail.changes("--apply", ".git/annex/objects/data").returncode == 0
     assert (jail.work / ".git/annex/objects/data").read_text() == "the only copy\n"
+
+
+def plant(place):
+    """All at once, since a cover comes back on a folder as soon as it appears."""
+    top, _, below = place.partition("/")
+    return f"{HELPERS}git init -q new/{below}; evil new/{below}/.git; mv new {top}"
+
+
+def test_a_worktree_in_a_bare_repository_that_you_delete_is_the_jails_if_it_comes_back(jail):
+    git(jail.work, "clone", "-q", "--bare", ".", "bare")
+    git(jail.work / "bare", "worktree", "add", "-q", "tree")
+    jail.open().output("true")
+    shutil.rmtree(jail.work / "bare")
+    jail.output(plant("bare/tree"))
+    assert jail.finish() == 0
+    assert not runs_evil(jail, jail.work / "bare/tree")
+
+
+@pytest.mark.parametrize("flag", ["--hide=closed", "--mount=closed:ro", "--hide=closed/file"])
+def test_what_was_closed_is_searched_if_you_delete_it_and_it_comes_back(jail, flag):
+    write(jail.work / "closed/file")
+    jail.open(flag).output("true")
+    shutil.rmtree(jail.work / "closed")
+    jail.output(plant("closed/file"))
+    assert jail.finish() == 0
+    assert not runs_evil(jail, jail.work / "closed/file")
+
+
+def test_more_folders_can_be_hidden_than_files_may_be_open(jail):
+    for number in range(300):
+        (jail.work / f"hidden{number}").mkdir()
+    jail.program = [need("prlimit"), "--nofile=256:", *jail.program]
+    run(jail, "test $(ulimit -n) = 256", "--hide=hidden*")
+
+
+def test_a_repository_that_you_delete_before_a_run_carries_on_is_the_jails_if_it_comes_back(jail):
+    git(jail.home, "clone", "-q", "project", "shared/library")
+    flags = ("--overlay", "--name=twice", f"--mount={jail.home}/shared")
+    run(jail, "touch waiting", *flags)
+    shutil.rmtree(jail.home / "shared/library")
+    run(jail, f"cd ../shared; {plant('library')}", *flags)
+    assert not runs_evil(jail, jail.home / "shared/library")
+
+
+def test_a_folder_of_hooks_that_comes_back_is_held_back_while_the_run_lasts(jail):
+    git(jail.work, "config", "core.hooksPath", "own")
+    jail.open().output("true")
+    git(jail.work, "clean", "-fdq")
+    for _ in range(2):
+        jail.output(f"{HELPERS}evil_hook new post-commit; mv new/hooks own")
+        wire.wait_for(lambda: not (jail.work / "own").exists())
+    jail.process.kill()
+    wire.wait_for(lambda: "running" not in jail.changes("--runs").stdout)
+    assert "own/post-commit" in jail.changes().stdout
+
+
+@pytest.mark.parametrize(
+    "work",
+    ["git -C library commit -q --allow-empty -m later", "mkdir .git/annex; mv file .git/annex"],
+    ids=["submodule", "annex"],
+)
+def test_all_work_in_a_repository_that_you_move_meanwhile_is_kept(jail, work):
+    git(jail.work, "clone", "-q", ".", "old")
+    git(jail.work / "old", "submodule", "add", "-q", jail.work, "library")
+    jail.open().output("true")
+    (jail.work / "old").rename(jail.work / "new")
+    jail.output(f"sleep 1; cd new; {work}")
+    assert jail.finish() == 0
+    assert "old/.git.moved" in jail.messages
+
+
+KEEP_EVIL = f"{HELPERS}git init -q ~/kept; evil ~/kept/.git\n"
+
+
+def test_a_link_of_an_earlier_run_cannot_be_turned_by_a_new_folder(jail):
+    script = "ln -s /usr/bin turn; ln -s turn/../../.local/state/egressguard/homes/agent/kept link"
+    run(jail, KEEP_EVIL + script, "--home=agent")
+    run(jail, "rm turn; mkdir turn")
+    assert not (jail.work / "link").exists()
+
+
+@pytest.mark.parametrize(("deep", "rest"), [("homes/agent/kept", ""), ("", "homes/agent/kept")])
+def test_a_link_into_the_state_folder_cannot_lie_where_no_path_reaches(jail, deep, rest):
+    half = "/".join(["d" * 250] * 9)
+    script = f"""
+        mkdir -p {half}; ln -s {half} one; mkdir -p one/{half}; ln -s {half} one/two
+        ln -s {jail.log.parent}/{deep} one/two/deep; ln -s one/two/deep/{rest} link
+    """
+    run(jail, KEEP_EVIL + script, "--home=agent")
+    assert not (jail.work / "link").exists()
+
+
+def test_a_run_that_carries_on_keeps_its_change_to_a_hook(jail):
+    git(jail.home, "clone", "-q", "-c", "core.hooksPath=own", "project", "shared")
+    write(jail.home / "shared/own/pre-commit", "old")
+    flags = ("--overlay", "--name=twice", f"--mount={jail.home}/shared")
+    run(jail, "echo new > ../shared/own/pre-commit", *flags)
+    run(jail, "grep new ../shared/own/pre-commit", *flags)
+    assert "own/pre-commit" in jail.changes().stdout
+
+
+def test_a_link_that_was_held_back_is_not_mounted_as_a_private_copy(jail):
+    write(jail.home / "secret/key")
+    (jail.home / "shared").mkdir()
+    flags = ("--overlay", "--name=twice", f"--mount={jail.home}/shared")
+    run(jail, f"ln -s {jail.home}/secret ../shared/.git", *flags)
+    git(jail.home / "shared", "init", "-q")
+    jail.run("echo planted > ../shared/.git/key", *flags)
+    assert (jail.home / "secret/key").read_text() == ""
+    assert "egressguard changes twice" in jail.messages
+
+
+def test_a_working_directory_within_a_read_only_mount_is_looked_after_like_any_other(jail):
+    jail.work = write(jail.home / "code/plain/file").parent
+    jail.environment["PATH"] = f"{jail.work}:{jail.environment['PATH']}"
+    script = "touch egressguard; git init -q; sleep 1; git commit -q --allow-empty -m made || true"
+    run(jail, script, f"--mount={jail.home}/code:ro")
+    assert not (jail.work / "egressguard").exists()
+    assert git(jail.work, "log", "--format=%s") == "made\n"

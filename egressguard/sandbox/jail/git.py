@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from egressguard.sandbox.jail import JailError
 from egressguard.sandbox.jail.covers import Covers, Kind
 from egressguard.sandbox.jail.view import Placement, entries, homes, real
 from egressguard.sandbox.layer import files, git_index
@@ -50,9 +51,14 @@ class Repositories:
         self._private: list[Path] = []
         # Files from which git takes commands. A hard link to one is as good as the file.
         self.commands: set[Path] = set()
+        # A run that carries on must not rely on the mounts that it had before.
+        layer.facts.markers, layer.facts.hooks, layer.facts.open_hooks = [], [], []
         trees = {folder: tree for marker in found for folder, tree in self._folders(marker)}
         for folder in sorted(trees):
             self._make_private(folder)
+        for folder in map(Path, sorted(layer.facts.repositories)):
+            if self._is_open(folder) and not self._view.in_overlay(folder):
+                layer.forget(folder)
         for folder in list(trees):
             trees |= {each: trees.get(each) for each in with_nested(folder)}
         user_settings = [pair for file in user_configs() for pair in self._settings(file, set())]
@@ -111,7 +117,14 @@ class Repositories:
         if self._view.in_overlay(folder) and files.status(layer.upper / folder.relative_to(layer.work)):
             # This run made it, before it was resumed.
             return
-        if not files.status(layer.copy_of(folder)):
+        copy = files.status(layer.copy_of(folder))
+        if copy and not files.is_folder(copy):
+            # Mounting a link of the jail's would show it whatever that leads to.
+            raise JailError(
+                f"this run held back its own {folder}, and now there is another. "
+                f"Choose another --name, or see: egressguard changes {layer.name}"
+            )
+        if not copy:
             for each in with_nested(folder):
                 layer.facts.repositories[str(each)] = Agreed(new=not is_repository(each))
                 layer.repository(each).create()

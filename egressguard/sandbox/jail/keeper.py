@@ -4,6 +4,7 @@ The keeper is a process that only waits. If `run` is killed, it does what `run` 
 """
 
 import os
+import resource
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,14 +20,17 @@ from egressguard.sandbox.layer.sweep import disarm
 
 
 class _Originals:
-    """What of git's is kept from the jail by a mount. Deleting it outside takes the mount away."""
+    """What the search skips, as a mount keeps it from the jail. Deleting it outside takes the mount away."""
 
     def __init__(self, layer: Layer) -> None:
         paths = set(map(Path, (*layer.facts.markers, *layer.facts.repositories, *layer.facts.hooks)))
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        # A pattern for --hide can match thousands of folders. The jail has its own limit by now.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         # Held open, so that no new folder can get the same inode number.
         self.handles = {
             path: kernel.open_path(path)
-            for path in paths
+            for path in paths.union(map(Path, layer.facts.closed))
             if paths.isdisjoint(path.parents) and layer.is_direct(path) and files.status(path)
         }
 

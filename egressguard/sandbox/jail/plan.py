@@ -92,11 +92,11 @@ class Plan:
         self.mounted_covers = covers.in_order()
 
         layer.facts.shared = [str(path) for path, writable in view.asked.items() if writable]
-        layer.facts.closed = [str(path) for path, writable in view.asked.items() if not writable]
+        closed = [path for path, writable in view.asked.items() if not writable]
         # Not a hard link's cover: the jail can move that away with its folder, and use the name.
-        layer.facts.closed += (
-            str(path) for path, cover in covers.paths.items() if cover.kind > Kind.PINNED and cover.watched
-        )
+        closed += (path for path, cover in covers.paths.items() if cover.kind > Kind.PINNED and cover.watched)
+        # Nor a file: if that is deleted outside, the jail can put a folder in its place.
+        layer.facts.closed = [str(path) for path in closed if os.path.isdir(path)]
         layer.facts.direct = [name for name in layer.facts.shared if not view.in_overlay(Path(name))]
         layer.facts.swept = not layer.facts.direct
         layer.facts.programs = [str(folder / _COMMAND) for folder in _folders_ahead_on_path(view.work)]

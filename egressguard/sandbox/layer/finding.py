@@ -12,7 +12,8 @@ from egressguard.sandbox.layer.store import Layer
 
 # In a state folder, these hold what a jail has written.
 _OF_THE_JAILS = {"runs", "homes"}
-# In characters, each of up to four bytes. The kernel takes 4,096 bytes.
+_PATH_MAX = 4096
+# In characters, each of up to four bytes.
 _SHORT_PATH = 900
 
 
@@ -51,17 +52,18 @@ def candidates(layer: Layer, *, live: bool, deep: bool = True) -> Iterator[Path]
 def _leads_into_state(layer: Layer, link: str) -> bool:
     """Git would obey a repository there. In a chain of links, one has to name the folder."""
     with suppress(OSError):
-        if not _OF_THE_JAILS.isdisjoint(os.readlink(link).split("/")):
+        target = files.link_target(Path(link)) if len(link) > _SHORT_PATH else os.readlink(link)
+        if not _OF_THE_JAILS.isdisjoint(target.split("/")):
             steps = way_to(Path(link))
             states = (layer.state, Path(os.path.realpath(default_state())))
             # /proc/self is one folder to us and another to the user's shell.
             private = {Path("/proc"), *(state / name for state in states for name in _OF_THE_JAILS)}
-            links = [step for step in steps if step.is_symlink()]
-            # An old link leads somewhere new once a folder above it is moved.
-            above = [each for step in links for each in step.parents if layer.is_direct(each.parent)]
-            return not private.isdisjoint(steps) and any(
-                each.lstat().st_ctime_ns >= layer.facts.started for each in (*links, *above)
-            )
+            # Short links can lead the kernel further down than `way_to` sees.
+            if private.isdisjoint(steps) and all(len(bytes(step)) < _PATH_MAX for step in steps):
+                return False
+            # An old link leads somewhere new once anything on its way is moved or replaced.
+            found = (files.status(step) for step in steps if layer.is_direct(step.parent))
+            return any(each and each.st_ctime_ns >= layer.facts.started for each in found)
     return False
 
 

@@ -41,8 +41,9 @@ class Facts(Struct):
     programs: list[str] = field(default_factory=list)
     # Files and folders of which the layer holds the jail's whole version.
     copied: list[str] = field(default_factory=list)
-    # Folders of hooks. The jail has the real one only if it is not in `copied`.
+    # Folders of hooks: those of which the jail has a copy, and those that were deleted outside since.
     hooks: list[str] = field(default_factory=list)
+    open_hooks: list[str] = field(default_factory=list)
     # The empty folders of submodules. The jail fills a private one, which comes out after the run.
     submodules: list[str] = field(default_factory=list)
     # For each path that was the same on both sides at some time, its stamps then: inside and outside.
@@ -127,6 +128,10 @@ class Layer:
 
     def copy_whole(self, folder: Path) -> None:
         files.make_folder(copy := self.copy_of(folder))
+        self.facts.hooks.append(str(folder))
+        if str(folder) in self.facts.copied:
+            # The run carries on, with what it changed there before.
+            return
         for name, found in files.walk(folder):
             if files.is_folder(found):
                 files.make_folder(copy / name)
@@ -137,20 +142,22 @@ class Layer:
             stamps = [files.stamp(files.status(side / name)) for side in (copy, folder)]
             self.facts.settled[str(folder / name)] = (stamps[0], stamps[1])
         self.facts.copied.append(str(folder))
-        self.facts.hooks.append(str(folder))
 
     def forget(self, path: Path) -> None:
-        """A `.git` or a folder of hooks is gone from outside, so the jail can make its own there."""
+        """What a mount kept from the jail is gone from outside, so the jail can make its own there."""
         facts, aside = self.facts, path.with_name(f"{path.name}.moved-{os.urandom(4).hex()}")
-        if str(path) in facts.repositories:
-            facts.moved[str(aside)] = facts.repositories[str(path)]
+        facts.closed = [name for name in facts.closed if name != str(path)]
+        if str(path) not in (*facts.markers, *facts.repositories, *facts.hooks):
+            self.save()
+            return
         gone = [Path(name) for name in facts.repositories if Path(name).is_relative_to(path)]
         for real in gone:
-            del facts.repositories[str(real)]
+            facts.moved[str(aside / real.relative_to(path))] = facts.repositories.pop(str(real))
             self._repositories.pop(real, None)
         facts.settled = {name: v for name, v in facts.settled.items() if not Path(name).is_relative_to(path)}
-        for names in (facts.copied, facts.markers, facts.closed):
-            names[:] = [name for name in names if name != str(path)]
+        facts.open_hooks += [name for name in facts.hooks if Path(name).is_relative_to(path)]
+        for names in (facts.copied, facts.markers, facts.closed, facts.hooks):
+            names[:] = [name for name in names if not Path(name).is_relative_to(path)]
         with suppress(*files.ABSENT), files.reach(self.copy_of(path)) as here:
             here.rename(here.with_name(aside.name))
         self.save()
@@ -177,8 +184,10 @@ class Layer:
         return next(above, None) in self.facts.direct
 
     def is_shared_folder(self, path: Path) -> bool:
-        closed = (*self.facts.closed, *self.facts.repositories)
-        if not any(map(path.is_relative_to, self.facts.shared)) or any(map(path.is_relative_to, closed)):
+        facts = self.facts
+        # The nearest decides: a writable folder may lie in a read-only mount.
+        above = (name for name in map(str, (path, *path.parents)) if name in (*facts.shared, *facts.closed))
+        if next(above, None) in (None, *facts.closed) or any(map(path.is_relative_to, facts.repositories)):
             return False
         sides = [path]
         if self.facts.overlay and path.is_relative_to(self.work):

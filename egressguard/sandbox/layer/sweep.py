@@ -92,6 +92,8 @@ def _can_be_taken_whole(layer: Layer, folder: Path) -> bool:
 
 def disarm(layer: Layer, *, deep: bool) -> Iterator[str]:
     """While the jail runs. Unless `deep`, only at the top of each folder. Yields what to tell the user."""
+    for path in _opened_hooks(layer):
+        yield from _hold_back(layer, path)
     for path in candidates(layer, live=True, deep=deep):
         try:
             is_safe = _block(layer, path)
@@ -181,10 +183,9 @@ def sweep(layer: Layer) -> Iterator[str]:
                 blocking.unblock(repository.copy)
     suspects = [path for path in pointers if not _belongs_to(known, git_pointer(path, path))]
     suspects += _opened_hooks(layer)
-    for name in layer.facts.moved.keys() - layer.facts.copied:
-        with suppress(OSError):
-            if set(layer.repository(Path(name)).waiting()) - {"the index"}:
-                layer.facts.copied.append(name)
+    for folder in map(Path, layer.facts.moved.keys() - layer.facts.copied):
+        if layer.facts.moved.keys().isdisjoint(map(str, folder.parents)) and _holds_work(layer, folder):
+            layer.facts.copied.append(str(folder))
     for tree in trees:
         try:
             suspects += _new_hooks(layer, tree)
@@ -204,6 +205,15 @@ def sweep(layer: Layer) -> Iterator[str]:
     layer.save()
 
 
+def _holds_work(layer: Layer, moved: Path) -> bool:
+    """Whether the copy, with its submodules and worktrees, has anything that never came out."""
+    copy = layer.copy_of(moved)
+    with suppress(OSError):
+        nested = (layer.repository(moved / each.relative_to(copy)) for each in with_nested(copy))
+        return any(set(each.waiting()) - {"the index"} or any(each.held()) for each in nested)
+    return True
+
+
 def _belongs_to(known: set[Path], folder: Path | None) -> bool:
     """Also a worktree or submodule that the user, or another run, has added to one of them meanwhile."""
     if not folder or folder in known:
@@ -214,7 +224,7 @@ def _belongs_to(known: set[Path], folder: Path | None) -> bool:
 
 def _opened_hooks(layer: Layer) -> Iterator[Path]:
     """Those that were deleted outside. What is there now may be the jail's, or a link of the jail's."""
-    for folder in map(Path, set(layer.facts.hooks).difference(layer.facts.copied)):
+    for folder in map(Path, set(layer.facts.open_hooks)):
         path = next(filter(os.path.islink, way_to(folder)), folder)
         if layer.is_direct(path) and os.path.lexists(path):
             yield path
