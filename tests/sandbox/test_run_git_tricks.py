@@ -8,9 +8,12 @@ from errno import ENOSPC
 
 import pytest
 
+from egressguard.sandbox.layer import git_tables
+from egressguard.sandbox.layer.private_git import Agreed
 from egressguard.sandbox.layer.store import Layer
 from egressguard.sandbox.layer.sweep import sweep
 from tests.lab import wire
+from tests.lab.programs import need
 from tests.sandbox.jail_lab import git, write
 from tests.sandbox.test_run_git import jail, run, use_git_in  # noqa: F401
 
@@ -245,6 +248,29 @@ def test_reftables_pass_both_ways_and_a_clash_loses_no_branch(jail):
     assert "kept as refs/egressguard/both/heads/main" in jail.changes("--apply").stdout
     tips = git(jail.work, "show", "-s", "--format=%s", "main", "refs/egressguard/both/heads/main")
     assert tips == "mine\ntheirs\n"
+
+
+def test_a_branch_that_you_make_just_as_the_reftables_arrive_is_not_overwritten(tmp_path, monkeypatch):
+    git(tmp_path, "init", "-qb", "main", "--ref-format=reftable", work := tmp_path / "work")
+    git(work, "commit", "-q", "--allow-empty", "-m", "first")
+    layer = Layer.create(tmp_path / "state", "run", work, False, need("git"))
+    layer.facts.repositories[str(work / ".git")] = Agreed()
+    repository = layer.repository(work / ".git")
+    repository.create()
+    write(repository.copy / "objects/info/alternates", f"{work}/.git/objects\n")
+    copy_out = git_tables.copy_out
+
+    def and_then_yours(*arguments):
+        copy_out(*arguments)
+        monkeypatch.undo()
+        git(work, "branch", "yours")
+
+    monkeypatch.setattr(git_tables, "copy_out", and_then_yours)
+    for name in ("one", "two"):
+        git(repository.copy, "branch", name)
+        for _ in range(2):
+            repository.sync("run", live=True)
+    assert git(work, "branch", "--format=%(refname:short)").split() == ["main", "one", "two", "yours"]
 
 
 @pytest.mark.parametrize(

@@ -181,7 +181,10 @@ class PrivateGit:
                 self.agreed.files[name] = (stamp(inside), None)
                 return notes
             git_tables.copy_out(self._git, fresh, self.real, outside)
-        self._agree(name, inside)
+            self._agree(name, inside)
+            # Git outside may have been there already. The next copy must not overwrite what it did.
+            if files.read(self.real / name) != files.read(fresh / name):
+                self.agreed.files[name] = (stamp(inside), None)
         return []
 
     def _sync_file(self, name: str, inside: Status | None, outside: Status | None, live: bool) -> None:
