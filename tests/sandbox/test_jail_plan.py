@@ -365,3 +365,12 @@ def test_folders_with_a_mount_between_or_below_them_are_told_apart(home, work):
     assert survey._in_one_mount([home, work])
     assert not survey._in_one_mount([Path("/")])
     assert not survey._in_one_mount([work, Path("/proc/1")])
+
+
+def test_a_folder_that_is_empty_at_its_own_path_is_searched_if_it_is_shared_at_another(home, plan):
+    git(home, "init", "-q", "other")
+    elsewhere = {
+        name: home.parent.parent / f"{home.parent.name}-{name}" for name in ("policy", "log", "state")
+    }
+    view = plan(Mount(home.parent, True, Path("/data")), **elsewhere).view
+    assert Path("/data/home/other/.git") in view.placed

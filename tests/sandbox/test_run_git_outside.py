@@ -219,3 +219,16 @@ def test_a_working_directory_within_a_read_only_mount_is_looked_after_like_any_o
     run(jail, script, f"--mount={jail.home}/code:ro")
     assert not (jail.work / "egressguard").exists()
     assert git(jail.work, "log", "--format=%s") == "made\n"
+
+
+def test_a_repository_that_you_move_in_meanwhile_runs_no_hook_of_the_jails(jail):
+    git(jail.home, "clone", "-q", jail.work, "other")
+    git(jail.home / "other", "config", "core.hooksPath", "own")
+    jail.open().output("true")
+    (jail.home / "other").rename(jail.work / "other")
+    jail.output(f"{HELPERS}evil_hook /tmp post-commit; mkdir other/own; cp /tmp/hooks/* other/own")
+    assert jail.finish() == 0
+    git(jail.work / "other", "commit", "-q", "--allow-empty", "-m", "mine")
+    assert not jail.escaped.exists()
+    assert git(jail.work / "other", "log", "--format=%s") == "mine\nfirst\n"
+    assert "other/.git/config" in jail.changes().stdout

@@ -93,11 +93,13 @@ class Plan:
 
         layer.facts.shared = [str(path) for path, writable in view.asked.items() if writable]
         closed = [path for path, writable in view.asked.items() if not writable]
+        closed += (path for path in view.mounts if view.writable(path.parent) and not view.writable(path))
         # Not a hard link's cover: the jail can move that away with its folder, and use the name.
         closed += (path for path, cover in covers.paths.items() if cover.kind > Kind.PINNED and cover.watched)
         # Nor a file: if that is deleted outside, the jail can put a folder in its place.
         layer.facts.closed = [str(path) for path in closed if os.path.isdir(path)]
         layer.facts.direct = [name for name in layer.facts.shared if not view.in_overlay(Path(name))]
+        layer.facts.all_found = survey.is_complete
         layer.facts.swept = not layer.facts.direct
         layer.facts.programs = [str(folder / _COMMAND) for folder in _folders_ahead_on_path(view.work)]
         layer.save()

@@ -67,6 +67,7 @@ class Survey:
         # Each `.git`, and each bare repository.
         self.repositories: list[Path] = []
         self.sockets: list[Path] = []
+        self.is_complete = True
         self._links: dict[Path, Kind] = {}
         self._unlisted_code = _within_reach(view, code)
         # Through a second mount, even a file with one name can be the guard's.
@@ -79,11 +80,13 @@ class Survey:
         for root in view.asked:
             view.refuse_closed(root)
         closed = [path for path, cover in covers.paths.items() if cover.kind is Kind.HIDDEN]
-        for count, entry in enumerate(walk(view.asked, [*view.mounts, *view.asked, *closed])):
+        closed += (path for path in view.mounts if not view.writable(path))
+        for count, entry in enumerate(walk(view.asked, [*view.asked, *closed])):
             if count == MOST_ENTRIES:
                 covers.notices.append(
                     f"only the first {MOST_ENTRIES:,} files were searched for sockets and repositories."
                 )
+                self.is_complete = False
                 break
             with suppress(OSError):
                 self._look_at(entry, inodes)

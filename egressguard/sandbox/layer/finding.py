@@ -68,7 +68,12 @@ def _leads_into_state(layer: Layer, link: str) -> bool:
 
 
 def is_new(layer: Layer, path: Path) -> bool:
-    """The search at the start has a limit, and may have missed one of the user's."""
+    """For a candidate. It can be an old one of the user's only if the search at the start was cut short."""
+    return layer.facts.all_found or has_changed(layer, path)
+
+
+def has_changed(layer: Layer, path: Path) -> bool:
+    """It or anything in it, since the run began."""
     with suppress(OSError):
         found = (files.status(path), *(each for _, each in files.walk(path)))
         return any(each and each.st_ctime_ns >= layer.facts.started for each in found)

@@ -50,6 +50,8 @@ class Facts(Struct):
     settled: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
     # The `.git` files and folders that were there at the start.
     markers: list[str] = field(default_factory=list)
+    # False if the search for them reached its limit.
+    all_found: bool = False
     # The copies, under new names, of the repositories that were moved or deleted outside during the run.
     moved: dict[str, Agreed] = field(default_factory=dict)
     # Whether `direct` has been searched for the jail's repositories since the jail last ran.

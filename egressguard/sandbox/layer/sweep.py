@@ -14,7 +14,7 @@ from errno import EEXIST, ELOOP
 from pathlib import Path
 
 from egressguard.sandbox.layer import blocking, files, git_files, overlay
-from egressguard.sandbox.layer.finding import candidates, is_new
+from egressguard.sandbox.layer.finding import candidates, has_changed, is_new
 from egressguard.sandbox.layer.marks import git_pointer
 from egressguard.sandbox.layer.places import leads_to, way_to
 from egressguard.sandbox.layer.private_git import Agreed, with_nested
@@ -127,7 +127,7 @@ def _block(layer: Layer, path: Path) -> bool:
     if not layer.is_shared_folder(folder):
         # A repository in the jail's own /tmp is not there for git outside.
         return not (os.path.exists(folder) or Path("/proc") in way_to(folder)) or not is_new(layer, path)
-    if not blocking.is_blocked(folder, layer.folder) and (is_new(layer, path) or is_new(layer, folder)):
+    if not blocking.is_blocked(folder, layer.folder) and (is_new(layer, path) or has_changed(layer, folder)):
         blocking.block(folder, layer.folder)
     return True
 
@@ -238,7 +238,7 @@ def _new_hooks(layer: Layer, tree: Path) -> Iterator[Path]:
             step for step in (folder, *folder.parents) if tree in step.parents and step.is_symlink()
         ]:
             yield links[-1]
-        elif tree == layer.work and files.status(folder) and is_new(layer, folder):
+        elif tree == layer.work and files.status(folder) and has_changed(layer, folder):
             yield folder
         else:
             for each in list(overlay.differences(layer.work / hooks, folder, whole=True, made=[])):
