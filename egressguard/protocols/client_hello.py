@@ -1,6 +1,5 @@
 """Reading the server name from a TLS ClientHello, with one verdict however the bytes are cut."""
 
-import struct
 from typing import Final
 
 from egressguard.policy.reasons import Reason
@@ -12,9 +11,10 @@ _LONGEST_RECORD: Final = 16 * 1024
 _SERVER_NAME: Final = 0
 _HOST_NAME: Final = 0
 _ALPN: Final = 16
-_RECORD_HEAD: Final = struct.Struct("!BBxH").unpack_from
-_EXTENSION_HEAD: Final = struct.Struct("!HH").unpack_from
-_NAME_HEAD: Final = struct.Struct("!BH").unpack_from
+
+
+def _uint16(data: bytes, at: int) -> int:
+    return data[at] * 256 + data[at + 1]
 
 
 def _malformed() -> Refusal:
@@ -40,8 +40,9 @@ class HelloReader:
         """Given all bytes so far, every name in the hello, or None if more are needed. Raises Refusal."""
         available = len(stream)
         while (start := self.position + 5) <= available:
-            kind, major, length = _RECORD_HEAD(stream, self.position)
-            if kind != HANDSHAKE or major != 3 or not 0 < length <= _LONGEST_RECORD:
+            head = bytes(stream[self.position : start])
+            length = _uint16(head, 3)
+            if head[0] != HANDSHAKE or head[1] != 3 or not 0 < length <= _LONGEST_RECORD:
                 raise _malformed()
             if (end := start + length) > self._limit:
                 raise _too_large()
@@ -78,21 +79,21 @@ def _read_extensions(hello: bytes, size: int) -> tuple[list[bytes], bytes]:
     try:
         # Past the header, version and random; then the session id, cipher suites and compression methods.
         at = 39 + hello[38]
-        at += 2 + hello[at] * 256 + hello[at + 1]
+        at += 2 + _uint16(hello, at)
         at += 1 + hello[at]
         if at == size:
             return names, alpn
         at += 2
-        if at + hello[at - 2] * 256 + hello[at - 1] != size:
+        if at + _uint16(hello, at - 2) != size:
             raise _malformed()
         while at < size:
-            kind, length = _EXTENSION_HEAD(hello, at)
+            kind, length = _uint16(hello, at), _uint16(hello, at + 2)
             at += 4 + length
             if kind == _SERVER_NAME:
                 _read_name_list(hello, at - length, at, names)
             elif kind == _ALPN:
                 alpn = hello[at - length : at]
-    except (IndexError, struct.error):
+    except IndexError:
         raise _malformed() from None
     if at != size:
         raise _malformed()
@@ -101,10 +102,10 @@ def _read_extensions(hello: bytes, size: int) -> tuple[list[bytes], bytes]:
 
 def _read_name_list(hello: bytes, start: int, end: int, names: list[bytes]) -> None:
     at = start + 2
-    if at >= end or at + hello[start] * 256 + hello[start + 1] != end:
+    if at >= end or at + _uint16(hello, start) != end:
         raise _malformed()
     while at < end:
-        kind, length = _NAME_HEAD(hello, at)
+        kind, length = hello[at], _uint16(hello, at + 1)
         at += 3 + length
         if kind != _HOST_NAME or at > end:
             raise _malformed()
