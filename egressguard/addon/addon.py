@@ -100,9 +100,9 @@ class GuardAddon:
         try:
             self._guard = Guard(options.settings(ctx.options), warnings_for)
         except (BadValue, PolicyError) as error:
-            _exit(str(error), 2)
+            _exit(options.with_option_names(str(error)), 2)
         except StartError as error:
-            _exit(str(error), 1)
+            _exit(options.with_option_names(str(error)), 1)
         if self._proxyserver.is_running:
             self.running()
 

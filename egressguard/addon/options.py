@@ -38,6 +38,12 @@ def declare(loader: Loader) -> None:
         loader.add_option(PREFIX + name, kind, default, setting.meaning)
 
 
+def with_option_names(message: str) -> str:
+    """An error is worded for `serve`, whose flags mitmproxy does not have."""
+    names = {f"--{name.replace('_', '-')}": PREFIX + name for name, _ in declared()}
+    return re.sub(r"(?<!\S)--[a-z-]+", lambda flag: names.get(flag[0], flag[0]), message)
+
+
 @cache
 def _ignored() -> list[str]:
     """The options of the parts of mitmproxy that the guard replaces. All others act through hooks."""

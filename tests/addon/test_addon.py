@@ -51,6 +51,7 @@ def test_the_guard_outlives_its_script_and_makes_no_ca(start_guard, lab, tmp_pat
             "the option ssl_insecure cannot be used with the guard; there is no option egressguard_polcy",
         ),
         (["--set", "egressguard_limit=heads=1"], "Did you mean"),
+        (["--set", "egressguard_dns=ns.test"], "egressguard_dns: "),
     ],
 )
 def test_what_cannot_be_enforced_stops_start_up_before_it_listens(start_guard, arguments, cause):
