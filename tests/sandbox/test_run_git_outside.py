@@ -1,5 +1,6 @@
 """What you do outside while a run without an overlay lasts, and what one run leaves for the next."""
 
+import os
 import shutil
 import sys
 
@@ -232,3 +233,12 @@ def test_a_repository_that_you_move_in_meanwhile_runs_no_hook_of_the_jails(jail)
     assert not jail.escaped.exists()
     assert git(jail.work / "other", "log", "--format=%s") == "mine\nfirst\n"
     assert "other/.git/config" in jail.changes().stdout
+
+
+@pytest.mark.parametrize("place", ["", ":/data"])
+def test_the_jail_cannot_move_its_overlay_away_and_write_in_its_place(jail, place):
+    top, jail.work = jail.work, write(jail.work / "apps/web/file").parent
+    script = f"touch waiting; cd {place[1:] or top}; ! mv apps moved || ({plant('apps/web')})"
+    run(jail, script, "--overlay", f"--mount={top}{place}")
+    assert os.listdir(jail.work) == ["file"]
+    assert "waiting" in jail.changes().stdout

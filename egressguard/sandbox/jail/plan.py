@@ -70,7 +70,7 @@ class Plan:
             layer.prepare_overlay()
             view.swap(view.work, Placement(layer.folder, writable=True, overlay=True))
 
-        self._cover_read_only_mounts()
+        self._cover_inner_mounts()
         self._cover_code()
         self._cover_guard_files()
         for path in instructions:
@@ -134,11 +134,12 @@ class Plan:
                 self.covers.hide(path)
                 yield path
 
-    def _cover_read_only_mounts(self) -> None:
+    def _cover_inner_mounts(self) -> None:
+        """A mount moves with a folder above it, and would leave its real path to the jail, unsearched."""
         for path, writable in self.view.asked.items():
-            if not writable and self.view.writable(path.parent):
+            if self.view.writable(path.parent):
                 self.covers.pin(path)
-                if path.is_file():
+                if not writable and path.is_file():
                     self.covers.add(path, Cover(Kind.READ_ONLY, live=path == real(self._options.policy_file)))
 
     def _cover_code(self) -> None:
