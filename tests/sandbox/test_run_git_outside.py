@@ -242,3 +242,11 @@ def test_the_jail_cannot_move_its_overlay_away_and_write_in_its_place(jail, plac
     run(jail, script, "--overlay", f"--mount={top}{place}")
     assert os.listdir(jail.work) == ["file"]
     assert "waiting" in jail.changes().stdout
+
+
+def test_a_clash_does_not_overwrite_what_an_earlier_run_of_that_name_left(jail):
+    for night in ("monday", "tuesday"):
+        run(jail, f"git commit -q --allow-empty -m {night}", "--overlay", "--name=nightly")
+        git(jail.work, "commit", "-q", "--allow-empty", "-m", "mine")
+        assert jail.changes("--apply").returncode == 0
+    assert {"monday", "tuesday"} <= set(git(jail.work, "log", "--all", "--format=%s").split())

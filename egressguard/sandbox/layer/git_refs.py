@@ -61,12 +61,18 @@ class Refs:
             files.fill(fresh, b"".join(kept))
 
 
-def kept_aside(lost: Mapping[str, str | None], real: Path, run: str) -> tuple[dict[str, str], list[str]]:
+def kept_aside(
+    lost: Mapping[str, str | None], real: Path, taken: Mapping[str, str], run: str
+) -> tuple[dict[str, str], list[str]]:
     """New names for the run's refs that moved outside too, and what to tell the user."""
     refs, notes = {}, []
     for name, value in lost.items():
         if value and not name.startswith("refs/remotes/") and not value.startswith("ref:"):
-            refs[aside := f"refs/egressguard/{run}/{name.removeprefix('refs/')}"] = value
+            aside = f"refs/egressguard/{run}/{name.removeprefix('refs/')}"
+            # An earlier run may have had the same name.
+            if taken.get(aside, value) != value:
+                aside += f"-{value[:12]}"
+            refs[aside] = value
             notes.append(f"{name} of {real} moved outside too. The run's is kept as {aside}.")
     return refs, notes
 
@@ -86,7 +92,7 @@ def merge(ours: Refs, theirs: Refs, agreed: dict[str, str], run: str, *, live: b
             inward[name] = outside
         elif not live and inside != before:
             lost[name] = inside
-    aside, notes = kept_aside(lost, theirs.folder, run)
+    aside, notes = kept_aside(lost, theirs.folder, theirs.values, run)
     theirs.update({**outward, **aside})
     ours.update(inward)
     for name, value in (same | outward | inward | lost).items():

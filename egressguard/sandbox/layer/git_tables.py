@@ -65,7 +65,8 @@ def copy_out(git: Git, fresh: Path, real: Path, expected: files.Status | None) -
 
 def keep_aside(git: Git, fresh: Path, real: Path, run: str) -> list[str]:
     """Both sides have changed. Returns what to tell the user."""
-    differing = git.refs(fresh).items() - values(git, real, fresh).items()
-    aside, notes = kept_aside({name: new for name, new in differing if REF_NAME.fullmatch(name)}, real, run)
+    theirs = values(git, real, fresh)
+    lost = {name: new for name, new in git.refs(fresh).items() - theirs.items() if REF_NAME.fullmatch(name)}
+    aside, notes = kept_aside(lost, real, theirs, run)
     git.set_refs(real, real / "objects", aside)
     return notes
