@@ -250,3 +250,30 @@ def test_a_clash_does_not_overwrite_what_an_earlier_run_of_that_name_left(jail):
         git(jail.work, "commit", "-q", "--allow-empty", "-m", "mine")
         assert jail.changes("--apply").returncode == 0
     assert {"monday", "tuesday"} <= set(git(jail.work, "log", "--all", "--format=%s").split())
+
+
+STASH_TWICE = "for name in one two; do echo $name > file; git stash -qm $name; done"
+
+
+@pytest.mark.parametrize("then", ["list", "drop"])
+def test_no_stash_is_lost_if_both_sides_stash(jail, then):
+    write(jail.work / "file", "old")
+    git(jail.work, "stash")
+    run(jail, STASH_TWICE, "--overlay")
+    write(jail.work / "file", "mine")
+    git(jail.work, "stash")
+    git(jail.work, "stash", then)
+    assert jail.changes("--apply").returncode == 0
+    kept = git(jail.work, "for-each-ref", "--format=%(subject)", "refs/egressguard")
+    assert sorted(kept.splitlines()) == ["On main: one", "On main: two"]
+    git(jail.work, "stash", "pop")
+    assert (jail.work / "file").read_text() == ("old" if then == "drop" else "mine")
+
+
+def test_the_layer_stays_if_applying_fails_after_the_refs(jail):
+    run(jail, STASH_TWICE, "--overlay")
+    lock = write(jail.work / ".git/logs/refs/stash.lock")
+    assert jail.changes("--apply").returncode == 1
+    lock.unlink()
+    assert jail.changes("--apply").returncode == 0
+    assert git(jail.work, "stash", "list", "--format=%s") == "On main: two\nOn main: one\n"

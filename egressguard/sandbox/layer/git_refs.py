@@ -6,7 +6,11 @@ from errno import EAGAIN
 from pathlib import Path
 
 from egressguard.sandbox.layer import files
-from egressguard.sandbox.layer.git_files import REF_NAME, REF_VALUE
+from egressguard.sandbox.layer.git_files import HASH, REF_NAME, REF_VALUE
+
+_STASH = "refs/stash"
+# The ref names only the latest.
+STASHES = f"logs/{_STASH}"
 
 
 def _loose(path: Path) -> str:
@@ -26,6 +30,10 @@ class Refs:
             if name.startswith("refs/") and REF_NAME.fullmatch(name):
                 self._packed[name] = value
         self.values = self._packed | loose
+
+    def stashes(self) -> set[str]:
+        lines = (line.split(" ") for line in os.fsdecode(files.read(self.folder / STASHES)).split("\n"))
+        return {words[1] for words in lines if words[1:] and HASH.fullmatch(words[1])}
 
     def update(self, wanted: Mapping[str, str | None]) -> None:
         """Under git's own locks, and only where a ref is still as it was read."""
@@ -77,7 +85,9 @@ def kept_aside(
     return refs, notes
 
 
-def merge(ours: Refs, theirs: Refs, agreed: dict[str, str], run: str, *, live: bool) -> list[str]:
+def merge(
+    ours: Refs, theirs: Refs, agreed: dict[str, str], run: str, *, live: bool, both_stashed: bool
+) -> list[str]:
     """Brings the jail's refs, the real ones and `agreed` up to date. Returns what to tell the user."""
     outward, inward, lost, same = {}, {}, {}, {}
     for name in {*ours.values, *theirs.values, *agreed}:
@@ -86,13 +96,16 @@ def merge(ours: Refs, theirs: Refs, agreed: dict[str, str], run: str, *, live: b
             continue
         if inside == outside:
             same[name] = inside
-        elif outside == before:
+        # The real list of stashes stays then, and git would drop its first for any other that the ref names.
+        elif outside == before and not (name == _STASH and both_stashed):
             outward[name] = inside
         elif live and inside == before:
             inward[name] = outside
         elif not live and inside != before:
             lost[name] = inside
-    aside, notes = kept_aside(lost, theirs.folder, theirs.values, run)
+    older = ours.stashes() - theirs.stashes() - {lost.get(_STASH)} if both_stashed else ()
+    stashes = {f"{_STASH}-{value[:12]}": value for value in older}
+    aside, notes = kept_aside(lost | stashes, theirs.folder, theirs.values, run)
     theirs.update({**outward, **aside})
     ours.update(inward)
     for name, value in (same | outward | inward | lost).items():

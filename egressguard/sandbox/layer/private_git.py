@@ -18,7 +18,7 @@ from egressguard.sandbox.layer import files, git_files, git_index, git_objects, 
 from egressguard.sandbox.layer.files import Status, stamp
 from egressguard.sandbox.layer.git_config import Config
 from egressguard.sandbox.layer.git_files import CONFIGS, HASH, NEEDLESS, OBJECT, REF_VALUE, Git
-from egressguard.sandbox.layer.git_refs import Refs
+from egressguard.sandbox.layer.git_refs import STASHES, Refs
 from egressguard.sandbox.layer.places import Places, leads_to
 
 # In the jail, the real objects lie below this folder, under their own path.
@@ -104,7 +104,9 @@ class PrivateGit:
             return []
         # After the refs are read and before they are written, so that none points to a missing object.
         self._copy_objects_out(inside, self.real)
-        notes = [*self._finish_new(), *git_refs.merge(ours, theirs, self.agreed.refs, run, live=live)]
+        notes = list(self._finish_new())
+        both_stashed = not live and all(self._changed(STASHES, inside.get(STASHES), outside.get(STASHES)))
+        notes += git_refs.merge(ours, theirs, self.agreed.refs, run, live=live, both_stashed=both_stashed)
         if git_tables.LIST in inside:
             notes += self._sync_tables(inside[git_tables.LIST], outside.get(git_tables.LIST), run, live)
         for name in CONFIGS:

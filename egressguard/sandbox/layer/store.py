@@ -231,8 +231,13 @@ class Layer:
         """For good, once the jail has ended."""
         self.facts.repositories[str(repository.real)] = repository.agreed
         self.save()
+        refs = dict(repository.agreed.refs)
         try:
             return repository.sync(self.name, live=False)
+        except BaseException:
+            # Or nothing might seem to wait, and the layer would go with what comes after the refs.
+            repository.agreed.refs = refs
+            raise
         finally:
             self.save()
 
