@@ -45,7 +45,7 @@ def command(
 ) -> None:
     """List what a run changed that has not reached your files.
 
-    Without RUN it is the latest run in this folder, or else the latest of all.
+    Without RUN it is the latest run in this folder, or else, only to look at, the latest of all.
     """
     if diff + applying + discard + runs > 1 or (as_json and (diff or discard)):
         raise click.UsageError("Give only one of --diff, --apply, --discard and --runs. A diff is not JSON.")
@@ -58,7 +58,7 @@ def command(
             return
         takes_paths = (diff or applying) and not click.get_current_context().meta["run_first"]
         has_name = bool(words) and (words[0] in layer_names(state) or not takes_paths)
-        layer, paths = _find(state, words[0] if has_name else None), words[has_name:]
+        layer, paths = _find(state, words[0] if has_name else None, applying or discard), words[has_name:]
         if not layer:
             if applying or discard or paths:
                 fail("no run has changes waiting.")
@@ -73,15 +73,25 @@ def command(
         fail(printable(str(error)))
 
 
-def _find(state: Path, name: str | None) -> Layer | None:
+def _find(state: Path, name: str | None, only_here: bool) -> Layer | None:
     if name is None:
         found = [layer for layer in layers(state) if layer.facts.overlay or not layer.in_use()]
         here = [layer for layer in found if Path.cwd().is_relative_to(layer.work)]
-        return min(here or found, key=lambda layer: not layer.facts.overlay, default=None)
+        if only_here and found and not here:
+            raise LayerError(
+                "no run in this folder has changes waiting. Name one of those that --runs lists."
+            )
+        # One that was cut off comes first, as git may obey what it left.
+        cut_off = [layer for layer in here if _is_unswept(layer) and not layer.in_use()]
+        return min(cut_off or here or found, key=lambda layer: not layer.facts.overlay, default=None)
     if name not in layer_names(state):
         known = ", ".join(layer.name for layer in layers(state)[:10]) or "none"
         raise LayerError(f"no run named {quoted(name)} has changes waiting. These have: {known}.")
     return Layer.load(state, name)
+
+
+def _is_unswept(layer: Layer) -> bool:
+    return bool(layer.facts.direct) and not layer.facts.swept
 
 
 def _list_runs(state: Path, as_json: bool) -> None:
@@ -133,7 +143,7 @@ def _discard(layer: Layer, words: tuple[str, ...]) -> None:
     if words:
         fail("--discard takes no paths. Apply what you want to keep, and then discard the rest.")
     layer.lock()
-    if layer.facts.direct and not layer.facts.swept:
+    if _is_unswept(layer):
         fail(f"the run {layer.name} did not end cleanly, and may have left git hooks. First use --apply.")
     layer.remove()
     click.echo(f"Discarded what was left of the run {layer.name}.")

@@ -4,8 +4,10 @@ import json
 import os
 import random
 import shutil
+import signal
 import stat
 import subprocess
+from contextlib import suppress
 from itertools import count
 
 import pytest
@@ -13,7 +15,7 @@ import pytest
 from egressguard.sandbox.layer import changes, files
 from egressguard.sandbox.layer.store import Layer
 from tests.lab import wire
-from tests.sandbox.jail_lab import Jail, write
+from tests.sandbox.jail_lab import Jail, descendants, write
 
 NAMES = ("a", "b", "'c d'", "$(printf '\\377')", "a/a", "a/b", "b/a", "a/a/a", "a/b/b")
 STEPS = (
@@ -242,3 +244,26 @@ def test_mounts_and_covers_below_the_overlay_hold(jail):
     )
     assert (cache / "new").exists()
     assert "the run changed nothing" in jail.messages
+
+
+def test_a_run_in_another_folder_is_applied_or_discarded_only_by_name(jail):
+    run(jail, "touch new", "--name=other")
+    other, jail.work = jail.work, write(jail.home / "second/file").parent
+    assert [jail.changes(flag).returncode for flag in ("--apply", "--discard")] == [2, 2]
+    assert list(listed(jail)) == ["new"]
+    assert jail.changes("other", "--apply").returncode == 0
+    assert (other / "new").exists()
+
+
+def test_after_a_power_cut_applying_sees_to_the_run_that_was_cut_off(jail):
+    run(jail, "touch unread")
+    jail.open().output("git init -q made; touch made/.git/hooks/post-commit")
+    jail.process.send_signal(signal.SIGSTOP)
+    for pid in reversed(descendants(jail.process.pid)):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    jail.process.kill()
+    wire.wait_for(lambda: "running" not in jail.changes("--runs").stdout)
+    assert jail.changes("--apply").returncode == 0
+    assert not (jail.work / "made/.git/hooks/post-commit").exists()
+    assert not (jail.work / "unread").exists()
