@@ -277,3 +277,15 @@ def test_the_layer_stays_if_applying_fails_after_the_refs(jail):
     lock.unlink()
     assert jail.changes("--apply").returncode == 0
     assert git(jail.work, "stash", "list", "--format=%s") == "On main: two\nOn main: one\n"
+
+
+@pytest.mark.parametrize("layout", ["separate", "pointer"])
+def test_hooks_are_kept_from_the_jail_in_each_working_tree_of_a_git_folder(jail, layout):
+    git(jail.work, "config", "core.hooksPath", "own")
+    if layout == "separate":
+        git(jail.work, "init", "-q", "--separate-git-dir=store")
+    else:
+        run(jail, "mkdir second; echo 'gitdir: ../.git' > second/.git")
+    run(jail, f"{HELPERS}evil_hook /tmp post-commit; mkdir -p own; cp /tmp/hooks/* own")
+    git(jail.work, "commit", "-q", "--allow-empty", "-m", "mine")
+    assert not jail.escaped.exists()

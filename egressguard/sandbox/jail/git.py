@@ -53,17 +53,18 @@ class Repositories:
         self.commands: set[Path] = set()
         # A run that carries on must not rely on the mounts that it had before.
         layer.facts.markers, layer.facts.hooks, layer.facts.open_hooks = [], [], []
-        trees = {folder: tree for marker in found for folder, tree in self._folders(marker)}
-        for folder in sorted(trees):
+        # A git folder can have several working trees, and an earlier run may have added one.
+        trees = dict.fromkeys(pair for marker in found for pair in self._folders(marker))
+        folders = sorted({folder for folder, _ in trees})
+        for folder in folders:
             self._make_private(folder)
         for folder in map(Path, sorted(layer.facts.repositories)):
             if self._is_open(folder) and not self._view.in_overlay(folder):
                 layer.forget(folder)
-        for folder in list(trees):
-            trees |= {each: trees.get(each) for each in with_nested(folder)}
+        trees |= dict.fromkeys((each, None) for folder in folders for each in with_nested(folder)[1:])
         user_settings = [pair for file in user_configs() for pair in self._settings(file, set())]
         layer.facts.hook_paths += _relative_hook_paths(user_settings)
-        for folder, tree in trees.items():
+        for folder, tree in trees:
             self._protect_sources(folder, tree, user_settings)
             if tree and not self._view.in_overlay(tree):
                 self._swap_empty_submodules(folder, real(tree))
@@ -157,7 +158,7 @@ class Repositories:
         common = real(_pointer(folder / "commondir") or folder)
         settings = [*self._settings(common / CONFIGS[0], set()), *self._settings(folder / CONFIGS[1], set())]
         self._layer.facts.hook_paths += _relative_hook_paths(settings)
-        if marker := _pointer(folder / "gitdir"):
+        if not tree and (marker := _pointer(folder / "gitdir")):
             tree = marker.parent
         if moved := [value for key, value in settings if key == "core.worktree"]:
             tree = real(folder / moved[-1])
