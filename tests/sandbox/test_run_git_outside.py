@@ -289,3 +289,18 @@ def test_hooks_are_kept_from_the_jail_in_each_working_tree_of_a_git_folder(jail,
     run(jail, f"{HELPERS}evil_hook /tmp post-commit; mkdir -p own; cp /tmp/hooks/* own")
     git(jail.work, "commit", "-q", "--allow-empty", "-m", "mine")
     assert not jail.escaped.exists()
+
+
+def test_a_repository_of_yours_in_a_shared_folder_below_a_git_folder_is_left_alone(jail):
+    git(
+        jail.work,
+        "clone",
+        "-q",
+        "--separate-git-dir",
+        write(jail.work / ".git/modules/x").with_name("lib"),
+        ".",
+        "lib",
+    )
+    modules, jail.work = jail.work / ".git/modules", write(jail.home / "second/file").parent
+    run(jail, "true", f"--mount={modules}")
+    assert (modules / "lib/HEAD").exists()

@@ -95,7 +95,7 @@ class Survey:
     def _look_at(self, entry: os.DirEntry[str], inodes: dict[int, tuple[str, Kind]]) -> None:
         if entry.name == ".git":
             self.repositories.append(Path(entry.path))
-        elif entry.name == "HEAD" and "/.git/" not in entry.path and is_repository(Path(entry.path).parent):
+        elif entry.name == "HEAD" and self._is_bare(Path(entry.path).parent):
             self.repositories.append(Path(entry.path).parent)
         if entry.is_file(follow_symlinks=False):
             if self._unlisted_code and self._may_have_another_name(entry):
@@ -112,6 +112,12 @@ class Survey:
             mode = entry.stat(follow_symlinks=False).st_mode
             if stat.S_ISFIFO(mode) or (stat.S_ISSOCK(mode) and not _is_dead_socket(entry.path)):
                 self.sockets.append(Path(entry.path))
+
+    def _is_bare(self, folder: Path) -> bool:
+        """What lies in a `.git` goes with that, unless the `.git` is above the shared folder."""
+        asked = self._covers.view.asked
+        top = next(each for each in (folder, *folder.parents) if each.name == ".git" or each in asked)
+        return top.name != ".git" and is_repository(folder)
 
     def _may_have_another_name(self, entry: os.DirEntry[str]) -> bool:
         self._left_to_count -= 1
