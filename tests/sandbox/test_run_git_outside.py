@@ -304,3 +304,8 @@ def test_a_repository_of_yours_in_a_shared_folder_below_a_git_folder_is_left_alo
     modules, jail.work = jail.work / ".git/modules", write(jail.home / "second/file").parent
     run(jail, "true", f"--mount={modules}")
     assert (modules / "lib/HEAD").exists()
+
+
+def test_what_runs_by_itself_is_marked_in_an_older_stash_too(jail):
+    run(jail, f"echo x > .envrc; git stash -qu; {STASH_TWICE}", "--overlay")
+    assert "it holds .envrc" in jail.changes().stdout

@@ -271,7 +271,9 @@ class PrivateGit:
     def touched(self) -> set[str]:
         """The paths that the jail has staged, or changed in any new commit that is not merely fetched."""
         inside, paths = _scan(self.copy), self._staged()
-        refs = list(Refs(self.copy, inside).values.items())
+        ours = Refs(self.copy, inside)
+        refs = list(ours.values.items())
+        refs += ((STASHES, value) for value in ours.stashes() - Refs(self.real, ()).stashes())
         if git_tables.LIST in inside:
             refs += git_tables.values(self._git, self.copy, self._base).items()
         tips = {value for name, value in refs if not name.startswith("refs/remotes/")}
