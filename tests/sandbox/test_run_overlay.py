@@ -15,6 +15,7 @@ import pytest
 from egressguard.sandbox.layer import changes, files
 from egressguard.sandbox.layer.store import Layer
 from tests.lab import wire
+from tests.lab.programs import need
 from tests.sandbox.jail_lab import Jail, descendants, write
 
 NAMES = ("a", "b", "'c d'", "$(printf '\\377')", "a/a", "a/b", "b/a", "a/a/a", "a/b/b")
@@ -267,3 +268,11 @@ def test_after_a_power_cut_applying_sees_to_the_run_that_was_cut_off(jail):
     assert jail.changes("--apply").returncode == 0
     assert not (jail.work / "made/.git/hooks/post-commit").exists()
     assert not (jail.work / "unread").exists()
+
+
+def test_a_run_with_no_room_for_its_layer_says_so(jail):
+    for number in range(1000):
+        (jail.work / f"{number:0200}").mkdir()
+    jail.program = [need("prlimit"), "--fsize=300000", *jail.program]
+    assert jail.run("true", "--overlay") == 125
+    assert "start.sqlite" in jail.messages and "Traceback" not in jail.messages

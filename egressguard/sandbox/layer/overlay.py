@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -73,11 +73,16 @@ class Folder(NamedTuple):
     names: frozenset[str]
 
 
-def _connect(file: Path) -> "sqlite3.Connection":
+@contextmanager
+def _connect(file: Path) -> Iterator["sqlite3.Connection"]:
     # A run without an overlay starts sooner without it.
     import sqlite3
 
-    return sqlite3.connect(file)
+    try:
+        with closing(sqlite3.connect(file)) as database:
+            yield database
+    except sqlite3.Error as error:
+        raise OSError(f"{file}: {error}") from None
 
 
 def record_start(work: Path, file: Path) -> None:
@@ -100,7 +105,7 @@ def record_start(work: Path, file: Path) -> None:
                     links.extend([(each.path,) for each in entries if each.is_symlink()])
                 yield folder, str(found.st_ino), found.st_mode, b"/".join([each.name for each in entries])
 
-    with closing(_connect(file)) as database, database:
+    with _connect(file) as database, database:
         database.execute("CREATE TABLE folders (path BLOB PRIMARY KEY, inode TEXT, mode INTEGER, names BLOB)")
         database.executemany("INSERT INTO folders VALUES (?, ?, ?, ?)", rows())
         database.execute("CREATE TABLE links (path BLOB)")
@@ -117,7 +122,7 @@ class Start:
     def _rows(self, query: str, *values: bytes) -> list[Any]:
         if not self._file.exists():
             return []
-        with closing(_connect(self._file)) as database:
+        with _connect(self._file) as database:
             return database.execute(query, values).fetchall()
 
     def links(self) -> list[Path]:
