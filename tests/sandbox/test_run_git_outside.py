@@ -309,3 +309,15 @@ def test_a_repository_of_yours_in_a_shared_folder_below_a_git_folder_is_left_alo
 def test_what_runs_by_itself_is_marked_in_an_older_stash_too(jail):
     run(jail, f"echo x > .envrc; git stash -qu; {STASH_TWICE}", "--overlay")
     assert "it holds .envrc" in jail.changes().stdout
+
+
+def test_a_run_does_not_carry_on_with_half_a_copy_that_nothing_would_leave(jail):
+    for number in range(3000):
+        write(jail.work / f".git/rr-cache/{number}")
+    jail.open("--overlay", "--name=twice")
+    copy = jail.log.parent / "runs/twice/copies" / jail.work.relative_to("/") / ".git"
+    wire.wait_for((copy / "rr-cache").exists)
+    jail.process.kill()
+    jail.finish()
+    assert jail.run("git commit -q --allow-empty -m lost", "--overlay", "--name=twice") == 125
+    assert "egressguard changes twice" in jail.messages

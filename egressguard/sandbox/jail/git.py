@@ -119,10 +119,10 @@ class Repositories:
             # This run made it, before it was resumed.
             return
         copy = files.status(layer.copy_of(folder))
-        if copy and not files.is_folder(copy):
-            # Mounting a link of the jail's would show it whatever that leads to.
+        if copy and not (files.is_folder(copy) and str(folder) in layer.facts.repositories):
+            # A link would show the jail whatever it leads to. Nothing would leave a copy that is not listed.
             raise JailError(
-                f"this run held back its own {folder}, and now there is another. "
+                f"this run held back its own {folder}, or was cut off while copying yours. "
                 f"Choose another --name, or see: egressguard changes {layer.name}"
             )
         if not copy:
