@@ -276,3 +276,12 @@ def test_a_run_with_no_room_for_its_layer_says_so(jail):
     jail.program = [need("prlimit"), "--fsize=300000", *jail.program]
     assert jail.run("true", "--overlay") == 125
     assert "start.sqlite" in jail.messages and "Traceback" not in jail.messages
+
+
+def test_what_is_left_in_a_new_read_only_folder_can_be_applied_later(jail):
+    run(jail, "mkdir closed; touch closed/plain closed/.envrc; chmod 555 closed")
+    assert jail.changes("--apply").returncode == 0
+    done = jail.changes("--apply", "closed/.envrc")
+    assert done.returncode == 0, done.stderr
+    assert sorted(os.listdir(jail.work / "closed")) == [".envrc", "plain"]
+    assert stat.S_IMODE((jail.work / "closed").stat().st_mode) == 0o555

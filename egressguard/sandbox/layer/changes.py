@@ -5,7 +5,8 @@ already the same outside is no change. So after a failure the same command carri
 """
 
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from errno import EAGAIN, EDQUOT, ENOSPC
 from pathlib import Path
@@ -167,7 +168,8 @@ def apply(layer: Layer, changes: list[Change], named: list[Path]) -> Outcome:
             if full:
                 return
             try:
-                step(change)
+                with _opened_for(change):
+                    step(change)
             except OSError as error:
                 outcome.failed.append((change, error.strerror or str(error)))
                 if error.errno in (ENOSPC, EDQUOT):
@@ -199,6 +201,21 @@ def apply(layer: Layer, changes: list[Change], named: list[Path]) -> Outcome:
             files.set_mode(change.path, change.what.new.st_mode & 0o777 | _inherited(change.path))
     layer.save()
     return outcome
+
+
+@contextmanager
+def _opened_for(change: Change) -> Iterator[None]:
+    """A folder that the jail left read-only may have got that mode from an earlier attempt."""
+    folder = change.path.parent
+    found, inside = files.status(folder), files.status(change.what.copy.parent)
+    if not (found and inside and is_folder(found)) or (found.st_mode | inside.st_mode) & stat.S_IWUSR:
+        yield
+        return
+    files.set_mode(folder, stat.S_IMODE(found.st_mode) | stat.S_IWUSR)
+    try:
+        yield
+    finally:
+        files.set_mode(folder, stat.S_IMODE(found.st_mode))
 
 
 def _inherited(folder: Path) -> int:
