@@ -235,11 +235,10 @@ def test_a_repository_that_you_move_in_meanwhile_runs_no_hook_of_the_jails(jail)
     assert "other/.git/config" in jail.changes().stdout
 
 
-@pytest.mark.parametrize("place", ["", ":/data"])
-def test_the_jail_cannot_move_its_overlay_away_and_write_in_its_place(jail, place):
+def test_the_jail_cannot_move_its_overlay_away_and_write_in_its_place(jail):
     top, jail.work = jail.work, write(jail.work / "apps/web/file").parent
-    script = f"touch waiting; cd {place[1:] or top}; ! mv apps moved || ({plant('apps/web')})"
-    run(jail, script, "--overlay", f"--mount={top}{place}")
+    script = f"touch waiting; cd {top}; ! mv apps moved || ({plant('apps/web')})"
+    run(jail, script, "--overlay", f"--mount={top}")
     assert os.listdir(jail.work) == ["file"]
     assert "waiting" in jail.changes().stdout
 

@@ -285,3 +285,10 @@ def test_what_is_left_in_a_new_read_only_folder_can_be_applied_later(jail):
     assert done.returncode == 0, done.stderr
     assert sorted(os.listdir(jail.work / "closed")) == [".envrc", "plain"]
     assert stat.S_IMODE((jail.work / "closed").stat().st_mode) == 0o555
+
+
+def test_the_overlay_cannot_be_written_at_a_second_place(jail):
+    jail.work = jail.work / "folder"
+    assert jail.run("true", "--overlay", "--mount=..:/elsewhere") == 125
+    assert "/elsewhere/folder" in jail.messages
+    run(jail, "test -s /elsewhere/kept", "--mount=..:/elsewhere:ro")

@@ -162,9 +162,15 @@ class View:
         """Shows something else wherever the jail could write to `path`."""
         if self.placed.get(path, placement).overlay and not placement.overlay:
             raise JailError(f"{path} is a git folder, and cannot have an overlay. Start in a working tree.")
-        if self._access(path) is Access.WRITE:
-            self.placed[path] = placement
-        self.placed |= {place: placement for place, writable in self._moved_places(path) if writable}
+        places = [path] * (self._access(path) is Access.WRITE)
+        places += [place for place, writable in self._moved_places(path) if writable]
+        if placement.overlay and places[1:]:
+            # Two overlays on one layer do not see each other's writes, and the kernel does not refuse them.
+            raise JailError(
+                f"with --overlay, the working directory cannot be writable at {places[1]} too. "
+                "Give that --mount no other place, add :ro to it, or pass --no-overlay."
+            )
+        self.placed |= dict.fromkeys(places, placement)
 
     def in_overlay(self, path: Path) -> bool:
         """Whether all that the jail writes there goes to the layer."""
