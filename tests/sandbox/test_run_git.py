@@ -3,9 +3,13 @@
 import os
 import subprocess
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
+from egressguard.sandbox.layer import changes
+from egressguard.sandbox.layer.finishing import remove_if_done
+from egressguard.sandbox.layer.store import Layer
 from tests.lab import wire
 from tests.lab.git_server import GitServer
 from tests.sandbox.jail_lab import Jail, git, write
@@ -221,3 +225,21 @@ def test_a_subfolder_of_a_repository_gets_a_hint_that_works(jail):
     assert f"add --mount {top}" in jail.messages
     run(jail, "git add page; git commit -qm page", f"--mount={top}")
     assert git(top, "log", "-1", "--format=%s") == "page\n"
+
+
+def test_a_stale_lock_is_named(jail):
+    run(jail, "git commit -q --allow-empty -m inside", "--overlay")
+    lock = write(jail.work / ".git/refs/heads/main.lock")
+    assert str(lock) in jail.changes("--apply").stderr
+    lock.unlink()
+    assert jail.changes("--apply").returncode == 0
+
+
+def test_a_layer_of_commits_alone_stays_until_they_are_on_disk(jail, monkeypatch):
+    jail.user = "root"
+    run(jail, "git commit -q --allow-empty -m inside", "--overlay", "--name=commits")
+    layer = Layer.load(jail.log.parent, "commits")
+    changes.apply(layer, changes.waiting(layer), [])
+    monkeypatch.setattr("ctypes.CDLL", lambda _: SimpleNamespace(syncfs=lambda _: -1))
+    with pytest.raises(OSError, match="the layer is kept"):
+        remove_if_done(layer)

@@ -163,7 +163,11 @@ def replacing(path: Path, *, lock: bool = False) -> Iterator[Path]:
         fresh = here.with_name(f"{here.name}.lock" if lock else _UNFINISHED)
         if not lock:
             fresh.unlink(missing_ok=True)
-        fresh.touch(exist_ok=False)
+        try:
+            fresh.touch(exist_ok=False)
+        except FileExistsError as error:
+            error.strerror = f"{path.with_name(fresh.name)} is in the way. If no git is at work, delete it"
+            raise
         try:
             yield fresh
             fresh.replace(here)

@@ -52,7 +52,7 @@ def finish(layer: Layer) -> Iterator[str]:
 def remove_if_done(layer: Layer) -> bool:
     if waiting(layer):
         return False
-    if layer.facts.settled and layer.facts.overlay:
+    if layer.facts.overlay:
         # The layer must not go while the only other copy is in memory.
         with files.opened(layer.work) as handle:
             if ctypes.CDLL(None).syncfs(handle):
