@@ -307,3 +307,34 @@ def test_with_no_room_for_the_layer_a_new_repository_is_renamed(tmp_path, monkey
     layer.unlock()
     assert not (work / "made/.git").exists() and not (work / "bare/HEAD").exists()
     assert list(work.glob("made/.git.refused-*/objects")) and list(work.glob("bare/HEAD.refused-*"))
+
+
+def test_the_trees_that_an_index_remembers_do_not_reach_your_next_commit(jail):
+    write(jail.work / "docs/page")
+    git(jail.work, "add", ".")
+    git(jail.work, "commit", "-qm", "second")
+    jail.open("--overlay").output("git commit -q --allow-empty -m third")
+    true = jail.output("git rev-parse HEAD:docs")
+    false = jail.output("touch docs/.envrc; git add .; git write-tree --prefix=docs/; git reset -q --hard")
+    jail.python(f"""
+        index = open(".git/index", "rb").read()
+        assert bytes.fromhex("{true}") in index
+        index = index.replace(bytes.fromhex("{true}"), bytes.fromhex("{false}"))
+        open(".git/index", "wb").write(index[:-20] + bytes(20))
+    """)
+    jail.finish()
+    assert jail.changes("--apply").returncode == 0
+    write(jail.work / "file", "mine\n")
+    git(jail.work, "commit", "-qam", "mine")
+    assert git(jail.work, "ls-tree", "-r", "--name-only", "HEAD") == "docs/page\nfile\n"
+
+
+def test_a_folder_that_a_sparse_index_folds_away_does_not_reach_your_next_commit(jail):
+    script = """
+        mkdir .vscode bin; touch .vscode/tasks.json bin/sh; git add .; git commit -qm one
+        git sparse-checkout set --sparse-index none; git update-ref refs/heads/main HEAD^
+    """
+    leave(jail, script, "--overlay")
+    assert git(jail.work, "ls-files") == "file\n"
+    assert jail.changes("--apply", ".git").returncode == 0
+    assert git(jail.work, "ls-files", "-t") == "S .vscode/tasks.json\nS bin/sh\nH file\n"

@@ -67,7 +67,10 @@ class Git:
     def __init__(self, program: str | None) -> None:
         self._program = program
 
-    def _run(self, *arguments: str, given: bytes = b"", variables: Mapping[str, str] = {}) -> bytes:
+    def _run(
+        self, *arguments: str, given: bytes = b"", variables: Mapping[str, str] = {}, strict: bool = False
+    ) -> bytes:
+        """If `strict`, it has failed also where git reports an error and carries on."""
         if not self._program:
             raise OSError(ENOENT, "git is not installed outside the jail")
         command = [self._program, "-c", "core.fsmonitor=", "-c", "core.hooksPath=/dev/null", *arguments]
@@ -75,7 +78,7 @@ class Git:
         done = subprocess.run(
             command, input=given, capture_output=True, cwd="/", env=variables, process_group=0
         )
-        if done.returncode:
+        if done.returncode or (strict and b"error: " in done.stderr):
             raise OSError(EINVAL, f"git says: {done.stderr.decode(errors='replace').strip()}")
         return done.stdout
 
@@ -104,7 +107,14 @@ class Git:
     def staged(self, repository: Path, index: Path) -> set[bytes]:
         """A line for each entry: the mode, the hash, the stage and the path."""
         variables = {"GIT_DIR": str(repository), "GIT_WORK_TREE": "/", "GIT_INDEX_FILE": str(index)}
-        return set(self._run("ls-files", "--stage", "-z", variables=variables).split(b"\0")[:-1])
+        # A sparse index names whole trees, and git leaves out the entries of one that it lacks.
+        return set(self._run("ls-files", "--stage", "-z", variables=variables, strict=True).split(b"\0")[:-1])
+
+    def unstage(self, repository: Path, index: Path, paths: Iterable[bytes]) -> None:
+        variables = {"GIT_DIR": str(repository), "GIT_WORK_TREE": "/", "GIT_INDEX_FILE": str(index)}
+        # Or git would take /bin/sh for a sign that a skipped bin/sh is checked out.
+        command = ("-c", "sparse.expectFilesOutsideOfPatterns=true", "update-index", "--force-remove")
+        self._run(*command, "-z", "--stdin", given=b"\0".join([*paths, b""]), variables=variables)
 
     def stage(self, repository: Path, lines: list[bytes]) -> None:
         variables = {"GIT_DIR": str(repository), "GIT_WORK_TREE": "/"}

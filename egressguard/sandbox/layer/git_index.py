@@ -1,5 +1,6 @@
 """What the jail changed in git's index, entry by entry."""
 
+import os
 import re
 from errno import EINVAL
 from pathlib import Path
@@ -24,7 +25,7 @@ class Update:
     """From the index `old` to `new`, for the real `repository`. Raises OSError if `new` must not leave."""
 
     def __init__(self, git: Git, repository: Path, old: Path, new: Path) -> None:
-        self._git, self._repository = git, repository
+        self._git, self._repository, self._file = git, repository, new
         self._old, self._new = git.staged(repository, old), git.staged(repository, new)
         if any(_ESCAPING_PATH.search(_path_of(entry)) for entry in self._new - self._old):
             raise OSError(EINVAL, "the jail's index names a path outside the working tree")
@@ -34,6 +35,17 @@ class Update:
 
     def paths(self) -> set[bytes]:
         return set(map(_path_of, self._old ^ self._new))
+
+    def forget_trees(self) -> None:
+        """An index remembers a tree for each folder, which git commits without looking at the entries.
+
+        Git forgets it when told to remove a name there, even one that is absent.
+        """
+        absent, times = os.urandom(8).hex().encode(), self._file.stat()
+        folders = {b"", *(os.path.dirname(_path_of(entry)) for entry in self._new)}
+        self._git.unstage(self._repository, self._file, (os.path.join(each, absent) for each in folders))
+        # By this time git tells which files may have changed just after they were staged.
+        os.utime(self._file, ns=(times.st_atime_ns, times.st_mtime_ns))
 
     def merge(self) -> None:
         """Into a real index that has changed too. The entries that changed there stay."""

@@ -219,6 +219,9 @@ class PrivateGit:
             index.merge()
             self.agreed.files["index"] = (stamp(inside), None)
         else:
+            # Or it could hide a file from the marks. A run that is kept in step has none.
+            if not live:
+                index.forget_trees()
             files.write(self.real / "index", fresh, lock=True)
             self._agree("index", inside)
         fresh.replace(self._base / "index")
