@@ -338,3 +338,19 @@ def test_a_folder_that_a_sparse_index_folds_away_does_not_reach_your_next_commit
     assert git(jail.work, "ls-files") == "file\n"
     assert jail.changes("--apply", ".git").returncode == 0
     assert git(jail.work, "ls-files", "-t") == "S .vscode/tasks.json\nS bin/sh\nH file\n"
+
+
+def test_a_new_repository_is_held_back_if_it_would_write_to_a_folder_of_yours(jail):
+    for name in (".vscode", ".idea"):
+        write(jail.work / name / "old")
+    script = """
+        for name in top editor .vscode; do
+            git init -q $name; cd $name; touch .envrc; git add .envrc; git commit -qm one; rm .envrc; cd ..
+        done
+        git -C top config core.worktree ../..
+        git -C editor config core.worktree ../../.idea; echo 'gitdir: ../editor/.git' > .idea/.git
+    """
+    leave(jail, script, "--overlay")
+    for name in ("top", "editor", ".vscode"):
+        attempt(jail.work / name, "reset", "--hard")
+    assert not [*jail.work.rglob(".envrc"), *jail.work.glob("*/.git")]

@@ -290,6 +290,12 @@ class PrivateGit:
                 paths.update(self._git.paths_in_new_commits(self.real, scratch / "objects", tips))
         return set(map(os.fsdecode, paths))
 
+    def named_trees(self) -> list[Path]:
+        """The working trees that its settings would give it outside."""
+        settings = (each for name in CONFIGS for each in self._config.changes(name) if each.harmless)
+        named = (value for each in settings if each.key == "core.worktree" for value in each.values)
+        return [leads_to(self.real, value) for value in named]
+
     def held(self) -> Iterator[tuple[str, bool]]:
         """The files that changed inside and stay there, and whether each changed outside too."""
         if not git_files.has_head(self.copy):
