@@ -354,3 +354,17 @@ def test_a_new_repository_is_held_back_if_it_would_write_to_a_folder_of_yours(ja
     for name in ("top", "editor", ".vscode"):
         attempt(jail.work / name, "reset", "--hard")
     assert not [*jail.work.rglob(".envrc"), *jail.work.glob("*/.git")]
+
+
+@both_ways
+def test_a_remote_that_you_use_gets_no_url_by_another_way(jail, flags):
+    git(jail.work, "remote", "add", "origin", ours := "https://git.example.com/ours")
+    script = """
+        git config extensions.worktreeConfig true
+        git config --worktree remote.origin.url https://git.example.org/theirs
+        git config remote...url https://git.example.org/theirs
+        git config branch.main.remote .; git config branch.main.merge refs/heads/main
+    """
+    leave(jail, script, *flags)
+    urls = git(jail.work, "remote", "get-url", "--push", "--all", "origin")
+    assert (urls, git(jail.work, "ls-remote", "--get-url")) == (f"{ours}\n", ".\n")

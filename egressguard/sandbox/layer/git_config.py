@@ -21,7 +21,8 @@ _SETTINGS = {
     r"core\.sparsecheckout(?:cone)?|index\.sparse|extensions\.worktreeconfig": _WORD,
 }
 # These may be added but not changed, or the user's next push would go where the jail chose.
-_ADDED_SETTINGS = {r"(?:remote|submodule)\..+\.url": _NETWORK_URL}
+# A remote that is named `.`, or like a URL, would take the place of that.
+_ADDED_SETTINGS = {r"(?:remote\.\w[\w./-]*|submodule\..+)\.url": _NETWORK_URL}
 # Not those of a partial clone: `git status` would fetch, unasked, from a URL of the jail's choice.
 _SETTINGS_OF_A_NEW_REPOSITORY = {
     r"core\.(?:repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|symlinks)": _WORD,
@@ -60,7 +61,9 @@ class Config:
         for key in old | new:
             before, values = old.get(key, []), new.get(key, [])
             if before != values:
-                yield Setting(key, before, values, self._is_harmless(key, old, new))
+                # A worktree's file adds to the main one, so a URL that is new here may be a second one.
+                belongs = name == "config" or key.startswith(("core.", "index."))
+                yield Setting(key, before, values, belongs and self._is_harmless(key, old, new))
 
     def _is_harmless(self, key: str, old: Settings, new: Settings) -> bool:
         values, was_set = new.get(key, []), key in old
