@@ -368,3 +368,14 @@ def test_a_remote_that_you_use_gets_no_url_by_another_way(jail, flags):
     leave(jail, script, *flags)
     urls = git(jail.work, "remote", "get-url", "--push", "--all", "origin")
     assert (urls, git(jail.work, "ls-remote", "--get-url")) == (f"{ours}\n", ".\n")
+
+
+@pytest.mark.parametrize("spelling", ["", "--short"])
+def test_a_merge_in_progress_brings_no_marked_file_into_your_next_commit(jail, spelling):
+    script = f"""
+        touch .envrc; git add .; git commit -qm one; git reset -q --hard HEAD^
+        git branch other; git rev-parse {spelling} ORIG_HEAD > .git/MERGE_HEAD
+    """
+    leave(jail, script, "--overlay")
+    git(jail.work, "commit", "-q", "--allow-empty", "-m", "mine")
+    assert ".envrc" not in git(jail.work, "log", "--name-only")

@@ -28,7 +28,8 @@ _ANY = re.compile(rb".*", re.DOTALL)
 # space and no name has, so a log can be neither a config nor the path in a `commondir`.
 _PLAIN = {
     re.compile(rf"logs/(?:{REF_NAME.pattern})"): re.compile(rf"(?:{_HASH} {_HASH} [^\n]*\n)*+".encode()),
-    re.compile(r"(?:ORIG|FETCH|MERGE|CHERRY_PICK|REVERT)_HEAD|MERGE_(?:MSG|MODE)|SQUASH_MSG|shallow"): _ANY,
+    re.compile("MERGE_HEAD"): re.compile(rf"(?:{_HASH}\n)*+".encode()),
+    re.compile(r"(?:ORIG|FETCH|CHERRY_PICK|REVERT)_HEAD|MERGE_(?:MSG|MODE)|SQUASH_MSG|shallow"): _ANY,
     re.compile(r"description|info/(?:exclude|sparse-checkout)"): _ANY,
 }
 # Git makes these again when it needs them.

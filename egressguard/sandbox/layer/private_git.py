@@ -277,6 +277,8 @@ class PrivateGit:
         ours = Refs(self.copy, inside)
         refs = list(ours.values.items())
         refs += ((STASHES, value) for value in ours.stashes() - Refs(self.real, ()).stashes())
+        # The next commit takes these as parents.
+        refs += (("MERGE_HEAD", value) for value in os.fsdecode(files.read(self.copy / "MERGE_HEAD")).split())
         if git_tables.LIST in inside:
             refs += git_tables.values(self._git, self.copy, self._base).items()
         tips = {value for name, value in refs if not name.startswith("refs/remotes/")}
