@@ -24,7 +24,7 @@ from bench import processes
 from bench.soak_checks import Check
 from bench.stage import seal
 from tests.lab import dns_server, network, wire
-from tests.lab.guard import Guard
+from tests.lab.guard import CARRIERS, Guard
 from tests.lab.lab import HELLO, Lab
 
 _SILENT = [f"11.0.3.{last}" for last in range(1, 6)]
@@ -146,10 +146,10 @@ def hostile_neighbour(lab: Lab, folder: Path, carrier: str, seconds: float = 20)
 
 
 if __name__ == "__main__":
+    if (carrier := sys.argv[1] if sys.argv[1:] else "serve") not in CARRIERS:
+        sys.exit(f"usage: python -m bench.neighbour [{'|'.join(CARRIERS)}]")
     seal()
     with tempfile.TemporaryDirectory() as name:
-        checks = list(
-            hostile_neighbour(Lab(Path(name)), Path(name), sys.argv[1] if sys.argv[1:] else "serve")
-        )
+        checks = list(hostile_neighbour(Lab(Path(name)), Path(name), carrier))
     print(*checks, sep="\n")
     sys.exit(not all(check.passed for check in checks))
