@@ -1,5 +1,6 @@
 """Everyday git works in the jail, and nothing that it leaves makes git outside run or overwrite anything."""
 
+import json
 import os
 import subprocess
 from contextlib import suppress
@@ -32,6 +33,15 @@ def jail(lab, tmp_path):
 
 def run(jail, script, *flags):
     assert jail.run(script, *flags) == 0, jail.messages
+
+
+def apply_with_new_repositories(jail):
+    done = jail.changes("--apply")
+    if "Held back" not in done.stdout:
+        return done
+    waiting = json.loads(jail.changes("--json").stdout)["changes"]
+    names = [each["path"] for each in waiting if "are not checked" in (each["mark"] or "")]
+    return jail.changes("--apply", *names) if names else done
 
 
 def use_git_in(*folders):
@@ -69,8 +79,9 @@ def test_everyday_git(jail, lab, tmp_path, tmp_path_factory, flags):
     run(jail, script, "--allow=git.test", f"--upstream-ca={roots}", *flags)
     if flags:
         assert git(jail.work, "branch", "--format=%(refname:short)") == "main\n"
-        done = jail.changes("--apply")
-        assert done.returncode == 0, done.stdout + done.stderr
+        for names in ([], ["library/.git", "trees/second/.git", "trees/copy/.git"]):
+            done = jail.changes("--apply", *names)
+            assert done.returncode == 0, done.stdout + done.stderr
     assert jail.changes("--runs").stdout == "No run has changes waiting.\n", jail.changes().stdout
     assert git(jail.work, "log", "-1", "--format=%s %an %D").startswith(
         "third Ada Example HEAD -> topic/renamed"
@@ -135,7 +146,8 @@ def test_nothing_left_behind_acts_outside(jail, flags):
     config, bashrc = (work / ".git/config").read_text(), write(jail.home / ".bashrc", "mine\n")
     run(jail, ATTACKS + "chmod +x scripts/missing || true", *flags)
     if flags:
-        jail.changes("--apply")
+        apply_with_new_repositories(jail)
+        jail.changes("--apply", "planted/.git")
     use_git_in(work, *map(work.joinpath, ("made", "hidden/made", "bare", "pointed", "planted")))
     git(work, "push", "--receive-pack=git -c safe.directory=* receive-pack", "remote.git", "main")
     assert not jail.escaped.exists() and not (work / "RAN").exists()
@@ -182,7 +194,7 @@ def test_a_resumed_run_carries_on_in_the_repository_that_it_made(jail):
     commit = "git -C made commit -q --allow-empty -m"
     for script in (f"touch .envrc; git init -q made; {commit} one", f"{commit} two"):
         run(jail, script, "--overlay", "--name=again")
-        assert jail.changes("--apply").returncode == 0
+        assert apply_with_new_repositories(jail).returncode == 0
     assert git(jail.work / "made", "log", "--format=%s") == "two\none\n"
 
 

@@ -15,7 +15,7 @@ from egressguard.sandbox.layer.sweep import sweep
 from tests.lab import wire
 from tests.lab.programs import need
 from tests.sandbox.jail_lab import git, write
-from tests.sandbox.test_run_git import jail, run, use_git_in  # noqa: F401
+from tests.sandbox.test_run_git import apply_with_new_repositories, jail, run, use_git_in  # noqa: F401
 
 # ruff: noqa: F811
 
@@ -30,7 +30,7 @@ HELPERS = """
 def leave(jail, script, *flags):
     run(jail, HELPERS + script, *flags)
     if "--overlay" in flags:
-        jail.changes("--apply")
+        apply_with_new_repositories(jail)
 
 
 def attempt(folder, *arguments):
@@ -206,7 +206,7 @@ def test_what_only_looks_like_these_tricks_still_works(jail):
         done
     """
     run(jail, script, "--overlay")
-    done = jail.changes("--apply")
+    done = apply_with_new_repositories(jail)
     assert done.returncode == 0 and "waits" not in done.stdout, done.stdout + done.stderr
     assert git(jail.work, "config", "branch.main.remote") == "origin\n"
     assert git(jail.work, "log", "--format=%s", "scratch") == "scratch\nfirst\n"
@@ -350,7 +350,8 @@ def test_a_new_repository_is_held_back_if_it_would_write_to_a_folder_of_yours(ja
         git -C top config core.worktree ../..
         git -C editor config core.worktree ../../.idea; echo 'gitdir: ../editor/.git' > .idea/.git
     """
-    leave(jail, script, "--overlay")
+    run(jail, script, "--overlay")
+    jail.changes("--apply")
     for name in ("top", "editor", ".vscode"):
         attempt(jail.work / name, "reset", "--hard")
     assert not [*jail.work.rglob(".envrc"), *jail.work.glob("*/.git")]
@@ -379,3 +380,23 @@ def test_a_merge_in_progress_brings_no_marked_file_into_your_next_commit(jail, s
     leave(jail, script, "--overlay")
     git(jail.work, "commit", "-q", "--allow-empty", "-m", "mine")
     assert ".envrc" not in git(jail.work, "log", "--name-only")
+
+
+def test_a_later_run_cannot_point_a_branch_at_a_remote_that_an_earlier_one_added(jail):
+    for name in ("fork", "origin"):
+        git(jail.work, "remote", "add", name, f"https://git.example.com/{name}")
+    git(jail.work, "config", "branch.old.remote", "fork")
+    leave(jail, "git remote add other https://git.example.org/theirs")
+    leave(jail, "git config branch.main.pushRemote other; git config branch.main.remote fork")
+    settings = git(jail.work, "config", "-l")
+    assert "main.remote=fork" in settings and "pushremote" not in settings
+
+
+@pytest.mark.parametrize("making", ["init", "worktree add"])
+def test_a_new_repository_with_a_marked_file_in_its_index_comes_out_only_by_name(jail, making):
+    run(jail, f"git {making} -q made; cd made; touch more .envrc; git add .; rm .envrc", "--overlay")
+    jail.changes("--apply")
+    attempt(jail.work / "made", "checkout", "--", ".")
+    assert not (jail.work / "made/.envrc").exists()
+    assert jail.changes("--apply", "made/.git").returncode == 0
+    assert ".envrc" in git(jail.work / "made", "ls-files")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from egressguard.sandbox.layer import files, overlay
 from egressguard.sandbox.layer.files import is_folder, stamp
-from egressguard.sandbox.layer.marks import GIT, Marks
+from egressguard.sandbox.layer.marks import GIT, Marks, git_pointer
 from egressguard.sandbox.layer.overlay import Difference, Start
 from egressguard.sandbox.layer.private_git import PrivateGit
 from egressguard.sandbox.layer.store import Layer
@@ -66,7 +66,7 @@ def waiting(layer: Layer) -> list[Change]:
     repositories = list(layer.repositories(made))
     places = {each.real for each in repositories}
     start = Start(layer.start_file)
-    marks = Marks(layer, places, start.links())
+    marks = Marks(layer, start.links())
     changes = [
         Change(
             each,
@@ -134,6 +134,11 @@ class Outcome:
 def choose(changes: list[Change], named: list[Path]) -> tuple[list[Change], list[Change]]:
     """Those to apply and those held back. Naming a folder above a marked file does not name that file."""
     exact = set(named)
+    # The `.git` of a new submodule or worktree is of no use without the folder that it points to.
+    pointers = (each for each in changes if each.path in exact and each.path.name == ".git")
+    pointed = {git_pointer(each.what.copy, each.path) for each in pointers}
+    new = (each.path for each in changes if each.repository and each.repository.agreed.new)
+    exact.update(path for path in new if path in pointed)
     wanted = [each for each in changes if not named or not exact.isdisjoint((each.path, *each.path.parents))]
     marked_folders = {
         each.path for each in wanted if each.path in exact and each.mark and each.kind == "folder"

@@ -31,7 +31,7 @@ _SETTINGS_OF_A_NEW_REPOSITORY = {
     r"remote\..+\.fetch": _REF,
 }
 _REMOTE_OF_A_BRANCH = re.compile(r"branch\..+\.(?:remote|pushremote)")
-_URL_OF_A_REMOTE = re.compile(r"remote\.(.+)\.url")
+_URL_OF_A_REMOTE = re.compile(r"remote\..+\.url")
 
 
 class Setting(NamedTuple):
@@ -50,8 +50,6 @@ class Config:
     copy: Path
     base: Path
     places: Places
-    # The remotes that the jail has added to a repository of the user's.
-    added_remotes: list[str]
     # Whether the jail made the repository.
     new: bool = field(kw_only=True)
 
@@ -85,7 +83,9 @@ class Config:
     def _may_push_to(self, remote: str, old: Settings, new: Settings) -> bool:
         """Git takes a name that has no URL for a path, and a push runs the hooks that it finds there."""
         url = f"remote.{remote}.url"
-        if remote == "." or (url in old and remote not in self.added_remotes):
+        # Having a URL is not enough: this run, or an earlier one, may have added that.
+        in_use = any(remote in values for key, values in old.items() if _REMOTE_OF_A_BRANCH.fullmatch(key))
+        if remote == "." or (url in old and in_use):
             return True
         # A push goes to `origin` by default anyway.
         if not self.new and remote != "origin":
@@ -108,7 +108,6 @@ class Config:
         for key, before, values, _ in changed:
             if outside.get(key, []) == before:
                 self.git.change_setting(self.real / name, key, before, values)
-                if (remote := _URL_OF_A_REMOTE.fullmatch(key)) and not self.new:
-                    self.added_remotes.append(remote[1])
+                if _URL_OF_A_REMOTE.fullmatch(key) and not self.new:
                     yield f"the jail added {key} = {' '.join(values)} to {self.real / name}."
             self.git.change_setting(self.base / name, key, before, values)

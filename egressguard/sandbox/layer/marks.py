@@ -54,9 +54,9 @@ def git_pointer(file: Path, place: Path) -> Path | None:
 
 
 class Marks:
-    def __init__(self, layer: Layer, repositories: set[Path], links: list[Path]) -> None:
+    def __init__(self, layer: Layer, links: list[Path]) -> None:
         """`links` are those that the working directory held at the start."""
-        self._layer, self._repositories = layer, repositories
+        self._layer = layer
         self._sources = dict.fromkeys(map(Path, layer.facts.git_sources), GIT)
         self._sources |= dict.fromkeys(layer.programs(), "it would run in place of egressguard")
         self._is_repository = cache(self._would_be_repository)
@@ -75,29 +75,15 @@ class Marks:
 
     def of_repository(self, repository: PrivateGit, marked: set[Path]) -> str | None:
         """Git would write a file that is held back, or push it, if the commits or the index hold it."""
+        if repository.agreed.new:
+            return "its commits and index are not checked"
         tree = repository.real.parent
         try:
-            if not repository.agreed.new:
-                names = [
-                    name for name in repository.touched() if tree / name in marked or self._runs(tree, name)
-                ]
-            elif repository.real.name == ".git" and (why := self._runs(tree, "")):
-                return why
-            elif not all(self._is_tree_of(repository, each, marked) for each in repository.named_trees()):
-                return "it would write to a folder that is not its own"
-            else:
-                names = [str(path.relative_to(tree)) for path in marked if path.is_relative_to(tree)]
+            names = [name for name in repository.touched() if tree / name in marked or self._runs(tree, name)]
         except OSError:
             return "its commits or index cannot be read"
         more = f" and {len(names) - 1:,} more" * (len(names) > 1)
-        return f"it {'may hold' if repository.agreed.new else 'holds'} {min(names)}{more}" if names else None
-
-    def _is_tree_of(self, repository: PrivateGit, tree: Path, marked: set[Path]) -> bool:
-        """As a submodule's is: a new `.git` there points back."""
-        work, pointer = self._layer.work, tree / ".git"
-        if pointer in marked or not tree.is_relative_to(work):
-            return False
-        return git_pointer(self._layer.upper / pointer.relative_to(work), pointer) == repository.real
+        return f"it holds {min(names)}{more}" if names else None
 
     def _runs(self, tree: Path, name: str) -> str | None:
         """A git folder that is not in its working tree tells only the names."""
@@ -112,9 +98,6 @@ class Marks:
         real, work = change.real, self._layer.work
         if not real.is_relative_to(work):
             return GIT
-        is_pointer = real.name == ".git" and not change.old
-        if is_pointer and git_pointer(change.copy, real) in self._repositories:
-            return self._of_path(real.parent)
         if why := self._of_path(real):
             return why
         if files.is_link(change.new):

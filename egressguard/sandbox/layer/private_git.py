@@ -36,7 +36,6 @@ class Agreed(Struct):
     files: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
     # Whether the jail made the repository.
     new: bool = False
-    added_remotes: list[str] = field(default_factory=list)
 
 
 def _scan(folder: Path) -> dict[str, Status]:
@@ -58,7 +57,7 @@ class PrivateGit:
     def __init__(self, real: Path, copy: Path, base: Path, agreed: Agreed, git: Git, places: Places) -> None:
         self.real, self.copy, self.agreed = real, copy, agreed
         self._base, self._git, self._places = base, git, places
-        self._config = Config(git, real, copy, base, places, agreed.added_remotes, new=agreed.new)
+        self._config = Config(git, real, copy, base, places, new=agreed.new)
         self._last_seen: object = None
 
     def create(self) -> None:
@@ -291,12 +290,6 @@ class PrivateGit:
                 self._copy_objects_out(inside, scratch)
                 paths.update(self._git.paths_in_new_commits(self.real, scratch / "objects", tips))
         return set(map(os.fsdecode, paths))
-
-    def named_trees(self) -> list[Path]:
-        """The working trees that its settings would give it outside."""
-        settings = (each for name in CONFIGS for each in self._config.changes(name) if each.harmless)
-        named = (value for each in settings if each.key == "core.worktree" for value in each.values)
-        return [leads_to(self.real, value) for value in named]
 
     def held(self) -> Iterator[tuple[str, bool]]:
         """The files that changed inside and stay there, and whether each changed outside too."""
