@@ -309,13 +309,17 @@ def test_with_no_room_for_the_layer_a_new_repository_is_renamed(tmp_path, monkey
     assert list(work.glob("made/.git.refused-*/objects")) and list(work.glob("bare/HEAD.refused-*"))
 
 
-def test_the_trees_that_an_index_remembers_do_not_reach_your_next_commit(jail):
-    write(jail.work / "docs/page")
-    git(jail.work, "add", ".")
+@pytest.mark.parametrize("page", ["docs/page", "docs/git~1/page"])
+def test_the_trees_that_an_index_remembers_do_not_reach_your_next_commit(jail, page):
+    write(jail.work / page)
+    git(jail.work, "-c", "core.protectNTFS=false", "add", ".")
     git(jail.work, "commit", "-qm", "second")
     jail.open("--overlay").output("git commit -q --allow-empty -m third")
     true = jail.output("git rev-parse HEAD:docs")
-    false = jail.output("touch docs/.envrc; git add .; git write-tree --prefix=docs/; git reset -q --hard")
+    false = jail.output("""
+        touch docs/.envrc; git add docs/.envrc; git write-tree --prefix=docs/
+        git rm -qf docs/.envrc; git write-tree > /dev/null
+    """)
     jail.python(f"""
         index = open(".git/index", "rb").read()
         assert bytes.fromhex("{true}") in index
@@ -325,8 +329,9 @@ def test_the_trees_that_an_index_remembers_do_not_reach_your_next_commit(jail):
     jail.finish()
     assert jail.changes("--apply").returncode == 0
     write(jail.work / "file", "mine\n")
-    git(jail.work, "commit", "-qam", "mine")
-    assert git(jail.work, "ls-tree", "-r", "--name-only", "HEAD") == "docs/page\nfile\n"
+    git(jail.work, "add", "file")
+    git(jail.work, "commit", "-qm", "mine")
+    assert git(jail.work, "ls-tree", "-r", "--name-only", "HEAD") == f"{page}\nfile\n"
 
 
 def test_a_folder_that_a_sparse_index_folds_away_does_not_reach_your_next_commit(jail):
@@ -338,6 +343,20 @@ def test_a_folder_that_a_sparse_index_folds_away_does_not_reach_your_next_commit
     assert git(jail.work, "ls-files") == "file\n"
     assert jail.changes("--apply", ".git").returncode == 0
     assert git(jail.work, "ls-files", "-t") == "S .vscode/tasks.json\nS bin/sh\nH file\n"
+
+
+@pytest.mark.parametrize("index", ["--sparse-index", "--no-sparse-index"])
+def test_a_commit_in_a_sparse_checkout_applies_and_what_was_skipped_stays_so(jail, index):
+    for name in ("bin/sh", "docs/page"):
+        write(jail.work / name)
+    git(jail.work, "add", ".")
+    git(jail.work, "commit", "-qm", "second")
+    git(jail.work, "sparse-checkout", "set", index, "docs")
+    run(jail, "echo new > docs/page; git commit -qam third", "--overlay")
+    git(jail.work, "add", write(jail.work / "mine"))
+    assert jail.changes("--apply").returncode == 0
+    assert git(jail.work, "log", "-1", "--format=%s") == "third\n"
+    assert git(jail.work, "status", "--short") == "A  mine\n"
 
 
 def test_a_new_repository_is_held_back_if_it_would_write_to_a_folder_of_yours(jail):
@@ -400,3 +419,36 @@ def test_a_new_repository_with_a_marked_file_in_its_index_comes_out_only_by_name
     assert not (jail.work / "made/.envrc").exists()
     assert jail.changes("--apply", "made/.git").returncode == 0
     assert ".envrc" in git(jail.work / "made", "ls-files")
+
+
+@both_ways
+def test_a_remote_that_another_file_or_a_path_defines_gets_no_url(jail, flags):
+    write(jail.home / "remotes", '[remote "origin"]\nurl = https://git.example.com/ours\n')
+    git(jail.work, "config", "include.path", jail.home / "remotes")
+    git(jail.work, "config", "branch.main.remote", "backup.git")
+    with (jail.home / ".gitconfig").open("a") as config:
+        config.write('[remote "mirror"]\npushurl = https://git.example.com/mirror\n')
+    script = """
+        for name in origin backup.git mirror fresh; do
+            git config remote.$name.url https://git.example.org/theirs
+        done
+    """
+    leave(jail, script, *flags)
+    added = git(jail.work, "config", "--name-only", "--get-regexp", "remote", "theirs")
+    assert added == "remote.fresh.url\n"
+
+
+@pytest.mark.parametrize(("remote", "merge"), [(".", "ORIG_HEAD"), ("unused", "refs/heads/other")])
+def test_an_upstream_is_a_branch_and_is_not_applied_without_its_remote(jail, remote, merge):
+    git(jail.work, "remote", "add", "unused", "https://git.example.com/unused")
+    git(jail.work, "config", "branch.main.merge", "refs/heads/main")
+    leave(jail, f"git config branch.main.remote {remote}; git config branch.main.merge {merge}", "--overlay")
+    assert git(jail.work, "config", "branch.main.merge") == "refs/heads/main\n"
+
+
+def test_a_lock_that_a_killed_apply_left_in_the_layer_stops_no_later_one(jail):
+    run(jail, "touch new; git add new", "--overlay")
+    (base,) = jail.log.parent.glob("runs/*/base/*")
+    (base / "index.new.lock").touch()
+    assert jail.changes("--apply").returncode == 0
+    assert git(jail.work, "status", "--short") == "A  new\n"

@@ -16,7 +16,9 @@ _NETWORK_URL = r"(?:(?:https?|ssh|git)://(?:\w[\w.-]*@)?\w|\w[\w.-]*@\w[\w.-]*:(
 # Each key, and the values that it may have. None names a command or a file.
 _SETTINGS = {
     r"branch\..+\.rebase|submodule\..+\.active": _WORD,
-    r"branch\..+\.merge|submodule\.active": _REF,
+    r"submodule\.active": _REF,
+    # Not ORIG_HEAD or a hash: `git merge` would bring a commit that was not checked for marks.
+    r"branch\..+\.merge": r"refs/(?!remotes/)\S+",
     r"remote\..+\.fetch": r"\+?refs/\S+:refs/remotes/\S+",
     r"core\.sparsecheckout(?:cone)?|index\.sparse|extensions\.worktreeconfig": _WORD,
 }
@@ -31,7 +33,8 @@ _SETTINGS_OF_A_NEW_REPOSITORY = {
     r"remote\..+\.fetch": _REF,
 }
 _REMOTE_OF_A_BRANCH = re.compile(r"branch\..+\.(?:remote|pushremote)")
-_URL_OF_A_REMOTE = re.compile(r"remote\..+\.url")
+_UPSTREAM_OF_A_BRANCH = re.compile(r"(branch\..+)\.merge")
+_URL_OF_A_REMOTE = re.compile(r"remote\.(.+)\.url")
 
 
 class Setting(NamedTuple):
@@ -73,12 +76,27 @@ class Config:
             return all(self._may_push_to(remote, old, new) for remote in values)
         if self.new and _URL_OF_A_REMOTE.fullmatch(key) and all(map(self._is_local_repository, values)):
             return True
+        if (url := _URL_OF_A_REMOTE.fullmatch(key)) and not self.new and self._is_taken(url[1], values):
+            return False
+        # Without its remote, it would name another remote's branch.
+        if branch := _UPSTREAM_OF_A_BRANCH.fullmatch(key):
+            remote = f"{branch[1]}.remote"
+            if old.get(remote) != new.get(remote) and not self._is_harmless(remote, old, new):
+                return False
         tables = [_SETTINGS, *[_ADDED_SETTINGS] * (not was_set), *[_SETTINGS_OF_A_NEW_REPOSITORY] * self.new]
         return any(
             re.fullmatch(keys, key) and all(re.fullmatch(allowed, value) for value in values)
             for table in tables
             for keys, allowed in table.items()
         )
+
+    def _is_taken(self, remote: str, urls: list[str]) -> bool:
+        """Another file of the user's may give the remote a URL, or use its name as a path."""
+        settings = self.git.settings_in_effect(self.real)
+        if known := settings.get(f"remote.{remote}.url", []) + settings.get(f"remote.{remote}.pushurl", []):
+            return known != urls
+        users = ["remote.pushdefault", *filter(_REMOTE_OF_A_BRANCH.fullmatch, settings)]
+        return remote != "origin" and any(remote in settings.get(key, []) for key in users)
 
     def _may_push_to(self, remote: str, old: Settings, new: Settings) -> bool:
         """Git takes a name that has no URL for a path, and a push runs the hooks that it finds there."""

@@ -39,6 +39,13 @@ NEEDLESS = re.compile(
 )
 CONFIGS = ("config", "config.worktree")
 _LONGEST_HEAD = 4096
+_COMPLAINT = re.compile(rb"error: |Ignoring path")
+_INDEX_OPTIONS = (
+    # Or git would take /bin/sh for a sign that a skipped bin/sh is checked out.
+    *("-c", "sparse.expectFilesOutsideOfPatterns=true"),
+    # Or it would pass over a name such as `git~1`, which the index can hold all the same.
+    *("-c", "core.protectNTFS=false", "-c", "core.protectHFS=false"),
+)
 
 
 def is_repository(folder: Path) -> bool:
@@ -62,6 +69,14 @@ def content_rule(name: str) -> re.Pattern[bytes] | None:
     return next((content for names, content in _PLAIN.items() if names.fullmatch(name)), None)
 
 
+def _parse_settings(listing: bytes) -> Settings:
+    found: Settings = {}
+    for line in os.fsdecode(listing).split("\0")[:-1]:
+        key, has_value, value = line.partition("\n")
+        found.setdefault(key, []).append(value if has_value else "true")
+    return found
+
+
 class Git:
     """Git as a reader of its own formats. It is never run in a folder that the jail could write to."""
 
@@ -79,21 +94,20 @@ class Git:
         done = subprocess.run(
             command, input=given, capture_output=True, cwd="/", env=variables, process_group=0
         )
-        if done.returncode or (strict and b"error: " in done.stderr):
+        if done.returncode or (strict and _COMPLAINT.search(done.stderr)):
             raise OSError(EINVAL, f"git says: {done.stderr.decode(errors='replace').strip()}")
         return done.stdout
 
     def settings(self, config: bytes) -> Settings:
-        found: Settings = {}
-        text = (
-            self._run("config", "--no-includes", "--null", "--list", "--file=-", given=config)
-            if config
-            else b""
-        )
-        for line in os.fsdecode(text).split("\0")[:-1]:
-            key, has_value, value = line.partition("\n")
-            found.setdefault(key, []).append(value if has_value else "true")
-        return found
+        command = ("config", "--no-includes", "--null", "--list", "--file=-")
+        return _parse_settings(self._run(*command, given=config)) if config else {}
+
+    def settings_in_effect(self, repository: Path) -> Settings:
+        """With the user's own files, and all that they include."""
+        names = os.environ.keys() & {"HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL"}
+        variables = {name: os.environ[name] for name in names}
+        variables |= {"GIT_DIR": str(repository), "GIT_CONFIG_NOSYSTEM": "0"}
+        return _parse_settings(self._run("config", "--null", "--list", variables=variables))
 
     def change_setting(self, file: Path, key: str, old: list[str], new: list[str]) -> None:
         if old:
@@ -105,21 +119,30 @@ class Git:
         options = (f"--object-format={algorithm}", "-o", str(index))
         self._run("-c", "pack.writeReverseIndex=false", "index-pack", *options, str(pack))
 
-    def staged(self, repository: Path, index: Path) -> set[bytes]:
-        """A line for each entry: the mode, the hash, the stage and the path."""
+    def _on_index(
+        self,
+        repository: Path,
+        index: Path,
+        *command: str,
+        lines: Iterable[bytes] = (),
+        objects: Path | None = None,
+    ) -> bytes:
+        """Strict, since git carries on without a path that it dislikes, or a sparse folder that it lacks."""
         variables = {"GIT_DIR": str(repository), "GIT_WORK_TREE": "/", "GIT_INDEX_FILE": str(index)}
-        # A sparse index names whole trees, and git leaves out the entries of one that it lacks.
-        return set(self._run("ls-files", "--stage", "-z", variables=variables, strict=True).split(b"\0")[:-1])
+        variables |= {"GIT_OBJECT_DIRECTORY": str(objects)} if objects else {}
+        given = b"\0".join([*lines, b""])
+        return self._run(*_INDEX_OPTIONS, *command, given=given, variables=variables, strict=True)
+
+    def staged(self, repository: Path, index: Path, objects: Path | None = None) -> set[bytes]:
+        """A line for each entry: the mode, the hash, the stage and the path."""
+        listing = self._on_index(repository, index, "ls-files", "--stage", "-z", objects=objects)
+        return set(listing.split(b"\0")[:-1])
 
     def unstage(self, repository: Path, index: Path, paths: Iterable[bytes]) -> None:
-        variables = {"GIT_DIR": str(repository), "GIT_WORK_TREE": "/", "GIT_INDEX_FILE": str(index)}
-        # Or git would take /bin/sh for a sign that a skipped bin/sh is checked out.
-        command = ("-c", "sparse.expectFilesOutsideOfPatterns=true", "update-index", "--force-remove")
-        self._run(*command, "-z", "--stdin", given=b"\0".join([*paths, b""]), variables=variables)
+        self._on_index(repository, index, "update-index", "--force-remove", "-z", "--stdin", lines=paths)
 
     def stage(self, repository: Path, lines: list[bytes]) -> None:
-        variables = {"GIT_DIR": str(repository), "GIT_WORK_TREE": "/"}
-        self._run("update-index", "-z", "--index-info", given=b"\0".join([*lines, b""]), variables=variables)
+        self._on_index(repository, repository / "index", "update-index", "-z", "--index-info", lines=lines)
 
     def refs(self, repository: Path) -> dict[str, str]:
         variables = {"GIT_DIR": str(repository)}

@@ -24,9 +24,9 @@ def submodules(entries: set[bytes]) -> set[bytes]:
 class Update:
     """From the index `old` to `new`, for the real `repository`. Raises OSError if `new` must not leave."""
 
-    def __init__(self, git: Git, repository: Path, old: Path, new: Path) -> None:
+    def __init__(self, git: Git, repository: Path, old: Path, new: Path, objects: Path | None = None) -> None:
         self._git, self._repository, self._file = git, repository, new
-        self._old, self._new = git.staged(repository, old), git.staged(repository, new)
+        self._old, self._new = git.staged(repository, old), git.staged(repository, new, objects)
         if any(_ESCAPING_PATH.search(_path_of(entry)) for entry in self._new - self._old):
             raise OSError(EINVAL, "the jail's index names a path outside the working tree")
 
@@ -43,6 +43,8 @@ class Update:
         """
         absent, times = os.urandom(8).hex().encode(), self._file.stat()
         folders = {b"", *(os.path.dirname(_path_of(entry)) for entry in self._new)}
+        # The file is ours alone, so a lock on it is from an attempt that was killed.
+        Path(f"{self._file}.lock").unlink(missing_ok=True)
         self._git.unstage(self._repository, self._file, (os.path.join(each, absent) for each in folders))
         # By this time git tells which files may have changed just after they were staged.
         os.utime(self._file, ns=(times.st_atime_ns, times.st_mtime_ns))

@@ -263,16 +263,17 @@ class PrivateGit:
             return bool(self._staged())
         return True
 
-    def _staged(self) -> set[bytes]:
+    def _staged(self, objects: Path | None = None) -> set[bytes]:
         if not files.status(self.copy / "index"):
             return set()
         with files.temporary(self._base) as scratch:
             files.write(scratch / "index", self.copy / "index")
-            return git_index.Update(self._git, self.real, self._base / "index", scratch / "index").paths()
+            old, new = self._base / "index", scratch / "index"
+            return git_index.Update(self._git, self.real, old, new, objects).paths()
 
     def touched(self) -> set[str]:
         """The paths that the jail has staged, or changed in any new commit that is not merely fetched."""
-        inside, paths = _scan(self.copy), self._staged()
+        inside = _scan(self.copy)
         ours = Refs(self.copy, inside)
         refs = list(ours.values.items())
         refs += ((STASHES, value) for value in ours.stashes() - Refs(self.real, ()).stashes())
@@ -283,11 +284,12 @@ class PrivateGit:
         tips = {value for name, value in refs if not name.startswith("refs/remotes/")}
         if any(value.startswith("ref: refs/remotes/") for value in tips):
             tips = {value for _, value in refs}
-        if tips := set(filter(HASH.fullmatch, tips)).difference(self.agreed.refs.values()):
-            # Read from a checked copy, since a forged object would show us another tree.
-            with files.temporary(self._base) as scratch:
-                files.write(scratch / "objects/info/alternates", bytes(self.real / "objects") + b"\n")
-                self._copy_objects_out(inside, scratch)
+        # Read from a checked copy, since a forged object would show us another tree.
+        with files.temporary(self._base) as scratch:
+            files.write(scratch / "objects/info/alternates", bytes(self.real / "objects") + b"\n")
+            self._copy_objects_out(inside, scratch)
+            paths = self._staged(scratch / "objects")
+            if tips := set(filter(HASH.fullmatch, tips)).difference(self.agreed.refs.values()):
                 paths.update(self._git.paths_in_new_commits(self.real, scratch / "objects", tips))
         return set(map(os.fsdecode, paths))
 
