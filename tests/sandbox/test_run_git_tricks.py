@@ -8,8 +8,8 @@ from errno import ENOSPC
 
 import pytest
 
-from egressguard.sandbox.layer import git_tables
-from egressguard.sandbox.layer.private_git import Agreed
+from egressguard.sandbox.layer.git import tables as git_tables
+from egressguard.sandbox.layer.git.private import Agreed
 from egressguard.sandbox.layer.store import Layer
 from egressguard.sandbox.layer.sweep import sweep
 from tests.lab import wire

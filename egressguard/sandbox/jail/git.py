@@ -13,10 +13,12 @@ from pathlib import Path
 from egressguard.sandbox.jail import JailError
 from egressguard.sandbox.jail.covers import Covers, Kind
 from egressguard.sandbox.jail.view import Placement, entries, homes, real
-from egressguard.sandbox.layer import files, git_index
-from egressguard.sandbox.layer.git_files import CONFIGS, Git, has_head, is_repository
+from egressguard.sandbox.layer import files
+from egressguard.sandbox.layer.git import index as git_index
+from egressguard.sandbox.layer.git.command import Git
+from egressguard.sandbox.layer.git.names import CONFIGS, has_head, is_repository
+from egressguard.sandbox.layer.git.private import BORROWED, STORES, Agreed, with_nested
 from egressguard.sandbox.layer.places import way_to
-from egressguard.sandbox.layer.private_git import BORROWED, STORES, Agreed, with_nested
 from egressguard.sandbox.layer.store import Layer
 
 _WORTH_PARSING = re.compile(rb"include|hookspath|worktree", re.IGNORECASE)

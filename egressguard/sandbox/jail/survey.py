@@ -12,7 +12,7 @@ from pathlib import Path
 
 from egressguard.sandbox.jail.covers import Cover, Covers, Kind
 from egressguard.sandbox.jail.view import View, real
-from egressguard.sandbox.layer.git_files import is_repository
+from egressguard.sandbox.layer.git.names import is_repository
 
 MOST_ENTRIES = 500_000
 _SETTINGS_FOLDERS = (Path("/etc"), Path("/usr/local/etc"))

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from egressguard.sandbox.layer import files, overlay
 from egressguard.sandbox.layer.files import is_folder, stamp
+from egressguard.sandbox.layer.git.private import PrivateGit
 from egressguard.sandbox.layer.marks import GIT, Marks, git_pointer
 from egressguard.sandbox.layer.overlay import Difference, Start
-from egressguard.sandbox.layer.private_git import PrivateGit
 from egressguard.sandbox.layer.store import Layer
 
 

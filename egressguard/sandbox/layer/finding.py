@@ -6,7 +6,8 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from egressguard.config.places import default_state
-from egressguard.sandbox.layer import files, git_files
+from egressguard.sandbox.layer import files
+from egressguard.sandbox.layer.git.names import is_repository
 from egressguard.sandbox.layer.places import way_to
 from egressguard.sandbox.layer.store import Layer
 
@@ -41,7 +42,7 @@ def candidates(layer: Layer, *, live: bool, deep: bool = True) -> Iterator[Path]
                     continue
                 if entry.name == ".git":
                     yield Path(path)
-                elif entry.name == "HEAD" and git_files.is_repository(Path(folder)):
+                elif entry.name == "HEAD" and is_repository(Path(folder)):
                     yield Path(folder)
                 if entry.is_dir(follow_symlinks=False):
                     folders += [path] * deep

@@ -7,9 +7,9 @@ from functools import cache
 from pathlib import Path
 
 from egressguard.sandbox.layer import files
+from egressguard.sandbox.layer.git.private import PrivateGit
 from egressguard.sandbox.layer.overlay import Difference
 from egressguard.sandbox.layer.places import climbs_late, leads_to, way_to
-from egressguard.sandbox.layer.private_git import PrivateGit
 from egressguard.sandbox.layer.store import Layer
 
 GIT = "git runs or obeys it"

@@ -8,8 +8,9 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from egressguard.sandbox.layer import files, git_files
+from egressguard.sandbox.layer import files
 from egressguard.sandbox.layer.files import Status, is_folder
+from egressguard.sandbox.layer.git.names import has_head
 
 if TYPE_CHECKING:
     import sqlite3
@@ -56,7 +57,7 @@ def differences(real: Path, copy: Path, *, whole: bool, made: list[Path]) -> Ite
         if new and not (is_folder(new) or files.is_plain(new) or files.is_link(new)):
             # A device is the kernel's mark for a deleted name. A socket or a named pipe has no content.
             new = None
-        if real.name == ".git" and is_folder(new) and git_files.has_head(copy):
+        if real.name == ".git" and is_folder(new) and has_head(copy):
             made.append(real)
             continue
         if differs(real, copy, old, new):

@@ -11,10 +11,11 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct, field
 
-from egressguard.sandbox.layer import LayerError, files, git_files
-from egressguard.sandbox.layer.git_files import Git
+from egressguard.sandbox.layer import LayerError, files
+from egressguard.sandbox.layer.git.command import Git
+from egressguard.sandbox.layer.git.names import is_repository
+from egressguard.sandbox.layer.git.private import Agreed, PrivateGit, nested_in
 from egressguard.sandbox.layer.overlay import record_start
-from egressguard.sandbox.layer.private_git import Agreed, PrivateGit, nested_in
 
 _VERSION = 1
 
@@ -219,7 +220,7 @@ class Layer:
             repository = waiting.pop(0)
             real = repository.real
             # The jail's new repository must not be poured into one that has appeared outside.
-            if real in seen or (str(real) not in known and git_files.is_repository(real)):
+            if real in seen or (str(real) not in known and is_repository(real)):
                 continue
             seen.add(real)
             yield repository

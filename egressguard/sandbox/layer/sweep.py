@@ -13,11 +13,12 @@ from contextlib import suppress
 from errno import EEXIST, ELOOP
 from pathlib import Path
 
-from egressguard.sandbox.layer import blocking, files, git_files, overlay
+from egressguard.sandbox.layer import blocking, files, overlay
 from egressguard.sandbox.layer.finding import candidates, has_changed, is_new
+from egressguard.sandbox.layer.git.names import has_head, is_repository
+from egressguard.sandbox.layer.git.private import Agreed, with_nested
 from egressguard.sandbox.layer.marks import git_pointer
 from egressguard.sandbox.layer.places import leads_to, way_to
-from egressguard.sandbox.layer.private_git import Agreed, with_nested
 from egressguard.sandbox.layer.store import Layer
 
 # A folder that holds anything else is the user's, even if the jail has made it look like a repository.
@@ -86,7 +87,7 @@ def _can_be_taken_whole(layer: Layer, folder: Path) -> bool:
             files.open_up(folder)
         elif str(folder) in layer.facts.shared or not files.listing(folder).keys() <= _OF_A_BARE_REPOSITORY:
             return False
-        return git_files.has_head(folder)
+        return has_head(folder)
     return False
 
 
@@ -118,7 +119,7 @@ def _block(layer: Layer, path: Path) -> bool:
     if any(map(folder.is_relative_to, layer.facts.repositories)):
         return True
     if layer.is_shared_folder(folder):
-        if not git_files.is_repository(folder):
+        if not is_repository(folder):
             return True
         if files.is_link(files.status(folder / "commondir")):
             return False
@@ -140,7 +141,7 @@ def _fill_submodule(layer: Layer, folder: Path) -> None:
         for name in files.listing(copy).keys() - {".git"}:
             with suppress(OSError):
                 _move(copy / name, folder / name)
-        if git_files.has_head(copy / ".git") and not files.status(folder / ".git"):
+        if has_head(copy / ".git") and not files.status(folder / ".git"):
             layer.facts.repositories[str(folder / ".git")] = Agreed(new=True)
 
 

@@ -13,7 +13,8 @@ from errno import EINVAL
 from pathlib import Path
 
 from egressguard.sandbox.layer import files
-from egressguard.sandbox.layer.git_files import OBJECT, Git
+from egressguard.sandbox.layer.git.command import Git
+from egressguard.sandbox.layer.git.names import OBJECT
 
 _PIECE = 64 * 1024
 
@@ -53,7 +54,7 @@ def _copy_pack(git: Git, source: Path, target: Path, scratch: Path) -> None:
 
 def _fits_its_name(file: Path, name: str) -> bool:
     if name.startswith("sharedindex."):
-        # `git_index` reads it along with the index that names it.
+        # `index` reads it along with the index that names it.
         return True
     with file.open("rb") as content, suppress(zlib.error):
         if name.startswith("lfs/"):

@@ -6,7 +6,7 @@ from errno import EAGAIN
 from pathlib import Path
 
 from egressguard.sandbox.layer import files
-from egressguard.sandbox.layer.git_files import HASH, REF_NAME, REF_VALUE
+from egressguard.sandbox.layer.git.names import HASH, REF_NAME, REF_VALUE
 
 _STASH = "refs/stash"
 # The ref names only the latest.

@@ -2,7 +2,7 @@
 
 The jail never has the real folder. It gets a copy without the objects, which it borrows read-only. `sync`
 then compares both sides with how they stood the last time. What changed outside is copied in. What changed
-inside is copied out only as the plain files that `git_files` names and the settings that `git_config` does.
+inside is copied out only as the plain files that `names` lists and the settings that `config` does.
 The rest is `held`.
 """
 
@@ -14,11 +14,25 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
-from egressguard.sandbox.layer import files, git_files, git_index, git_objects, git_refs, git_tables
+from egressguard.sandbox.layer import files
 from egressguard.sandbox.layer.files import Status, stamp
-from egressguard.sandbox.layer.git_config import Config
-from egressguard.sandbox.layer.git_files import CONFIGS, HASH, NEEDLESS, OBJECT, REF_VALUE, Git
-from egressguard.sandbox.layer.git_refs import STASHES, Refs
+from egressguard.sandbox.layer.git import index as git_index
+from egressguard.sandbox.layer.git import objects as git_objects
+from egressguard.sandbox.layer.git import refs as git_refs
+from egressguard.sandbox.layer.git import tables as git_tables
+from egressguard.sandbox.layer.git.command import Git
+from egressguard.sandbox.layer.git.config import Config
+from egressguard.sandbox.layer.git.names import (
+    CONFIGS,
+    HASH,
+    NEEDLESS,
+    OBJECT,
+    REF_VALUE,
+    content_rule,
+    has_head,
+    is_repository,
+)
+from egressguard.sandbox.layer.git.refs import STASHES, Refs
 from egressguard.sandbox.layer.places import Places, leads_to
 
 # In the jail, the real objects lie below this folder, under their own path.
@@ -94,7 +108,7 @@ class PrivateGit:
 
     def sync(self, run: str, *, live: bool) -> list[str]:
         """Returns what to tell the user. While `live`, the jail still runs."""
-        if not git_files.has_head(self.copy):
+        if not has_head(self.copy):
             return []
         inside, outside = _scan(self.copy), _scan(self.real)
         ours, theirs = Refs(self.copy, inside), Refs(self.real, outside)
@@ -197,7 +211,7 @@ class PrivateGit:
         elif changed_outside:
             if live:
                 self._copy_in(name, outside)
-        elif changed_inside and (rule := git_files.content_rule(name)):
+        elif changed_inside and (rule := content_rule(name)):
             if inside is None:
                 files.remove(self.real / name)
                 files.remove_empty(self.real, Path(name).parents[:-3])
@@ -227,7 +241,7 @@ class PrivateGit:
 
     def waiting(self) -> list[str]:
         """What `sync` would copy out, in words."""
-        if not git_files.has_head(self.copy):
+        if not has_head(self.copy):
             return []
         inside = _scan(self.copy)
         refs = Refs(self.copy, inside).values
@@ -295,14 +309,14 @@ class PrivateGit:
 
     def held(self) -> Iterator[tuple[str, bool]]:
         """The files that changed inside and stay there, and whether each changed outside too."""
-        if not git_files.has_head(self.copy):
+        if not has_head(self.copy):
             return
         inside = _scan(self.copy)
         # git-annex moves files of the working tree there.
         annex = files.walk(self.copy / "annex")
         inside |= {f"annex/{name}": found for name, found in annex if files.is_plain(found)}
         for name in sorted({*inside, *self.agreed.files}):
-            if _is_ref_file(name) or name == "index" or git_files.content_rule(name):
+            if _is_ref_file(name) or name == "index" or content_rule(name):
                 continue
             if NEEDLESS.fullmatch(name) or OBJECT.fullmatch(name):
                 continue
@@ -333,7 +347,7 @@ def nested_in(folder: Path) -> Iterator[str]:
     while names:
         parent = names.pop()
         for name, found in files.listing(folder / parent).items():
-            if files.is_folder(found) and git_files.is_repository(folder / parent / name):
+            if files.is_folder(found) and is_repository(folder / parent / name):
                 yield f"{parent}/{name}"
             elif files.is_folder(found):
                 names.append(f"{parent}/{name}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from egressguard.sandbox.layer import files
-from egressguard.sandbox.layer.git_files import Git, Settings
+from egressguard.sandbox.layer.git.command import Git, Settings
 from egressguard.sandbox.layer.places import Places, leads_to
 
 _WORD = r"(?!-)[\w.-]*"

@@ -5,7 +5,7 @@ import re
 from errno import EINVAL
 from pathlib import Path
 
-from egressguard.sandbox.layer.git_files import Git
+from egressguard.sandbox.layer.git.command import Git
 
 # Git checks a path when it enters the index, but not when it writes a file from there.
 _ESCAPING_PATH = re.compile(rb"(?:^|/)(?:\.{0,2}|\.git)(?:/|\Z)", re.IGNORECASE)

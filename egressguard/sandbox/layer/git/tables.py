@@ -7,8 +7,9 @@ from errno import EAGAIN, EINVAL
 from pathlib import Path
 
 from egressguard.sandbox.layer import files
-from egressguard.sandbox.layer.git_files import REF_NAME, Git
-from egressguard.sandbox.layer.git_refs import kept_aside
+from egressguard.sandbox.layer.git.command import Git
+from egressguard.sandbox.layer.git.names import REF_NAME
+from egressguard.sandbox.layer.git.refs import kept_aside
 
 LIST = "reftable/tables.list"
 _NAMES = re.compile(rb"(?:0x[0-9a-fx-]+\.ref\n)*")
