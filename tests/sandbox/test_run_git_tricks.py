@@ -428,8 +428,11 @@ def test_a_remote_that_another_file_or_a_path_defines_gets_no_url(jail, flags):
     git(jail.work, "config", "branch.main.remote", "backup.git")
     with (jail.home / ".gitconfig").open("a") as config:
         config.write('[remote "mirror"]\npushurl = https://git.example.com/mirror\n')
+    git(jail.work, "worktree", "add", "-q", second := jail.home / "second")
+    git(jail.work, "config", "extensions.worktreeConfig", "true")
+    git(second, "config", "--worktree", "remote.own.url", "https://git.example.com/own")
     script = """
-        for name in origin backup.git mirror fresh; do
+        for name in origin backup.git mirror own fresh; do
             git config remote.$name.url https://git.example.org/theirs
         done
     """

@@ -6,7 +6,8 @@ the few places in a working tree to which the user's own config points.
 
 import os
 import re
-from collections.abc import Callable, Iterable
+import shlex
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,11 +18,19 @@ from egressguard.sandbox.layer import files
 from egressguard.sandbox.layer.git import index as git_index
 from egressguard.sandbox.layer.git.command import Git
 from egressguard.sandbox.layer.git.names import CONFIGS, has_head, is_repository
-from egressguard.sandbox.layer.git.private import BORROWED, STORES, Agreed, with_nested
+from egressguard.sandbox.layer.git.objects import STORES
+from egressguard.sandbox.layer.git.private import BORROWED, Agreed, with_nested
 from egressguard.sandbox.layer.places import way_to
 from egressguard.sandbox.layer.store import Layer
 
-_WORTH_PARSING = re.compile(rb"include|hookspath|worktree", re.IGNORECASE)
+# How the keys end whose values git runs.
+_COMMANDS = (
+    *("fsmonitor", "clean", "smudge", "process", "textconv", "driver", "external", "difffilter", "helper"),
+    *("program", "editor", "pager", "askpass", "command", "cmd", "gitproxy", "uploadpack", "receivepack"),
+)
+_WORTH_PARSING = re.compile(
+    "|".join(("include", "hookspath", "worktree", *_COMMANDS)).encode(), re.IGNORECASE
+)
 # As the index holds it. Most have none, and then git need not be started.
 _SUBMODULE_MODE = (0o160000).to_bytes(4)
 _INCLUDE = re.compile(r"include\.path|includeif\..*\.path", re.DOTALL)
@@ -53,6 +62,9 @@ class Repositories:
         self._private: list[Path] = []
         # Files from which git takes commands. A hard link to one is as good as the file.
         self.commands: set[Path] = set()
+        # Those, and the links on the way to them; and the working trees.
+        self._sources: set[Path] = set()
+        self._trees: set[Path] = set()
         # A run that carries on must not rely on the mounts that it had before.
         layer.facts.markers, layer.facts.hooks, layer.facts.open_hooks = [], [], []
         # A git folder can have several working trees, and an earlier run may have added one.
@@ -70,6 +82,13 @@ class Repositories:
             self._protect_sources(folder, tree, user_settings)
             if tree and not self._view.in_overlay(tree):
                 self._swap_empty_submodules(folder, real(tree))
+        names = (
+            each.relative_to(tree)
+            for each in self._sources
+            for tree in self._trees.intersection(each.parents)
+        )
+        in_commits = (str(name) for name in names if ".git" not in name.parts)
+        layer.facts.source_names = sorted({*layer.facts.source_names, *layer.facts.hook_paths, *in_commits})
 
     def _folders(self, marker: Path) -> Iterable[tuple[Path, Path | None]]:
         """The git folders that `marker` is or points to, each with its working tree."""
@@ -165,17 +184,21 @@ class Repositories:
         if moved := [value for key, value in settings if key == "core.worktree"]:
             tree = real(folder / moved[-1])
             self._covers.pin(folder / moved[-1])
+        self._trees.add(start := real(tree or folder))
         self._hooks(common / "hooks")
         for key, value in (*user_settings, *settings):
             if key == "core.hookspath" and value:
                 self._hooks((tree or folder) / _with_callees(os.path.expanduser(value)))
+            elif key.endswith(_COMMANDS) or key.startswith("pager."):
+                for file in _files_of_command(value, start):
+                    self._source(file, self._read_only)
 
     def _source(self, path: Path, protect: Callable[[Path], object]) -> None:
         """Under an overlay nothing reaches the real file anyway, and `changes` marks it."""
         target = real(path)
         self.commands.add(target)
+        self._sources.update(steps := [step for step in way_to(path) if step == target or step.is_symlink()])
         if self._view.in_overlay(target):
-            steps = [step for step in way_to(path) if step == target or step.is_symlink()]
             self._layer.facts.git_sources += map(str, steps)
         elif self._is_open(target):
             protect(path)
@@ -224,6 +247,19 @@ class Repositories:
             if _INCLUDE.fullmatch(key) and value:
                 settings += self._settings(file.parent / os.path.expanduser(value), seen)
         return settings
+
+
+def _files_of_command(command: str, start: Path) -> Iterator[Path]:
+    """The program, if it is given by its path, and each word that looks like a file and is one."""
+    words = shlex.shlex(command.removeprefix("!"), posix=True, punctuation_chars=True)
+    words.whitespace_split = True
+    # A quote that is not closed stops the shell too.
+    with suppress(ValueError):
+        for number, word in enumerate(words):
+            path = start / os.path.expanduser(word)
+            is_program = number == 0 and "/" in word and not re.search("[$`=]", word)
+            if is_program or (re.search("[./]", word) and os.path.isfile(path)):
+                yield path
 
 
 def _with_callees(hooks: str) -> str:

@@ -69,7 +69,7 @@ def _layer(options: Options, view: View, name: str, unless_it_runs: ExitStack) -
     earlier = [
         each for each in layers(state) if each.work == work and each.name != name and not each.in_use()
     ]
-    if waiting := [each.name for each in earlier if each.facts.overlay or not each.facts.swept]:
+    if waiting := [each.name for each in earlier if each.holds_work()]:
         say(f"this run does not see the changes that an earlier one left: egressguard changes {waiting[0]}")
     # Where there are two it is the newer, and an older one may not know the repository's format.
     git = view.program("git", first="/usr/local/bin")

@@ -82,7 +82,7 @@ def waiting(layer: Layer) -> list[Change]:
     for repository in repositories:
         real, copy = repository.real, repository.copy
         if parts := repository.waiting():
-            mark = marks.of_repository(repository, marked) if layer.facts.overlay else None
+            mark = marks.of_repository(repository, marked)
             changes.append(
                 Change(_difference(real, copy), mark, repository=repository, detail=", ".join(parts))
             )
@@ -153,6 +153,9 @@ def choose(changes: list[Change], named: list[Path]) -> tuple[list[Change], list
     blocked = {
         each.path for each in chosen if each.path in stay and each.what.old and not is_folder(each.what.new)
     }
+    # A worktree would take the commits of its repository out with it.
+    kept = {each.repository for each in changes if each.repository and each.mark and each.path not in exact}
+    blocked.update(each.path for each in chosen if each.repository and each.repository.owner in kept)
     held += [each for each in chosen if each.path in blocked]
     return [each for each in chosen if each.path not in blocked], held
 
@@ -187,7 +190,7 @@ def apply(layer: Layer, changes: list[Change], named: list[Path]) -> Outcome:
 
     def sync(change: Change) -> None:
         assert change.repository
-        outcome.notes += layer.sync(change.repository)
+        outcome.notes += layer.sync(change.repository, reviewed=True)
 
     full: list[Change] = []
     gits = [each for each in chosen if each.repository]

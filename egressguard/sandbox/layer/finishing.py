@@ -39,7 +39,7 @@ def finish(layer: Layer) -> Iterator[str]:
             continue
         for attempt in reversed(range(_ATTEMPTS)):
             try:
-                yield from layer.sync(repository)
+                yield from layer.sync(repository, reviewed=False)
                 break
             except OSError as error:
                 if not attempt or not isinstance(error, FileExistsError | BlockingIOError):
@@ -74,6 +74,9 @@ def afterword(layer: Layer) -> Iterator[str]:
     else:
         folders = {change.path for change in changes if change.kind == "folder"}
         changes = [change for change in changes if change.path.parent not in folders]
-        names = ", ".join(name(layer, change) for change in changes[:_MOST_NAMED])
+        names = ", ".join(
+            name(layer, each) + f" ({each.mark})" * bool(each.repository and each.mark)
+            for each in changes[:_MOST_NAMED]
+        )
         more = ", ..." * (len(changes) > _MOST_NAMED)
         yield f"held back from git outside: {names}{more}. Review: egressguard changes {layer.name}"

@@ -75,11 +75,18 @@ class Marks:
 
     def of_repository(self, repository: PrivateGit, marked: set[Path]) -> str | None:
         """Git would write a file that is held back, or push it, if the commits or the index hold it."""
-        if repository.agreed.new:
+        layer, tree = self._layer, repository.real.parent
+        if layer.facts.overlay and repository.agreed.new:
             return "its commits and index are not checked"
-        tree = repository.real.parent
+        if not repository.is_the_users:
+            return None
         try:
-            names = [name for name in repository.touched() if tree / name in marked or self._runs(tree, name)]
+            names = [
+                name
+                for name in repository.touched()
+                if layer.git_obeys(name)
+                or (layer.facts.overlay and (tree / name in marked or self._runs(tree, name)))
+            ]
         except OSError:
             return "its commits or index cannot be read"
         more = f" and {len(names) - 1:,} more" * (len(names) > 1)

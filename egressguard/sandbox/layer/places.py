@@ -9,7 +9,10 @@ _MOST_LINKS = 40
 
 
 class Places(Protocol):
-    """Each takes a path with no `..` in it, and says no if there is a link on the way."""
+    """A path has no `..` in it, and the answer is no if there is a link on the way."""
+
+    def git_obeys(self, name: str) -> bool:
+        """Whether git would take commands from a file that it checked out under this name."""
 
     def is_shared_folder(self, path: Path) -> bool:
         """Whether it exists, and the jail could write to it itself."""

@@ -38,6 +38,8 @@ class Facts(Struct):
     # What git takes commands from, outside its own folders; and each relative `core.hooksPath`.
     git_sources: list[str] = field(default_factory=list)
     hook_paths: list[str] = field(default_factory=list)
+    # The names that those in a working tree would have in a commit.
+    source_names: list[str] = field(default_factory=list)
     # Where a program would be found before the real `egressguard`.
     programs: list[str] = field(default_factory=list)
     # Files and folders of which the layer holds the jail's whole version.
@@ -170,6 +172,10 @@ class Layer:
     def _base(self, real: Path) -> Path:
         return self.folder / "base" / hashlib.sha256(os.fsencode(real)).hexdigest()[:16]
 
+    def holds_work(self) -> bool:
+        """More than hooks and settings: files or commits that a later run would miss."""
+        return self.facts.overlay or not self.facts.swept or any(self.folder.glob("base/*/quarantine"))
+
     def prepare_overlay(self) -> None:
         if not self.upper.exists():
             record_start(self.work, self.start_file)
@@ -197,6 +203,13 @@ class Layer:
             sides.insert(0, self.upper / path.relative_to(self.work))
         return files.is_folder(next(filter(None, map(files.status, sides)), None))
 
+    def git_obeys(self, name: str) -> bool:
+        # With one of these, the folder that holds it can be a bare repository.
+        if name.rpartition("/")[2] in ("HEAD", "commondir"):
+            return True
+        sources = self.facts.source_names
+        return any(f"{name}/".startswith(f"{each}/") or each.startswith(f"{name}/") for each in sources)
+
     def is_git_folder(self, path: Path) -> bool:
         return path in self._repositories or str(path) in self.facts.repositories
 
@@ -205,8 +218,10 @@ class Layer:
         if real not in self._repositories:
             facts = self.facts
             agreed = facts.repositories.get(str(real)) or facts.moved.get(str(real)) or Agreed(new=True)
+            is_worktree = real.parent.name == "worktrees" and self.is_git_folder(real.parent.parent)
+            owner = self.repository(real.parent.parent) if is_worktree else None
             self._repositories[real] = PrivateGit(
-                real, copy or self.copy_of(real), self._base(real), agreed, Git(facts.git), self
+                real, copy or self.copy_of(real), self._base(real), agreed, Git(facts.git), self, owner
             )
         return self._repositories[real]
 
@@ -228,13 +243,13 @@ class Layer:
                 self.repository(real / name, repository.copy / name) for name in nested_in(repository.copy)
             ]
 
-    def sync(self, repository: PrivateGit) -> list[str]:
+    def sync(self, repository: PrivateGit, *, reviewed: bool) -> list[str]:
         """For good, once the jail has ended."""
         self.facts.repositories[str(repository.real)] = repository.agreed
         self.save()
         refs = dict(repository.agreed.refs)
         try:
-            return repository.sync(self.name, live=False)
+            return repository.sync(self.name, live=False, reviewed=reviewed)
         except BaseException:
             # Or nothing might seem to wait, and the layer would go with what comes after the refs.
             repository.agreed.refs = refs

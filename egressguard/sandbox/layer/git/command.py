@@ -27,6 +27,11 @@ def _parse_settings(listing: bytes) -> Settings:
     return found
 
 
+def _with_objects(folder: Path) -> dict[str, str]:
+    """In quotes, as a colon would end the path."""
+    return {"GIT_ALTERNATE_OBJECT_DIRECTORIES": '"' + re.sub(r'["\\]', r"\\\g<0>", str(folder)) + '"'}
+
+
 class Git:
     """Each method raises OSError."""
 
@@ -79,7 +84,7 @@ class Git:
     ) -> bytes:
         """Strict, since git carries on without a path that it dislikes, or a sparse folder that it lacks."""
         variables = {"GIT_DIR": str(repository), "GIT_WORK_TREE": "/", "GIT_INDEX_FILE": str(index)}
-        variables |= {"GIT_OBJECT_DIRECTORY": str(objects)} if objects else {}
+        variables |= _with_objects(objects) if objects else {}
         given = b"\0".join([*lines, b""])
         return self._run(*_INDEX_OPTIONS, *command, given=given, variables=variables, strict=True)
 
@@ -87,6 +92,11 @@ class Git:
         """A line for each entry: the mode, the hash, the stage and the path."""
         listing = self._on_index(repository, index, "ls-files", "--stage", "-z", objects=objects)
         return set(listing.split(b"\0")[:-1])
+
+    def committed(self, repository: Path) -> set[bytes]:
+        """What HEAD holds, in the lines of `staged`."""
+        listing = self._run("ls-tree", "-r", "-z", "HEAD", variables={"GIT_DIR": str(repository)})
+        return {re.sub(rb" \w+ (\w+)", rb" \1 0", line, count=1) for line in listing.split(b"\0")[:-1]}
 
     def unstage(self, repository: Path, index: Path, paths: Iterable[bytes]) -> None:
         self._on_index(repository, index, "update-index", "--force-remove", "-z", "--stdin", lines=paths)
@@ -105,9 +115,16 @@ class Git:
             variables = {"GIT_DIR": str(repository), "GIT_OBJECT_DIRECTORY": str(objects)}
             self._run("update-ref", "--no-deref", "--stdin", given=given, variables=variables)
 
-    def paths_in_new_commits(self, repository: Path, objects: Path, tips: Iterable[str]) -> list[bytes]:
+    def commits(self, repository: Path, objects: Path) -> list[bytes]:
+        """All in the folder `objects`, whether or not anything names them."""
         variables = {"GIT_DIR": str(repository), "GIT_OBJECT_DIRECTORY": str(objects)}
+        command = ("--no-replace-objects", "cat-file", "--batch-all-objects", "--unordered", "--batch-check")
+        return re.findall(rb"(\w+) commit ", self._run(*command, variables=variables, strict=True))
+
+    def changed_by(self, repository: Path, objects: Path, shallow: Path, commits: list[bytes]) -> set[bytes]:
+        """The paths where one of them, or of their new ancestors, differs from all of its parents."""
+        variables = {"GIT_DIR": str(repository), "GIT_SHALLOW_FILE": str(shallow), **_with_objects(objects)}
         run = partial(self._run, "--no-replace-objects", variables=variables)
-        commits = run("rev-list", "--stdin", "--not", "--all", given="\n".join(tips).encode())
+        new = run("rev-list", "--stdin", "--ignore-missing", "--not", "--all", given=b"\n".join(commits))
         options = ("--stdin", "-r", "-c", "--root", "-z", "--name-only", "--no-commit-id")
-        return run("diff-tree", *options, given=commits).split(b"\0")[:-1]
+        return set(run("diff-tree", *options, given=new, strict=True).split(b"\0")[:-1])

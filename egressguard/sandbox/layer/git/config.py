@@ -92,11 +92,9 @@ class Config:
 
     def _is_taken(self, remote: str, urls: list[str]) -> bool:
         """Another file of the user's may give the remote a URL, or use its name as a path."""
-        settings = self.git.settings_in_effect(self.real)
-        if known := settings.get(f"remote.{remote}.url", []) + settings.get(f"remote.{remote}.pushurl", []):
-            return known != urls
-        users = ["remote.pushdefault", *filter(_REMOTE_OF_A_BRANCH.fullmatch, settings)]
-        return remote != "origin" and any(remote in settings.get(key, []) for key in users)
+        worktrees = (self.real / "worktrees" / name for name in files.listing(self.real / "worktrees"))
+        folders = (self.real, *(each for each in worktrees if files.status(each / "config.worktree")))
+        return any(_is_in_use(remote, urls, self.git.settings_in_effect(each)) for each in folders)
 
     def _may_push_to(self, remote: str, old: Settings, new: Settings) -> bool:
         """Git takes a name that has no URL for a path, and a push runs the hooks that it finds there."""
@@ -129,3 +127,10 @@ class Config:
                 if _URL_OF_A_REMOTE.fullmatch(key) and not self.new:
                     yield f"the jail added {key} = {' '.join(values)} to {self.real / name}."
             self.git.change_setting(self.base / name, key, before, values)
+
+
+def _is_in_use(remote: str, urls: list[str], settings: Settings) -> bool:
+    if known := settings.get(f"remote.{remote}.url", []) + settings.get(f"remote.{remote}.pushurl", []):
+        return known != urls
+    users = ["remote.pushdefault", *filter(_REMOTE_OF_A_BRANCH.fullmatch, settings)]
+    return remote != "origin" and any(remote in settings.get(key, []) for key in users)

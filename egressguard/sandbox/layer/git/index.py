@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from errno import EINVAL
 from pathlib import Path
 
@@ -35,6 +37,13 @@ class Update:
 
     def paths(self) -> set[bytes]:
         return set(map(_path_of, self._old ^ self._new))
+
+    def brings(self, is_unwanted: Callable[[str], bool]) -> bool:
+        """Whether `git restore` would write such a path, with other content than HEAD has there."""
+        unwanted = {each for each in self._new - self._old if is_unwanted(os.fsdecode(_path_of(each)))}
+        with suppress(OSError):
+            return bool(unwanted and unwanted - self._git.committed(self._repository))
+        return True
 
     def forget_trees(self) -> None:
         """An index remembers a tree for each folder, which git commits without looking at the entries.

@@ -15,8 +15,10 @@ REF_VALUE = re.compile(rf"{_HASH}|ref: refs/{_REF_PART}(?:/{_REF_PART})*|ref: re
 # Named by their content, so one that exists is never replaced. A pack goes by the name of its index.
 OBJECT = re.compile(
     r"objects/[0-9a-f]{2}/[0-9a-f]{38,62}|objects/pack/[a-z]+-[0-9a-f]{40,64}\.idx"
-    rf"|lfs/objects/[0-9a-f]{{2}}/[0-9a-f]{{2}}/{_HASH}|sharedindex\.{_HASH}"
+    rf"|lfs/objects/[0-9a-f]{{2}}/[0-9a-f]{{2}}/{_HASH}"
 )
+# A part of a split index. It is never replaced either, and is checked along with the index that names it.
+SHARED_INDEX = re.compile(rf"sharedindex\.{_HASH}")
 _ANY = re.compile(rb".*", re.DOTALL)
 # Each name, and what the file must hold. A folder of logs must not pass for a repository: each line has a
 # space and no name has, so a log can be neither a config nor the path in a `commondir`.

@@ -1,61 +1,102 @@
-"""Copying objects out of the jail.
+"""The one way for an object out of the jail: into a quarantine, where it is checked, and from there out.
 
 Git believes an object's name, and a pack's index, without checking them against the content. A false one
-would stand in for a file of the user's, in a commit that the jail never touched.
+would stand in for a file of the user's, in a commit that the jail never touched. And a commit can hold a
+hook. As each commit is read here, it does not matter which branch, tag, reflog or other file names it later.
 """
 
 import hashlib
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterator
 from contextlib import suppress
 from errno import EINVAL
 from pathlib import Path
 
 from egressguard.sandbox.layer import files
 from egressguard.sandbox.layer.git.command import Git
-from egressguard.sandbox.layer.git.names import OBJECT
+from egressguard.sandbox.layer.git.names import HASH, OBJECT
 
+STORES = ("objects", "lfs")
 _PIECE = 64 * 1024
 
 
-def copy_out(git: Git, copy: Path, real: Path, scratch: Path, names: Iterable[str]) -> None:
-    """Those of `names` that are objects, and that `real` lacks. Raises OSError."""
-    for name in filter(OBJECT.fullmatch, names):
-        source, target = copy / name, real / name
-        if os.path.lexists(target):
-            continue
-        if target.suffix == ".idx":
-            _copy_pack(git, source, target, scratch)
-            continue
-        with files.replacing(target) as fresh:
-            # The check reads our copy, which the jail cannot change.
-            files.fill(fresh, source, 0o444)
-            if not _fits_its_name(fresh, name):
-                raise OSError(EINVAL, f"the jail's {name} does not hold what its name says")
+class Quarantine:
+    """Between the git folders `copy` and `real`. The jail cannot reach `folder`. Raises OSError."""
+
+    def __init__(self, git: Git, copy: Path, real: Path, folder: Path) -> None:
+        self._git, self._copy, self._real, self._folder = git, copy, real, folder
+        self.objects = folder / "objects"
+
+    def _missing_outside(self, side: Path) -> Iterator[str]:
+        for store in STORES:
+            for name, found in files.walk(side / store):
+                name = f"{store}/{name}"
+                if (
+                    files.is_plain(found)
+                    and OBJECT.fullmatch(name)
+                    and not os.path.lexists(self._real / name)
+                ):
+                    yield name
+
+    def fill(self) -> None:
+        for name in self._missing_outside(self._copy):
+            source, target = self._copy / name, self._folder / name
+            if files.status(target):
+                continue
+            if target.suffix == ".idx":
+                _copy_pack(source, target)
+                # Under another name, since an index says that its pack has been checked.
+                files.remove(index := self._folder / "pack.idx")
+                self._git.index_pack(
+                    target.with_suffix(".pack"), index, _algorithm(target.stem.partition("-")[2])
+                )
+                index.replace(target)
+                continue
+            with files.replacing(target) as fresh:
+                files.fill(fresh, source, 0o444)
+                if not _fits_its_name(fresh, name):
+                    raise OSError(EINVAL, f"the jail's {name} does not hold what its name says")
+
+    def paths(self) -> set[bytes]:
+        """All that the commits in it change. One whose parents or trees are missing raises OSError."""
+        if not files.status(self.objects) or not (commits := self._git.commits(self._real, self.objects)):
+            return set()
+        # A commit that is listed here counts as changing every file that it holds, so a lie hides nothing.
+        listed = b"\n".join(files.read(side / "shallow") for side in (self._real, self._copy))
+        lines = (f"{line}\n" for line in os.fsdecode(listed).split() if HASH.fullmatch(line))
+        files.write(shallow := self._folder / "shallow", "".join(lines).encode())
+        return self._git.changed_by(self._real, self.objects, shallow, commits)
+
+    def release(self) -> None:
+        for name in self._missing_outside(self._folder):
+            # Git uses a pack once its index is there, so that comes last.
+            if name.endswith(".idx"):
+                _copy_pack(self._folder / name, self._real / name)
+            _copy(self._folder / name, self._real / name)
+        if files.status(self._folder):
+            # Renamed first, or a crash could leave an index without its pack.
+            with files.temporary(self._folder.parent) as doomed:
+                self._folder.rename(doomed)
+
+
+def _copy(source: Path, target: Path) -> None:
+    with files.replacing(target) as fresh:
+        files.fill(fresh, source, 0o444)
+
+
+def _copy_pack(source: Path, target: Path) -> None:
+    """Each is named by its index, which is left out."""
+    for suffix in (".pack", ".promisor"):
+        if files.status(source.with_suffix(suffix)):
+            _copy(source.with_suffix(suffix), target.with_suffix(suffix))
 
 
 def _algorithm(digest: str) -> str:
     return "sha1" if len(digest) == 40 else "sha256"
 
 
-def _copy_pack(git: Git, source: Path, target: Path, scratch: Path) -> None:
-    """Git uses a pack once its index is there, so that comes last, and is made anew."""
-    for suffix in (".pack", ".promisor"):
-        if files.status(source.with_suffix(suffix)) and not os.path.lexists(target.with_suffix(suffix)):
-            with files.replacing(target.with_suffix(suffix)) as fresh:
-                files.fill(fresh, source.with_suffix(suffix), 0o444)
-    files.make_folder(scratch)
-    files.remove(index := scratch / "pack.idx")
-    git.index_pack(target.with_suffix(".pack"), index, _algorithm(target.stem.partition("-")[2]))
-    with files.replacing(target) as fresh:
-        files.fill(fresh, index, 0o444)
-
-
 def _fits_its_name(file: Path, name: str) -> bool:
-    if name.startswith("sharedindex."):
-        # `index` reads it along with the index that names it.
-        return True
     with file.open("rb") as content, suppress(zlib.error):
         if name.startswith("lfs/"):
             return hashlib.file_digest(content, "sha256").hexdigest() == Path(name).name

@@ -17,27 +17,25 @@ from msgspec import Struct, field
 from egressguard.sandbox.layer import files
 from egressguard.sandbox.layer.files import Status, stamp
 from egressguard.sandbox.layer.git import index as git_index
-from egressguard.sandbox.layer.git import objects as git_objects
 from egressguard.sandbox.layer.git import refs as git_refs
 from egressguard.sandbox.layer.git import tables as git_tables
 from egressguard.sandbox.layer.git.command import Git
 from egressguard.sandbox.layer.git.config import Config
 from egressguard.sandbox.layer.git.names import (
     CONFIGS,
-    HASH,
     NEEDLESS,
-    OBJECT,
     REF_VALUE,
+    SHARED_INDEX,
     content_rule,
     has_head,
     is_repository,
 )
+from egressguard.sandbox.layer.git.objects import STORES, Quarantine
 from egressguard.sandbox.layer.git.refs import STASHES, Refs
 from egressguard.sandbox.layer.places import Places, leads_to
 
 # In the jail, the real objects lie below this folder, under their own path.
 BORROWED = "/run/egressguard-git"
-STORES = ("objects", "lfs")
 _NOT_COMPARED = (*STORES, "annex", "modules", "worktrees")
 _SMALL_FILES, _SMALL_BYTES = 2000, 4 * 1024 * 1024
 
@@ -66,12 +64,26 @@ def _is_ref_file(name: str) -> bool:
 
 
 class PrivateGit:
-    """`base` keeps the agreed index and config. Raises OSError."""
+    """`base` keeps the agreed index and config. A worktree's folder has an `owner`. Raises OSError."""
 
-    def __init__(self, real: Path, copy: Path, base: Path, agreed: Agreed, git: Git, places: Places) -> None:
-        self.real, self.copy, self.agreed = real, copy, agreed
+    def __init__(
+        self,
+        real: Path,
+        copy: Path,
+        base: Path,
+        agreed: Agreed,
+        git: Git,
+        places: Places,
+        owner: "PrivateGit | None",
+    ) -> None:
+        self.real, self.copy, self.agreed, self.owner = real, copy, agreed, owner
+        # Whether its history is the user's, and not that of a repository which the jail made or cloned.
+        self.is_the_users = not (owner or self).agreed.new
         self._base, self._git, self._places = base, git, places
         self._config = Config(git, real, copy, base, places, new=agreed.new)
+        self._quarantine: Quarantine = (
+            owner._quarantine if owner else Quarantine(git, copy, real, base / "quarantine")
+        )
         self._last_seen: object = None
 
     def create(self) -> None:
@@ -106,8 +118,11 @@ class PrivateGit:
         seen = _stamps(_scan(self.copy), _scan(self.real))
         return seen != self._last_seen and not any(side.keys() & {"index.lock", "HEAD.lock"} for side in seen)
 
-    def sync(self, run: str, *, live: bool) -> list[str]:
-        """Returns what to tell the user. While `live`, the jail still runs."""
+    def sync(self, run: str, *, live: bool, reviewed: bool = False) -> list[str]:
+        """Returns what to tell the user. While `live`, the jail still runs.
+
+        Unless `reviewed`, history stays inside if git outside would check a hook, or the like, out of it.
+        """
         if not has_head(self.copy):
             return []
         inside, outside = _scan(self.copy), _scan(self.real)
@@ -116,7 +131,12 @@ class PrivateGit:
         if "HEAD" not in ours.values or (live and "HEAD" in self.agreed.refs.keys() - theirs.values):
             return []
         # After the refs are read and before they are written, so that none points to a missing object.
-        self._copy_objects_out(inside, self.real)
+        self._quarantine.fill()
+        checked = self.is_the_users and not reviewed
+        if checked and self._commits_bring_commands():
+            self._last_seen = _stamps(inside, outside)
+            return []
+        self._quarantine.release()
         notes = list(self._finish_new())
         both_stashed = not live and all(self._changed(STASHES, inside.get(STASHES), outside.get(STASHES)))
         notes += git_refs.merge(ours, theirs, self.agreed.refs, run, live=live, both_stashed=both_stashed)
@@ -125,13 +145,20 @@ class PrivateGit:
         for name in CONFIGS:
             if self._changed(name, inside.get(name), outside.get(name))[0]:
                 notes += self._config.copy_out(name)
-        # The index comes last, as git needs the rest to read it.
-        names = {*inside, *outside, *self.agreed.files}
-        for name in sorted(names, key=lambda name: (name == "index", name not in inside, name)):
-            if not _is_ref_file(name) and not name.endswith(".lock"):
+        for name in sorted(
+            {*inside, *outside, *self.agreed.files}, key=lambda name: (name not in inside, name)
+        ):
+            if name != "index" and not _is_ref_file(name) and not name.endswith(".lock"):
                 self._sync_file(name, inside.get(name), outside.get(name), live)
+        # Last, as git needs the rest to read it.
+        self._sync_index(inside.get("index"), outside.get("index"), live, checked)
         self._last_seen = _stamps(inside, outside)
         return notes
+
+    def _commits_bring_commands(self) -> bool:
+        with suppress(OSError):
+            return any(self._places.git_obeys(os.fsdecode(name)) for name in self._quarantine.paths())
+        return True
 
     def _changed(self, name: str, inside: Status | None, outside: Status | None) -> tuple[bool, bool]:
         before = self.agreed.files.get(name, (None, None))
@@ -151,11 +178,6 @@ class PrivateGit:
 
     def _agree(self, name: str, inside: Status | None) -> None:
         self.agreed.files[name] = (stamp(inside), stamp(files.status(self.real / name)))
-
-    def _copy_objects_out(self, inside: dict[str, Status], target: Path) -> None:
-        found = {f"{store}/{name}": each for store in STORES for name, each in files.walk(self.copy / store)}
-        names = [name for name, each in (found | inside).items() if files.is_plain(each)]
-        git_objects.copy_out(self._git, self.copy, target, self._base, names)
 
     def _finish_new(self) -> Iterator[str]:
         """The files that tie a new folder to others, where they lead only to what the jail had anyway."""
@@ -206,11 +228,13 @@ class PrivateGit:
         changed_inside, changed_outside = self._changed(name, inside, outside)
         if name in CONFIGS and files.read(self.real / name) == files.read(self._base / name):
             return
-        if changed_inside and name == "index" and files.is_plain(inside):
-            self._copy_index_out(inside, changed_outside, live)
-        elif changed_outside:
+        if changed_outside:
             if live:
                 self._copy_in(name, outside)
+        elif SHARED_INDEX.fullmatch(name):
+            if files.is_plain(inside) and not outside:
+                files.write(self.real / name, self.copy / name)
+                self._agree(name, inside)
         elif changed_inside and (rule := content_rule(name)):
             if inside is None:
                 files.remove(self.real / name)
@@ -219,22 +243,25 @@ class PrivateGit:
                 files.write(self.real / name, content, lock=True)
             self._agree(name, inside)
 
-    def _copy_index_out(self, inside: Status | None, changed_outside: bool, live: bool) -> None:
+    def _sync_index(self, inside: Status | None, outside: Status | None, live: bool, checked: bool) -> None:
+        changed_inside, changed_outside = self._changed("index", inside, outside)
+        if not (changed_inside and files.is_plain(inside)):
+            self._sync_file("index", inside, outside, live)
+            return
         # A copy that the jail cannot change between the check and the use.
         files.write(fresh := self._base / "index.new", self.copy / "index")
         if stamp(files.status(self.copy / "index")) != stamp(inside):
             return
         index = git_index.Update(self._git, self.real, self._base / "index", fresh)
         # Git outside enters a repository that the index names, and `sweep` comes only after the run.
-        if live and index.adds_submodules():
+        if (live and index.adds_submodules()) or (checked and index.brings(self._places.git_obeys)):
             return
         if changed_outside:
             index.merge()
             self.agreed.files["index"] = (stamp(inside), None)
         else:
-            # Or it could hide a file from the marks. A run that is kept in step has none.
-            if not live:
-                index.forget_trees()
+            # Or it could hide a file from the checks.
+            index.forget_trees()
             files.write(self.real / "index", fresh, lock=True)
             self._agree("index", inside)
         fresh.replace(self._base / "index")
@@ -277,35 +304,18 @@ class PrivateGit:
             return bool(self._staged())
         return True
 
-    def _staged(self, objects: Path | None = None) -> set[bytes]:
+    def _staged(self) -> set[bytes]:
         if not files.status(self.copy / "index"):
             return set()
         with files.temporary(self._base) as scratch:
             files.write(scratch / "index", self.copy / "index")
             old, new = self._base / "index", scratch / "index"
-            return git_index.Update(self._git, self.real, old, new, objects).paths()
+            return git_index.Update(self._git, self.real, old, new, self._quarantine.objects).paths()
 
     def touched(self) -> set[str]:
-        """The paths that the jail has staged, or changed in any new commit that is not merely fetched."""
-        inside = _scan(self.copy)
-        ours = Refs(self.copy, inside)
-        refs = list(ours.values.items())
-        refs += ((STASHES, value) for value in ours.stashes() - Refs(self.real, ()).stashes())
-        # The next commit takes these as parents.
-        refs += (("MERGE_HEAD", value) for value in os.fsdecode(files.read(self.copy / "MERGE_HEAD")).split())
-        if git_tables.LIST in inside:
-            refs += git_tables.values(self._git, self.copy, self._base).items()
-        tips = {value for name, value in refs if not name.startswith("refs/remotes/")}
-        if any(value.startswith("ref: refs/remotes/") for value in tips):
-            tips = {value for _, value in refs}
-        # Read from a checked copy, since a forged object would show us another tree.
-        with files.temporary(self._base) as scratch:
-            files.write(scratch / "objects/info/alternates", bytes(self.real / "objects") + b"\n")
-            self._copy_objects_out(inside, scratch)
-            paths = self._staged(scratch / "objects")
-            if tips := set(filter(HASH.fullmatch, tips)).difference(self.agreed.refs.values()):
-                paths.update(self._git.paths_in_new_commits(self.real, scratch / "objects", tips))
-        return set(map(os.fsdecode, paths))
+        """The paths that the jail has staged, or changed in any new commit."""
+        self._quarantine.fill()
+        return set(map(os.fsdecode, self._staged() | self._quarantine.paths()))
 
     def held(self) -> Iterator[tuple[str, bool]]:
         """The files that changed inside and stay there, and whether each changed outside too."""
@@ -318,7 +328,7 @@ class PrivateGit:
         for name in sorted({*inside, *self.agreed.files}):
             if _is_ref_file(name) or name == "index" or content_rule(name):
                 continue
-            if NEEDLESS.fullmatch(name) or OBJECT.fullmatch(name):
+            if NEEDLESS.fullmatch(name) or SHARED_INDEX.fullmatch(name):
                 continue
             if self.agreed.new and name in ("commondir", "gitdir"):
                 continue
