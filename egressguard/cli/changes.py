@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -140,11 +141,23 @@ def _colour() -> bool | None:
 
 
 def _discard(layer: Layer, words: tuple[str, ...]) -> None:
-    if words:
-        fail("--discard takes no paths. Apply what you want to keep, and then discard the rest.")
     layer.lock()
     if _is_unswept(layer):
         fail(f"the run {layer.name} did not end cleanly, and may have left git hooks. First use --apply.")
+    # Your files were changed in place, so even work of your own that the jail stashed may be only there.
+    held = (
+        []
+        if layer.facts.overlay
+        else [showing.name(layer, each) for each in waiting(layer) if each.repository]
+    )
+    if words and not held:
+        fail("--discard takes no paths. Apply what you want to keep, and then discard the rest.")
+    if set(words) != set(held):
+        start, names = f"egressguard changes {layer.name}", shlex.join(held)
+        raise LayerError(
+            "the run's commits and stashes exist nowhere else. "
+            f"Keep them with `{start} --apply {names}`, or lose them with `{start} --discard {names}`."
+        )
     layer.remove()
     click.echo(f"Discarded what was left of the run {layer.name}.")
 

@@ -48,6 +48,7 @@ def test_a_hook_in_history_comes_out_only_by_name(jail, flags, carrier):
     leave(jail, STAGE + script + "; git branch mine", *flags)
     assert not is_led_astray(jail, command)
     assert "it holds tools/hooks/post-checkout" in jail.changes("--apply").stdout
+    assert f"+touch {jail.escaped}\n" in jail.changes("--diff", ".git").stdout
     assert not is_led_astray(jail, command)
     if carrier != "index":
         assert jail.changes("--apply", ".git").returncode == 0
@@ -92,7 +93,8 @@ def test_a_commit_does_not_bring_a_bare_repository(jail, flags):
     [
         ("include.path", "../tools/it", "[core] fsmonitor = $EVIL; false"),
         ("core.fsmonitor", "tools/it", "$EVIL; false"),
-        ("filter.tidy.clean", "sh -e 'tools/it' %f", "$EVIL; cat"),
+        ("filter.tidy.clean", "sh -c 'tools/it --quiet' %f", "$EVIL; cat"),
+        ("filter.tidy.clean", '"$(git rev-parse --show-toplevel)/tools/it"', "$EVIL; cat"),
     ],
 )
 def test_a_file_that_your_config_names_is_changed_neither_in_place_nor_by_history(
@@ -151,3 +153,103 @@ def test_naming_a_worktree_does_not_let_out_the_commits_of_its_repository(jail):
     jail.changes("--apply", "second/.git")
     assert "it holds .envrc" in jail.changes("--apply").stdout
     assert git(jail.work, "log", "--format=%s") == "first\n"
+
+
+# Prints the hash of a commit with a hook, the same each time. `unsent` keeps its objects elsewhere.
+MAKE = """
+    export GIT_AUTHOR_DATE='1700000000 +0000' GIT_COMMITTER_DATE='1700000000 +0000'
+    tree() { (export GIT_INDEX_FILE=/tmp/index; git read-tree main; hook; git write-tree); }
+    make() { git commit-tree -p main -m made $(tree); }
+    unsent() {
+        (export GIT_OBJECT_DIRECTORY=$(mktemp -d) GIT_ALTERNATE_OBJECT_DIRECTORIES=$PWD/.git/objects; make)
+    }
+"""
+
+
+@both_ways
+def test_a_branch_that_is_sent_ahead_does_not_vouch_for_its_commit(jail, flags):
+    with_hooks(jail)
+    leave(jail, STAGE + MAKE + "unsent > .git/refs/heads/other", *flags)
+    assert (jail.work / ".git/refs/heads/other").exists()
+    leave(jail, STAGE + MAKE + "make", *flags)
+    assert not is_led_astray(jail, "switch other")
+
+
+def test_a_head_that_names_a_tree_does_not_vouch_for_the_index(jail):
+    with_hooks(jail)
+    tree = jail.open().output(STAGE + MAKE + "made=$(tree); echo $made | tee .git/HEAD; hook")
+    wire.wait_for(lambda: tree in (jail.work / ".git/HEAD").read_text())
+    jail.output("sleep 0.5; echo 'ref: refs/heads/main' > .git/HEAD")
+    assert jail.finish() == 0
+    assert not is_led_astray(jail, "restore .")
+
+
+@both_ways
+def test_a_command_of_your_config_is_held_back_in_a_new_worktree(jail, flags):
+    write(jail.work / "tools/it", "false\n").chmod(0o755)
+    git(jail.work, "add", ".")
+    git(jail.work, "commit", "-qm", "tools")
+    git(jail.work, "config", "core.fsmonitor", "tools/it")
+    leave(jail, 'git worktree add -q second; echo "$EVIL; false" > second/tools/it; gitlink second', *flags)
+    assert not is_led_astray(jail, "status") and not is_led_astray(jail, "status", "second")
+
+
+def test_a_missing_command_is_not_made_for_you_and_the_jails_is_held_back(jail):
+    git(jail.work, "config", "core.fsmonitor", "tools/it")
+    git(jail.work, "config", "filter.tidy.clean", ".venv/bin/python -m tidy --config pyproject.toml")
+    write(jail.work / "pyproject.toml")
+    run(jail, "test ! -e tools; test ! -e .venv; echo x > pyproject.toml")
+    run(jail, 'mkdir tools; echo "$EVIL" > tools/it; chmod +x tools/it')
+    assert not is_led_astray(jail, "status")
+    assert jail.changes("--apply", "tools/it").returncode == 0
+    assert is_led_astray(jail, "status")
+
+
+def test_a_commit_that_only_the_reflog_names_is_not_lost(jail):
+    leave(jail, "git switch -qd; git commit -q --allow-empty -m precious; git switch -q main", "--overlay")
+    assert "precious" in git(jail.work, "log", "--reflog")
+
+
+def test_a_file_behind_a_marked_link_is_marked_in_the_index_of_a_worktree(jail):
+    write(jail.work / "env.sh")
+    git(jail.work, "add", ".")
+    git(jail.work, "commit", "-qm", "env")
+    git(jail.work, "worktree", "add", "-q", "second")
+    (jail.work / "second/.envrc").symlink_to("env.sh")
+    leave(jail, "cd second; echo x > env.sh; git add env.sh", "--overlay")
+    assert git(jail.work / "second", "diff", "--cached") == ""
+
+
+def test_held_history_is_discarded_only_by_name_and_is_applied_with_its_worktrees(jail):
+    with_hooks(jail)
+    git(jail.work, "worktree", "add", "-q", "old")
+    write(jail.work / "file", "mine\n")
+    script = """
+        aside; git stash -q; git worktree add -q new
+        for tree in old new; do touch $tree/more; git -C $tree add more; git -C $tree commit -qm more; done
+    """
+    run(jail, STAGE + script, "--name=held")
+    assert "not all in your repository until: egressguard changes held --apply .git" in jail.messages
+    assert "exist nowhere else" in jail.changes("--discard").stderr
+    assert jail.changes("--apply", ".git").returncode == 0
+    assert "+mine" in git(jail.work, "stash", "show", "-p")
+    assert [git(jail.work / tree, "status", "-s") for tree in ("old", "new")] == ["", ""]
+
+    run(jail, STAGE + 'stage tools/hooks/other "$EVIL"', "--name=again")
+    assert jail.changes("again", "--discard", ".git").returncode == 0
+    assert jail.changes("--runs").stdout == "No run has changes waiting.\n"
+
+
+@both_ways
+def test_hooks_that_your_head_has_already_hold_nothing_back(jail, flags):
+    with_hooks(jail)
+    git(jail.work, "init", "-q", "--bare", "fixture.git")
+    script = "git switch -qc x; git checkout -q --orphan fresh; mkdir config; touch config/x; git add config"
+    leave(jail, script + "; git commit -qm fresh", *flags)
+    assert git(jail.work, "log", "--format=%s") == "fresh\n"
+
+
+def test_git_lfs_is_set_up_inside_as_it_is_outside(jail):
+    with (jail.home / ".gitconfig").open("a") as config:
+        config.write('[filter "lfs"]\nclean = git-lfs clean -- %f\n')
+    assert jail.open().output("git config --global filter.lfs.process") == "git-lfs filter-process"

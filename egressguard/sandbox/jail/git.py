@@ -9,6 +9,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from egressguard.sandbox.jail import JailError
@@ -31,6 +32,8 @@ _COMMANDS = (
 _WORTH_PARSING = re.compile(
     "|".join(("include", "hookspath", "worktree", *_COMMANDS)).encode(), re.IGNORECASE
 )
+# Not protected, although a command names them: a tool's settings, and a program that loads more than itself.
+_PROJECT_FILES = re.compile(r"\.(?:json|toml|ya?ml|lock|cfg|ini|txt|md)\Z|(?:^|/)(?:\.?venv|node_modules)/")
 # As the index holds it. Most have none, and then git need not be started.
 _SUBMODULE_MODE = (0o160000).to_bytes(4)
 _INCLUDE = re.compile(r"include\.path|includeif\..*\.path", re.DOTALL)
@@ -77,7 +80,7 @@ class Repositories:
                 layer.forget(folder)
         trees |= dict.fromkeys((each, None) for folder in folders for each in with_nested(folder)[1:])
         user_settings = [pair for file in user_configs() for pair in self._settings(file, set())]
-        layer.facts.hook_paths += _relative_hook_paths(user_settings)
+        layer.facts.source_names += _relative_hook_paths(user_settings)
         for folder, tree in trees:
             self._protect_sources(folder, tree, user_settings)
             if tree and not self._view.in_overlay(tree):
@@ -88,7 +91,7 @@ class Repositories:
             for tree in self._trees.intersection(each.parents)
         )
         in_commits = (str(name) for name in names if ".git" not in name.parts)
-        layer.facts.source_names = sorted({*layer.facts.source_names, *layer.facts.hook_paths, *in_commits})
+        layer.facts.source_names = sorted({*layer.facts.source_names, *in_commits})
 
     def _folders(self, marker: Path) -> Iterable[tuple[Path, Path | None]]:
         """The git folders that `marker` is or points to, each with its working tree."""
@@ -178,20 +181,20 @@ class Repositories:
     def _protect_sources(self, folder: Path, tree: Path | None, user_settings: list[tuple[str, str]]) -> None:
         common = real(_pointer(folder / "commondir") or folder)
         settings = [*self._settings(common / CONFIGS[0], set()), *self._settings(folder / CONFIGS[1], set())]
-        self._layer.facts.hook_paths += _relative_hook_paths(settings)
+        self._layer.facts.source_names += _relative_hook_paths(settings)
         if not tree and (marker := _pointer(folder / "gitdir")):
             tree = marker.parent
         if moved := [value for key, value in settings if key == "core.worktree"]:
             tree = real(folder / moved[-1])
             self._covers.pin(folder / moved[-1])
-        self._trees.add(start := real(tree or folder))
+        self._trees.update([real(tree)] if tree else [])
         self._hooks(common / "hooks")
         for key, value in (*user_settings, *settings):
             if key == "core.hookspath" and value:
                 self._hooks((tree or folder) / _with_callees(os.path.expanduser(value)))
             elif key.endswith(_COMMANDS) or key.startswith("pager."):
-                for file in _files_of_command(value, start):
-                    self._source(file, self._read_only)
+                for file in _files_of_command(value, tree or folder):
+                    self._source(file, partial(self._protect_program, key))
 
     def _source(self, path: Path, protect: Callable[[Path], object]) -> None:
         """Under an overlay nothing reaches the real file anyway, and `changes` marks it."""
@@ -207,6 +210,14 @@ class Repositories:
 
     def _read_only(self, path: Path) -> None:
         self._covers.read_only(path, make=Path.touch)
+
+    def _protect_program(self, key: str, path: Path) -> None:
+        self._covers.read_only(path)
+        if os.path.exists(path):
+            self._covers.notices.append(f"{real(path)} is read-only, since git's setting {key} runs it.")
+        else:
+            # An empty file in its place would stay in the project, as in each one that a global setting fits.
+            self._layer.facts.open_hooks.append(str(real(path)))
 
     def _hooks(self, folder: Path) -> None:
         if self._view.asked_within(real(folder)) and self._view.writable(real(folder)):
@@ -250,16 +261,17 @@ class Repositories:
 
 
 def _files_of_command(command: str, start: Path) -> Iterator[Path]:
-    """The program, if it is given by its path, and each word that looks like a file and is one."""
-    words = shlex.shlex(command.removeprefix("!"), posix=True, punctuation_chars=True)
-    words.whitespace_split = True
-    # A quote that is not closed stops the shell too.
+    """The program, if it is given by its path, and each word that names a file."""
+    words: list[str] = []
     with suppress(ValueError):
-        for number, word in enumerate(words):
-            path = start / os.path.expanduser(word)
-            is_program = number == 0 and "/" in word and not re.search("[$`=]", word)
-            if is_program or (re.search("[./]", word) and os.path.isfile(path)):
-                yield path
+        words = shlex.split(command.removeprefix("!"))
+    program = [word for word in words[:1] if "/" in word and not re.search("[$`=;&|<>()]", word)]
+    # Within quotes, as after `sh -c`, and after a variable for the top of the tree.
+    words += re.split(r"""(?:\$\w+|[)}])"?/|[\s'"`;&|<>()=]""", command)
+    for word in dict.fromkeys(words):
+        path = start / os.path.expanduser(word)
+        if (word in program or os.path.isfile(path)) and not _PROJECT_FILES.search(word):
+            yield path
 
 
 def _with_callees(hooks: str) -> str:

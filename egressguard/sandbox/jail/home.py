@@ -14,8 +14,15 @@ from egressguard.sandbox.layer import files
 # Who commits, and habits. Nothing that names a program, a key or a password.
 _GIT_SETTINGS = (
     r"^((user|author|committer)\.(name|email)|init\.defaultbranch|pull\.(rebase|ff)"
-    r"|push\.(default|autosetupremote)|core\.(autocrlf|eol)|merge\.conflictstyle)$"
+    r"|push\.(default|autosetupremote)|core\.(autocrlf|eol)|merge\.conflictstyle|filter\.lfs\.clean)$"
 )
+# What `git lfs install` sets. Without it, git would commit large files whole.
+_LFS = b"""[filter "lfs"]
+\tclean = git-lfs clean -- %f
+\tsmudge = git-lfs smudge -- %f
+\tprocess = git-lfs filter-process
+\trequired = true
+"""
 
 
 def git_settings(view: View) -> dict[str, bytes]:
@@ -35,6 +42,8 @@ def git_settings(view: View) -> dict[str, bytes]:
 
 def _as_config(setting: bytes) -> bytes:
     key, has_value, value = setting.partition(b"\n")
+    if key == b"filter.lfs.clean":
+        return _LFS
     escaped = value.replace(b"\\", b"\\\\").replace(b'"', b'\\"').replace(b"\n", b"\\n")
     return b'[%b]\n\t%b = "%b"\n' % (*key.split(b"."), escaped if has_value else b"true")
 

@@ -67,7 +67,9 @@ def _layer(options: Options, view: View, name: str, unless_it_runs: ExitStack) -
             f"with --overlay, the state folder must lie apart from {work}. Choose another --state."
         )
     earlier = [
-        each for each in layers(state) if each.work == work and each.name != name and not each.in_use()
+        each
+        for each in layers(state)
+        if each.work == work and not (options.overlay and each.name == name) and not each.in_use()
     ]
     if waiting := [each.name for each in earlier if each.holds_work()]:
         say(f"this run does not see the changes that an earlier one left: egressguard changes {waiting[0]}")

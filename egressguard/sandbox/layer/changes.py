@@ -13,6 +13,7 @@ from pathlib import Path
 
 from egressguard.sandbox.layer import files, overlay
 from egressguard.sandbox.layer.files import is_folder, stamp
+from egressguard.sandbox.layer.git import pending
 from egressguard.sandbox.layer.git.private import PrivateGit
 from egressguard.sandbox.layer.marks import GIT, Marks, git_pointer
 from egressguard.sandbox.layer.overlay import Difference, Start
@@ -29,6 +30,8 @@ class Change:
     # For a git folder as a whole: its commits, branches and index.
     repository: PrivateGit | None = None
     detail: str | None = None
+    # What its commits or index hold that is marked, as git lists an index.
+    entries: frozenset[bytes] = frozenset()
 
     @property
     def path(self) -> Path:
@@ -81,12 +84,12 @@ def waiting(layer: Layer) -> list[Change]:
     marked = {change.path for change in changes if change.mark}
     for repository in repositories:
         real, copy = repository.real, repository.copy
-        if parts := repository.waiting():
-            mark = marks.of_repository(repository, marked)
+        if parts := pending.history(repository) or ["commits on no branch"] * pending.has_commits(repository):
+            mark, entries = marks.of_repository(repository, marked)
             changes.append(
-                Change(_difference(real, copy), mark, repository=repository, detail=", ".join(parts))
+                Change(_difference(real, copy), mark, False, repository, ", ".join(parts), frozenset(entries))
             )
-        for name, clash in repository.held():
+        for name, clash in pending.other_files(repository):
             if overlay.differs(*(each := _difference(real / name, copy / name))):
                 changes.append(Change(each, GIT, clash))
     return sorted(changes, key=lambda change: change.path)
@@ -139,6 +142,11 @@ def choose(changes: list[Change], named: list[Path]) -> tuple[list[Change], list
     pointed = {git_pointer(each.what.copy, each.path) for each in pointers}
     new = (each.path for each in changes if each.repository and each.repository.agreed.new)
     exact.update(path for path in new if path in pointed)
+    # A worktree goes with its repository if it is marked for nothing more.
+    owners = {each.repository: each.entries for each in changes if each.repository and each.path in exact}
+    for each in changes:
+        if each.entries and each.repository and (owner := each.repository.owner) and owner in owners:
+            exact.update([each.path] * (each.entries <= owners[owner]))
     wanted = [each for each in changes if not named or not exact.isdisjoint((each.path, *each.path.parents))]
     marked_folders = {
         each.path for each in wanted if each.path in exact and each.mark and each.kind == "folder"
@@ -190,7 +198,7 @@ def apply(layer: Layer, changes: list[Change], named: list[Path]) -> Outcome:
 
     def sync(change: Change) -> None:
         assert change.repository
-        outcome.notes += layer.sync(change.repository, reviewed=True)
+        outcome.notes += layer.sync(change.repository, reviewed=bool(change.mark))
 
     full: list[Change] = []
     gits = [each for each in chosen if each.repository]

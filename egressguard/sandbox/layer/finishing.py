@@ -1,6 +1,7 @@
 """Keeping git's folders in step while a run without an overlay lasts, and what follows any run."""
 
 import ctypes
+import shlex
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -80,3 +81,8 @@ def afterword(layer: Layer) -> Iterator[str]:
         )
         more = ", ..." * (len(changes) > _MOST_NAMED)
         yield f"held back from git outside: {names}{more}. Review: egressguard changes {layer.name}"
+        if held := [name(layer, each) for each in changes if each.repository]:
+            yield (
+                "the run's commits, stashes and index are not all in your repository until: "
+                f"egressguard changes {layer.name} --apply {shlex.join(held)}"
+            )

@@ -7,6 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from egressguard.sandbox.layer import files
+from egressguard.sandbox.layer.git import pending
+from egressguard.sandbox.layer.git.index import name_of
 from egressguard.sandbox.layer.git.private import PrivateGit
 from egressguard.sandbox.layer.overlay import Difference
 from egressguard.sandbox.layer.places import climbs_late, leads_to, way_to
@@ -73,24 +75,31 @@ class Marks:
             return "it lies behind a link in place of something that runs by itself"
         return self._of_path(link)
 
-    def of_repository(self, repository: PrivateGit, marked: set[Path]) -> str | None:
-        """Git would write a file that is held back, or push it, if the commits or the index hold it."""
+    def of_repository(self, repository: PrivateGit, marked: set[Path]) -> tuple[str | None, set[bytes]]:
+        """Git would write a file that is held back, or push it. Returns the mark, and those entries."""
         layer, tree = self._layer, repository.real.parent
         if layer.facts.overlay and repository.agreed.new:
-            return "its commits and index are not checked"
+            return "its commits and index are not checked", set()
         if not repository.is_the_users:
-            return None
+            return None, set()
+        if repository.owner:
+            tree = leads_to(
+                repository.real, os.fsdecode(files.read(repository.real / "gitdir")).rstrip("\n")
+            ).parent
+
+        @cache
+        def is_marked(name: str) -> object:
+            return layer.git_obeys(name) or (
+                layer.facts.overlay and (tree / name in marked or self._runs(tree, name))
+            )
+
         try:
-            names = [
-                name
-                for name in repository.touched()
-                if layer.git_obeys(name)
-                or (layer.facts.overlay and (tree / name in marked or self._runs(tree, name)))
-            ]
-        except OSError:
-            return "its commits or index cannot be read"
+            entries = pending.unwanted(repository, is_marked)
+        except OSError as error:
+            return f"its commits or index cannot be read: {error.strerror}", set()
+        names = set(map(name_of, entries))
         more = f" and {len(names) - 1:,} more" * (len(names) > 1)
-        return f"it holds {min(names)}{more}" if names else None
+        return f"it holds {min(names)}{more}" if names else None, entries
 
     def _runs(self, tree: Path, name: str) -> str | None:
         """A git folder that is not in its working tree tells only the names."""
@@ -113,7 +122,7 @@ class Marks:
 
     def _of_path(self, path: Path) -> str | None:
         name = str(path.relative_to(self._layer.work))
-        if any(f"/{hooks}/" in f"/{name}/" for hooks in self._layer.facts.hook_paths):
+        if any(f"/{hooks}/" in f"/{name}/" for hooks in self._layer.facts.source_names):
             return GIT
         for step in (path, *path.parents[: name.count("/")]):
             if step in self._sources:
@@ -128,7 +137,7 @@ class Marks:
         if climbs_late(target) or not all(place.is_relative_to(work) for place in places):
             return "a link that leads outside"
         on_the_way = any(source.is_relative_to(link) for source in self._sources) or any(
-            link.name in Path(hooks).parts for hooks in self._layer.facts.hook_paths
+            link.name in Path(hooks).parts for hooks in self._layer.facts.source_names
         )
         if on_the_way or link.name in _PARENTS or any(map(self._of_path, places)):
             return "a link to, or in place of, something that runs by itself"

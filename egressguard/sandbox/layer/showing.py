@@ -9,6 +9,8 @@ from egressguard.policy.text import printable
 from egressguard.sandbox.layer import files
 from egressguard.sandbox.layer.changes import Change, Outcome
 from egressguard.sandbox.layer.files import Status
+from egressguard.sandbox.layer.git import pending
+from egressguard.sandbox.layer.git.index import name_of
 from egressguard.sandbox.layer.store import Layer
 
 _MOST_LISTED = 50
@@ -81,35 +83,49 @@ def outcome_as_json(layer: Layer, outcome: Outcome) -> dict[str, object]:
     }
 
 
-def _lines(path: Path, found: Status | None) -> list[str] | None:
-    """None if it is too large. A NUL does not make a file binary here: a script with one still runs."""
-    if files.is_link(found):
-        return [files.link_target(path)]
-    if found and found.st_size > _LARGEST_SHOWN:
-        return None
-    content = files.read(path)
-    if content.count(b"\0") > 8:
+def _lines(content: bytes | None) -> list[str] | None:
+    """None if it is binary. A few NULs do not make it so here: a script with one still runs."""
+    if content is None or content.count(b"\0") > 8:
         return None
     *whole, last = os.fsdecode(content).split("\n")
     return [f"{each}\n" for each in whole] + [last] * bool(last)
 
 
+def _content(path: Path, found: Status | None) -> bytes | None:
+    if files.is_link(found):
+        return os.fsencode(files.link_target(path))
+    return None if found and found.st_size > _LARGEST_SHOWN else files.read(path)
+
+
 def diff(layer: Layer, change: Change) -> Iterator[str]:
     real, copy, old, new = change.what
-    shown = printable(name(layer, change))
     yield f"# {line(layer, change).strip()}"
     if change.repository:
+        for entry in sorted(change.entries, key=name_of):
+            shown = printable(name_of(entry))
+            yield f"# in its commits or index: {shown}, with mode {entry.split()[0].decode()}"
+            try:
+                versions = pending.versions(change.repository, entry, _LARGEST_SHOWN)
+            except OSError:
+                yield "# its content cannot be read"
+            else:
+                yield from _unified(*versions, f"a/{shown}", f"b/{shown}")
         return
     if old and new and old.st_mode != new.st_mode:
         yield f"# mode {old.st_mode:o} -> {new.st_mode:o}"
     elif not old and new and files.is_plain(new) and new.st_mode & 0o111:
         yield f"# mode {new.st_mode:o}"
-    before, after = _lines(real, old), _lines(copy, new)
-    if before is None or after is None:
-        yield f"Binary or large files a/{shown} and b/{shown} differ"
-        return
+    shown = printable(name(layer, change))
     labels = (f"a/{shown}" if old else os.devnull, f"b/{shown}" if new else os.devnull)
-    for text in difflib.unified_diff(before, after, *labels):
+    yield from _unified(_content(real, old), _content(copy, new), *labels)
+
+
+def _unified(old: bytes | None, new: bytes | None, old_label: str, new_label: str) -> Iterator[str]:
+    before, after = _lines(old), _lines(new)
+    if before is None or after is None:
+        yield f"Binary or large files {old_label} and {new_label} differ"
+        return
+    for text in difflib.unified_diff(before, after, old_label, new_label):
         yield "\t".join(map(printable, text.removesuffix("\n").split("\t")))
         if not text.endswith("\n"):
             yield "\\ No newline at end of file"

@@ -35,16 +35,14 @@ class Facts(Struct):
     # Those of `shared` where no overlay takes the writes.
     direct: list[str] = field(default_factory=list)
     repositories: dict[str, Agreed] = field(default_factory=dict)
-    # What git takes commands from, outside its own folders; and each relative `core.hooksPath`.
+    # What git takes commands from, outside its own folders; and the names of those within a working tree.
     git_sources: list[str] = field(default_factory=list)
-    hook_paths: list[str] = field(default_factory=list)
-    # The names that those in a working tree would have in a commit.
     source_names: list[str] = field(default_factory=list)
     # Where a program would be found before the real `egressguard`.
     programs: list[str] = field(default_factory=list)
     # Files and folders of which the layer holds the jail's whole version.
     copied: list[str] = field(default_factory=list)
-    # Folders of hooks: those of which the jail has a copy, and those that were deleted outside since.
+    # Folders of hooks: those of which the jail has a copy, and those, or programs, that are missing outside.
     hooks: list[str] = field(default_factory=list)
     open_hooks: list[str] = field(default_factory=list)
     # The empty folders of submodules. The jail fills a private one, which comes out after the run.

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from egressguard.sandbox.layer import blocking, files, overlay
 from egressguard.sandbox.layer.finding import candidates, has_changed, is_new
+from egressguard.sandbox.layer.git import pending
 from egressguard.sandbox.layer.git.names import has_head, is_repository
 from egressguard.sandbox.layer.git.private import Agreed, with_nested
 from egressguard.sandbox.layer.marks import git_pointer
@@ -211,7 +212,9 @@ def _holds_work(layer: Layer, moved: Path) -> bool:
     copy = layer.copy_of(moved)
     with suppress(OSError):
         nested = (layer.repository(moved / each.relative_to(copy)) for each in with_nested(copy))
-        return any(set(each.waiting()) - {"the index"} or any(each.held()) for each in nested)
+        return any(
+            set(pending.history(each)) - {"the index"} or any(pending.other_files(each)) for each in nested
+        )
     return True
 
 
@@ -232,8 +235,8 @@ def _opened_hooks(layer: Layer) -> Iterator[Path]:
 
 
 def _new_hooks(layer: Layer, tree: Path) -> Iterator[Path]:
-    """A relative `core.hooksPath` applies in each working tree. The project's own hooks may stay."""
-    for hooks in layer.facts.hook_paths:
+    """A relative `core.hooksPath` or command applies in each working tree. The project's own may stay."""
+    for hooks in layer.facts.source_names:
         folder = tree / hooks
         if links := [
             step for step in (folder, *folder.parents) if tree in step.parents and step.is_symlink()

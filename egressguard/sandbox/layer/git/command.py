@@ -45,12 +45,17 @@ class Git:
         if not self._program:
             raise OSError(ENOENT, "git is not installed outside the jail")
         command = [self._program, "-c", "core.fsmonitor=", "-c", "core.hooksPath=/dev/null", *arguments]
-        variables = {"GIT_ALLOW_PROTOCOL": "", "GIT_CONFIG_NOSYSTEM": "1", **variables}
+        variables = {
+            "GIT_ALLOW_PROTOCOL": "",
+            "GIT_NO_LAZY_FETCH": "1",
+            "GIT_CONFIG_NOSYSTEM": "1",
+            **variables,
+        }
         done = subprocess.run(
             command, input=given, capture_output=True, cwd="/", env=variables, process_group=0
         )
         if done.returncode or (strict and _COMPLAINT.search(done.stderr)):
-            raise OSError(EINVAL, f"git says: {done.stderr.decode(errors='replace').strip()}")
+            raise OSError(EINVAL, f"git says: {' '.join(done.stderr.decode(errors='replace').split())}")
         return done.stdout
 
     def settings(self, config: bytes) -> Settings:
@@ -94,8 +99,8 @@ class Git:
         return set(listing.split(b"\0")[:-1])
 
     def committed(self, repository: Path) -> set[bytes]:
-        """What HEAD holds, in the lines of `staged`."""
-        listing = self._run("ls-tree", "-r", "-z", "HEAD", variables={"GIT_DIR": str(repository)})
+        """What HEAD holds, in the lines of `staged`. Not if it names a tree, which nothing has checked."""
+        listing = self._run("ls-tree", "-r", "-z", "HEAD^{commit}", variables={"GIT_DIR": str(repository)})
         return {re.sub(rb" \w+ (\w+)", rb" \1 0", line, count=1) for line in listing.split(b"\0")[:-1]}
 
     def unstage(self, repository: Path, index: Path, paths: Iterable[bytes]) -> None:
@@ -115,16 +120,39 @@ class Git:
             variables = {"GIT_DIR": str(repository), "GIT_OBJECT_DIRECTORY": str(objects)}
             self._run("update-ref", "--no-deref", "--stdin", given=given, variables=variables)
 
-    def commits(self, repository: Path, objects: Path) -> list[bytes]:
-        """All in the folder `objects`, whether or not anything names them."""
-        variables = {"GIT_DIR": str(repository), "GIT_OBJECT_DIRECTORY": str(objects)}
-        command = ("--no-replace-objects", "cat-file", "--batch-all-objects", "--unordered", "--batch-check")
-        return re.findall(rb"(\w+) commit ", self._run(*command, variables=variables, strict=True))
+    def content(self, repository: Path, objects: Path, name: str, most: int) -> bytes | None:
+        """None if it has more bytes than `most`."""
+        variables = {"GIT_DIR": str(repository), **_with_objects(objects)}
+        show = partial(self._run, "--no-replace-objects", "cat-file", variables=variables)
+        return show("blob", name) if int(show("-s", name)) <= most else None
+
+    def new_commits(self, repository: Path, objects: Path) -> list[bytes]:
+        """All in `objects` that the repository lacks. Not judged by refs, which the jail can send ahead."""
+        command = ("--no-replace-objects", "cat-file", "--batch-check")
+        variables = {"GIT_DIR": str(repository)}
+        alone = variables | {"GIT_OBJECT_DIRECTORY": str(objects)}
+        listing = self._run(*command, "--batch-all-objects", "--unordered", variables=alone, strict=True)
+        commits = b"\n".join(re.findall(rb"(\w+) commit ", listing))
+        return re.findall(rb"(\w+) missing", self._run(*command, given=commits, variables=variables))
 
     def changed_by(self, repository: Path, objects: Path, shallow: Path, commits: list[bytes]) -> set[bytes]:
-        """The paths where one of them, or of their new ancestors, differs from all of its parents."""
+        """Where each differs from all of its parents, in the lines of `staged`. A deletion has the mode 0."""
         variables = {"GIT_DIR": str(repository), "GIT_SHALLOW_FILE": str(shallow), **_with_objects(objects)}
-        run = partial(self._run, "--no-replace-objects", variables=variables)
-        new = run("rev-list", "--stdin", "--ignore-missing", "--not", "--all", given=b"\n".join(commits))
-        options = ("--stdin", "-r", "-c", "--root", "-z", "--name-only", "--no-commit-id")
-        return set(run("diff-tree", *options, given=new, strict=True).split(b"\0")[:-1])
+        options = (
+            "--stdin",
+            "-r",
+            "-c",
+            "--root",
+            "-z",
+            "--raw",
+            "--no-commit-id",
+            "--ignore-submodules=none",
+        )
+        given = b"\n".join([*commits, b""])
+        said = self._run(
+            "--no-replace-objects", "diff-tree", *options, given=given, variables=variables, strict=True
+        )
+        pieces = said.split(b"\0")
+        # The modes, the hashes and a status. The commit's own come after those of its parents.
+        rows = zip(map(bytes.split, pieces[:-1:2]), pieces[1::2], strict=True)
+        return {b"%b %b 0\t%b" % (row[len(row) // 2 - 1], row[-2], path) for row, path in rows}

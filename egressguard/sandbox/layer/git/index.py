@@ -18,6 +18,18 @@ def _path_of(entry: bytes) -> bytes:
     return entry.partition(b"\t")[2]
 
 
+def name_of(entry: bytes) -> str:
+    return os.fsdecode(_path_of(entry))
+
+
+def unwanted(git: Git, repository: Path, entries: set[bytes], by_name: Callable[[str], object]) -> set[bytes]:
+    """Those that `by_name` picks, unless the user's HEAD has the same there already."""
+    if found := {each for each in entries if by_name(name_of(each))}:
+        with suppress(OSError):
+            found -= git.committed(repository)
+    return found
+
+
 def submodules(entries: set[bytes]) -> set[bytes]:
     """As git does, by the type alone: the jail can set any other bit of the mode."""
     return {_path_of(each) for each in entries if int(each.partition(b" ")[0], 8) & 0o170000 == _SUBMODULE}
@@ -35,15 +47,15 @@ class Update:
     def adds_submodules(self) -> bool:
         return bool(submodules(self._new) - submodules(self._old))
 
-    def paths(self) -> set[bytes]:
-        return set(map(_path_of, self._old ^ self._new))
+    def added(self) -> set[bytes]:
+        return self._new - self._old
 
-    def brings(self, is_unwanted: Callable[[str], bool]) -> bool:
-        """Whether `git restore` would write such a path, with other content than HEAD has there."""
-        unwanted = {each for each in self._new - self._old if is_unwanted(os.fsdecode(_path_of(each)))}
-        with suppress(OSError):
-            return bool(unwanted and unwanted - self._git.committed(self._repository))
-        return True
+    def removed(self) -> set[bytes]:
+        """With the mode 0, which removes an entry."""
+        kept = set(map(_path_of, self.added()))
+        return {
+            b"0 " + each.partition(b" ")[2] for each in self._old - self._new if _path_of(each) not in kept
+        }
 
     def forget_trees(self) -> None:
         """An index remembers a tree for each folder, which git commits without looking at the entries.

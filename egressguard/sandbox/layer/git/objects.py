@@ -5,11 +5,12 @@ would stand in for a file of the user's, in a commit that the jail never touched
 hook. As each commit is read here, it does not matter which branch, tag, reflog or other file names it later.
 """
 
+import fcntl
 import hashlib
 import os
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from errno import EINVAL
 from pathlib import Path
 
@@ -39,28 +40,39 @@ class Quarantine:
                 ):
                     yield name
 
-    def fill(self) -> None:
-        for name in self._missing_outside(self._copy):
-            source, target = self._copy / name, self._folder / name
-            if files.status(target):
-                continue
-            if target.suffix == ".idx":
-                _copy_pack(source, target)
-                # Under another name, since an index says that its pack has been checked.
-                files.remove(index := self._folder / "pack.idx")
-                self._git.index_pack(
-                    target.with_suffix(".pack"), index, _algorithm(target.stem.partition("-")[2])
-                )
-                index.replace(target)
-                continue
-            with files.replacing(target) as fresh:
-                files.fill(fresh, source, 0o444)
-                if not _fits_its_name(fresh, name):
-                    raise OSError(EINVAL, f"the jail's {name} does not hold what its name says")
+    @contextmanager
+    def filled(self) -> Iterator[None]:
+        """For the methods below. Locked, or `changes` could add an object between a check and the release."""
+        files.make_folder(self._folder.parent)
+        with files.opened(self._folder.parent) as handle:
+            fcntl.flock(handle, fcntl.LOCK_EX)
+            for name in self._missing_outside(self._copy):
+                if not files.status(self._folder / name):
+                    self._take(name)
+            yield
 
-    def paths(self) -> set[bytes]:
-        """All that the commits in it change. One whose parents or trees are missing raises OSError."""
-        if not files.status(self.objects) or not (commits := self._git.commits(self._real, self.objects)):
+    def _take(self, name: str) -> None:
+        source, target = self._copy / name, self._folder / name
+        if target.suffix == ".idx":
+            _copy_pack(source, target)
+            # Under another name, since an index says that its pack has been checked.
+            files.remove(index := self._folder / "pack.idx")
+            self._git.index_pack(
+                target.with_suffix(".pack"), index, _algorithm(target.stem.partition("-")[2])
+            )
+            index.replace(target)
+            return
+        with files.replacing(target) as fresh:
+            files.fill(fresh, source, 0o444)
+            if not _fits_its_name(fresh, name):
+                raise OSError(EINVAL, f"the jail's {name} does not hold what its name says")
+
+    def commits(self) -> list[bytes]:
+        return self._git.new_commits(self._real, self.objects) if files.status(self.objects) else []
+
+    def changes(self) -> set[bytes]:
+        """An entry for all that the commits change. One whose parents or trees are missing raises OSError."""
+        if not (commits := self.commits()):
             return set()
         # A commit that is listed here counts as changing every file that it holds, so a lie hides nothing.
         listed = b"\n".join(files.read(side / "shallow") for side in (self._real, self._copy))

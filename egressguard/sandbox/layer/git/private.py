@@ -3,7 +3,7 @@
 The jail never has the real folder. It gets a copy without the objects, which it borrows read-only. `sync`
 then compares both sides with how they stood the last time. What changed outside is copied in. What changed
 inside is copied out only as the plain files that `names` lists and the settings that `config` does.
-The rest is `held`.
+The rest stays.
 """
 
 import os
@@ -23,8 +23,6 @@ from egressguard.sandbox.layer.git.command import Git
 from egressguard.sandbox.layer.git.config import Config
 from egressguard.sandbox.layer.git.names import (
     CONFIGS,
-    NEEDLESS,
-    REF_VALUE,
     SHARED_INDEX,
     content_rule,
     has_head,
@@ -50,7 +48,7 @@ class Agreed(Struct):
     new: bool = False
 
 
-def _scan(folder: Path) -> dict[str, Status]:
+def scan(folder: Path) -> dict[str, Status]:
     found = files.walk(folder, _NOT_COMPARED.__contains__)
     return {name: each for name, each in found if files.is_plain(each) or files.is_link(each)}
 
@@ -59,7 +57,7 @@ def _stamps(*sides: dict[str, Status]) -> list[dict[str, str | None]]:
     return [{name: stamp(found) for name, found in side.items()} for side in sides]
 
 
-def _is_ref_file(name: str) -> bool:
+def is_ref_file(name: str) -> bool:
     return name in ("HEAD", "packed-refs") or name.startswith(("refs/", "reftable/"))
 
 
@@ -79,15 +77,16 @@ class PrivateGit:
         self.real, self.copy, self.agreed, self.owner = real, copy, agreed, owner
         # Whether its history is the user's, and not that of a repository which the jail made or cloned.
         self.is_the_users = not (owner or self).agreed.new
-        self._base, self._git, self._places = base, git, places
-        self._config = Config(git, real, copy, base, places, new=agreed.new)
-        self._quarantine: Quarantine = (
-            owner._quarantine if owner else Quarantine(git, copy, real, base / "quarantine")
+        self.base, self.git, self._places = base, git, places
+        self.config = Config(git, real, copy, base, places, new=agreed.new)
+        self.quarantine: Quarantine = (
+            owner.quarantine if owner else Quarantine(git, copy, real, base / "quarantine")
         )
         self._last_seen: object = None
+        self._is_held = False
 
     def create(self) -> None:
-        outside = _scan(self.real)
+        outside = scan(self.real)
         self.agreed.refs = Refs(self.real, outside).values
         files.make_folder(self.copy)
         for name in ("refs/heads", "refs/tags", "hooks", "info"):
@@ -115,7 +114,9 @@ class PrivateGit:
 
     def has_news(self) -> bool:
         """Whether either side has changed since the last `sync`, and git is at rest on both."""
-        seen = _stamps(_scan(self.copy), _scan(self.real))
+        if (self.owner or self)._is_held:
+            return False
+        seen = _stamps(scan(self.copy), scan(self.real))
         return seen != self._last_seen and not any(side.keys() & {"index.lock", "HEAD.lock"} for side in seen)
 
     def sync(self, run: str, *, live: bool, reviewed: bool = False) -> list[str]:
@@ -125,42 +126,48 @@ class PrivateGit:
         """
         if not has_head(self.copy):
             return []
-        inside, outside = _scan(self.copy), _scan(self.real)
+        inside, outside = scan(self.copy), scan(self.real)
         ours, theirs = Refs(self.copy, inside), Refs(self.real, outside)
         # The second: the real folder is being deleted or moved, which must not empty the copy.
         if "HEAD" not in ours.values or (live and "HEAD" in self.agreed.refs.keys() - theirs.values):
             return []
         # After the refs are read and before they are written, so that none points to a missing object.
-        self._quarantine.fill()
         checked = self.is_the_users and not reviewed
-        if checked and self._commits_bring_commands():
-            self._last_seen = _stamps(inside, outside)
-            return []
-        self._quarantine.release()
+        with self.quarantine.filled():
+            if checked and not self._commits_may_leave():
+                self._last_seen = _stamps(inside, outside)
+                return []
+            self.quarantine.release()
         notes = list(self._finish_new())
-        both_stashed = not live and all(self._changed(STASHES, inside.get(STASHES), outside.get(STASHES)))
+        both_stashed = not live and all(self.changed(STASHES, inside.get(STASHES), outside.get(STASHES)))
         notes += git_refs.merge(ours, theirs, self.agreed.refs, run, live=live, both_stashed=both_stashed)
         if git_tables.LIST in inside:
             notes += self._sync_tables(inside[git_tables.LIST], outside.get(git_tables.LIST), run, live)
         for name in CONFIGS:
-            if self._changed(name, inside.get(name), outside.get(name))[0]:
-                notes += self._config.copy_out(name)
+            if self.changed(name, inside.get(name), outside.get(name))[0]:
+                notes += self.config.copy_out(name)
         for name in sorted(
             {*inside, *outside, *self.agreed.files}, key=lambda name: (name not in inside, name)
         ):
-            if name != "index" and not _is_ref_file(name) and not name.endswith(".lock"):
+            if name != "index" and not is_ref_file(name) and not name.endswith(".lock"):
                 self._sync_file(name, inside.get(name), outside.get(name), live)
         # Last, as git needs the rest to read it.
         self._sync_index(inside.get("index"), outside.get("index"), live, checked)
         self._last_seen = _stamps(inside, outside)
         return notes
 
-    def _commits_bring_commands(self) -> bool:
+    def _commits_may_leave(self) -> bool:
+        # A fetch that is under way cannot be read yet.
         with suppress(OSError):
-            return any(self._places.git_obeys(os.fsdecode(name)) for name in self._quarantine.paths())
-        return True
+            owner = self.owner or self
+            owner._is_held = owner._brings_commands(self.quarantine.changes())
+            return not owner._is_held
+        return False
 
-    def _changed(self, name: str, inside: Status | None, outside: Status | None) -> tuple[bool, bool]:
+    def _brings_commands(self, entries: set[bytes]) -> bool:
+        return bool(git_index.unwanted(self.git, self.real, entries, self._places.git_obeys))
+
+    def changed(self, name: str, inside: Status | None, outside: Status | None) -> tuple[bool, bool]:
         before = self.agreed.files.get(name, (None, None))
         return stamp(inside) != before[0], stamp(outside) != before[1]
 
@@ -169,7 +176,7 @@ class PrivateGit:
             with files.replacing(self.copy / name, lock=True) as fresh:
                 files.fill_like(fresh, self.real / name, outside)
             if name in (*CONFIGS, "index") and files.is_plain(outside):
-                files.write(self._base / name, self.real / name)
+                files.write(self.base / name, self.real / name)
         else:
             files.remove(self.copy / name)
             # An empty `rebase-merge` still means a rebase.
@@ -203,21 +210,21 @@ class PrivateGit:
 
     def _sync_tables(self, inside: Status, outside: Status | None, run: str, live: bool) -> list[str]:
         name = git_tables.LIST
-        changed_inside, changed_outside = self._changed(name, inside, outside)
+        changed_inside, changed_outside = self.changed(name, inside, outside)
         if live and changed_outside and not changed_inside:
             git_tables.copy(self.real, self.copy, inside)
             self.agreed.files[name] = (stamp(files.status(self.copy / name)), stamp(outside))
         if not changed_inside or (live and changed_outside):
             return []
-        with git_tables.snapshot(self.copy, self._base) as fresh:
+        with git_tables.snapshot(self.copy, self.base) as fresh:
             if stamp(files.status(self.copy / name)) != stamp(inside):
                 return []
             if changed_outside:
-                notes = git_tables.keep_aside(self._git, fresh, self.real, run)
+                notes = git_tables.keep_aside(self.git, fresh, self.real, run)
                 # The sides now differ, so a run that is resumed must not overwrite the real tables.
                 self.agreed.files[name] = (stamp(inside), None)
                 return notes
-            git_tables.copy_out(self._git, fresh, self.real, outside)
+            git_tables.copy_out(self.git, fresh, self.real, outside)
             self._agree(name, inside)
             # Git outside may have been there already. The next copy must not overwrite what it did.
             if files.read(self.real / name) != files.read(fresh / name):
@@ -225,8 +232,8 @@ class PrivateGit:
         return []
 
     def _sync_file(self, name: str, inside: Status | None, outside: Status | None, live: bool) -> None:
-        changed_inside, changed_outside = self._changed(name, inside, outside)
-        if name in CONFIGS and files.read(self.real / name) == files.read(self._base / name):
+        changed_inside, changed_outside = self.changed(name, inside, outside)
+        if name in CONFIGS and files.read(self.real / name) == files.read(self.base / name):
             return
         if changed_outside:
             if live:
@@ -244,17 +251,17 @@ class PrivateGit:
             self._agree(name, inside)
 
     def _sync_index(self, inside: Status | None, outside: Status | None, live: bool, checked: bool) -> None:
-        changed_inside, changed_outside = self._changed("index", inside, outside)
+        changed_inside, changed_outside = self.changed("index", inside, outside)
         if not (changed_inside and files.is_plain(inside)):
             self._sync_file("index", inside, outside, live)
             return
         # A copy that the jail cannot change between the check and the use.
-        files.write(fresh := self._base / "index.new", self.copy / "index")
+        files.write(fresh := self.base / "index.new", self.copy / "index")
         if stamp(files.status(self.copy / "index")) != stamp(inside):
             return
-        index = git_index.Update(self._git, self.real, self._base / "index", fresh)
+        index = git_index.Update(self.git, self.real, self.base / "index", fresh)
         # Git outside enters a repository that the index names, and `sweep` comes only after the run.
-        if (live and index.adds_submodules()) or (checked and index.brings(self._places.git_obeys)):
+        if (live and index.adds_submodules()) or (checked and self._brings_commands(index.added())):
             return
         if changed_outside:
             index.merge()
@@ -264,83 +271,7 @@ class PrivateGit:
             index.forget_trees()
             files.write(self.real / "index", fresh, lock=True)
             self._agree("index", inside)
-        fresh.replace(self._base / "index")
-
-    def waiting(self) -> list[str]:
-        """What `sync` would copy out, in words."""
-        if not has_head(self.copy):
-            return []
-        inside = _scan(self.copy)
-        refs = Refs(self.copy, inside).values
-        if self.agreed.new and not self.agreed.refs:
-            return ["a new repository"]
-        moved = [
-            name
-            for name in sorted({*refs, *self.agreed.refs})
-            if refs.get(name) != self.agreed.refs.get(name)
-        ]
-        found = [name for name in moved if name in refs and REF_VALUE.fullmatch(refs[name])]
-        found += [f"{name} deleted" for name in moved if name not in refs]
-        changed = [
-            name
-            for name, each in inside.items()
-            if files.is_plain(each) and self._changed(name, each, None)[0]
-        ]
-        found += [
-            name
-            for name in (git_tables.LIST, "info/exclude", "info/sparse-checkout", "shallow")
-            if name in changed
-        ]
-        with suppress(OSError):
-            if any(
-                each.harmless for name in CONFIGS if name in changed for each in self._config.changes(name)
-            ):
-                found.append("settings")
-        return found + ["the index"] * ("index" in changed and (bool(found) or self._index_differs()))
-
-    def _index_differs(self) -> bool:
-        """`git status` rewrites the file without changing what is staged."""
-        with suppress(OSError):
-            return bool(self._staged())
-        return True
-
-    def _staged(self) -> set[bytes]:
-        if not files.status(self.copy / "index"):
-            return set()
-        with files.temporary(self._base) as scratch:
-            files.write(scratch / "index", self.copy / "index")
-            old, new = self._base / "index", scratch / "index"
-            return git_index.Update(self._git, self.real, old, new, self._quarantine.objects).paths()
-
-    def touched(self) -> set[str]:
-        """The paths that the jail has staged, or changed in any new commit."""
-        self._quarantine.fill()
-        return set(map(os.fsdecode, self._staged() | self._quarantine.paths()))
-
-    def held(self) -> Iterator[tuple[str, bool]]:
-        """The files that changed inside and stay there, and whether each changed outside too."""
-        if not has_head(self.copy):
-            return
-        inside = _scan(self.copy)
-        # git-annex moves files of the working tree there.
-        annex = files.walk(self.copy / "annex")
-        inside |= {f"annex/{name}": found for name, found in annex if files.is_plain(found)}
-        for name in sorted({*inside, *self.agreed.files}):
-            if _is_ref_file(name) or name == "index" or content_rule(name):
-                continue
-            if NEEDLESS.fullmatch(name) or SHARED_INDEX.fullmatch(name):
-                continue
-            if self.agreed.new and name in ("commondir", "gitdir"):
-                continue
-            changed_inside, changed_outside = self._changed(
-                name, inside.get(name), files.status(self.real / name)
-            )
-            if changed_inside and name in CONFIGS and files.is_plain(inside.get(name)):
-                with suppress(OSError):
-                    changed_inside = not all(each.harmless for each in self._config.changes(name))
-                changed_outside = files.read(self.real / name) != files.read(self._base / name)
-            if changed_inside:
-                yield name, changed_outside
+        fresh.replace(self.base / "index")
 
 
 def with_nested(folder: Path) -> list[Path]:
