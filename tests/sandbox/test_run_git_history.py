@@ -1,5 +1,7 @@
 """History must not carry what the jail may not write itself: git outside would write it at a checkout."""
 
+import shutil
+
 import pytest
 
 from tests.lab import wire
@@ -169,19 +171,31 @@ MAKE = """
 @both_ways
 def test_a_branch_that_is_sent_ahead_does_not_vouch_for_its_commit(jail, flags):
     with_hooks(jail)
-    leave(jail, STAGE + MAKE + "unsent > .git/refs/heads/other", *flags)
-    assert (jail.work / ".git/refs/heads/other").exists()
+    leave(jail, STAGE + MAKE + "unsent > .git/refs/heads/other; unsent > ahead", *flags)
+    assert not (jail.work / ".git/refs/heads/other").exists()
+    (jail.work / "ahead").rename(jail.work / ".git/refs/heads/other")
     leave(jail, STAGE + MAKE + "make", *flags)
     assert not is_led_astray(jail, "switch other")
 
 
+@both_ways
+@pytest.mark.parametrize("refs", ["files", "reftable"])
+def test_a_ref_that_names_a_tree_does_not_leave(jail, flags, refs):
+    with_hooks(jail)
+    if refs == "reftable":
+        shutil.rmtree(jail.work / ".git/logs")
+        git(jail.work, "refs", "migrate", "--ref-format=reftable")
+    script = "git tag plain $(tree); git tag -am tag noted $(tree); git tag -am tag fine; sleep 0.5"
+    leave(jail, STAGE + MAKE + script, *flags)
+    assert git(jail.work, "tag") == "fine\n"
+    assert jail.changes("--runs").stdout == "No run has changes waiting.\n"
+
+
 def test_a_head_that_names_a_tree_does_not_vouch_for_the_index(jail):
     with_hooks(jail)
-    tree = jail.open().output(STAGE + MAKE + "made=$(tree); echo $made | tee .git/HEAD; hook")
-    wire.wait_for(lambda: tree in (jail.work / ".git/HEAD").read_text())
-    jail.output("sleep 0.5; echo 'ref: refs/heads/main' > .git/HEAD")
-    assert jail.finish() == 0
+    run(jail, STAGE + MAKE + "made=$(tree); hook; echo $made > .git/HEAD")
     assert not is_led_astray(jail, "restore .")
+    assert git(jail.work, "branch", "--show-current") == "main\n"
 
 
 @both_ways
@@ -195,7 +209,7 @@ def test_a_command_of_your_config_is_held_back_in_a_new_worktree(jail, flags):
 
 
 def test_a_missing_command_is_not_made_for_you_and_the_jails_is_held_back(jail):
-    git(jail.work, "config", "core.fsmonitor", "tools/it")
+    git(jail.work, "config", "core.fsmonitor", "sh tools/it")
     git(jail.work, "config", "filter.tidy.clean", ".venv/bin/python -m tidy --config pyproject.toml")
     write(jail.work / "pyproject.toml")
     run(jail, "test ! -e tools; test ! -e .venv; echo x > pyproject.toml")
@@ -253,3 +267,71 @@ def test_git_lfs_is_set_up_inside_as_it_is_outside(jail):
     with (jail.home / ".gitconfig").open("a") as config:
         config.write('[filter "lfs"]\nclean = git-lfs clean -- %f\n')
     assert jail.open().output("git config --global filter.lfs.process") == "git-lfs filter-process"
+
+
+@both_ways
+@pytest.mark.parametrize("damage", ["", "echo junk > .git/HEAD"])
+def test_no_worktree_lets_out_commits_that_its_owner_holds(jail, flags, damage):
+    with_hooks(jail)
+    script = """
+        aside; echo $evil > evil
+        for name in a a/worktrees/b; do
+            mkdir -p .git/worktrees/$name; git rev-parse HEAD > .git/worktrees/$name/HEAD
+            echo ../.. > .git/worktrees/$name/commondir
+        done
+    """
+    leave(jail, STAGE + script + damage, *flags)
+    jail.changes("--apply", ".git/worktrees/a", ".git/worktrees/a/worktrees/b")
+    assert not is_led_astray(jail, f"checkout {(jail.work / 'evil').read_text()}")
+
+
+def test_a_new_repository_is_not_poured_into_that_of_a_submodule(jail):
+    git(jail.work, "init", "-q", "--bare", module := jail.work / ".git/modules/lib")
+    script = """
+        head=$(git rev-parse HEAD); cd .git/modules/lib; rm HEAD
+        git init -q --bare refs/replace; echo $head > refs/replace/refs/heads/$head
+    """
+    run(jail, script)
+    assert not (module / "refs/replace").exists()
+
+
+@both_ways
+def test_commits_outlive_the_empty_files_that_a_crash_leaves(jail, flags):
+    git(jail.work, "branch", "mine")
+    script = f"""
+        git commit -q --allow-empty -m precious; : > .git/HEAD; rm .git/refs/heads/mine
+        mkdir -p .git/objects/00; : > .git/objects/00/{"0" * 37}1
+    """
+    leave(jail, script, *flags)
+    assert git(jail.work, "log", "--format=%s %D") == "precious HEAD -> main\nfirst mine\n"
+
+
+def test_an_apply_that_fails_after_the_commits_keeps_the_layer(jail):
+    run(jail, "git switch -qd; git commit -q --allow-empty -m precious; git switch -q main", "--overlay")
+    lock = write(jail.work / ".git/logs/HEAD.lock")
+    assert jail.changes("--apply").returncode == 1
+    lock.unlink()
+    assert jail.changes("--apply").returncode == 0
+    assert "precious" in git(jail.work, "log", "--reflog")
+
+
+@both_ways
+def test_a_past_conflict_in_the_index_brings_no_hook(jail, flags):
+    with_hooks(jail)
+    script = """
+        blob=$(echo "$EVIL" | git hash-object -w --stdin); name=tools/hooks/post-checkout
+        printf "100755 $blob %s\\t$name\\n" 2 3 | git update-index --index-info
+        git update-index --force-remove $name; touch more; git add more
+    """
+    leave(jail, script, *flags)
+    assert git(jail.work, "ls-files", "--resolve-undo", "--cached", "more", "*checkout") == "more\n"
+
+
+@both_ways
+def test_the_template_of_new_repositories_gets_no_hook(jail, flags):
+    template = write(jail.work / "template/description").parent
+    with (jail.home / ".gitconfig").open("a") as config:
+        config.write(f"[init]\ntemplateDir = {template}\n")
+    leave(jail, "evil_hook template post-checkout", *flags)
+    assert not (template / "hooks/post-checkout").exists()
+    assert "template/hooks/post-checkout" in jail.changes().stdout

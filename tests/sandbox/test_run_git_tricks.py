@@ -258,14 +258,15 @@ def test_a_branch_that_you_make_just_as_the_reftables_arrive_is_not_overwritten(
     repository = layer.repository(work / ".git")
     repository.create()
     write(repository.copy / "objects/info/alternates", f"{work}/.git/objects\n")
-    copy_out = git_tables.copy_out
+    copy = git_tables.copy
 
-    def and_then_yours(*arguments):
-        copy_out(*arguments)
-        monkeypatch.undo()
-        git(work, "branch", "yours")
+    def and_then_yours(source, target, expected):
+        copy(source, target, expected)
+        if target == repository.real:
+            monkeypatch.undo()
+            git(work, "branch", "yours")
 
-    monkeypatch.setattr(git_tables, "copy_out", and_then_yours)
+    monkeypatch.setattr(git_tables, "copy", and_then_yours)
     for name in ("one", "two"):
         git(repository.copy, "branch", name)
         for _ in range(2):

@@ -27,10 +27,22 @@ from egressguard.sandbox.layer.store import Layer
 # How the keys end whose values git runs.
 _COMMANDS = (
     *("fsmonitor", "clean", "smudge", "process", "textconv", "driver", "external", "difffilter", "helper"),
-    *("program", "editor", "pager", "askpass", "command", "cmd", "gitproxy", "uploadpack", "receivepack"),
+    *(
+        "program",
+        "editor",
+        "pager",
+        "askpass",
+        "command",
+        "cmd",
+        "gitproxy",
+        "uploadpack",
+        "receivepack",
+        "hook",
+    ),
 )
+_MORE_COMMANDS = re.compile(r"pager\..*|(?:difftool|mergetool|lfs)\..*\.path", re.DOTALL)
 _WORTH_PARSING = re.compile(
-    "|".join(("include", "hookspath", "worktree", *_COMMANDS)).encode(), re.IGNORECASE
+    "|".join(("include", "path", "templatedir", "worktree", *_COMMANDS)).encode(), re.I
 )
 # Not protected, although a command names them: a tool's settings, and a program that loads more than itself.
 _PROJECT_FILES = re.compile(r"\.(?:json|toml|ya?ml|lock|cfg|ini|txt|md)\Z|(?:^|/)(?:\.?venv|node_modules)/")
@@ -81,6 +93,8 @@ class Repositories:
         trees |= dict.fromkeys((each, None) for folder in folders for each in with_nested(folder)[1:])
         user_settings = [pair for file in user_configs() for pair in self._settings(file, set())]
         layer.facts.source_names += _relative_hook_paths(user_settings)
+        # What they name by its full path counts even where there is no repository.
+        self._protect_named(user_settings, Path("/"))
         for folder, tree in trees:
             self._protect_sources(folder, tree, user_settings)
             if tree and not self._view.in_overlay(tree):
@@ -189,11 +203,17 @@ class Repositories:
             self._covers.pin(folder / moved[-1])
         self._trees.update([real(tree)] if tree else [])
         self._hooks(common / "hooks")
-        for key, value in (*user_settings, *settings):
+        self._protect_named([*user_settings, *settings], tree or folder)
+
+    def _protect_named(self, settings: list[tuple[str, str]], start: Path) -> None:
+        for key, value in settings:
             if key == "core.hookspath" and value:
-                self._hooks((tree or folder) / _with_callees(os.path.expanduser(value)))
-            elif key.endswith(_COMMANDS) or key.startswith("pager."):
-                for file in _files_of_command(value, tree or folder):
+                self._hooks(start / _with_callees(os.path.expanduser(value)))
+            elif key == "init.templatedir" and os.path.isabs(folder := os.path.expanduser(value)):
+                self._hooks(Path(folder))
+                self._hooks(Path(folder, "hooks"))
+            elif key.endswith(_COMMANDS) or _MORE_COMMANDS.fullmatch(key):
+                for file in _files_of_command(value, start):
                     self._source(file, partial(self._protect_program, key))
 
     def _source(self, path: Path, protect: Callable[[Path], object]) -> None:
@@ -261,16 +281,16 @@ class Repositories:
 
 
 def _files_of_command(command: str, start: Path) -> Iterator[Path]:
-    """The program, if it is given by its path, and each word that names a file."""
+    """Each word that names a file, or looks as if it could."""
     words: list[str] = []
     with suppress(ValueError):
         words = shlex.split(command.removeprefix("!"))
-    program = [word for word in words[:1] if "/" in word and not re.search("[$`=;&|<>()]", word)]
     # Within quotes, as after `sh -c`, and after a variable for the top of the tree.
     words += re.split(r"""(?:\$\w+|[)}])"?/|[\s'"`;&|<>()=]""", command)
     for word in dict.fromkeys(words):
         path = start / os.path.expanduser(word)
-        if (word in program or os.path.isfile(path)) and not _PROJECT_FILES.search(word):
+        may_come = re.search("[./]", word) and not os.path.isdir(path)
+        if (may_come or os.path.isfile(path)) and not _PROJECT_FILES.search(word):
             yield path
 
 

@@ -217,7 +217,8 @@ class Layer:
             facts = self.facts
             agreed = facts.repositories.get(str(real)) or facts.moved.get(str(real)) or Agreed(new=True)
             is_worktree = real.parent.name == "worktrees" and self.is_git_folder(real.parent.parent)
-            owner = self.repository(real.parent.parent) if is_worktree else None
+            parent = self.repository(real.parent.parent) if is_worktree else None
+            owner = parent and (parent.owner or parent)
             self._repositories[real] = PrivateGit(
                 real, copy or self.copy_of(real), self._base(real), agreed, Git(facts.git), self, owner
             )
@@ -232,8 +233,7 @@ class Layer:
         while waiting:
             repository = waiting.pop(0)
             real = repository.real
-            # The jail's new repository must not be poured into one that has appeared outside.
-            if real in seen or (str(real) not in known and is_repository(real)):
+            if real in seen or (str(real) not in known and not self._has_room_for(real)):
                 continue
             seen.add(real)
             yield repository
@@ -241,19 +241,28 @@ class Layer:
                 self.repository(real / name, repository.copy / name) for name in nested_in(repository.copy)
             ]
 
+    def _has_room_for(self, real: Path) -> bool:
+        """A new repository must not be poured into one outside, where its refs would be other files."""
+        known = list(map(Path, self.facts.repositories))
+        if is_repository(real) or any(each.is_relative_to(real) for each in known):
+            return False
+        if not any(map(real.is_relative_to, known)):
+            return True
+        nearest = next(each for each in real.parents if each in known or is_repository(each))
+        return real.relative_to(nearest).parts[0] in ("modules", "worktrees")
+
     def sync(self, repository: PrivateGit, *, reviewed: bool) -> list[str]:
         """For good, once the jail has ended."""
         self.facts.repositories[str(repository.real)] = repository.agreed
+        # Or nothing might seem to wait after a failure, and the layer would go with what comes last.
+        repository.agreed.unfinished = True
         self.save()
-        refs = dict(repository.agreed.refs)
         try:
-            return repository.sync(self.name, live=False, reviewed=reviewed)
-        except BaseException:
-            # Or nothing might seem to wait, and the layer would go with what comes after the refs.
-            repository.agreed.refs = refs
-            raise
+            notes = repository.sync(self.name, live=False, reviewed=reviewed)
+            repository.agreed.unfinished = False
         finally:
             self.save()
+        return notes
 
 
 def _runs(state: Path) -> Path:

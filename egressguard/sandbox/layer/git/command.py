@@ -104,7 +104,9 @@ class Git:
         return {re.sub(rb" \w+ (\w+)", rb" \1 0", line, count=1) for line in listing.split(b"\0")[:-1]}
 
     def unstage(self, repository: Path, index: Path, paths: Iterable[bytes]) -> None:
-        self._on_index(repository, index, "update-index", "--force-remove", "-z", "--stdin", lines=paths)
+        """Also drops past conflicts, which `staged` omits and `git checkout -m` brings back."""
+        options = ("--clear-resolve-undo", "--force-remove", "-z", "--stdin")
+        self._on_index(repository, index, "update-index", *options, lines=paths)
 
     def stage(self, repository: Path, lines: list[bytes]) -> None:
         self._on_index(repository, repository / "index", "update-index", "-z", "--index-info", lines=lines)
@@ -125,6 +127,13 @@ class Git:
         variables = {"GIT_DIR": str(repository), **_with_objects(objects)}
         show = partial(self._run, "--no-replace-objects", "cat-file", variables=variables)
         return show("blob", name) if int(show("-s", name)) <= most else None
+
+    def trees_or_missing(self, repository: Path, digests: list[str]) -> set[str]:
+        """Also through a tag."""
+        given = "".join(f"{each}^{{}}\n" for each in digests).encode()
+        command = ("--no-replace-objects", "cat-file", "--batch-check=%(objecttype)")
+        kinds = self._run(*command, given=given, variables={"GIT_DIR": str(repository)}).splitlines()
+        return {each for each, kind in zip(digests, kinds, strict=True) if kind not in (b"commit", b"blob")}
 
     def new_commits(self, repository: Path, objects: Path) -> list[bytes]:
         """All in `objects` that the repository lacks. Not judged by refs, which the jail can send ahead."""

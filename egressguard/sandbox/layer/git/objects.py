@@ -33,6 +33,9 @@ class Quarantine:
         for store in STORES:
             for name, found in files.walk(side / store):
                 name = f"{store}/{name}"
+                # A crash leaves empty ones.
+                if not found.st_size:
+                    continue
                 if (
                     files.is_plain(found)
                     and OBJECT.fullmatch(name)

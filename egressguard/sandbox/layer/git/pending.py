@@ -41,12 +41,13 @@ def history(repository: PrivateGit) -> list[str]:
             each.harmless for name in CONFIGS if name in changed for each in repository.config.changes(name)
         ):
             found.append("settings")
+    found = found or ["the rest of its history"] * agreed.unfinished
     return found + ["the index"] * ("index" in changed and (bool(found) or _index_differs(repository)))
 
 
 def has_commits(repository: PrivateGit) -> bool:
     """Even if no branch names them. Those of a worktree count as its owner's."""
-    if repository.owner or not has_head(repository.copy):
+    if repository.owner or not repository.is_the_users:
         return False
     with suppress(OSError), repository.quarantine.filled():
         return bool(repository.quarantine.commits())

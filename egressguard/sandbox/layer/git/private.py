@@ -9,6 +9,8 @@ The rest stays.
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from errno import EAGAIN
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -23,6 +25,7 @@ from egressguard.sandbox.layer.git.command import Git
 from egressguard.sandbox.layer.git.config import Config
 from egressguard.sandbox.layer.git.names import (
     CONFIGS,
+    HASH,
     SHARED_INDEX,
     content_rule,
     has_head,
@@ -46,6 +49,8 @@ class Agreed(Struct):
     files: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
     # Whether the jail made the repository.
     new: bool = False
+    # Whether the last `sync` after the run failed, or was cut off.
+    unfinished: bool = False
 
 
 def scan(folder: Path) -> dict[str, Status]:
@@ -124,23 +129,33 @@ class PrivateGit:
 
         Unless `reviewed`, history stays inside if git outside would check a hook, or the like, out of it.
         """
-        if not has_head(self.copy):
+        if not (is_whole := has_head(self.copy)) and (live or self.agreed.new):
             return []
         inside, outside = scan(self.copy), scan(self.real)
         ours, theirs = Refs(self.copy, inside), Refs(self.real, outside)
+        if not is_whole:
+            # As after a crash or `rm -r .git`. Its commits are saved, and what it lacks is not deleted.
+            ours.values = self.agreed.refs | ours.values
         # The second: the real folder is being deleted or moved, which must not empty the copy.
         if "HEAD" not in ours.values or (live and "HEAD" in self.agreed.refs.keys() - theirs.values):
             return []
         # After the refs are read and before they are written, so that none points to a missing object.
         checked = self.is_the_users and not reviewed
         with self.quarantine.filled():
-            if checked and not self._commits_may_leave():
+            # Only their owner's review lets out the commits that a worktree shares.
+            if (checked or (self.is_the_users and self.owner)) and not self._commits_may_leave():
                 self._last_seen = _stamps(inside, outside)
                 return []
             self.quarantine.release()
         notes = list(self._finish_new())
+        moved = dict(ours.values.items() - self.agreed.refs.items())
+        for name in self._unfit(moved, live):
+            notes.append(f"{name} of {self.real} names no commit in the jail, and is left as it was.")
+            self.agreed.refs[name] = ours.values[name]
         both_stashed = not live and all(self.changed(STASHES, inside.get(STASHES), outside.get(STASHES)))
         notes += git_refs.merge(ours, theirs, self.agreed.refs, run, live=live, both_stashed=both_stashed)
+        if not is_whole:
+            return notes
         if git_tables.LIST in inside:
             notes += self._sync_tables(inside[git_tables.LIST], outside.get(git_tables.LIST), run, live)
         for name in CONFIGS:
@@ -155,6 +170,14 @@ class PrivateGit:
         self._sync_index(inside.get("index"), outside.get("index"), live, checked)
         self._last_seen = _stamps(inside, outside)
         return notes
+
+    def _unfit(self, refs: dict[str, str], live: bool) -> set[str]:
+        """Git restores files from a tree too, but we read only commits. A missing object may be a tree."""
+        digests = list(filter(HASH.fullmatch, refs.values())) if self.is_the_users else []
+        unfit = self.git.trees_or_missing((self.owner or self).real, digests) if digests else set()
+        if unfit and live:
+            raise OSError(EAGAIN, "git inside may be packing that object")
+        return {name for name, value in refs.items() if value in unfit}
 
     def _commits_may_leave(self) -> bool:
         # A fetch that is under way cannot be read yet.
@@ -219,12 +242,13 @@ class PrivateGit:
         with git_tables.snapshot(self.copy, self.base) as fresh:
             if stamp(files.status(self.copy / name)) != stamp(inside):
                 return []
+            git_tables.undo(self.git, fresh, self.real, partial(self._unfit, live=live))
             if changed_outside:
                 notes = git_tables.keep_aside(self.git, fresh, self.real, run)
                 # The sides now differ, so a run that is resumed must not overwrite the real tables.
                 self.agreed.files[name] = (stamp(inside), None)
                 return notes
-            git_tables.copy_out(self.git, fresh, self.real, outside)
+            git_tables.copy(fresh, self.real, outside)
             self._agree(name, inside)
             # Git outside may have been there already. The next copy must not overwrite what it did.
             if files.read(self.real / name) != files.read(fresh / name):

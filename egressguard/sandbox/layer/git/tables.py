@@ -1,7 +1,7 @@
 """Refs in the reftable format: a list of binary files, which move as one and which only git can read."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from errno import EAGAIN, EINVAL
 from pathlib import Path
@@ -56,12 +56,12 @@ def values(git: Git, folder: Path, scratch: Path) -> dict[str, str]:
         return git.refs(ours)
 
 
-def copy_out(git: Git, fresh: Path, real: Path, expected: files.Status | None) -> None:
-    """From a snapshot. A ref that may not leave, such as a replacement, stays as it is in `real`."""
+def undo(git: Git, fresh: Path, real: Path, unfit: Callable[[dict[str, str]], set[str]]) -> None:
+    """In a snapshot. A ref that may not leave, such as a replacement, becomes as it is in `real`."""
     ours, theirs = git.refs(fresh), values(git, real, fresh)
-    differing = (name for name, _ in ours.items() ^ theirs.items() if not REF_NAME.fullmatch(name))
-    git.set_refs(fresh, real / "objects", {name: theirs.get(name) for name in differing})
-    copy(fresh, real, expected)
+    names = {name for name, _ in ours.items() ^ theirs.items() if not REF_NAME.fullmatch(name)}
+    names |= unfit(dict(ours.items() - theirs.items()))
+    git.set_refs(fresh, real / "objects", {name: theirs.get(name) for name in names})
 
 
 def keep_aside(git: Git, fresh: Path, real: Path, run: str) -> list[str]:
