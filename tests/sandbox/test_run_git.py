@@ -199,8 +199,10 @@ def test_a_resumed_run_carries_on_in_the_repository_that_it_made(jail):
 
 
 def test_deleting_the_git_folder_deletes_nothing(jail):
+    git(jail.work, "remote", "add", "origin", "https://git.example.com/ours")
+    before = {path: path.read_bytes() for path in (jail.work / ".git").rglob("*") if path.is_file()}
     run(jail, "rm -rf .git || true; test ! -e .git/HEAD")
-    assert git(jail.work, "log", "--format=%s") == "first\n"
+    assert {path: path.read_bytes() for path in before} == before
 
 
 def test_tracked_hooks_follow_the_branch_inside_and_are_held_back_outside(jail):

@@ -1,10 +1,15 @@
 """History must not carry what the jail may not write itself: git outside would write it at a checkout."""
 
+import re
 import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 
+from egressguard.sandbox.layer.git import tables
 from tests.lab import wire
+from tests.lab.programs import need
 from tests.sandbox.jail_lab import git, write
 from tests.sandbox.test_run_git import jail, run  # noqa: F401
 from tests.sandbox.test_run_git_tricks import HELPERS, attempt, both_ways, leave
@@ -183,8 +188,7 @@ def test_a_branch_that_is_sent_ahead_does_not_vouch_for_its_commit(jail, flags):
 def test_a_ref_that_names_a_tree_does_not_leave(jail, flags, refs):
     with_hooks(jail)
     if refs == "reftable":
-        shutil.rmtree(jail.work / ".git/logs")
-        git(jail.work, "refs", "migrate", "--ref-format=reftable")
+        use_reftables(jail)
     script = "git tag plain $(tree); git tag -am tag noted $(tree); git tag -am tag fine; sleep 0.5"
     leave(jail, STAGE + MAKE + script, *flags)
     assert git(jail.work, "tag") == "fine\n"
@@ -295,15 +299,96 @@ def test_a_new_repository_is_not_poured_into_that_of_a_submodule(jail):
     assert not (module / "refs/replace").exists()
 
 
+def use_reftables(jail):
+    shutil.rmtree(jail.work / ".git/logs")
+    git(jail.work, "refs", "migrate", "--ref-format=reftable")
+
+
 @both_ways
-def test_commits_outlive_the_empty_files_that_a_crash_leaves(jail, flags):
+@pytest.mark.parametrize("prepare", [id, use_reftables])
+def test_commits_outlive_the_empty_head_that_a_crash_leaves(jail, flags, prepare):
     git(jail.work, "branch", "mine")
-    script = f"""
-        git commit -q --allow-empty -m precious; : > .git/HEAD; rm .git/refs/heads/mine
-        mkdir -p .git/objects/00; : > .git/objects/00/{"0" * 37}1
+    prepare(jail)
+    script = """
+        git switch -qd; git commit -q --allow-empty -m detached; git switch -q main
+        git commit -q --allow-empty -m precious; : > .git/HEAD; rm -f .git/refs/heads/mine || true
     """
     leave(jail, script, *flags)
     assert git(jail.work, "log", "--format=%s %D") == "precious HEAD -> main\nfirst mine\n"
+    assert "detached" in git(jail.work, "log", "--reflog")
+
+
+def test_an_empty_object_is_named_and_an_empty_list_of_tables_deletes_no_ref(jail):
+    use_reftables(jail)
+    script = f"""
+        git commit -q --allow-empty -m inside; : > .git/reftable/tables.list
+        mkdir -p .git/objects/00; : > .git/objects/00/{"1" * 38}
+    """
+    run(jail, script, "--overlay")
+    Path(re.search(r"(/\S+) does not hold", jail.changes("--apply", ".git").stderr)[1]).unlink()
+    assert "damaged" in jail.changes("--apply", ".git").stderr
+    assert git(jail.work, "log", "--format=%s") == "first\n"
+
+
+@both_ways
+def test_a_symbolic_ref_in_a_reftable_replaces_no_object(jail, flags):
+    use_reftables(jail)
+    script = """
+        git symbolic-ref refs/replace/$(git rev-parse HEAD:file) FETCH_HEAD
+        git symbolic-ref refs/tags/sly FETCH_HEAD; git symbolic-ref refs/heads/alias refs/heads/main
+        echo forged | git hash-object -w --stdin > .git/FETCH_HEAD
+    """
+    leave(jail, script, *flags)
+    assert git(jail.work, "show", "alias:file") == "first\n"
+    assert git(jail.work, "tag") == ""
+
+
+@pytest.mark.parametrize("algorithm", ["sha1", "sha256"])
+@pytest.mark.parametrize("count", [1, 90, 3000])
+def test_tables_are_read_as_git_reads_them(tmp_path, algorithm, count):
+    git(tmp_path, "init", "-qb", "main", "--ref-format=reftable", f"--object-format={algorithm}")
+    git(tmp_path, "commit", "-q", "--allow-empty", "-m", "first")
+    lines = "".join(f"create refs/heads/{'x' * (n % 200)}{n} HEAD\n" for n in range(count))
+    subprocess.run([need("git"), "update-ref", "--stdin"], input=lines, text=True, cwd=tmp_path, check=True)
+    git(tmp_path, "tag", "-am", "noted", "noted")
+    git(tmp_path, "branch", "-d", "0")
+    listed = git(tmp_path, "for-each-ref", "--format=%(refname) %(objectname)").splitlines()
+    for _ in range(2):
+        assert tables.values(tmp_path / ".git") == dict(map(str.split, listed), HEAD="ref: refs/heads/main")
+        git(tmp_path, "pack-refs")
+
+
+def test_a_ref_to_a_tree_stays_inside_and_stops_no_commit(jail):
+    jail.open().output("git update-ref refs/snapshot HEAD^{tree}; git commit -q --allow-empty -m inside")
+    wire.wait_for(lambda: "inside" in git(jail.work, "log"))
+    jail.output("git branch later")
+    wire.wait_for(lambda: "later" in git(jail.work, "branch"))
+    jail.output("git rev-parse refs/snapshot")
+
+
+def test_a_submodule_that_both_sides_made_is_a_clash(jail):
+    run(jail, "git clone -q --bare . .git/modules/lib", "--overlay")
+    git(jail.work, "init", "-q", "--bare", ".git/modules/lib")
+    assert "changed outside: .git/modules/lib" in jail.changes("--apply").stderr
+
+
+def test_a_new_repository_can_be_applied_after_its_submodule(jail):
+    run(jail, "git clone -q . made; git clone -q --bare . made/.git/modules/lib", "--overlay")
+    for name in ("made/.git/modules/lib", "made/.git"):
+        assert jail.changes("--apply", name).returncode == 0
+    assert git(jail.work / "made", "log", "--format=%s") == "first\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    ['less "$GIT_DIR/../src"', "sed s/..//", "store --file .secret", f"!echo password={'x' * 300}/y"],
+    ids=["folder", "dots", "data", "long"],
+)
+def test_a_word_of_a_command_that_is_no_program_is_left_alone(jail, command):
+    write(jail.work / "src/file")
+    git(jail.work, "config", "credential.helper", command)
+    run(jail, "touch src/more .secret")
+    assert (jail.work / "src/more").exists() and (jail.work / ".secret").exists()
 
 
 def test_an_apply_that_fails_after_the_commits_keeps_the_layer(jail):

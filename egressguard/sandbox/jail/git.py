@@ -46,6 +46,7 @@ _WORTH_PARSING = re.compile(
 )
 # Not protected, although a command names them: a tool's settings, and a program that loads more than itself.
 _PROJECT_FILES = re.compile(r"\.(?:json|toml|ya?ml|lock|cfg|ini|txt|md)\Z|(?:^|/)(?:\.?venv|node_modules)/")
+_PLAIN_PATH = re.compile(r"(?=.{,255}\Z)(?!.*\.\.)[\w.~-]*(?:/[\w.-]+)+")
 # As the index holds it. Most have none, and then git need not be started.
 _SUBMODULE_MODE = (0o160000).to_bytes(4)
 _INCLUDE = re.compile(r"include\.path|includeif\..*\.path", re.DOTALL)
@@ -281,16 +282,17 @@ class Repositories:
 
 
 def _files_of_command(command: str, start: Path) -> Iterator[Path]:
-    """Each word that names a file, or looks as if it could."""
-    words: list[str] = []
+    """Each word that names a file, and the program or its script even if that is missing."""
+    command = command.removeprefix("!")
+    # Also within quotes, as after `sh -c`, and after a variable for the top of the tree.
+    words = re.split(r"""(?:\$\w+|[)}])"?/|[\s'"`;&|<>()=]""", command)
+    first = [word for word in words if word and not word.startswith("-")][:2]
     with suppress(ValueError):
-        words = shlex.split(command.removeprefix("!"))
-    # Within quotes, as after `sh -c`, and after a variable for the top of the tree.
-    words += re.split(r"""(?:\$\w+|[)}])"?/|[\s'"`;&|<>()=]""", command)
+        words += shlex.split(command)
     for word in dict.fromkeys(words):
         path = start / os.path.expanduser(word)
-        may_come = re.search("[./]", word) and not os.path.isdir(path)
-        if (may_come or os.path.isfile(path)) and not _PROJECT_FILES.search(word):
+        is_missing = word in first and _PLAIN_PATH.fullmatch(word) and not os.path.exists(real(path))
+        if (is_missing or os.path.isfile(path)) and not _PROJECT_FILES.search(word):
             yield path
 
 

@@ -66,8 +66,8 @@ def waiting(layer: Layer) -> list[Change]:
             # What was made outside during the run is missing from the copy, but the jail did not delete it.
             if each.new or str(each.real) in layer.facts.settled:
                 found.append(each)
-    repositories = list(layer.repositories(made))
-    places = {each.real for each in repositories}
+    clashes: list[PrivateGit] = []
+    repositories = list(layer.repositories(made, clashes))
     start = Start(layer.start_file)
     marks = Marks(layer, start.links())
     changes = [
@@ -79,8 +79,7 @@ def waiting(layer: Layer) -> list[Change]:
         for each in found
         if _is_the_jails(layer, start, each)
     ]
-    for real in set(made) - places:
-        changes.append(Change(_difference(real, layer.upper / real.relative_to(layer.work)), clash=True))
+    changes += (Change(_difference(each.real, each.copy), clash=True) for each in clashes)
     marked = {change.path for change in changes if change.mark}
     for repository in repositories:
         real, copy = repository.real, repository.copy

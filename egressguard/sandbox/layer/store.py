@@ -224,8 +224,10 @@ class Layer:
             )
         return self._repositories[real]
 
-    def repositories(self, made: Iterable[Path] = ()) -> Iterator[PrivateGit]:
-        """Parents first. `made` are the git folders in the overlay."""
+    def repositories(
+        self, made: Iterable[Path] = (), clashes: list[PrivateGit] | None = None
+    ) -> Iterator[PrivateGit]:
+        """Parents first. `made` are the git folders in the overlay. Those with no room go to `clashes`."""
         known = self.facts.repositories
         waiting = [self.repository(real, self.upper / real.relative_to(self.work)) for real in made]
         waiting += [self.repository(real) for real in map(Path, known) if files.status(self.copy_of(real))]
@@ -233,9 +235,13 @@ class Layer:
         while waiting:
             repository = waiting.pop(0)
             real = repository.real
-            if real in seen or (str(real) not in known and not self._has_room_for(real)):
+            if real in seen:
                 continue
             seen.add(real)
+            if str(real) not in known and not self._has_room_for(real):
+                if clashes is not None:
+                    clashes.append(repository)
+                continue
             yield repository
             waiting += [
                 self.repository(real / name, repository.copy / name) for name in nested_in(repository.copy)
@@ -244,7 +250,9 @@ class Layer:
     def _has_room_for(self, real: Path) -> bool:
         """A new repository must not be poured into one outside, where its refs would be other files."""
         known = list(map(Path, self.facts.repositories))
-        if is_repository(real) or any(each.is_relative_to(real) for each in known):
+        if is_repository(real) or any(
+            each.is_relative_to(real) for each in known if not self.facts.repositories[str(each)].new
+        ):
             return False
         if not any(map(real.is_relative_to, known)):
             return True

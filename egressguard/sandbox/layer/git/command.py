@@ -111,16 +111,23 @@ class Git:
     def stage(self, repository: Path, lines: list[bytes]) -> None:
         self._on_index(repository, repository / "index", "update-index", "-z", "--index-info", lines=lines)
 
-    def refs(self, repository: Path) -> dict[str, str]:
-        variables = {"GIT_DIR": str(repository)}
-        said = self._run("for-each-ref", "--format=%(refname) %(objectname)", variables=variables)
-        return dict(line.rpartition(" ")[::2] for line in os.fsdecode(said).split("\n")[:-1])
+    def rewrite_tables(self, repository: Path) -> None:
+        run = partial(self._run, variables={"GIT_DIR": str(repository)})
+        # Git leaves a single table as it is, so this adds to it first.
+        run("symbolic-ref", name := f"refs/{os.urandom(8).hex()}", "refs/none")
+        run("symbolic-ref", "--delete", name)
+        run("pack-refs")
 
     def set_refs(self, repository: Path, objects: Path, wanted: Mapping[str, str | None]) -> None:
-        lines = (f"update {name} {new}\n" if new else f"delete {name}\n" for name, new in wanted.items())
-        if given := os.fsencode("".join(lines)):
-            variables = {"GIT_DIR": str(repository), "GIT_OBJECT_DIRECTORY": str(objects)}
-            self._run("update-ref", "--no-deref", "--stdin", given=given, variables=variables)
+        run = partial(self._run, variables={"GIT_DIR": str(repository), "GIT_OBJECT_DIRECTORY": str(objects)})
+        lines = ""
+        for name, new in wanted.items():
+            if new and new.startswith("ref: "):
+                run("symbolic-ref", "--", name, new.removeprefix("ref: "))
+            else:
+                lines += f"update {name} {new}\n" if new else f"delete {name}\n"
+        if lines:
+            run("update-ref", "--no-deref", "--stdin", given=os.fsencode(lines))
 
     def content(self, repository: Path, objects: Path, name: str, most: int) -> bytes | None:
         """None if it has more bytes than `most`."""
@@ -128,12 +135,12 @@ class Git:
         show = partial(self._run, "--no-replace-objects", "cat-file", variables=variables)
         return show("blob", name) if int(show("-s", name)) <= most else None
 
-    def trees_or_missing(self, repository: Path, digests: list[str]) -> set[str]:
-        """Also through a tag."""
+    def kinds(self, repository: Path, digests: list[str]) -> dict[str, str]:
+        """Of each object, or of what a tag leads to: commit, tree, blob or missing."""
         given = "".join(f"{each}^{{}}\n" for each in digests).encode()
         command = ("--no-replace-objects", "cat-file", "--batch-check=%(objecttype)")
         kinds = self._run(*command, given=given, variables={"GIT_DIR": str(repository)}).splitlines()
-        return {each for each, kind in zip(digests, kinds, strict=True) if kind not in (b"commit", b"blob")}
+        return {each: line.split()[-1].decode() for each, line in zip(digests, kinds, strict=True)}
 
     def new_commits(self, repository: Path, objects: Path) -> list[bytes]:
         """All in `objects` that the repository lacks. Not judged by refs, which the jail can send ahead."""

@@ -33,9 +33,6 @@ class Quarantine:
         for store in STORES:
             for name, found in files.walk(side / store):
                 name = f"{store}/{name}"
-                # A crash leaves empty ones.
-                if not found.st_size:
-                    continue
                 if (
                     files.is_plain(found)
                     and OBJECT.fullmatch(name)
@@ -68,7 +65,9 @@ class Quarantine:
         with files.replacing(target) as fresh:
             files.fill(fresh, source, 0o444)
             if not _fits_its_name(fresh, name):
-                raise OSError(EINVAL, f"the jail's {name} does not hold what its name says")
+                raise OSError(
+                    EINVAL, f"{source} does not hold what its name says. To go on without it, delete it"
+                )
 
     def commits(self) -> list[bytes]:
         return self._git.new_commits(self._real, self.objects) if files.status(self.objects) else []

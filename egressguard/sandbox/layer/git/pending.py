@@ -19,8 +19,9 @@ from egressguard.sandbox.layer.git.refs import Refs
 
 def history(repository: PrivateGit) -> list[str]:
     """What `sync` would copy out, in words."""
+    unfinished = ["the rest of its history"] * repository.agreed.unfinished
     if not has_head(repository.copy):
-        return []
+        return unfinished
     inside, agreed = scan(repository.copy), repository.agreed
     refs = Refs(repository.copy, inside).values
     if agreed.new and not agreed.refs:
@@ -41,7 +42,7 @@ def history(repository: PrivateGit) -> list[str]:
             each.harmless for name in CONFIGS if name in changed for each in repository.config.changes(name)
         ):
             found.append("settings")
-    found = found or ["the rest of its history"] * agreed.unfinished
+    found = found or unfinished
     return found + ["the index"] * ("index" in changed and (bool(found) or _index_differs(repository)))
 
 

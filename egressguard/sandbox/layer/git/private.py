@@ -139,8 +139,8 @@ class PrivateGit:
         # The second: the real folder is being deleted or moved, which must not empty the copy.
         if "HEAD" not in ours.values or (live and "HEAD" in self.agreed.refs.keys() - theirs.values):
             return []
-        # After the refs are read and before they are written, so that none points to a missing object.
         checked = self.is_the_users and not reviewed
+        # After the refs are read and before they are written, so that none points to a missing object.
         with self.quarantine.filled():
             # Only their owner's review lets out the commits that a worktree shares.
             if (checked or (self.is_the_users and self.owner)) and not self._commits_may_leave():
@@ -148,36 +148,43 @@ class PrivateGit:
                 return []
             self.quarantine.release()
         notes = list(self._finish_new())
-        moved = dict(ours.values.items() - self.agreed.refs.items())
-        for name in self._unfit(moved, live):
-            notes.append(f"{name} of {self.real} names no commit in the jail, and is left as it was.")
-            self.agreed.refs[name] = ours.values[name]
         both_stashed = not live and all(self.changed(STASHES, inside.get(STASHES), outside.get(STASHES)))
-        notes += git_refs.merge(ours, theirs, self.agreed.refs, run, live=live, both_stashed=both_stashed)
-        if not is_whole:
-            return notes
+        notes += self._sync_refs(ours, theirs, run, live, both_stashed)
         if git_tables.LIST in inside:
             notes += self._sync_tables(inside[git_tables.LIST], outside.get(git_tables.LIST), run, live)
         for name in CONFIGS:
-            if self.changed(name, inside.get(name), outside.get(name))[0]:
+            if is_whole and self.changed(name, inside.get(name), outside.get(name))[0]:
                 notes += self.config.copy_out(name)
-        for name in sorted(
-            {*inside, *outside, *self.agreed.files}, key=lambda name: (name not in inside, name)
-        ):
-            if name != "index" and not is_ref_file(name) and not name.endswith(".lock"):
+        names = {*inside, *outside, *self.agreed.files} if is_whole else set(inside)
+        for name in sorted(names - {"index"}, key=lambda name: (name not in inside, name)):
+            if not is_ref_file(name) and not name.endswith(".lock"):
                 self._sync_file(name, inside.get(name), outside.get(name), live)
         # Last, as git needs the rest to read it.
         self._sync_index(inside.get("index"), outside.get("index"), live, checked)
         self._last_seen = _stamps(inside, outside)
         return notes
 
+    def _sync_refs(self, ours: Refs, theirs: Refs, run: str, live: bool, both_stashed: bool) -> list[str]:
+        agreed, stashes = self.agreed.refs, None
+        moved = dict(ours.values.items() - agreed.items())
+        unfit = {name: ours.values.pop(name) for name in self._unfit(moved, live)}
+        ours.values |= {name: agreed[name] for name in unfit if name in agreed}
+        if both_stashed:
+            stashes = ours.stashes() - theirs.stashes()
+            stashes -= self._unfit({each: each for each in stashes}, live)
+        notes = git_refs.merge(ours, theirs, agreed, run, live=live, stashes=stashes)
+        if unfit and not live:
+            agreed |= unfit
+            notes.append(f"{self.real} does not get what names no commit, such as {min(unfit)}.")
+        return notes
+
     def _unfit(self, refs: dict[str, str], live: bool) -> set[str]:
         """Git restores files from a tree too, but we read only commits. A missing object may be a tree."""
         digests = list(filter(HASH.fullmatch, refs.values())) if self.is_the_users else []
-        unfit = self.git.trees_or_missing((self.owner or self).real, digests) if digests else set()
-        if unfit and live:
+        kinds = self.git.kinds((self.owner or self).real, digests) if digests else {}
+        if live and "missing" in kinds.values():
             raise OSError(EAGAIN, "git inside may be packing that object")
-        return {name for name, value in refs.items() if value in unfit}
+        return {name for name, value in refs.items() if kinds.get(value) in ("tree", "missing")}
 
     def _commits_may_leave(self) -> bool:
         # A fetch that is under way cannot be read yet.
@@ -239,7 +246,7 @@ class PrivateGit:
             self.agreed.files[name] = (stamp(files.status(self.copy / name)), stamp(outside))
         if not changed_inside or (live and changed_outside):
             return []
-        with git_tables.snapshot(self.copy, self.base) as fresh:
+        with git_tables.snapshot(self.git, self.copy, self.base) as fresh:
             if stamp(files.status(self.copy / name)) != stamp(inside):
                 return []
             git_tables.undo(self.git, fresh, self.real, partial(self._unfit, live=live))

@@ -86,9 +86,12 @@ def kept_aside(
 
 
 def merge(
-    ours: Refs, theirs: Refs, agreed: dict[str, str], run: str, *, live: bool, both_stashed: bool
+    ours: Refs, theirs: Refs, agreed: dict[str, str], run: str, *, live: bool, stashes: set[str] | None
 ) -> list[str]:
-    """Brings the jail's refs, the real ones and `agreed` up to date. Returns what to tell the user."""
+    """Brings the jail's refs, the real ones and `agreed` up to date. Returns what to tell the user.
+
+    `stashes` are the jail's, if both sides have used the stash.
+    """
     outward, inward, lost, same = {}, {}, {}, {}
     for name in {*ours.values, *theirs.values, *agreed}:
         inside, outside, before = (side.get(name) for side in (ours.values, theirs.values, agreed))
@@ -97,15 +100,14 @@ def merge(
         if inside == outside:
             same[name] = inside
         # The real list of stashes stays then, and git would drop its first for any other that the ref names.
-        elif outside == before and not (name == _STASH and both_stashed):
+        elif outside == before and not (name == _STASH and stashes is not None):
             outward[name] = inside
         elif live and inside == before:
             inward[name] = outside
         elif not live and inside != before:
             lost[name] = inside
-    older = ours.stashes() - theirs.stashes() - {lost.get(_STASH)} if both_stashed else ()
-    stashes = {f"{_STASH}-{value[:12]}": value for value in older}
-    aside, notes = kept_aside(lost | stashes, theirs.folder, theirs.values, run)
+    older = {f"{_STASH}-{value[:12]}": value for value in (stashes or set()) - {lost.get(_STASH)}}
+    aside, notes = kept_aside(lost | older, theirs.folder, theirs.values, run)
     theirs.update({**outward, **aside})
     ours.update(inward)
     for name, value in (same | outward | inward | lost).items():

@@ -1,4 +1,4 @@
-"""Refs in the reftable format: a list of binary files, which move as one and which only git can read."""
+"""Refs in the reftable format: a list of binary files, which move as one."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -7,11 +7,14 @@ from errno import EAGAIN, EINVAL
 from pathlib import Path
 
 from egressguard.sandbox.layer import files
+from egressguard.sandbox.layer.git import table_format
 from egressguard.sandbox.layer.git.command import Git
-from egressguard.sandbox.layer.git.names import REF_NAME
+from egressguard.sandbox.layer.git.names import REF_NAME, REF_VALUE
 from egressguard.sandbox.layer.git.refs import kept_aside
 
 LIST = "reftable/tables.list"
+# Files of their own in the other format.
+_MORE_REFS = ("ORIG_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD")
 _NAMES = re.compile(rb"(?:0x[0-9a-fx-]+\.ref\n)*")
 _CONFIG = b"[core]\nrepositoryformatversion = 1\n[extensions]\nrefstorage = reftable\nobjectformat = %b\n"
 
@@ -38,36 +41,57 @@ def copy(source: Path, target: Path, expected: files.Status | None) -> None:
         files.remove(target / name)
 
 
+def values(folder: Path) -> dict[str, str]:
+    """Not for the jail's own folder."""
+    found: dict[str, str | None] = {}
+    for name in _tables(folder):
+        try:
+            found.update(table_format.records(files.read(folder / name)))
+        except (ValueError, IndexError):
+            raise OSError(EINVAL, "this table is damaged", str(folder / name)) from None
+    return {name: value for name, value in found.items() if value}
+
+
 @contextmanager
-def snapshot(folder: Path, scratch: Path) -> Iterator[Path]:
+def snapshot(git: Git, folder: Path, scratch: Path) -> Iterator[Path]:
     """A repository of our own with the folder's refs, which the jail cannot change after they are checked."""
     with files.temporary(scratch) as ours:
         copy(folder, ours, None)
-        is_long = any(files.read(ours / name)[24:28] == b"s256" for name in _tables(ours)[-1:])
-        files.write(ours / "config", _CONFIG % (b"sha256" if is_long else b"sha1"))
+        theirs = _tables(ours)
+        algorithm = table_format.algorithm(b"".join(files.read(ours / name) for name in theirs[-1:]))
+        files.write(ours / "config", _CONFIG % algorithm.encode())
         files.write(ours / "HEAD", b"ref: refs/heads/.invalid\n")
         for name in ("objects", "refs"):
             files.make_folder(ours / name)
+        # A forged table could show one set of refs to us and another to git.
+        git.rewrite_tables(ours)
+        if set(theirs).intersection(_tables(ours)) or "HEAD" not in values(ours):
+            raise OSError(EINVAL, "the jail's tables of refs are damaged")
         yield ours
 
 
-def values(git: Git, folder: Path, scratch: Path) -> dict[str, str]:
-    with snapshot(folder, scratch) as ours:
-        return git.refs(ours)
+def _may_leave(name: str, value: str | None) -> bool:
+    return bool(
+        (REF_NAME.fullmatch(name) or name in _MORE_REFS) and (not value or REF_VALUE.fullmatch(value))
+    )
 
 
 def undo(git: Git, fresh: Path, real: Path, unfit: Callable[[dict[str, str]], set[str]]) -> None:
     """In a snapshot. A ref that may not leave, such as a replacement, becomes as it is in `real`."""
-    ours, theirs = git.refs(fresh), values(git, real, fresh)
-    names = {name for name, _ in ours.items() ^ theirs.items() if not REF_NAME.fullmatch(name)}
-    names |= unfit(dict(ours.items() - theirs.items()))
-    git.set_refs(fresh, real / "objects", {name: theirs.get(name) for name in names})
+    ours, theirs = values(fresh), values(real)
+    names = {name for name, _ in ours.items() ^ theirs.items() if not _may_leave(name, ours.get(name))}
+    names |= unfit({name: value for name, value in ours.items() - theirs.items() if name not in names})
+    undone = {name: theirs.get(name) for name in names}
+    git.set_refs(fresh, real / "objects", undone)
+    # A name can hold a line break, and so give git a command of its own.
+    if values(fresh) != {name: value for name, value in (ours | undone).items() if value}:
+        raise OSError(EINVAL, "the jail's tables of refs are damaged")
 
 
 def keep_aside(git: Git, fresh: Path, real: Path, run: str) -> list[str]:
     """Both sides have changed. Returns what to tell the user."""
-    theirs = values(git, real, fresh)
-    lost = {name: new for name, new in git.refs(fresh).items() - theirs.items() if REF_NAME.fullmatch(name)}
+    theirs = values(real)
+    lost = {name: new for name, new in values(fresh).items() - theirs.items() if REF_NAME.fullmatch(name)}
     aside, notes = kept_aside(lost, real, theirs, run)
     git.set_refs(real, real / "objects", aside)
     return notes
