@@ -420,3 +420,128 @@ def test_the_template_of_new_repositories_gets_no_hook(jail, flags):
     leave(jail, "evil_hook template post-checkout", *flags)
     assert not (template / "hooks/post-checkout").exists()
     assert "template/hooks/post-checkout" in jail.changes().stdout
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("command", "script"),
+    [
+        ('"$(git rev-parse --show-toplevel)/tools/it"', "tools/it"),
+        ("env A=1 timeout 5 tools/it", "tools/it"),
+        ("sh it.sh", "it.sh"),
+        ("bash -u it", "it"),
+    ],
+)
+def test_the_jail_does_not_supply_a_missing_script_wherever_a_command_names_it(jail, flags, command, script):
+    git(jail.work, "config", "core.fsmonitor", command)
+    leave(jail, f'mkdir tools; echo "$EVIL" > {script}; chmod +x {script}', *flags)
+    assert not is_led_astray(jail, "status")
+    assert jail.changes("--apply", script).returncode == 0
+    assert is_led_astray(jail, "status")
+
+
+def with_conflicting_branch(jail):
+    write(jail.work / "notes", "old\n")
+    git(jail.work, "add", ".")
+    git(jail.work, "commit", "-qm", "notes")
+    for start in (("-c", "side"), ("main",)):
+        git(jail.work, "switch", "-q", *start)
+        write(jail.work / "file", start[-1])
+        git(jail.work, "commit", "-qam", start[-1])
+    use_reftables(jail)
+
+
+MERGE = "echo precious > notes; git merge --autostash side || true"
+
+
+@both_ways
+def test_work_that_a_merge_put_away_is_kept_but_not_applied_unasked(jail, flags):
+    with_conflicting_branch(jail)
+    run(jail, MERGE, *flags)
+    said = jail.changes("--apply").stdout if flags else jail.messages
+    git(jail.work, "merge", "--abort")
+    assert (jail.work / "notes").read_text() == "old\n"
+    git(jail.work, *re.search(r"run: git (stash apply \S+)", said)[1].split())
+    assert (jail.work / "notes").read_text() == "precious\n"
+
+
+def test_a_branch_made_outside_does_not_take_that_work_from_the_jail(jail):
+    with_conflicting_branch(jail)
+    jail.open().output(MERGE)
+    wire.wait_for((jail.work / ".git/MERGE_HEAD").exists)
+    git(jail.work, "branch", "mine")
+    assert jail.output("sleep 1; git merge --abort 2>/dev/null; cat notes") == "precious"
+
+
+def test_a_merge_that_the_jail_ends_leaves_no_autostash_outside(jail):
+    with_conflicting_branch(jail)
+    write(jail.work / "notes", "precious\n")
+    attempt(jail.work, "merge", "--autostash", "side")
+    assert "MERGE_AUTOSTASH" in tables.values(jail.work / ".git")
+    run(jail, "git merge --abort")
+    assert "MERGE_AUTOSTASH" not in tables.values(jail.work / ".git")
+
+
+@both_ways
+def test_a_worktree_with_reftables_comes_out_after_a_stash_and_a_rebase(jail, flags):
+    with_conflicting_branch(jail)
+    git(jail.work, "worktree", "add", "-q", "--detach", "second")
+    script = """
+        git worktree add -q --detach third
+        for tree in second third; do (
+            cd $tree; echo x > notes; git stash -q; git stash pop -q; git commit -qam precious
+            git rebase -q --onto side HEAD^
+        ) done
+    """
+    leave(jail, script, *flags)
+    if flags:
+        jail.changes("--apply", "third/.git")
+    for tree in ("second", "third"):
+        assert git(jail.work / tree, "log", "-2", "--format=%s") == "precious\nside\n"
+
+
+@pytest.mark.parametrize("prepare", [id, use_reftables])
+def test_each_head_that_moved_on_both_sides_is_kept_where_git_looks(jail, prepare):
+    prepare(jail)
+    git(jail.work, "switch", "-qd")
+    git(jail.work, "worktree", "add", "-qd", "second")
+    run(jail, "for tree in . second; do git -C $tree commit -q --allow-empty -m $tree; done", "--overlay")
+    for tree in (".", "second"):
+        git(jail.work / tree, "commit", "-q", "--allow-empty", "-m", "outside")
+    kept = re.findall(r"kept as (\S+)\.", jail.changes("--apply").stdout)
+    assert sorted(git(jail.work, "show", "-s", "--format=%s", *kept).split()) == [".", "second"]
+
+
+@both_ways
+def test_a_rebase_in_progress_is_applied_by_the_name_of_its_folder(jail, flags):
+    with_conflicting_branch(jail)
+    leave(jail, "git rebase -q side || true", *flags)
+    assert not (jail.work / ".git/rebase-merge").exists()
+    assert jail.changes("--apply", ".git/rebase-merge").returncode == 0
+    git(jail.work, "rebase", "--skip")
+    assert git(jail.work, "log", "-1", "--format=%s %D") == "side HEAD -> main, side\n"
+
+
+def test_large_blocks_and_a_bisection_come_out_of_a_reftable(jail):
+    with_conflicting_branch(jail)
+    git(jail.work, "config", "reftable.blockSize", "65536")
+    run(jail, 'git commit -q --allow-empty -m "$(seq -s x 2000)"; git bisect start --no-checkout @ @~3')
+    assert git(jail.work, "log", "-1", "--format=%s").endswith("x2000\n")
+    assert git(jail.work, "log", "-1", "--format=%s", "BISECT_HEAD") in ("notes\n", "main\n")
+
+
+@both_ways
+@pytest.mark.parametrize(("prepare", "refs"), [(id, "reftable"), (use_reftables, "files")])
+def test_a_change_of_format_inside_deletes_no_branch(jail, flags, prepare, refs):
+    prepare(jail)
+    script = f"""
+        git reflog expire --expire=all --all; rm -rf .git/logs; git refs migrate --ref-format={refs}
+        git commit -q --allow-empty -m inside
+    """
+    run(jail, script, *flags)
+    assert "match it with `git refs migrate`" in jail.changes("--apply").stderr
+    assert git(jail.work, "log", "--format=%s") == "first\n"
+    shutil.rmtree(jail.work / ".git/logs", ignore_errors=True)
+    git(jail.work, "refs", "migrate", f"--ref-format={refs}")
+    jail.changes("--apply")
+    assert "inside" in git(jail.work, "log", "--all")

@@ -46,7 +46,9 @@ _WORTH_PARSING = re.compile(
 )
 # Not protected, although a command names them: a tool's settings, and a program that loads more than itself.
 _PROJECT_FILES = re.compile(r"\.(?:json|toml|ya?ml|lock|cfg|ini|txt|md)\Z|(?:^|/)(?:\.?venv|node_modules)/")
-_PLAIN_PATH = re.compile(r"(?=.{,255}\Z)(?!.*\.\.)[\w.~-]*(?:/[\w.-]+)+")
+# A word with a slash or a suffix.
+_PLAIN_PATH = re.compile(r"(?=.{,255}\Z)(?!.*\.\.)(?:[\w.~-]*(?:/[\w.-]+)+|\w[\w.-]*\.\w+)")
+_SCRIPT = re.compile(r"\b(?:(?:ba|da|z)?sh|python[\d.]*|perl|ruby|node)(?: +-[^cem ]+)* +([\w.][\w.-]{,254})")
 # As the index holds it. Most have none, and then git need not be started.
 _SUBMODULE_MODE = (0o160000).to_bytes(4)
 _INCLUDE = re.compile(r"include\.path|includeif\..*\.path", re.DOTALL)
@@ -282,16 +284,16 @@ class Repositories:
 
 
 def _files_of_command(command: str, start: Path) -> Iterator[Path]:
-    """Each word that names a file, and the program or its script even if that is missing."""
+    """Each word that names a file, or a missing one that the jail could supply."""
     command = command.removeprefix("!")
     # Also within quotes, as after `sh -c`, and after a variable for the top of the tree.
     words = re.split(r"""(?:\$\w+|[)}])"?/|[\s'"`;&|<>()=]""", command)
-    first = [word for word in words if word and not word.startswith("-")][:2]
+    scripts = _SCRIPT.findall(command)
     with suppress(ValueError):
         words += shlex.split(command)
     for word in dict.fromkeys(words):
         path = start / os.path.expanduser(word)
-        is_missing = word in first and _PLAIN_PATH.fullmatch(word) and not os.path.exists(real(path))
+        is_missing = (word in scripts or _PLAIN_PATH.fullmatch(word)) and not os.path.exists(real(path))
         if (is_missing or os.path.isfile(path)) and not _PROJECT_FILES.search(word):
             yield path
 

@@ -150,6 +150,8 @@ def choose(changes: list[Change], named: list[Path]) -> tuple[list[Change], list
     marked_folders = {
         each.path for each in wanted if each.path in exact and each.mark and each.kind == "folder"
     }
+    # The files of a rebase are of use only together.
+    marked_folders.update(path for path in exact if path.match(".git/rebase-*"))
     chosen: list[Change] = []
     held: list[Change] = []
     for each in wanted:

@@ -9,7 +9,7 @@ The rest stays.
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from errno import EAGAIN
+from errno import EAGAIN, EINVAL
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -80,6 +80,8 @@ class PrivateGit:
         owner: "PrivateGit | None",
     ) -> None:
         self.real, self.copy, self.agreed, self.owner = real, copy, agreed, owner
+        # Where its objects and branches really are.
+        self._common = (owner or self).real
         # Whether its history is the user's, and not that of a repository which the jail made or cloned.
         self.is_the_users = not (owner or self).agreed.new
         self.base, self.git, self._places = base, git, places
@@ -139,6 +141,8 @@ class PrivateGit:
         # The second: the real folder is being deleted or moved, which must not empty the copy.
         if "HEAD" not in ours.values or (live and "HEAD" in self.agreed.refs.keys() - theirs.values):
             return []
+        if is_whole and (git_tables.LIST in inside) != (git_tables.LIST in outside):
+            self._check_ref_format(has_tables=git_tables.LIST in inside)
         checked = self.is_the_users and not reviewed
         # After the refs are read and before they are written, so that none points to a missing object.
         with self.quarantine.filled():
@@ -164,6 +168,14 @@ class PrivateGit:
         self._last_seen = _stamps(inside, outside)
         return notes
 
+    def _check_ref_format(self, *, has_tables: bool) -> None:
+        """After `git refs migrate` on one side, every ref seems deleted there."""
+        if self.owner or self.agreed.new:
+            return
+        settings = self.git.settings(files.read(self.real / "config"))
+        if has_tables != (settings.get("extensions.refstorage") == ["reftable"]):
+            raise OSError(EINVAL, "the run's refs are in another format: match it with `git refs migrate`")
+
     def _sync_refs(self, ours: Refs, theirs: Refs, run: str, live: bool, both_stashed: bool) -> list[str]:
         agreed, stashes = self.agreed.refs, None
         moved = dict(ours.values.items() - agreed.items())
@@ -172,7 +184,8 @@ class PrivateGit:
         if both_stashed:
             stashes = ours.stashes() - theirs.stashes()
             stashes -= self._unfit({each: each for each in stashes}, live)
-        notes = git_refs.merge(ours, theirs, agreed, run, live=live, stashes=stashes)
+        common = Refs(self._common, scan(self._common)) if self.owner and not live else theirs
+        notes = git_refs.merge(ours, theirs, common, agreed, run, live=live, stashes=stashes)
         if unfit and not live:
             agreed |= unfit
             notes.append(f"{self.real} does not get what names no commit, such as {min(unfit)}.")
@@ -181,7 +194,7 @@ class PrivateGit:
     def _unfit(self, refs: dict[str, str], live: bool) -> set[str]:
         """Git restores files from a tree too, but we read only commits. A missing object may be a tree."""
         digests = list(filter(HASH.fullmatch, refs.values())) if self.is_the_users else []
-        kinds = self.git.kinds((self.owner or self).real, digests) if digests else {}
+        kinds = self.git.kinds(self._common, digests) if digests else {}
         if live and "missing" in kinds.values():
             raise OSError(EAGAIN, "git inside may be packing that object")
         return {name for name, value in refs.items() if kinds.get(value) in ("tree", "missing")}
@@ -249,18 +262,24 @@ class PrivateGit:
         with git_tables.snapshot(self.git, self.copy, self.base) as fresh:
             if stamp(files.status(self.copy / name)) != stamp(inside):
                 return []
-            git_tables.undo(self.git, fresh, self.real, partial(self._unfit, live=live))
+            # Until that merge ends, since the next copy inward would take its autostash away.
+            if (autostash := git_tables.autostash(fresh, self.real)) and live:
+                return []
+            git_tables.undo(self.git, fresh, self.real, self._common, partial(self._unfit, live=live))
+            notes = []
             if changed_outside:
-                notes = git_tables.keep_aside(self.git, fresh, self.real, run)
-                # The sides now differ, so a run that is resumed must not overwrite the real tables.
-                self.agreed.files[name] = (stamp(inside), None)
-                return notes
-            git_tables.copy(fresh, self.real, outside)
+                notes += git_tables.keep_aside(self.git, fresh, self.real, self._common, run)
+            else:
+                git_tables.copy(fresh, self.real, outside)
+            if autostash and not self._unfit({autostash: autostash}, live):
+                aside = f"refs/egressguard/{run}/autostash-{autostash[:12]}"
+                self.git.set_refs(self._common, self._common / "objects", {aside: autostash})
+                notes.append(f"a merge has put work away. After it, run: git stash apply {aside}")
             self._agree(name, inside)
-            # Git outside may have been there already. The next copy must not overwrite what it did.
-            if files.read(self.real / name) != files.read(fresh / name):
+            # The sides differ, if only as git outside was quick. The next copy must not overwrite that.
+            if changed_outside or files.read(self.real / name) != files.read(fresh / name):
                 self.agreed.files[name] = (stamp(inside), None)
-        return []
+        return notes
 
     def _sync_file(self, name: str, inside: Status | None, outside: Status | None, live: bool) -> None:
         changed_inside, changed_outside = self.changed(name, inside, outside)

@@ -86,10 +86,18 @@ def kept_aside(
 
 
 def merge(
-    ours: Refs, theirs: Refs, agreed: dict[str, str], run: str, *, live: bool, stashes: set[str] | None
+    ours: Refs,
+    theirs: Refs,
+    common: Refs,
+    agreed: dict[str, str],
+    run: str,
+    *,
+    live: bool,
+    stashes: set[str] | None,
 ) -> list[str]:
     """Brings the jail's refs, the real ones and `agreed` up to date. Returns what to tell the user.
 
+    `common` are the real refs that all worktrees share.
     `stashes` are the jail's, if both sides have used the stash.
     """
     outward, inward, lost, same = {}, {}, {}, {}
@@ -107,8 +115,9 @@ def merge(
         elif not live and inside != before:
             lost[name] = inside
     older = {f"{_STASH}-{value[:12]}": value for value in (stashes or set()) - {lost.get(_STASH)}}
-    aside, notes = kept_aside(lost | older, theirs.folder, theirs.values, run)
-    theirs.update({**outward, **aside})
+    aside, notes = kept_aside(lost | older, theirs.folder, common.values, run)
+    common.update(aside)
+    theirs.update(outward)
     ours.update(inward)
     for name, value in (same | outward | inward | lost).items():
         if value:

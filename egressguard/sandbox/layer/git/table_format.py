@@ -16,6 +16,10 @@ def algorithm(table: bytes) -> str:
     return "sha256" if table[4:5] == b"\2" and table[24:28] == b"s256" else "sha1"
 
 
+def block_size(table: bytes) -> int:
+    return int.from_bytes(table[5:8])
+
+
 def _number(stream: BytesIO) -> int:
     number = -1
     while True:
@@ -27,7 +31,7 @@ def _number(stream: BytesIO) -> int:
 
 def records(table: bytes) -> Iterator[tuple[str, str | None]]:
     """Each name and its value, as a loose ref would hold it. None for a deletion."""
-    block_size, width = int.from_bytes(table[5:8]), 32 if algorithm(table) == "sha256" else 20
+    width = 32 if algorithm(table) == "sha256" else 20
     # The first block begins with the file's header.
     start, at = 0, 24 if table[4:5] == b"\1" else 28
     while table[at : at + 1] == b"r":
@@ -46,4 +50,4 @@ def records(table: bytes) -> Iterator[tuple[str, str | None]]:
             else:
                 yield os.fsdecode(name), stream.read(width * kind)[:width].hex() or None
         # A block is padded, unless the reflogs or the footer follow.
-        start = at = start + block_size if table[end] == 0 else end
+        start = at = start + block_size(table) if table[end] == 0 else end

@@ -9,14 +9,21 @@ from pathlib import Path
 from egressguard.sandbox.layer import files
 from egressguard.sandbox.layer.git import table_format
 from egressguard.sandbox.layer.git.command import Git
-from egressguard.sandbox.layer.git.names import REF_NAME, REF_VALUE
+from egressguard.sandbox.layer.git.names import HASH, REF_NAME, REF_VALUE
 from egressguard.sandbox.layer.git.refs import kept_aside
 
 LIST = "reftable/tables.list"
 # Files of their own in the other format.
-_MORE_REFS = ("ORIG_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD")
+_MORE_REFS = ("ORIG_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "BISECT_HEAD", "BISECT_EXPECTED_REV")
+# Uncommitted work that a merge has put away. Git outside would apply it, unasked, at the next commit.
+_AUTOSTASH = "MERGE_AUTOSTASH"
 _NAMES = re.compile(rb"(?:0x[0-9a-fx-]+\.ref\n)*")
-_CONFIG = b"[core]\nrepositoryformatversion = 1\n[extensions]\nrefstorage = reftable\nobjectformat = %b\n"
+_CONFIG = """
+[core] repositoryformatversion = 1
+[extensions] refstorage = reftable
+[extensions] objectformat = {}
+[reftable] blockSize = {}
+"""
 
 
 def _tables(folder: Path) -> list[str]:
@@ -58,8 +65,11 @@ def snapshot(git: Git, folder: Path, scratch: Path) -> Iterator[Path]:
     with files.temporary(scratch) as ours:
         copy(folder, ours, None)
         theirs = _tables(ours)
-        algorithm = table_format.algorithm(b"".join(files.read(ours / name) for name in theirs[-1:]))
-        files.write(ours / "config", _CONFIG % algorithm.encode())
+        contents = [files.read(ours / name) for name in theirs] or [b""]
+        block_size = max(map(table_format.block_size, contents))
+        files.write(
+            ours / "config", _CONFIG.format(table_format.algorithm(contents[-1]), block_size).encode()
+        )
         files.write(ours / "HEAD", b"ref: refs/heads/.invalid\n")
         for name in ("objects", "refs"):
             files.make_folder(ours / name)
@@ -71,27 +81,35 @@ def snapshot(git: Git, folder: Path, scratch: Path) -> Iterator[Path]:
 
 
 def _may_leave(name: str, value: str | None) -> bool:
-    return bool(
-        (REF_NAME.fullmatch(name) or name in _MORE_REFS) and (not value or REF_VALUE.fullmatch(value))
-    )
+    is_known = bool(REF_NAME.fullmatch(name)) or name in _MORE_REFS
+    # A ref outside `refs/` marks an operation in progress, which the jail may have finished.
+    return is_known and bool(REF_VALUE.fullmatch(value)) if value else is_known or "/" not in name
 
 
-def undo(git: Git, fresh: Path, real: Path, unfit: Callable[[dict[str, str]], set[str]]) -> None:
+def autostash(fresh: Path, real: Path) -> str | None:
+    """The commit, if only the snapshot has it."""
+    commit = values(fresh).get(_AUTOSTASH, "")
+    return commit if HASH.fullmatch(commit) and commit != values(real).get(_AUTOSTASH) else None
+
+
+def undo(
+    git: Git, fresh: Path, real: Path, common: Path, unfit: Callable[[dict[str, str]], set[str]]
+) -> None:
     """In a snapshot. A ref that may not leave, such as a replacement, becomes as it is in `real`."""
     ours, theirs = values(fresh), values(real)
     names = {name for name, _ in ours.items() ^ theirs.items() if not _may_leave(name, ours.get(name))}
     names |= unfit({name: value for name, value in ours.items() - theirs.items() if name not in names})
     undone = {name: theirs.get(name) for name in names}
-    git.set_refs(fresh, real / "objects", undone)
+    git.set_refs(fresh, common / "objects", undone)
     # A name can hold a line break, and so give git a command of its own.
     if values(fresh) != {name: value for name, value in (ours | undone).items() if value}:
         raise OSError(EINVAL, "the jail's tables of refs are damaged")
 
 
-def keep_aside(git: Git, fresh: Path, real: Path, run: str) -> list[str]:
+def keep_aside(git: Git, fresh: Path, real: Path, common: Path, run: str) -> list[str]:
     """Both sides have changed. Returns what to tell the user."""
     theirs = values(real)
     lost = {name: new for name, new in values(fresh).items() - theirs.items() if REF_NAME.fullmatch(name)}
-    aside, notes = kept_aside(lost, real, theirs, run)
-    git.set_refs(real, real / "objects", aside)
+    aside, notes = kept_aside(lost, real, values(common), run)
+    git.set_refs(common, common / "objects", aside)
     return notes
