@@ -440,6 +440,12 @@ def test_the_jail_does_not_supply_a_missing_script_wherever_a_command_names_it(j
     assert is_led_astray(jail, "status")
 
 
+def test_a_program_on_the_search_path_is_not_looked_for_in_the_project(jail):
+    git(jail.work, "config", "credential.helper", "cloud.sh --quiet")
+    run(jail, "touch cloud.sh; git add cloud.sh; git commit -qm inside")
+    assert (jail.work / "cloud.sh").exists() and "inside" in git(jail.work, "log")
+
+
 def with_conflicting_branch(jail):
     write(jail.work / "notes", "old\n")
     git(jail.work, "add", ".")

@@ -293,7 +293,9 @@ def _files_of_command(command: str, start: Path) -> Iterator[Path]:
         words += shlex.split(command)
     for word in dict.fromkeys(words):
         path = start / os.path.expanduser(word)
-        is_missing = (word in scripts or _PLAIN_PATH.fullmatch(word)) and not os.path.exists(real(path))
+        is_on_search_path = word == words[0] and "/" not in word
+        may_come = word in scripts or (_PLAIN_PATH.fullmatch(word) and not is_on_search_path)
+        is_missing = may_come and not os.path.exists(real(path))
         if (is_missing or os.path.isfile(path)) and not _PROJECT_FILES.search(word):
             yield path
 
