@@ -102,7 +102,7 @@ def test_the_connection_limit_follows_the_file_limit(start_guard, bystander):
     with bystander(guard, new_connections=False):
         replies = [guard.connect("good.test:443") for _ in range(150)]
     assert [reply.status for reply in replies] == [200] * 35 + [503] * 115
-    assert "room for 36 connections" in guard.output
+    wire.wait_for(lambda: "room for 36 connections" in guard.output)
 
 
 def test_running_out_of_descriptors_refuses_sleeps_and_recovers(start_guard, bystander, descriptors):

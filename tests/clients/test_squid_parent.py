@@ -139,7 +139,7 @@ def test_upstream_resolves_passes_the_name_and_says_what_is_lost(start_guard, sq
         assert_fetched_through(squid, guard, f"https://b.{kind}.test/", f"b.{kind}.test:443")
     assert guard.fetch("https://unlisted.test/").outcome == (403, "host_not_allowed")
     assert lab.dns.asked("unlisted.test") == []
-    assert "their addresses are not checked" in guard.output
+    wire.wait_for(lambda: "their addresses are not checked" in guard.output)
     assert_password_kept(guard)
 
 

@@ -236,7 +236,7 @@ def test_a_commands_output_is_kept_and_watched(guard, lab, folder):
 def test_a_command_that_fails_refuses_its_own_host_only(guard, lab):
     reply = guard.fetch("https://broken.test/")
     assert reply.status == 503 and not lab.origin.requests
-    assert "exited with 3" in guard.output
+    wire.wait_for(lambda: "exited with 3" in guard.output)
     assert "half-a-secret" not in guard.log_file.read_text()
 
 

@@ -42,7 +42,7 @@ def test_a_dead_workers_connections_and_questions_go_and_its_counts_stay(start, 
     assert all(guard.metric(name) >= earlier > 0 for name, earlier in zip(names, before, strict=True))
     assert (guard.metric("egressguard_open_connections"), asking.questions(guard)) == (0, [])
     assert [guard.connect("a.test:443").status for _ in range(4)] == [200, 200, 200, 503]
-    assert f"worker {victim} ended (Killed)" in guard.output
+    wire.wait_for(lambda: f"worker {victim} ended (Killed)" in guard.output)
 
 
 def test_a_replacement_serves_the_policy_in_force_whatever_is_on_disk(start, through_each):
@@ -123,7 +123,7 @@ def test_a_worker_is_replaced_also_if_the_guard_was_started_with_sigchld_ignored
     guard = start(wrapper=[sys.executable, "-c", ignore])
     os.kill(victim := guard.workers[0], signal.SIGKILL)
     replaced(guard, victim)
-    assert f"worker {victim} ended (Killed)" in guard.output
+    wire.wait_for(lambda: f"worker {victim} ended (Killed)" in guard.output)
 
 
 def test_workers_do_not_serve_on_under_a_supervisor_that_hangs(start, installed):
