@@ -48,6 +48,7 @@ _WORTH_PARSING = re.compile(
 _PROJECT_FILES = re.compile(r"\.(?:json|toml|ya?ml|lock|cfg|ini|txt|md)\Z|(?:^|/)(?:\.?venv|node_modules)/")
 # A word with a slash or a suffix.
 _PLAIN_PATH = re.compile(r"(?=.{,255}\Z)(?!.*\.\.)(?:[\w.~-]*(?:/[\w.-]+)+|\w[\w.-]*\.\w+)")
+# The word after an interpreter and its options, unless one of those (-c, -e, -m) takes code or a module.
 _SCRIPT = re.compile(r"\b(?:(?:ba|da|z)?sh|python[\d.]*|perl|ruby|node)(?: +-[^cem ]+)* +([\w.][\w.-]{,254})")
 # As the index holds it. Most have none, and then git need not be started.
 _SUBMODULE_MODE = (0o160000).to_bytes(4)

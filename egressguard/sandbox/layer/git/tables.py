@@ -82,8 +82,10 @@ def snapshot(git: Git, folder: Path, scratch: Path) -> Iterator[Path]:
 
 def _may_leave(name: str, value: str | None) -> bool:
     is_known = bool(REF_NAME.fullmatch(name)) or name in _MORE_REFS
-    # A ref outside `refs/` marks an operation in progress, which the jail may have finished.
-    return is_known and bool(REF_VALUE.fullmatch(value)) if value else is_known or "/" not in name
+    if value:
+        return is_known and bool(REF_VALUE.fullmatch(value))
+    # A deletion. A ref outside `refs/` marks an operation in progress, which the jail may have finished.
+    return is_known or "/" not in name
 
 
 def autostash(fresh: Path, real: Path) -> str | None:
