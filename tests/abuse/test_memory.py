@@ -26,15 +26,19 @@ def large_policy(generation):
 
 @pytest.fixture
 def start_with_census(start_guard, tmp_path):
-    def stranded():
+    def ask(question):
         with socket.socket(socket.AF_UNIX) as control:
             control.connect(f"\0{tmp_path.name}")
+            control.sendall(f"{question}\n".encode())
             return json.loads(wire.read_to_end(control))
 
     def start(policy, carrier, **variables):
         shutil.copy(census.__file__, tmp_path / "sitecustomize.py")
         variables |= {"PYTHONPATH": tmp_path, "CENSUS_SOCKET": tmp_path.name}
-        return start_guard(policy, carrier, env=variables), stranded
+        guard = start_guard(policy, carrier, env=variables, workers=1 if carrier == "serve" else None)
+        # A supervisor carries no traffic, so a census of it would always be clean.
+        assert ask("pid") == guard.serving_pid
+        return guard, ask
 
     return start
 
@@ -44,9 +48,9 @@ def test_no_request_or_body_waits_for_the_garbage_collector(start_with_census, l
     """Full collections are rare, so megabytes would pile up between them, outside every quota."""
     lab.serve(servers.echo, port=soak_traffic.ECHO_PORT)
     http2.Origin(lab, "decrypted.test", soak_traffic.HTTP2_PORT, remember=False)
-    guard, stranded = start_with_census(soak_traffic.policy(0), carrier, CENSUS_OF_CYCLES=1)
+    guard, ask = start_with_census(soak_traffic.policy(0), carrier, CENSUS_OF_CYCLES=1)
     client = soak_traffic.Client(guard.port, soak_traffic.roots(lab, guard), seed=1)
-    stranded()
+    ask("stranded")
     for kind, weight in soak_traffic.MIX.items():
         for _ in range(weight * 2):
             with client.sockets:
@@ -54,7 +58,7 @@ def test_no_request_or_body_waits_for_the_garbage_collector(start_with_census, l
     wire.wait_for(lambda: guard.metric("egressguard_open_connections") == 0, what="every connection to end")
     # mitmproxy's handler of a client and h2's connection refer to themselves, but hold no traffic.
     traffic = ("builtins.frame", "mitmproxy.http.", "egressguard.protocols.", "egressguard.net.")
-    found = stranded()
+    found = ask("stranded")
     assert [name for name in found if name.startswith(traffic)] == []
     # A variable may still hold the latest one.
     assert found.get("leaked error", 0) <= 1
@@ -63,7 +67,7 @@ def test_no_request_or_body_waits_for_the_garbage_collector(start_with_census, l
 @pytest.mark.parametrize("carrier", CARRIERS)
 def test_reloading_a_large_policy_strands_no_connection(start_with_census, carrier):
     """A large policy is hidden from the garbage collector. Nothing that has ended may be hidden with it."""
-    guard, stranded = start_with_census(large_policy(0), carrier)
+    guard, ask = start_with_census(large_policy(0), carrier)
 
     def use():
         assert [guard.fetch(url).body == HELLO for url in URLS] == [True, True, True, False]
@@ -74,7 +78,7 @@ def test_reloading_a_large_policy_strands_no_connection(start_with_census, carri
 
     use()
     # What start-up left behind does not grow.
-    stranded()
+    ask("stranded")
     for _ in range(5):
         use()
     hang_up()
@@ -82,7 +86,7 @@ def test_reloading_a_large_policy_strands_no_connection(start_with_census, carri
     use()
     guard.set_policy(large_policy(1))
     hang_up()
-    assert stranded() == {}
+    assert ask("stranded") == {}
 
 
 class Cycle:
@@ -120,7 +124,7 @@ def small_kernel_buffers(lab):
 
 @pytest.mark.parametrize("carrier", CARRIERS)
 def test_decrypted_downloads_that_are_never_read_hold_bounded_memory(
-    start_guard, lab, bystander, small_kernel_buffers, carrier
+    start_with_census, lab, bystander, small_kernel_buffers, carrier
 ):
     sent = []
 
@@ -136,20 +140,18 @@ def test_decrypted_downloads_that_are_never_read_hold_bounded_memory(
         return len(sent) == before
 
     lab.origin.routes["/endless"] = endless
-    guard = start_guard("allow: [good.test, {host: read.test, inspect: true}]", carrier)
+    guard, ask = start_with_census("allow: [good.test, {host: read.test, inspect: true}]", carrier)
     with bystander(guard) as is_served:
         socks = [guard.tls("read.test:443") for _ in range(400)]
-        # OpenSSL's own buffers grow to a fixed size with the first download, read or not.
-        assert {len(wire.ask(sock, "GET", "/bytes/99999", "read.test").body) for sock in socks} == {99999}
-        idle = processes.resident_bytes(guard.process.pid)
+        ask("peak")
         for sock in socks:
             sock.sendall(wire.head("GET", "/endless", "read.test"))
         assert {sock.recv(12) for sock in socks} == {b"HTTP/1.1 200"}
         wire.wait_for(origin_waits, 60, "the guard to stop reading")
-        added = processes.resident_bytes(guard.process.pid) - idle
+        held = ask("peak")
         assert is_served()
-    # The shared buffers, and for each download one small read, a TLS record and its exchange.
-    assert added < 16 * 2**20 + 400 * 40 * 1024
+    # One client's share of the buffers, and for each download a small read and its exchange or flow.
+    assert held < 12 * 2**20 + len(socks) * {"serve": 28, "mitmdump": 52}[carrier] * 1024
 
 
 def test_the_addon_gives_back_the_memory_of_a_burst_of_bodies(start_guard, lab):
