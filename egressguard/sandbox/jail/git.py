@@ -6,13 +6,13 @@ the few places in a working tree to which the user's own config points.
 
 import os
 import re
-import shlex
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from egressguard.sandbox.jail import JailError
+from egressguard.sandbox.jail.commands import KEY_ENDINGS, files_of_command, is_command
 from egressguard.sandbox.jail.covers import Covers, Kind
 from egressguard.sandbox.jail.view import Placement, entries, homes, real
 from egressguard.sandbox.layer import files
@@ -24,32 +24,9 @@ from egressguard.sandbox.layer.git.private import BORROWED, Agreed, with_nested
 from egressguard.sandbox.layer.places import way_to
 from egressguard.sandbox.layer.store import Layer
 
-# How the keys end whose values git runs.
-_COMMANDS = (
-    *("fsmonitor", "clean", "smudge", "process", "textconv", "driver", "external", "difffilter", "helper"),
-    *(
-        "program",
-        "editor",
-        "pager",
-        "askpass",
-        "command",
-        "cmd",
-        "gitproxy",
-        "uploadpack",
-        "receivepack",
-        "hook",
-    ),
-)
-_MORE_COMMANDS = re.compile(r"pager\..*|(?:difftool|mergetool|lfs)\..*\.path", re.DOTALL)
 _WORTH_PARSING = re.compile(
-    "|".join(("include", "path", "templatedir", "worktree", *_COMMANDS)).encode(), re.I
+    "|".join(("include", "path", "templatedir", "worktree", *KEY_ENDINGS)).encode(), re.I
 )
-# Not protected, although a command names them: a tool's settings, and a program that loads more than itself.
-_PROJECT_FILES = re.compile(r"\.(?:json|toml|ya?ml|lock|cfg|ini|txt|md)\Z|(?:^|/)(?:\.?venv|node_modules)/")
-# A word with a slash or a suffix.
-_PLAIN_PATH = re.compile(r"(?=.{,255}\Z)(?!.*\.\.)(?:[\w.~-]*(?:/[\w.-]+)+|\w[\w.-]*\.\w+)")
-# The word after an interpreter and its options, unless one of those (-c, -e, -m) takes code or a module.
-_SCRIPT = re.compile(r"\b(?:(?:ba|da|z)?sh|python[\d.]*|perl|ruby|node)(?: +-[^cem ]+)* +([\w.][\w.-]{,254})")
 # As the index holds it. Most have none, and then git need not be started.
 _SUBMODULE_MODE = (0o160000).to_bytes(4)
 _INCLUDE = re.compile(r"include\.path|includeif\..*\.path", re.DOTALL)
@@ -216,15 +193,16 @@ class Repositories:
             elif key == "init.templatedir" and os.path.isabs(folder := os.path.expanduser(value)):
                 self._hooks(Path(folder))
                 self._hooks(Path(folder, "hooks"))
-            elif key.endswith(_COMMANDS) or _MORE_COMMANDS.fullmatch(key):
-                for file in _files_of_command(value, start):
+            elif is_command(key):
+                for file in files_of_command(value, start):
                     self._source(file, partial(self._protect_program, key))
 
     def _source(self, path: Path, protect: Callable[[Path], object]) -> None:
         """Under an overlay nothing reaches the real file anyway, and `changes` marks it."""
         target = real(path)
         self.commands.add(target)
-        self._sources.update(steps := [step for step in way_to(path) if step == target or step.is_symlink()])
+        steps = [step for step in way_to(path) if step == target or os.path.islink(step)]
+        self._sources.update(steps)
         if self._view.in_overlay(target):
             self._layer.facts.git_sources += map(str, steps)
         elif self._is_open(target):
@@ -282,23 +260,6 @@ class Repositories:
             if _INCLUDE.fullmatch(key) and value:
                 settings += self._settings(file.parent / os.path.expanduser(value), seen)
         return settings
-
-
-def _files_of_command(command: str, start: Path) -> Iterator[Path]:
-    """Each word that names a file, or a missing one that the jail could supply."""
-    command = command.removeprefix("!")
-    # Also within quotes, as after `sh -c`, and after a variable for the top of the tree.
-    words = re.split(r"""(?:\$\w+|[)}])"?/|[\s'"`;&|<>()=]""", command)
-    scripts = _SCRIPT.findall(command)
-    with suppress(ValueError):
-        words += shlex.split(command)
-    for word in dict.fromkeys(words):
-        path = start / os.path.expanduser(word)
-        is_on_search_path = word == words[0] and "/" not in word
-        may_come = word in scripts or (_PLAIN_PATH.fullmatch(word) and not is_on_search_path)
-        is_missing = may_come and not os.path.exists(real(path))
-        if (is_missing or os.path.isfile(path)) and not _PROJECT_FILES.search(word):
-            yield path
 
 
 def _with_callees(hooks: str) -> str:
