@@ -429,7 +429,7 @@ def test_the_template_of_new_repositories_gets_no_hook(jail, flags):
         ('"$(git rev-parse --show-toplevel)/tools/it"', "tools/it"),
         ("env A=1 timeout 5 tools/it", "tools/it"),
         ("sh it.sh", "it.sh"),
-        ("bash -u it", "it"),
+        ("bash -eu -o pipefail 'it'", "it"),
     ],
 )
 def test_the_jail_does_not_supply_a_missing_script_wherever_a_command_names_it(jail, flags, command, script):
@@ -440,10 +440,25 @@ def test_the_jail_does_not_supply_a_missing_script_wherever_a_command_names_it(j
     assert is_led_astray(jail, "status")
 
 
-def test_a_program_on_the_search_path_is_not_looked_for_in_the_project(jail):
-    git(jail.work, "config", "credential.helper", "cloud.sh --quiet")
-    run(jail, "touch cloud.sh; git add cloud.sh; git commit -qm inside")
-    assert (jail.work / "cloud.sh").exists() and "inside" in git(jail.work, "log")
+@pytest.mark.parametrize(
+    ("command", "name"), [("cloud.sh --quiet", "cloud.sh"), ("tidy --stdin-filename main.py", "main.py")]
+)
+def test_a_file_that_a_command_names_but_does_not_run_is_the_projects(jail, command, name):
+    git(jail.work, "config", "filter.tidy.clean", command)
+    run(jail, f"touch {name}; git add {name}; git commit -qm inside")
+    assert (jail.work / name).exists() and "inside" in git(jail.work, "log")
+
+
+@both_ways
+def test_a_command_may_name_a_file_that_you_cannot_reach(jail, flags):
+    closed = write(jail.folder / "deploy/keys/key").parent.parent
+    git(jail.work, "config", "core.sshCommand", f"sudo -u deploy ssh -i {closed}/keys/key")
+    closed.chmod(0)
+    try:
+        leave(jail, "touch new", *flags)
+    finally:
+        closed.chmod(0o700)
+    assert (jail.work / "new").exists()
 
 
 def with_conflicting_branch(jail):
@@ -471,12 +486,34 @@ def test_work_that_a_merge_put_away_is_kept_but_not_applied_unasked(jail, flags)
     assert (jail.work / "notes").read_text() == "precious\n"
 
 
+@both_ways
+def test_so_is_that_of_a_repository_that_the_jail_cloned(jail, flags):
+    with_conflicting_branch(jail)
+    script = "git clone -q --ref-format=reftable . made; cd made; git branch -q side origin/side; "
+    run(jail, script + MERGE, *flags)
+    said = jail.changes("--apply", "made", "made/.git").stdout if flags else jail.messages
+    git(made := jail.work / "made", "merge", "--abort")
+    git(made, *re.search(r"run: git (stash apply \S+)", said)[1].split())
+    assert (made / "notes").read_text() == "precious\n"
+
+
 def test_a_branch_made_outside_does_not_take_that_work_from_the_jail(jail):
     with_conflicting_branch(jail)
-    jail.open().output(MERGE)
-    wire.wait_for((jail.work / ".git/MERGE_HEAD").exists)
+    jail.open().output(MERGE + "; sleep 1")
     git(jail.work, "branch", "mine")
     assert jail.output("sleep 1; git merge --abort 2>/dev/null; cat notes") == "precious"
+
+
+def test_such_a_merge_never_shows_outside_on_the_commit_before_its_own(jail):
+    with_conflicting_branch(jail)
+    # The lock keeps the two folders from being compared between the commit and the merge.
+    lock = write(jail.work / ".git/index.lock")
+    jail.open().output(f"touch new; git add new; git commit -qm inside; {MERGE}")
+    lock.unlink()
+    jail.output("sleep 1.5")
+    assert not (jail.work / ".git/MERGE_HEAD").exists() and git(jail.work, "diff", "--cached") == ""
+    jail.output("git commit -qam merged 2>/dev/null")
+    wire.wait_for(lambda: git(jail.work, "log", "--first-parent", "-2", "--format=%s") == "merged\ninside\n")
 
 
 def test_a_merge_that_the_jail_ends_leaves_no_autostash_outside(jail):
@@ -519,13 +556,34 @@ def test_each_head_that_moved_on_both_sides_is_kept_where_git_looks(jail, prepar
 
 
 @both_ways
-def test_a_rebase_in_progress_is_applied_by_the_name_of_its_folder(jail, flags):
+@pytest.mark.parametrize(("tree", "folder"), [(".", ".git"), ("second", ".git/worktrees/second")])
+def test_a_rebase_in_progress_is_applied_by_the_name_of_its_folder(jail, flags, tree, folder):
     with_conflicting_branch(jail)
-    leave(jail, "git rebase -q side || true", *flags)
-    assert not (jail.work / ".git/rebase-merge").exists()
-    assert jail.changes("--apply", ".git/rebase-merge").returncode == 0
-    git(jail.work, "rebase", "--skip")
-    assert git(jail.work, "log", "-1", "--format=%s %D") == "side HEAD -> main, side\n"
+    git(jail.work, "worktree", "add", "-qb", "topic", "second")
+    leave(jail, f"git -C {tree} rebase -q side || true", *flags)
+    assert not (jail.work / folder / "rebase-merge").exists()
+    assert jail.changes("--apply", f"{folder}/rebase-merge").returncode == 0
+    git(jail.work / tree, "rebase", "--skip")
+    assert git(jail.work / tree, "log", "-1", "--format=%s %D").startswith("side HEAD -> ")
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("start", "folder"),
+    [
+        ("rebase side", "rebase-merge"),
+        ("rebase --apply side", "rebase-apply"),
+        ("cherry-pick side @", "sequencer"),
+    ],
+)
+def test_the_end_of_a_rebase_is_applied_by_that_name_too(jail, flags, start, folder):
+    with_conflicting_branch(jail)
+    attempt(jail.work, *start.split())
+    assert (jail.work / ".git" / folder).exists()
+    leave(jail, f"git {start.split()[0]} --abort", *flags)
+    assert jail.changes("--apply", f".git/{folder}").returncode == 0
+    assert not (jail.work / ".git" / folder).exists()
+    assert "nothing to commit" in git(jail.work, "status")
 
 
 def test_large_blocks_and_a_bisection_come_out_of_a_reftable(jail):
@@ -545,9 +603,18 @@ def test_a_change_of_format_inside_deletes_no_branch(jail, flags, prepare, refs)
         git commit -q --allow-empty -m inside
     """
     run(jail, script, *flags)
-    assert "match it with `git refs migrate`" in jail.changes("--apply").stderr
+    for named in ([".git/config"], []):
+        assert "match it with `git refs migrate`" in jail.changes("--apply", *named).stderr
     assert git(jail.work, "log", "--format=%s") == "first\n"
     shutil.rmtree(jail.work / ".git/logs", ignore_errors=True)
     git(jail.work, "refs", "migrate", f"--ref-format={refs}")
     jail.changes("--apply")
     assert "inside" in git(jail.work, "log", "--all")
+
+
+def test_a_change_of_format_outside_is_no_loss_to_a_jail_that_did_nothing(jail):
+    jail.open().output("true")
+    use_reftables(jail)
+    assert jail.finish() == 0
+    assert "not all" not in jail.messages
+    assert jail.changes("--runs").stdout == "No run has changes waiting.\n"

@@ -14,6 +14,7 @@ from pathlib import Path
 from egressguard.sandbox.layer import files, overlay
 from egressguard.sandbox.layer.files import is_folder, stamp
 from egressguard.sandbox.layer.git import pending
+from egressguard.sandbox.layer.git.names import OPERATIONS
 from egressguard.sandbox.layer.git.private import PrivateGit
 from egressguard.sandbox.layer.marks import GIT, Marks, git_pointer
 from egressguard.sandbox.layer.overlay import Difference, Start
@@ -32,10 +33,18 @@ class Change:
     detail: str | None = None
     # What its commits or index hold that is marked, as git lists an index.
     entries: frozenset[bytes] = frozenset()
+    # For one file of a git folder.
+    within: PrivateGit | None = None
 
     @property
     def path(self) -> Path:
         return self.what.real
+
+    @property
+    def operation(self) -> Path | None:
+        """The folder of the rebase, or the like, that it belongs to. Those files are of use only together."""
+        folders = (self.within.real / name for name in OPERATIONS) if self.within else ()
+        return next(filter(self.path.parents.__contains__, folders), None)
 
     @property
     def status(self) -> str:
@@ -90,7 +99,7 @@ def waiting(layer: Layer) -> list[Change]:
             )
         for name, clash in pending.other_files(repository):
             if overlay.differs(*(each := _difference(real / name, copy / name))):
-                changes.append(Change(each, GIT, clash))
+                changes.append(Change(each, GIT, clash, within=repository))
     return sorted(changes, key=lambda change: change.path)
 
 
@@ -150,12 +159,11 @@ def choose(changes: list[Change], named: list[Path]) -> tuple[list[Change], list
     marked_folders = {
         each.path for each in wanted if each.path in exact and each.mark and each.kind == "folder"
     }
-    # The files of a rebase are of use only together.
-    marked_folders.update(path for path in exact if path.match(".git/rebase-*"))
     chosen: list[Change] = []
     held: list[Change] = []
     for each in wanted:
-        is_named = each.path in exact or not marked_folders.isdisjoint(each.path.parents)
+        is_named = each.path in exact or each.operation in exact
+        is_named |= not marked_folders.isdisjoint(each.path.parents)
         (chosen if is_named or not each.mark else held).append(each)
     # A folder goes, or gives way to a file, only once it is empty.
     stay = {parent for each in held for parent in each.path.parents}
@@ -252,11 +260,16 @@ def _check_unchanged(change: Change) -> None:
 def _delete(change: Change) -> None:
     _check_unchanged(change)
     files.remove(change.path)
+    if folder := change.operation:
+        files.remove_empty(folder, change.path.relative_to(folder).parents)
 
 
 def _write(change: Change) -> None:
     real, copy, old, new = change.what
     assert new
+    if change.within and real == change.within.real / "config":
+        # It names the format, so git would no longer see the user's refs.
+        change.within.check_ref_format()
     if is_folder(new):
         if old and not is_folder(old):
             _delete(change)

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from egressguard.sandbox.layer import files
 from egressguard.sandbox.layer.changes import waiting
+from egressguard.sandbox.layer.git import pending
+from egressguard.sandbox.layer.git.private import PrivateGit
 from egressguard.sandbox.layer.showing import name
 from egressguard.sandbox.layer.store import Layer
 from egressguard.sandbox.layer.sweep import sweep
@@ -40,7 +42,8 @@ def finish(layer: Layer) -> Iterator[str]:
             continue
         for attempt in reversed(range(_ATTEMPTS)):
             try:
-                yield from layer.sync(repository, reviewed=False)
+                if not _is_idle_after_migration(repository):
+                    yield from layer.sync(repository, reviewed=False)
                 break
             except OSError as error:
                 if not attempt or not isinstance(error, FileExistsError | BlockingIOError):
@@ -48,6 +51,13 @@ def finish(layer: Layer) -> Iterator[str]:
                     break
                 # Git outside holds a lock.
                 time.sleep(0.2)
+
+
+def _is_idle_after_migration(repository: PrivateGit) -> bool:
+    """Whether the user has changed the format of the refs, and the jail has left nothing that needs them."""
+    return repository.has_other_ref_format() and not (
+        pending.history(repository) or pending.has_commits(repository)
+    )
 
 
 def remove_if_done(layer: Layer) -> bool:

@@ -33,6 +33,8 @@ NEEDLESS = re.compile(
     r".*\.lock|[A-Z_]+_EDITMSG|AUTO_MERGE|REBASE_HEAD|MERGE_RR|gc\.(?:log|pid)|info/refs|(?:rr-cache|lfs)/.*"
     r"|hooks/[\w-]+\.sample"
 )
+# Each holds a rebase or the like that is in progress. To git it does so even when it is empty.
+OPERATIONS = ("rebase-merge", "rebase-apply", "sequencer")
 CONFIGS = ("config", "config.worktree")
 _LONGEST_HEAD = 4096
 

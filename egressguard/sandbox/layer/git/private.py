@@ -141,8 +141,8 @@ class PrivateGit:
         # The second: the real folder is being deleted or moved, which must not empty the copy.
         if "HEAD" not in ours.values or (live and "HEAD" in self.agreed.refs.keys() - theirs.values):
             return []
-        if is_whole and (git_tables.LIST in inside) != (git_tables.LIST in outside):
-            self._check_ref_format(has_tables=git_tables.LIST in inside)
+        if is_whole:
+            self.check_ref_format(inside, outside)
         checked = self.is_the_users and not reviewed
         # After the refs are read and before they are written, so that none points to a missing object.
         with self.quarantine.filled():
@@ -154,11 +154,16 @@ class PrivateGit:
         notes = list(self._finish_new())
         both_stashed = not live and all(self.changed(STASHES, inside.get(STASHES), outside.get(STASHES)))
         notes += self._sync_refs(ours, theirs, run, live, both_stashed)
-        if git_tables.LIST in inside:
-            notes += self._sync_tables(inside[git_tables.LIST], outside.get(git_tables.LIST), run, live)
+        # Before the tables, as a new repository's config tells git that it has them.
         for name in CONFIGS:
             if is_whole and self.changed(name, inside.get(name), outside.get(name))[0]:
                 notes += self.config.copy_out(name)
+        if git_tables.LIST in inside:
+            more = self._sync_tables(inside[git_tables.LIST], outside.get(git_tables.LIST), run, live)
+            if more is None:
+                self._last_seen = _stamps(inside, outside)
+                return notes
+            notes += more
         names = {*inside, *outside, *self.agreed.files} if is_whole else set(inside)
         for name in sorted(names - {"index"}, key=lambda name: (name not in inside, name)):
             if not is_ref_file(name) and not name.endswith(".lock"):
@@ -168,12 +173,17 @@ class PrivateGit:
         self._last_seen = _stamps(inside, outside)
         return notes
 
-    def _check_ref_format(self, *, has_tables: bool) -> None:
-        """After `git refs migrate` on one side, every ref seems deleted there."""
-        if self.owner or self.agreed.new:
-            return
+    def has_other_ref_format(self, *scans: dict[str, Status]) -> bool:
+        """As after `git refs migrate` on one side, where every ref then seems deleted."""
+        inside, outside = (git_tables.LIST in side for side in scans or (scan(self.copy), scan(self.real)))
+        if inside == outside or self.owner or self.agreed.new:
+            return False
         settings = self.git.settings(files.read(self.real / "config"))
-        if has_tables != (settings.get("extensions.refstorage") == ["reftable"]):
+        return inside != (settings.get("extensions.refstorage") == ["reftable"])
+
+    def check_ref_format(self, *scans: dict[str, Status]) -> None:
+        """While the jail runs, give the scans of the copy and the real folder that you will act on."""
+        if self.has_other_ref_format(*scans):
             raise OSError(EINVAL, "the run's refs are in another format: match it with `git refs migrate`")
 
     def _sync_refs(self, ours: Refs, theirs: Refs, run: str, live: bool, both_stashed: bool) -> list[str]:
@@ -251,7 +261,8 @@ class PrivateGit:
             if lender not in kept:
                 yield f"{self.real} borrowed objects from {line}, which is not shared, and now lacks them."
 
-    def _sync_tables(self, inside: Status, outside: Status | None, run: str, live: bool) -> list[str]:
+    def _sync_tables(self, inside: Status, outside: Status | None, run: str, live: bool) -> list[str] | None:
+        """None if the refs must wait. The index and a merge then wait too, as they need the new HEAD."""
         name = git_tables.LIST
         changed_inside, changed_outside = self.changed(name, inside, outside)
         if live and changed_outside and not changed_inside:
@@ -261,10 +272,10 @@ class PrivateGit:
             return []
         with git_tables.snapshot(self.git, self.copy, self.base) as fresh:
             if stamp(files.status(self.copy / name)) != stamp(inside):
-                return []
+                return None
             # Until that merge ends, since the next copy inward would take its autostash away.
             if (autostash := git_tables.autostash(fresh, self.real)) and live:
-                return []
+                return None
             git_tables.undo(self.git, fresh, self.real, self._common, partial(self._unfit, live=live))
             notes = []
             if changed_outside:
