@@ -36,19 +36,21 @@ def sent(*guards):
     return sum(guard.metric("egressguard_bytes_total", direction="up") for guard in guards)
 
 
-def start_upload(guard, host):
+def start_upload(guard, host, sock=None):
     """A function that sends 10,000 bytes more, and its socket. `host` is raw.test or http.test."""
+    sock = sock or guard.socket()
     if host == "raw.test":
-        sock, piece = guard.tunnel(f"{host}:{PORT}"), bytes(10_000)
+        assert wire.ask(sock, "CONNECT", f"{host}:{PORT}", None).status == 200
+        piece = bytes(10_000)
     else:
-        sock, piece = guard.socket(), b"2710\r\n" + bytes(10_000) + b"\r\n"
+        piece = b"2710\r\n" + bytes(10_000) + b"\r\n"
         sock.sendall(wire.head("POST", f"http://{host}/upload", host, {"Transfer-Encoding": "chunked"}))
     return lambda: sock.sendall(piece), sock
 
 
-def upload_until_refused(guard, host):
+def upload_until_refused(guard, host, sock=None):
     with suppress(OSError, AssertionError):
-        send, sock = start_upload(guard, host)
+        send, sock = start_upload(guard, host, sock)
         for _ in range(2 * LIMIT // 10_000):
             send()
         wire.read_to_end(sock)

@@ -122,15 +122,15 @@ def test_a_clients_sandboxes_leave_room_for_each_other_and_for_other_clients(sta
 
 
 @pytest.mark.parametrize("store", [None, "budgets.db"])
-def test_budgets_hold_for_all_workers_together(start, lab, through_each, tmp_path, store):
+def test_budgets_hold_for_all_workers_together(start, lab, socket_to, through_each, tmp_path, store):
     sink = shared_budgets.Sink(lab)
     guard = start(shared_budgets.POLICY, store=store and tmp_path / store)
     replies = [reply for _ in range(8) for reply in through_each(guard, "slow.test")]
     assert Counter(statuses(replies)) == {200: 10, 429: 6}
     before = shared_budgets.sent(guard)
     uploads = [
-        threading.Thread(target=shared_budgets.upload_until_refused, args=(guard, "raw.test"))
-        for _ in range(4)
+        threading.Thread(target=shared_budgets.upload_until_refused, args=(guard, "raw.test", sock))
+        for sock in [socket_to(guard, pid) for pid in guard.workers * 2]
     ]
     for step in (threading.Thread.start, threading.Thread.join):
         for upload in uploads:
