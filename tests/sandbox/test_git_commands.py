@@ -19,6 +19,11 @@ def found(command, folder):
         ("sh -eu 'it'", "it"),
         ('bash --noprofile -euo pipefail "it"', "it"),
         ("python3.13 -I it", "it"),
+        ("python -W ignore -X utf8 it", "it"),
+        ("perl -w -Mstrict it", "it"),
+        ("node --experimental-strip-types it", "it"),
+        ("bash -O extglob it", "it"),
+        ("tidy --script-filename tools/it", "tools/it"),
         ("awk -f it.awk", "it.awk"),
         ("uv run it.py", "it.py"),
         ("node --require ./it.cjs", "it.cjs"),
@@ -38,6 +43,9 @@ def test_a_missing_script_is_found(tmp_path, command, script):
         "bash -o pipefail -c 'go mod tidy && git add go.sum'",
         "python -m tidy",
         "perl -pe tidy",
+        "perl -nE 'print if 1'",
+        "black --stdin-filename=./src/main.py -",
+        "biome format --stdin-file-path=a.ts",
         "ssh -J bastion.example.com",
         "ruff format --stdin-filename main.py",
         "prettier --stdin-filepath 'src/index.js'",
@@ -49,6 +57,6 @@ def test_other_words_are_left_alone(tmp_path, command):
 
 
 def test_a_file_that_exists_counts_by_any_name_unless_it_only_names_the_input(tmp_path):
-    for name in ("rules", "main.py"):
+    for name in ("my rules", "main.py"):
         (tmp_path / name).touch()
-    assert found("awk -f rules | tidy --stdin-filename main.py", tmp_path) == ["rules"]
+    assert found("awk -f 'my rules' | tidy --stdin-filename 'main.py'", tmp_path) == ["my rules"]

@@ -23,7 +23,9 @@ _MORE_KEYS = re.compile(r"pager\..*|(?:difftool|mergetool|lfs)\..*\.path", re.DO
 # Also within quotes, as after `sh -c`, and after a variable for the top of the tree.
 _BETWEEN_WORDS = re.compile(r"""(?:\$\w+|[)}])"?/|[\s'"`;&|<>()=]""")
 # As in `--stdin-filename main.py`, which only tells a formatter what language it reads.
-_NAME_OF_THE_INPUT = re.compile(r"""(?<!\S)--?[\w-]*(?:stdin-|filename)[\w-]*[= ]+['"]?\w[\w./-]*""")
+_NAME_OF_THE_INPUT = re.compile(
+    r"""(--(?:stdin-(?:file-?)?(?:name|path)|assume-filename|filename-override)[= ]+['"]?)[\w./-]+"""
+)
 # Not protected, although a command names them: a tool's settings, and a program that loads more than itself.
 _PROJECT_FILES = re.compile(r"\.(?:json|toml|ya?ml|lock|cfg|ini|txt|md)\Z|(?:^|/)(?:\.?venv|node_modules)/")
 _SCRIPT_SUFFIX = r"(?:ba|z)?sh|py|pl|rb|[cm]?[jt]s|php|lua|awk|sed|jq|tcl|el|exs|go|jar|ps1|[rR]"
@@ -31,10 +33,17 @@ _SCRIPT_SUFFIX = r"(?:ba|z)?sh|py|pl|rb|[cm]?[jt]s|php|lua|awk|sed|jq|tcl|el|exs
 _LIKE_A_PROGRAM = re.compile(
     rf"(?=.{{,255}}\Z)(?!.*\.\.)(?:[\w.~-]*(?:/[\w.-]+)+|[\w.][\w.-]*\.(?:{_SCRIPT_SUFFIX}))"
 )
-# Each with its options, but none of those that take code or a module in place of a script.
-_SHELL = r"(?:ba|da|z)?sh(?: +(?:--[\w-]*|-[^-co ]*o +\w+|-[^-co ]+))*"
-_INTERPRETER = r"(?:python[\d.]*|perl|ruby|node)(?: +-[^cem ]+)*"
-_SCRIPT = re.compile(rf"""(?<![\w.-])(?:{_SHELL}|{_INTERPRETER}) +['"]?([\w.][\w.-]{{,254}})(?![\w./-])""")
+# Interpreters, their short options that take code in place of a script, and those that take another value.
+_INTERPRETERS = (
+    (r"(?:ba|da|z)?sh", r"[a-z]*c[a-z]*", r"[a-z]*[oO]"),
+    (r"python[\d.]*", r"[a-zA-Z]*[cm]", r"[WX]"),
+    (r"perl|ruby|node", r"[a-z]*[eE]", r"[Ir]"),
+)
+_CALL = "|".join(
+    rf"(?:{name})(?: +(?:--[\w=-]*|-{valued} +\S+|-(?!{code} |{valued} )\w\S*))*"
+    for name, code, valued in _INTERPRETERS
+)
+_SCRIPT = re.compile(rf"""(?<![\w.-])(?:{_CALL}) +['"]?([\w.][\w.-]{{,254}})(?![\w./-])""")
 
 
 def is_command(key: str) -> bool:
@@ -43,7 +52,7 @@ def is_command(key: str) -> bool:
 
 def files_of_command(command: str, start: Path) -> Iterator[Path]:
     """Each word that names a file, or a missing script that the jail could supply."""
-    command = _NAME_OF_THE_INPUT.sub("", command.removeprefix("!"))
+    command = _NAME_OF_THE_INPUT.sub(r"\1", command.removeprefix("!"))
     words, scripts = _BETWEEN_WORDS.split(command), _SCRIPT.findall(command)
     with suppress(ValueError):
         words += shlex.split(command)
