@@ -497,23 +497,43 @@ def test_so_is_that_of_a_repository_that_the_jail_cloned(jail, flags):
     assert (made / "notes").read_text() == "precious\n"
 
 
-def test_a_branch_made_outside_does_not_take_that_work_from_the_jail(jail):
+def merge_in_step(jail, tree, folder):
+    """Leaves the jail in a merge on a new commit, after a branch has come from outside."""
     with_conflicting_branch(jail)
-    jail.open().output(MERGE + "; sleep 1")
-    git(jail.work, "branch", "mine")
-    assert jail.output("sleep 1; git merge --abort 2>/dev/null; cat notes") == "precious"
-
-
-def test_such_a_merge_never_shows_outside_on_the_commit_before_its_own(jail):
-    with_conflicting_branch(jail)
+    git(jail.work, "worktree", "add", "-qb", "topic", "second")
+    jail.prelude += f"\ncd {tree}\n"
+    jail.open().output("true")
     # The lock keeps the two folders from being compared between the commit and the merge.
-    lock = write(jail.work / ".git/index.lock")
-    jail.open().output(f"touch new; git add new; git commit -qm inside; {MERGE}")
+    lock = write(jail.work / folder / "index.lock")
+    jail.output(f"touch new; git add new; git commit -qm inside; {MERGE}")
     lock.unlink()
-    jail.output("sleep 1.5")
-    assert not (jail.work / ".git/MERGE_HEAD").exists() and git(jail.work, "diff", "--cached") == ""
-    jail.output("git commit -qam merged 2>/dev/null")
-    wire.wait_for(lambda: git(jail.work, "log", "--first-parent", "-2", "--format=%s") == "merged\ninside\n")
+    wire.wait_for(lambda: "UU file" in git(jail.work / tree, "--no-optional-locks", "status", "-s"))
+    wire.wait_for(lambda: git(jail.work / tree, "log", "-1", "--format=%s") == "inside\n")
+    git(jail.work / tree, "update-ref", "refs/worktree/mine", "HEAD")
+    wire.wait_for(lambda: "mine" in jail.output("git for-each-ref refs/worktree"))
+
+
+in_either_tree = pytest.mark.parametrize(
+    ("tree", "folder"), [(".", ".git"), ("second", ".git/worktrees/second")]
+)
+
+
+@in_either_tree
+def test_a_ref_made_outside_does_not_take_that_work_from_the_jail(jail, tree, folder):
+    merge_in_step(jail, tree, folder)
+    assert jail.output("git merge --abort 2>/dev/null; cat notes") == "precious"
+    assert jail.finish() == 0
+    assert "autostash" not in git(jail.work, "for-each-ref")
+
+
+@in_either_tree
+def test_nor_does_finishing_that_merge_outside(jail, tree, folder):
+    merge_in_step(jail, tree, folder)
+    git(jail.work / tree, "commit", "-qam", "merged")
+    assert jail.finish() == 0
+    assert git(jail.work / tree, "log", "--first-parent", "-2", "--format=%s") == "merged\ninside\n"
+    git(jail.work / tree, *re.search(r"run: git (stash apply \S+)", jail.messages)[1].split())
+    assert (jail.work / tree / "notes").read_text() == "precious\n"
 
 
 def test_a_merge_that_the_jail_ends_leaves_no_autostash_outside(jail):
@@ -556,7 +576,7 @@ def test_each_head_that_moved_on_both_sides_is_kept_where_git_looks(jail, prepar
 
 
 @both_ways
-@pytest.mark.parametrize(("tree", "folder"), [(".", ".git"), ("second", ".git/worktrees/second")])
+@in_either_tree
 def test_a_rebase_in_progress_is_applied_by_the_name_of_its_folder(jail, flags, tree, folder):
     with_conflicting_branch(jail)
     git(jail.work, "worktree", "add", "-qb", "topic", "second")
@@ -586,6 +606,19 @@ def test_the_end_of_a_rebase_is_applied_by_that_name_too(jail, flags, start, fol
     assert "nothing to commit" in git(jail.work, "status")
 
 
+def test_a_rebase_that_went_on_outside_stays_whole(jail):
+    with_conflicting_branch(jail)
+    write(jail.work / "file", "later")
+    git(jail.work, "commit", "-qam", "later")
+    write(jail.work / "notes", "precious\n")
+    attempt(jail.work, "rebase", "--autostash", "side")
+    run(jail, "git rebase --abort", "--overlay")
+    attempt(jail.work, "rebase", "--skip")
+    assert jail.changes("--apply", ".git/rebase-merge").returncode == 1
+    git(jail.work, "rebase", "--abort")
+    assert (jail.work / "notes").read_text() == "precious\n"
+
+
 def test_large_blocks_and_a_bisection_come_out_of_a_reftable(jail):
     with_conflicting_branch(jail)
     git(jail.work, "config", "reftable.blockSize", "65536")
@@ -612,9 +645,11 @@ def test_a_change_of_format_inside_deletes_no_branch(jail, flags, prepare, refs)
     assert "inside" in git(jail.work, "log", "--all")
 
 
-def test_a_change_of_format_outside_is_no_loss_to_a_jail_that_did_nothing(jail):
+@pytest.mark.parametrize("script", ["", "echo mine > .git/description"])
+def test_a_change_of_format_outside_is_told_only_if_the_jail_left_something(jail, script):
     jail.open().output("true")
     use_reftables(jail)
+    jail.output(script or "git status")
     assert jail.finish() == 0
-    assert "not all" not in jail.messages
-    assert jail.changes("--runs").stdout == "No run has changes waiting.\n"
+    assert ("not all of the run's work" in jail.messages) == bool(script)
+    assert (jail.changes("--runs").stdout != "No run has changes waiting.\n") == bool(script)

@@ -182,8 +182,11 @@ def apply(layer: Layer, changes: list[Change], named: list[Path]) -> Outcome:
     outcome = Outcome()
     chosen, outcome.held = choose(changes, named)
     stay = {parent for each in chosen if each.clash for parent in each.path.parents}
+    # Half of a rebase can be neither continued nor aborted.
+    split = {each.operation for each in chosen if each.clash and each.operation}
     for each in chosen:
-        if each.clash or (each.path in stay and each.what.old and not is_folder(each.what.new)):
+        is_in_the_way = each.path in stay and each.what.old and not is_folder(each.what.new)
+        if each.clash or is_in_the_way or each.operation in split:
             outcome.clashes.append(each)
     refused = {each.path for each in outcome.clashes}
     chosen = [each for each in chosen if each.path not in refused]

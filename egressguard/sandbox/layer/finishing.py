@@ -10,7 +10,6 @@ from pathlib import Path
 from egressguard.sandbox.layer import files
 from egressguard.sandbox.layer.changes import waiting
 from egressguard.sandbox.layer.git import pending
-from egressguard.sandbox.layer.git.private import PrivateGit
 from egressguard.sandbox.layer.showing import name
 from egressguard.sandbox.layer.store import Layer
 from egressguard.sandbox.layer.sweep import sweep
@@ -42,7 +41,8 @@ def finish(layer: Layer) -> Iterator[str]:
             continue
         for attempt in reversed(range(_ATTEMPTS)):
             try:
-                if not _is_idle_after_migration(repository):
+                # The user's `git refs migrate` matters only if the jail has left something.
+                if not (repository.has_other_ref_format() and pending.is_empty(repository)):
                     yield from layer.sync(repository, reviewed=False)
                 break
             except OSError as error:
@@ -51,13 +51,6 @@ def finish(layer: Layer) -> Iterator[str]:
                     break
                 # Git outside holds a lock.
                 time.sleep(0.2)
-
-
-def _is_idle_after_migration(repository: PrivateGit) -> bool:
-    """Whether the user has changed the format of the refs, and the jail has left nothing that needs them."""
-    return repository.has_other_ref_format() and not (
-        pending.history(repository) or pending.has_commits(repository)
-    )
 
 
 def remove_if_done(layer: Layer) -> bool:

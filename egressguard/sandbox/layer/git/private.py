@@ -51,6 +51,8 @@ class Agreed(Struct):
     new: bool = False
     # Whether the last `sync` after the run failed, or was cut off.
     unfinished: bool = False
+    # In the reftable format: the commit with what a merge inside has put away. Only the copy names it.
+    autostash: str | None = None
 
 
 def scan(folder: Path) -> dict[str, Status]:
@@ -159,11 +161,7 @@ class PrivateGit:
             if is_whole and self.changed(name, inside.get(name), outside.get(name))[0]:
                 notes += self.config.copy_out(name)
         if git_tables.LIST in inside:
-            more = self._sync_tables(inside[git_tables.LIST], outside.get(git_tables.LIST), run, live)
-            if more is None:
-                self._last_seen = _stamps(inside, outside)
-                return notes
-            notes += more
+            notes += self._sync_tables(inside[git_tables.LIST], outside.get(git_tables.LIST), run, live)
         names = {*inside, *outside, *self.agreed.files} if is_whole else set(inside)
         for name in sorted(names - {"index"}, key=lambda name: (name not in inside, name)):
             if not is_ref_file(name) and not name.endswith(".lock"):
@@ -261,31 +259,46 @@ class PrivateGit:
             if lender not in kept:
                 yield f"{self.real} borrowed objects from {line}, which is not shared, and now lacks them."
 
-    def _sync_tables(self, inside: Status, outside: Status | None, run: str, live: bool) -> list[str] | None:
-        """None if the refs must wait. The index and a merge then wait too, as they need the new HEAD."""
-        name = git_tables.LIST
-        changed_inside, changed_outside = self.changed(name, inside, outside)
-        if live and changed_outside and not changed_inside:
+    def _sync_tables(self, inside: Status, outside: Status | None, run: str, live: bool) -> list[str]:
+        changed_inside, changed_outside = self.changed(git_tables.LIST, inside, outside)
+        notes = []
+        if changed_inside and not (live and changed_outside):
+            notes += self._copy_tables_out(inside, outside, run, live)
+        elif live and changed_outside and not changed_inside:
+            self._copy_tables_in(inside, outside)
+        if (autostash := self.agreed.autostash) and not live:
+            aside = f"refs/egressguard/{run}/autostash-{autostash[:12]}"
+            self.git.set_refs(self._common, self._common / "objects", {aside: autostash})
+            self.agreed.autostash = None
+            notes.append(f"a merge has put work away. After it, run: git stash apply {aside}")
+        return notes
+
+    def _copy_tables_in(self, inside: Status, outside: Status | None) -> None:
+        if autostash := self.agreed.autostash:
+            with git_tables.snapshot(self.git, self.real, self.base) as fresh:
+                self.git.set_refs(fresh, self._common / "objects", {git_tables.AUTOSTASH: autostash})
+                git_tables.copy(fresh, self.copy, inside)
+        else:
             git_tables.copy(self.real, self.copy, inside)
-            self.agreed.files[name] = (stamp(files.status(self.copy / name)), stamp(outside))
-        if not changed_inside or (live and changed_outside):
-            return []
+        self.agreed.files[git_tables.LIST] = (
+            stamp(files.status(self.copy / git_tables.LIST)),
+            stamp(outside),
+        )
+
+    def _copy_tables_out(self, inside: Status, outside: Status | None, run: str, live: bool) -> list[str]:
+        name, notes = git_tables.LIST, []
+        _, changed_outside = self.changed(name, inside, outside)
         with git_tables.snapshot(self.git, self.copy, self.base) as fresh:
             if stamp(files.status(self.copy / name)) != stamp(inside):
-                return None
-            # Until that merge ends, since the next copy inward would take its autostash away.
-            if (autostash := git_tables.autostash(fresh, self.real)) and live:
-                return None
+                return []
+            autostash = git_tables.autostash(fresh, self.real)
+            is_fit = autostash and not self._unfit({autostash: autostash}, live)
+            self.agreed.autostash = autostash if is_fit else None
             git_tables.undo(self.git, fresh, self.real, self._common, partial(self._unfit, live=live))
-            notes = []
             if changed_outside:
                 notes += git_tables.keep_aside(self.git, fresh, self.real, self._common, run)
             else:
                 git_tables.copy(fresh, self.real, outside)
-            if autostash and not self._unfit({autostash: autostash}, live):
-                aside = f"refs/egressguard/{run}/autostash-{autostash[:12]}"
-                self.git.set_refs(self._common, self._common / "objects", {aside: autostash})
-                notes.append(f"a merge has put work away. After it, run: git stash apply {aside}")
             self._agree(name, inside)
             # The sides differ, if only as git outside was quick. The next copy must not overwrite that.
             if changed_outside or files.read(self.real / name) != files.read(fresh / name):

@@ -16,7 +16,7 @@ LIST = "reftable/tables.list"
 # Files of their own in the other format.
 _MORE_REFS = ("ORIG_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "BISECT_HEAD", "BISECT_EXPECTED_REV")
 # Uncommitted work that a merge has put away. Git outside would apply it, unasked, at the next commit.
-_AUTOSTASH = "MERGE_AUTOSTASH"
+AUTOSTASH = "MERGE_AUTOSTASH"
 _NAMES = re.compile(rb"(?:0x[0-9a-fx-]+\.ref\n)*")
 _CONFIG = """
 [core] repositoryformatversion = 1
@@ -90,8 +90,8 @@ def _may_leave(name: str, value: str | None) -> bool:
 
 def autostash(fresh: Path, real: Path) -> str | None:
     """The commit, if only the snapshot has it."""
-    commit = values(fresh).get(_AUTOSTASH, "")
-    return commit if HASH.fullmatch(commit) and commit != values(real).get(_AUTOSTASH) else None
+    commit = values(fresh).get(AUTOSTASH, "")
+    return commit if HASH.fullmatch(commit) and commit != values(real).get(AUTOSTASH) else None
 
 
 def undo(
