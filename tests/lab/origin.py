@@ -130,16 +130,21 @@ class Origin:
 
     def __init__(self, pki, addresses, greeting):
         self.greeting = greeting
-        self.connections = []
+        self._connections = []
         self.requests = []
         self.routes = {}
         self._tls = pki.server_context()
+        self._servers = []
         self.reset()
         for address in addresses:
-            for port in HTTP_PORTS:
-                TcpServer(self.serve_http, address, port, self.connections)
-            for port in HTTPS_PORTS:
-                TcpServer(self.serve_https, address, port, self.connections)
+            for serve, ports in ((self.serve_http, HTTP_PORTS), (self.serve_https, HTTPS_PORTS)):
+                self._servers += [TcpServer(serve, address, port, self._connections) for port in ports]
+
+    @property
+    def connections(self):
+        for server in self._servers:
+            server.catch_up()
+        return self._connections
 
     def reset(self):
         self.connections.clear()

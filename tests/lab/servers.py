@@ -1,5 +1,6 @@
 """Servers in the lab's world: bare TCP, and TLS under the lab's own root."""
 
+import select
 import socket
 import ssl
 import threading
@@ -16,20 +17,38 @@ class TcpServer:
 
     def __init__(self, handle, address=network.PUBLIC, port=0, connections=None):
         self._handle = handle
-        # (address, port) of each connection that came, as it was dialled.
-        self.connections = [] if connections is None else connections
+        self._connections = [] if connections is None else connections
         with network.world():
             family = socket.AF_INET6 if ":" in address else socket.AF_INET
             self._listener = socket.create_server((address, port), family=family, backlog=4096)
         self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._listener.setblocking(False)
+        self._accepting = threading.Lock()
         self.port = self._listener.getsockname()[1]
-        threading.Thread(target=self._accept, daemon=True).start()
+        threading.Thread(target=self._listen, daemon=True).start()
 
-    def _accept(self):
+    @property
+    def connections(self):
+        """(address, port) of each connection that came, as it was dialled."""
+        self.catch_up()
+        return self._connections
+
+    def catch_up(self):
+        """A dial succeeds before our thread sees it. A test must not miss it, nor leave it to the next."""
         with suppress(OSError):
+            self._accept_waiting()
+
+    def _listen(self):
+        with suppress(OSError, ValueError):
+            (poll := select.poll()).register(self._listener, select.POLLIN)
+            while poll.poll():
+                self._accept_waiting()
+
+    def _accept_waiting(self):
+        with self._accepting, suppress(BlockingIOError):
             while True:
                 connection, _ = self._listener.accept()
-                self.connections.append(connection.getsockname()[:2])
+                self._connections.append(connection.getsockname()[:2])
                 threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
 
     def _serve(self, connection):
