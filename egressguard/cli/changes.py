@@ -187,10 +187,9 @@ def _report(layer: Layer, outcome: Outcome, done: bool) -> None:
             click.echo(line)
     for change in outcome.clashes:
         version = f" The run's version is {change.what.copy}" if change.what.new else ""
-        click.echo(
-            printable(f"Not applied, as it changed outside: {showing.name(layer, change)}.{version}"),
-            err=True,
-        )
+        what = "the rest of its folder" if change.operation and not change.clash else "it"
+        line = f"Not applied, as {what} changed outside: {showing.name(layer, change)}.{version}"
+        click.echo(printable(line), err=True)
     for change, why in outcome.failed:
         click.echo(printable(f"Could not apply {showing.name(layer, change)}: {why}."), err=True)
     if outcome.failed:

@@ -536,6 +536,18 @@ def test_nor_does_finishing_that_merge_outside(jail, tree, folder):
     assert (jail.work / tree / "notes").read_text() == "precious\n"
 
 
+def test_the_jails_autostash_does_not_take_the_place_of_a_later_one_of_yours(jail):
+    merge_in_step(jail, ".", ".git")
+    git(jail.work, "merge", "--abort")
+    write(jail.work / "notes", "mine\n")
+    attempt(jail.work, "merge", "--autostash", "side")
+    mine = tables.values(jail.work / ".git")["MERGE_AUTOSTASH"]
+    jail.wait_until(f'test "$(git rev-parse MERGE_AUTOSTASH)" = {mine}')
+    assert jail.finish() == 0
+    aside = re.search(r"git stash apply (\S+)", jail.messages)[1]
+    assert git(jail.work, "show", f"{aside}:notes", "MERGE_AUTOSTASH:notes") == "precious\nmine\n"
+
+
 def test_a_merge_that_the_jail_ends_leaves_no_autostash_outside(jail):
     with_conflicting_branch(jail)
     write(jail.work / "notes", "precious\n")

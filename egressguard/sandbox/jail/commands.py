@@ -24,7 +24,7 @@ _MORE_KEYS = re.compile(r"pager\..*|(?:difftool|mergetool|lfs)\..*\.path", re.DO
 _BETWEEN_WORDS = re.compile(r"""(?:\$\w+|[)}])"?/|[\s'"`;&|<>()=]""")
 # As in `--stdin-filename main.py`, which only tells a formatter what language it reads.
 _NAME_OF_THE_INPUT = re.compile(
-    r"""(--(?:stdin-(?:file-?)?(?:name|path)|assume-filename|filename-override)[= ]+['"]?)[\w./-]+"""
+    r"""(\s--?(?:stdin-(?:file-?)?(?:name|path)|(?:assume-)?filename(?:-override)?)[= ]+['"]?)[\w./-]+"""
 )
 # Not protected, although a command names them: a tool's settings, and a program that loads more than itself.
 _PROJECT_FILES = re.compile(r"\.(?:json|toml|ya?ml|lock|cfg|ini|txt|md)\Z|(?:^|/)(?:\.?venv|node_modules)/")
@@ -36,8 +36,8 @@ _LIKE_A_PROGRAM = re.compile(
 # Interpreters, their short options that take code in place of a script, and those that take another value.
 _INTERPRETERS = (
     (r"(?:ba|da|z)?sh", r"[a-z]*c[a-z]*", r"[a-z]*[oO]"),
-    (r"python[\d.]*", r"[a-zA-Z]*[cm]", r"[WX]"),
-    (r"perl|ruby|node", r"[a-z]*[eE]", r"[Ir]"),
+    (r"python[\d.]*", r"[bBEIOqsSu]*[cm]\S*", r"[WX]"),
+    (r"perl|ruby|node", r"[a-z\d]*[eE]", r"[Ir]"),
 )
 _CALL = "|".join(
     rf"(?:{name})(?: +(?:--[\w=-]*|-{valued} +\S+|-(?!{code} |{valued} )\w\S*))*"

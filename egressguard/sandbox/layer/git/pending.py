@@ -59,7 +59,7 @@ def is_empty(repository: PrivateGit) -> bool:
     """Whether `sync` would copy nothing out, not even a log or a merge in progress."""
     plain = ((name, each) for name, each in scan(repository.copy).items() if content_rule(name))
     has_files = any(repository.changed(name, each, None)[0] for name, each in plain)
-    return not (has_files or history(repository) or has_commits(repository))
+    return not (has_files or repository.agreed.autostash or history(repository) or has_commits(repository))
 
 
 def _index_differs(repository: PrivateGit) -> bool:

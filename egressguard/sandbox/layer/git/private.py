@@ -265,13 +265,24 @@ class PrivateGit:
         if changed_inside and not (live and changed_outside):
             notes += self._copy_tables_out(inside, outside, run, live)
         elif live and changed_outside and not changed_inside:
+            if self.agreed.autostash and self._merge_ended_outside():
+                notes += self._keep_autostash_aside(run)
             self._copy_tables_in(inside, outside)
-        if (autostash := self.agreed.autostash) and not live:
+        if not live:
+            notes += self._keep_autostash_aside(run)
+        return notes
+
+    def _merge_ended_outside(self) -> bool:
+        """An autostash there is that of a later merge, and the jail's must not take its place."""
+        is_merging = files.status(self.real / "MERGE_HEAD")
+        return not is_merging or git_tables.AUTOSTASH in git_tables.values(self.real)
+
+    def _keep_autostash_aside(self, run: str) -> Iterator[str]:
+        if autostash := self.agreed.autostash:
             aside = f"refs/egressguard/{run}/autostash-{autostash[:12]}"
             self.git.set_refs(self._common, self._common / "objects", {aside: autostash})
             self.agreed.autostash = None
-            notes.append(f"a merge has put work away. After it, run: git stash apply {aside}")
-        return notes
+            yield f"a merge has put work away. After it, run: git stash apply {aside}"
 
     def _copy_tables_in(self, inside: Status, outside: Status | None) -> None:
         if autostash := self.agreed.autostash:
