@@ -70,6 +70,9 @@ def command(
             _apply(layer, paths, as_json)
         else:
             _show(layer, paths, diff, as_json)
+    except BrokenPipeError:
+        # As after `| head`. Click ends quietly.
+        raise
     except (LayerError, OSError) as error:
         fail(printable(str(error)))
 

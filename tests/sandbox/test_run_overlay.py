@@ -292,3 +292,10 @@ def test_the_overlay_cannot_be_written_at_a_second_place(jail):
     assert jail.run("true", "--overlay", "--mount=..:/elsewhere") == 125
     assert "/elsewhere/folder" in jail.messages
     run(jail, "test -s /elsewhere/kept", "--mount=..:/elsewhere:ro")
+
+
+def test_a_reader_that_leaves_early_is_no_error_to_report(jail):
+    assert jail.launch("--overlay", "--", "sh", "-c", "seq 50000 > new").finish() == 0
+    pipeline = ["sh", "-c", '"$@" | head -1', "sh", *jail.command("--diff", action="changes")]
+    done = subprocess.run(pipeline, cwd=jail.work, env=jail.environment, capture_output=True, text=True)
+    assert (done.stdout.count("\n"), done.stderr) == (1, "")
