@@ -626,7 +626,9 @@ def test_a_rebase_that_went_on_outside_stays_whole(jail):
     attempt(jail.work, "rebase", "--autostash", "side")
     run(jail, "git rebase --abort", "--overlay")
     attempt(jail.work, "rebase", "--skip")
-    assert jail.changes("--apply", ".git/rebase-merge").returncode == 1
+    done = jail.changes("--apply", ".git/rebase-merge")
+    assert done.returncode == 1
+    assert "the rest of its folder changed outside: .git/rebase-merge/autostash" in done.stderr
     git(jail.work, "rebase", "--abort")
     assert (jail.work / "notes").read_text() == "precious\n"
 
@@ -665,3 +667,17 @@ def test_a_change_of_format_outside_is_told_only_if_the_jail_left_something(jail
     assert jail.finish() == 0
     assert ("not all of the run's work" in jail.messages) == bool(script)
     assert (jail.changes("--runs").stdout != "No run has changes waiting.\n") == bool(script)
+
+
+def test_a_change_of_format_outside_does_not_drop_the_jails_autostash(jail):
+    # Older versions of git cannot migrate reflogs.
+    git(jail.work, "config", "core.logAllRefUpdates", "false")
+    with_conflicting_branch(jail)
+    jail.open().output(MERGE)
+    wire.wait_for(lambda: "UU file" in git(jail.work, "--no-optional-locks", "status", "-s"))
+    jail.output("sleep 1")
+    git(jail.work, "refs", "migrate", "--ref-format=files")
+    jail.give_to_user(jail.work)
+    assert jail.finish() == 0
+    assert "the run's refs are in another format" in jail.messages
+    assert jail.changes("--runs").stdout != "No run has changes waiting.\n"
