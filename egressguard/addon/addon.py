@@ -69,7 +69,7 @@ def install() -> None:
 
 def _replace(owner: object, name: str, replacement: object) -> None:
     if not hasattr(owner, name):
-        _exit(f"this mitmproxy has no {name}, so the guard cannot enforce. Install mitmproxy 12.2.3.", 2)
+        _exit(f"this mitmproxy has no {name}, so the guard cannot enforce. Install mitmproxy 12.3.2.", 2)
     setattr(owner, name, replacement)
 
 
