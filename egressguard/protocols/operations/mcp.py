@@ -18,7 +18,8 @@ _RESPONSE_KEYS = ("jsonrpc", "id", "result", "error")
 _METHODS = re.compile(
     r"initialize|ping|server/discover|completion/complete|logging/setLevel|subscriptions/listen"
     r"|tools/(?:list|call)|prompts/(?:list|get)|tasks/(?:get|list|result|cancel|update)"
-    r"|resources/(?:list|read|subscribe|unsubscribe|templates/list)|notifications/[a-z_/]+"
+    r"|resources/(?:list|read|subscribe|unsubscribe|templates/list|directory/read)"
+    r"|skills/(?:list|get)|notifications/[a-z_/]+"
 )
 # In the range that JSON-RPC leaves to applications.
 _REFUSED = 403
