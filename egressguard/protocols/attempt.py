@@ -111,6 +111,8 @@ class Attempt:
         self.counted: tuple[str, ...] = ()
         # Set by the recorder: the latest decision record.
         self.record: dict[str, Any] | None = None
+        # Also set by the recorder: it was let through in a flood, and counted in a record with others.
+        self.is_repeat = False
 
     def sandbox_as(self, client: str) -> Sandbox:
         return Sandbox(client, self.caller.source, self.sandbox)
