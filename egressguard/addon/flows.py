@@ -93,7 +93,8 @@ class HookedFlow:
 
     def _watch(self, body: Body, message: http.Message) -> FlowBody:
         client = (self._attempt.record or {}).get("client") or ""
-        self._bodies.append(FlowBody(body, message, self._held.share(f"{client}/{self._attempt.sandbox}")))
+        account = f"{client}/{self._attempt.sandbox}" if self._attempt.sandbox else client
+        self._bodies.append(FlowBody(body, message, self._held.share(account)))
         return self._bodies[-1]
 
     async def connect(self) -> RequestHead | None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from egressguard.config.limits import Limits
 from egressguard.gate import resolver
 from egressguard.gate.counts import Row
+from egressguard.net.quota import share_of
 from egressguard.policy.identity import Identity, Source, identify, whole_client
 from egressguard.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.policy.reasons import Reason
@@ -21,6 +22,8 @@ _OWN_FILES = 48
 RESERVED_FILES = RACING_DIALS + REFUSED_CONNECTIONS + resolver.MOST_SOCKETS + _ADMIN_CONNECTIONS + _OWN_FILES
 # However many workers divide a source's share, each has room for a burst of honest connections.
 _FEWEST_UNIDENTIFIED = 16
+# Connections whose client is not known yet are counted under this name, which no account has.
+_UNIDENTIFIED = "/"
 
 
 class ConnectionLimits:
@@ -30,13 +33,10 @@ class ConnectionLimits:
         self._limits = limits
         self._row = row
         self._workers = workers
-        self._for_one_client = self._for_unidentified = limits.client_connections
-        # For a client with all its sandboxes. 0 while no client has sandboxes and neighbours.
-        self._for_sandboxes = 0
+        self._for_unidentified = limits.client_connections
+        self._several_clients = False
         self._holders: dict[Caller, Identity] = {}
-        # Those that count against `_for_sandboxes` too.
-        self._grouped: set[Caller] = set()
-        # By account.
+        # By account. A client's sandboxes are also counted together, under `_group`.
         self._counts: dict[str, int] = {}
         # Connections whose client is not known yet, oldest first, each with the call that ends it.
         self._unidentified: dict[Source, dict[Caller, Callable[[Refusal], None]]] = {}
@@ -44,13 +44,11 @@ class ConnectionLimits:
 
     def share_between(self, policy: Policy) -> None:
         """Whatever the limits say, a client leaves room for other clients, and a sandbox for its client's."""
-        several, signed = len(policy.clients) > 1, bool(policy.callers.key_files)
-        most = max(1, self.capacity * 3 // 4) if several else self.capacity
-        self._for_sandboxes = most if several and signed else 0
-        if signed:
-            most = max(1, most * 3 // 4)
-        share = min(self._limits.client_connections, most if several or signed else self.capacity + 1)
-        self._for_one_client = share
+        self._several_clients = len(policy.clients) > 1
+        most = share_of(self.capacity) if self._several_clients else self.capacity + 1
+        if policy.callers.key_files:
+            most = share_of(min(most, self.capacity))
+        share = max(1, min(self._limits.client_connections, most))
         # A worker can end only its own connections, so these are divided between the workers.
         self._for_unidentified = max(share // self._workers, min(share, _FEWEST_UNIDENTIFIED))
 
@@ -67,8 +65,8 @@ class ConnectionLimits:
             if not isinstance(client, Reason) and not (client == DEFAULT_CLIENT and policy.has_tokens):
                 self._hold(caller, whole_client(client))
             elif len(self._unidentified.get(caller.source, ())) >= self._for_unidentified:
-                self._evict(caller.source, self._share_is_full())
-            if self.taken + (self._row.others_total() if self._row else 0) > self.capacity:
+                self._evict(caller.source, _share_is_full(self._for_unidentified))
+            if self._total() > self.capacity:
                 self._make_room()
         except Refusal:
             self._let_go(caller)
@@ -76,6 +74,7 @@ class ConnectionLimits:
             raise
         if caller not in self._holders:
             self._unidentified.setdefault(caller.source, {})[caller] = evict
+            self._add(_UNIDENTIFIED, 1)
 
     def assign(self, caller: Caller, who: Identity) -> None:
         """Count a connection as that client's or sandbox's. Raises Refusal."""
@@ -107,56 +106,77 @@ class ConnectionLimits:
 
     def _hold(self, caller: Caller, who: Identity) -> None:
         """Raises Refusal, and then the connection counts as it did before."""
-        if not self._take(who.account, self._for_one_client):
-            raise self._share_is_full()
-        grouped = self._for_sandboxes > 0
-        if grouped and not self._take(_group(who), self._for_sandboxes):
-            self._add(who.account, -1)
-            detail = f"the client's sandboxes together have {self._for_sandboxes} connections, its share"
-            raise Refusal(Reason.TOO_MANY_CONNECTIONS, detail)
+        earlier = self._holders.get(caller)
+        self._count_for(who, 1)
+        try:
+            self._check_share(who, caller in self._unidentified.get(caller.source, ()), earlier)
+        except Refusal:
+            self._count_for(who, -1)
+            raise
         self._let_go(caller)
         self._holders[caller] = who
-        if grouped:
-            self._grouped.add(caller)
+
+    def _check_share(self, who: Identity, was_unidentified: bool, earlier: Identity | None) -> None:
+        """The shares are those of net/quota.py. The new connection is counted already. Raises Refusal."""
+        total, limit = self._total(), self._limits.client_connections
+        # Even an account that had every connection would be within its share, so no more need be read.
+        if total <= min(limit, share_of(share_of(self.capacity))):
+            return
+        own = self._in_all_workers(who.account)
+        if own > limit:
+            raise _share_is_full(limit)
+        # Unidentified connections give way to others, so they leave each share as it is.
+        room = self.capacity - total + self._in_all_workers(_UNIDENTIFIED) - was_unidentified
+        if self._several_clients:
+            of_client = self._in_all_workers(who.client) + self._in_all_workers(_group(who))
+            of_client -= bool(earlier and earlier.client == who.client)
+            # An operator who lowers client_connections has divided the connections already.
+            promised = limit if limit < share_of(self.capacity) else 1
+            room = min(room, max(promised, share_of(room + of_client)) - of_client)
+            if room < 0:
+                raise self._leave_room("the client")
+        if who.sandbox and own > max(1, share_of(room + own)):
+            raise self._leave_room("the sandbox")
+
+    def _leave_room(self, whose: str) -> Refusal:
+        detail = f"{whose} has its share of the limit connections={self.capacity}"
+        return Refusal(Reason.TOO_MANY_CONNECTIONS, detail)
 
     def _let_go(self, caller: Caller) -> bool:
         """Whether it was counted."""
         if holder := self._holders.pop(caller, None):
-            self._add(holder.account, -1)
-            if caller in self._grouped:
-                self._grouped.remove(caller)
-                self._add(_group(holder), -1)
+            self._count_for(holder, -1)
             return True
         waiting = self._unidentified.get(caller.source)
         if not waiting or caller not in waiting:
             return False
         del waiting[caller]
+        self._add(_UNIDENTIFIED, -1)
         if not waiting:
             del self._unidentified[caller.source]
         return True
 
-    def _take(self, account: str, limit: int) -> bool:
-        room = limit - self._add(account, 1)
-        if room < 0 or (self._row and self._row.others_exceed(account, room)):
-            self._add(account, -1)
-            return False
-        return True
+    def _total(self) -> int:
+        return self.taken + (self._row.others_total() if self._row else 0)
 
-    def _add(self, account: str, change: int) -> int:
+    def _in_all_workers(self, account: str) -> int:
+        return self._counts.get(account, 0) + (self._row.others_count(account) if self._row else 0)
+
+    def _count_for(self, who: Identity, change: int) -> None:
+        self._add(who.account, change)
+        if who.sandbox:
+            self._add(_group(who), change)
+
+    def _add(self, account: str, change: int) -> None:
         if count := self._counts.pop(account, 0) + change:
             self._counts[account] = count
         if self._row:
             self._row.set_count(account, count)
-        return count
 
     def _add_total(self, change: int) -> None:
         self.taken += change
         if self._row:
             self._row.set_total(self.taken)
-
-    def _share_is_full(self) -> Refusal:
-        detail = f"the limit client_connections={self._for_one_client} is reached"
-        return Refusal(Reason.TOO_MANY_CONNECTIONS, detail)
 
     def _make_room(self) -> None:
         full = Refusal(Reason.TOO_MANY_CONNECTIONS, f"the limit connections={self.capacity} is reached")
@@ -168,6 +188,10 @@ class ConnectionLimits:
         caller, evict = next(iter(self._unidentified[source].items()))
         self.close(caller)
         evict(refusal)
+
+
+def _share_is_full(limit: int) -> Refusal:
+    return Refusal(Reason.TOO_MANY_CONNECTIONS, f"the limit client_connections={limit} is reached")
 
 
 def _group(who: Identity) -> str:

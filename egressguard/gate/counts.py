@@ -21,7 +21,7 @@ _FIRST_ROW = _LENGTHS + ROWS
 
 
 def size_table(fd: int, capacity: int) -> None:
-    """A connection counts for at most two accounts. Only the pages that are written take memory."""
+    """A connection counts under at most two names. Only the pages that are written take memory."""
     os.ftruncate(fd, 8 * (_FIRST_ROW + ROWS * 4 * (capacity + 2)))
 
 
@@ -86,12 +86,10 @@ class Row:
         self._barrier.acquire()
         return self._table.total() - self._total
 
-    def others_exceed(self, account: str, room: int) -> bool:
-        """Whether the other workers hold more than `room` connections of the account."""
-        if self.others_total() <= room:
-            return False
+    def others_count(self, account: str) -> int:
+        """Call `others_total` first, for its memory barrier."""
         table, digest = self._table, _digest(account)
-        return sum([table.count(row, digest) for row in range(table.words[0]) if row != self._number]) > room
+        return sum([table.count(row, digest) for row in range(table.words[0]) if row != self._number])
 
 
 @lru_cache(maxsize=1024)

@@ -109,16 +109,32 @@ def test_connection_limits_hold_for_all_workers_together(start, socket_to, limit
     assert connect(socket_to(guard, second)).status == 200
 
 
-def test_a_clients_sandboxes_leave_room_for_each_other_and_for_other_clients(start, tmp_path):
+@pytest.mark.parametrize(
+    ("others", "shares"),
+    [("", [30, 7, 2, 1, 0]), (", default: {}", [22, 6, 1, 1, 0])],
+    ids=["alone", "several"],
+)
+def test_a_clients_sandboxes_leave_room_for_each_other_and_for_other_clients(start, tmp_path, others, shares):
     issuer = Issuer(tmp_path)
-    clients = f"evals: {{signed_by: {issuer.file}}}, default: {{}}"
-    guard = start(f"{{allow: [a.test], clients: {{{clients}}}}}", limit=["connections=16"])
-    opened = [
-        sum(guard.connect("a.test:443", issuer.login(sandbox)).status == 200 for _ in range(16))
-        for sandbox in ("one", "two", "three")
-    ]
-    assert opened == [9, 3, 0]
-    assert guard.connect("a.test:443").status == 200
+    clients = f"evals: {{signed_by: {issuer.file}}}{others}"
+    guard = start(f"{{allow: [a.test], clients: {{{clients}}}}}", limit=["connections=40"])
+
+    def take_all(login):
+        count = 0
+        with suppress(ConnectionError):
+            while connect(sock := guard.socket(), headers=login).status == 200:
+                count += 1
+        sock.close()
+        held.append(count)
+        wire.wait_for(lambda: guard.metric("egressguard_open_connections") == sum(held))
+
+    held = []
+    for sandbox in range(5):
+        take_all(issuer.login(f"job{sandbox}"))
+    assert held == shares
+    if others:
+        take_all(None)
+        assert held[-1] == 7
 
 
 @pytest.mark.parametrize("store", [None, "budgets.db"])
