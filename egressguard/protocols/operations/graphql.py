@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from graphql import GraphQLError
-from graphql.language import TokenKind, ast, parse
+from graphql.language import Token, TokenKind, ast, parse
 
 from egressguard.policy.operations import Action, Operation
 from egressguard.policy.text import quoted
@@ -22,6 +22,8 @@ _MOST_TOKENS = 20_000
 _MOST_TEXT = 1024 * 1024
 # Parsers disagree on whether these end a comment or the document.
 _DOUBTFUL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x85\u2028\u2029]|\r(?!\n)")
+# An escape in a block string, followed by text that would be valid after the end of an argument.
+_ESCAPE_BEFORE_SYNTAX = re.compile(r'\\"{3,5}+[\s,\ufeff]*+\w*+[\s,\ufeff]*+[:#)}]')
 _STORED = "a stored query cannot be judged: send the query's text, without a hash"
 
 
@@ -85,13 +87,26 @@ def _parse(query: str, most_tokens: int) -> ast.DocumentNode:
     except GraphQLError as error:
         raise Unreadable(f"the query cannot be parsed: {quoted(error.message)}") from None
     token = document.loc.start_token if document.loc else None
+    after_colon = False
     while token:
-        # A parser that lacks block strings, or their one escape, would end the string elsewhere.
-        inside = query[token.start + 3 : token.end - 3] if token.kind is TokenKind.BLOCK_STRING else ""
-        if '"' in inside or inside.endswith("\\"):
-            raise Unreadable("a block string has a quotation mark: pass the value as a variable")
+        if token.kind is TokenKind.BLOCK_STRING and _could_end_elsewhere(query, token, after_colon):
+            raise Unreadable("some parsers would end a block string elsewhere: pass the value as a variable")
+        if token.kind is not TokenKind.COMMENT:
+            after_colon = token.kind is TokenKind.COLON
         token = token.next
     return document
+
+
+def _could_end_elsewhere(query: str, string: Token, after_colon: bool) -> bool:
+    """Whether a parser could take part of a block string for fields, and still find no syntax error.
+
+    A parser without block strings sees several strings in a row. After an argument's colon that is an error,
+    but in a list it is not. A parser without the escape for three quotation marks ends the string there.
+    """
+    inside = query[string.start + 3 : string.end - 3]
+    if after_colon:
+        return bool(_ESCAPE_BEFORE_SYNTAX.search(inside))
+    return '"' in inside or query.startswith('"', string.end)
 
 
 def _operations(document: ast.DocumentNode) -> Iterator[Operation]:
