@@ -4,7 +4,7 @@ about:
     The Claude API's messages, without tools that Anthropic runs or content by URL. Decrypts every host. Not
     together with `anthropic`.
   source: The hosts of the `anthropic` preset, and the paths and request types of the Python package anthropic 2.25.
-  date: 2026-12-25
+  date: 2026-12-31
   left_out: Web search and fetch, code execution, remote MCP servers, managed agents, file uploads, and claude.ai.
 allow:
   - host: api.anthropic.com:443

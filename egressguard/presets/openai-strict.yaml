@@ -3,8 +3,8 @@ about:
   summary: >-
     OpenAI's models, without tools that OpenAI runs or content by URL. Decrypts every host. Not together with
     `openai`.
-  source: The hosts of the `openai` preset, and the paths and request types of the Python package openai 3.76.
-  date: 2026-12-25
+  source: The hosts of the `openai` preset, and the paths and request types of the Python package openai 3.77.
+  date: 2026-12-31
   left_out: >-
     Web search, so turn it off in Codex. Code execution, remote MCP servers, stored prompts, file uploads,
     batches, and WebSockets, whose messages are not judged.

@@ -2,7 +2,8 @@
 
 Tools and URLs can stand in many places: in a batch, a cache, a tool's result, or a message that adds a tool
 in mid-conversation. So the whole document is walked, except for the parts that hold the caller's own data.
-Keys are compared `folded`. The names come from the request types of the vendors' Python SDKs.
+Keys are compared `folded`. The names come from the request types of the vendors' Python SDKs, and
+tests/protocols/test_sdk_requests.py checks this reader against every field and endpoint that they have.
 """
 
 import re
@@ -30,16 +31,20 @@ _HOSTED_FIELDS = {
     "mcpservers": "mcp_servers",
     "websearchoptions": "web_search_options",
     "webhookconfig": "webhook_config",
+    "pubsubtopic": "pubsub_topic",
     "datasources": "data_sources",
     "assistantid": "assistants",
 }
-_HOSTED_TOP_FIELDS = {"agent": "agents", "environment": "environments"}
+_HOSTED_TOP_FIELDS = {"agent": "agents", "agentconfig": "agents", "environment": "environments"}
 # Models that search the web without being given a tool.
 _SEARCH_MODEL = re.compile(r"-search-(?:preview|api)|deep-research", re.IGNORECASE)
-# Parts of the APIs that run agents or code, call back, or hand out a session that we would not see.
+# Parts of the APIs that run agents or code, call back, or hand out a key or a session that we would not see.
+# Vertex AI puts a project before them, and a token can be asked for below another resource.
 _HOSTED_SERVICE = re.compile(
-    r"/v[0-9][a-z0-9]*/(agents|assistants|auth_tokens|chatkit|containers|deployments|dreams|environments|evals"
-    r"|fine_tuning|live|realtime|sessions|threads|triggers|tunnels|vaults|webhook_endpoints|webhooks)(?![a-z_])"
+    r"(?:/v[0-9][a-z0-9]*/(?:projects/[^/]+/locations/[^/]+/)?|/(?=auth_tokens))"
+    r"(agents|assistants|auth_tokens|chatkit|containers|credentials|deployments|dreams|environments|evals"
+    r"|fine_tuning|live|organizations?|realtime|sessions|threads|triggers|tuningjobs|tunnels|vaults"
+    r"|webhook_endpoints|webhooks)(?![a-z_])"
 )
 _UPLOAD_PATH = re.compile(
     r"(?:/[a-z0-9]+)*/v1/(?:files|audio/transcriptions|audio/translations|images/edits)"
@@ -56,25 +61,32 @@ _PARAMETER = re.compile(r"tool|content|message|input|request|batch|method|^ct$|^
 # A listing may be filtered by these.
 _PARAMETER_OF_WRITE = re.compile(r"ur[il]|webhook|agent|assistant|environment|prompt|model|datasource")
 
-# The keys that hold tools, or one tool.
-_TOOL_KEYS = ("tools", "definition", "add")
+# How the keys that hold tools or URLs end, as in `added_tools` and `file_uri`.
+_TOOL_KEYS = ("tools", "definition")
+_URL_KEYS = ("url", "uri", "urls", "uris", "uriprefix")
 # Most objects in a conversation have only these keys, under which text can do nothing.
 _TEXT = frozenset({"type", "role", "text", "content", "id", "name", "tool_use_id", "call_id", "output"})
+_TEXT_HOLDERS = frozenset({"messages", "input", "content", "contents", "parts", "output", "system"})
 # The caller's own data and schemas, where a key named `url` or `tools` means nothing to the provider.
 _DATA = frozenset(
     {
         *("inputschema", "inputexamples", "parameters", "parametersjsonschema", "outputschema", "schema"),
-        *("responseschema", "responsejsonschema", "functiondeclarations", "logitbias"),
-        *("args", "arguments", "metadata", "partmetadata", "clientmetadata", "labels"),
+        *("responseschema", "responsejsonschema", "functiondeclarations", "properties", "logitbias"),
+        *("args", "arguments", "metadata", "partmetadata", "clientmetadata", "labels", "removedtools"),
         *("citations", "annotations", "headers", "serverurl", "allowedtools", "urlsources"),
     }
 )
 # The same, by the key or the type of the object that holds it. Most are records of earlier turns.
-_DATA_UNDER = {"functionresponse": {"response"}, "toolresponse": {"response"}}
+_DATA_UNDER = {
+    "functionresponse": {"response"},
+    "toolresponse": {"response"},
+    "error": {"content", "details"},
+}
 _DATA_OF_BLOCK = {
     "tool_use": {"input"},
     "server_tool_use": {"input"},
     "mcp_tool_use": {"input"},
+    "input_json": {"data"},
     "web_search_result": {"url"},
     "web_fetch_result": {"url"},
     "browser_state": {"tabs", "statechanges"},
@@ -89,6 +101,8 @@ _DATA_OF_ITEM = {
     "google_maps_result": {"result"},
     "mcp_server": {"url"},
 }
+_GEMINI_RESULTS = ("function_result", "mcp_server_tool_result")
+_GEMINI_MEDIA = ("image", "audio", "video", "document")
 
 
 class ModelApiReader(Reader):
@@ -102,8 +116,8 @@ class ModelApiReader(Reader):
         if (paths := readings(head.path)) is None:
             raise Unreadable("the path can be read in more than one way")
         if writes:
-            services = (_HOSTED_SERVICE.search(path.lower()) for path in sorted(paths))
-            yield from (Operation(Action.HOSTED_TOOL, service[1]) for service in services if service)
+            for path in sorted(paths):
+                yield from (Operation(Action.HOSTED_TOOL, n) for n in _HOSTED_SERVICE.findall(path.lower()))
         if not self.body:
             return
         if _UPLOAD_PATH.fullmatch(head.path) and head.header("content-type").startswith(
@@ -146,22 +160,23 @@ def _walk(value: Any, under: str) -> Iterator[Operation]:
     if isinstance(value, list):
         for item in value:
             yield from _walk(item, under)
-    elif isinstance(value, dict) and value.keys() <= _TEXT and under not in _TOOL_KEYS:
+    elif isinstance(value, dict) and value.keys() <= _TEXT and under in _TEXT_HOLDERS:
         # A short cut, for speed.
         for key, member in value.items():
             if not isinstance(member, str):
                 yield from _walk(member, key)
     elif isinstance(value, dict):
         members = _members(value)
-        if under in _TOOL_KEYS:
+        if under.endswith(_TOOL_KEYS):
             yield from _hosted_tools(value, members)
         data = _data_keys(members, under)
         for key, member in members.items():
             if member is None or (isinstance(member, str) and key in _TEXT):
                 continue
-            if key not in _DATA and key not in data:
+            # In Gemini's `predict`, the top `parameters` is no schema. It can say where the output goes.
+            if (key not in _DATA and key not in data) or (key == "parameters" and not under):
                 yield from _field(key, member, members, under)
-    elif isinstance(value, str) and under.endswith(("url", "uri", "urls", "uris")):
+    elif isinstance(value, str) and under.endswith(_URL_KEYS):
         if value and not value.startswith("data:") and not _OWN_FILE.fullmatch(value):
             yield Operation(Action.REMOTE_URL)
     elif under == "tools":
@@ -171,9 +186,9 @@ def _walk(value: Any, under: str) -> Iterator[Operation]:
 def _data_keys(members: Members, under: str) -> set[str]:
     """A type counts only where such an object belongs, so that a request cannot pose as a tool's input."""
     kind = str(members.get("type"))
-    if under == "content":
+    if under in ("content", "instructions"):
         return _DATA_OF_BLOCK.get(kind, set())
-    if under in ("input", "items", "tools"):
+    if under in ("input", "items", "tools", "addedtools"):
         return _DATA_OF_ITEM.get(kind, set())
     return _DATA_UNDER.get(under, set())
 
@@ -194,12 +209,44 @@ def _field(key: str, value: Any, members: Members, under: str) -> Iterator[Opera
         variables = prompt.get("variables")
         yield from _walk(list(variables.values()) if isinstance(variables, dict) else variables, "content")
     elif key == "tools" and isinstance(value, dict) and members.get("type") == "configuration_update":
-        yield from _walk(value, "toolchanges")
+        yield from _walk(list(_updated_tools(value)), "tools")
+    elif key == "result" and isinstance(value, dict) and members.get("type") in _GEMINI_RESULTS:
+        yield from _walk(_media_in_result(value), "content")
     elif key == "filedata" and isinstance(value, str):
         if "://" in value[:20]:
             yield Operation(Action.REMOTE_URL)
     else:
         yield from _walk(value, key)
+
+
+def _updated_tools(update: dict[str, Any]) -> Iterator[Any]:
+    """The tools that OpenAI's `configuration_update` switches on, by a definition or by a reference."""
+    for change, entries in _members(update).items():
+        if change not in ("add", "replace", "remove"):
+            raise Unreadable(f"an update of the tools has the unknown key {quoted(change)}")
+        if change == "remove" or entries is None:
+            continue
+        for entry in entries if isinstance(entries, list) else [entries]:
+            if isinstance(entry, dict) and entry.keys() <= {"definition", "reference"}:
+                yield from (tool for tool in entry.values() if tool is not None)
+            else:
+                yield entry
+
+
+def _media_in_result(result: dict[str, Any]) -> list[Any]:
+    """An object that a function returns to Gemini is the caller's own data, unless it looks like media.
+
+    Media belongs in a list. A lenient server could also take it on its own, or from a list named `items`.
+    """
+    blocks = [result]
+    for key, member in result.items():
+        if isinstance(member, list) and folded(key) == "items":
+            blocks += (item for item in member if isinstance(item, dict))
+    return [
+        block
+        for block in blocks
+        if any(member in _GEMINI_MEDIA and folded(key) == "type" for key, member in block.items())
+    ]
 
 
 def _hosted_tools(tool: dict[str, Any], members: Members) -> Iterator[Operation]:
