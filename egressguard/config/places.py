@@ -20,6 +20,11 @@ def default_state() -> Path:
     return _folder("XDG_STATE_HOME", ".local/state")
 
 
+def store_of_runs(state: Path) -> Path:
+    """Where `run` keeps its budgets by default."""
+    return state / "budgets.db"
+
+
 def default_log() -> Path:
     return default_state() / "decisions.jsonl"
 

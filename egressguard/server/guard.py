@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from egressguard.audit.metrics import Snapshot
+from egressguard.config.places import store_of_runs
 from egressguard.config.settings import Endpoint, Settings
 from egressguard.gate.connections import ConnectionLimits
 from egressguard.gate.store.threaded import ThreadedStore
@@ -15,7 +16,9 @@ class Guard(Control):
     """Must be made inside the running loop. Raises PolicyError or StartError."""
 
     def __init__(self, settings: Settings, warnings: Warnings, inherited: Inherited | None = None) -> None:
-        store = ThreadedStore(settings.store) if settings.store else None
+        # Every run is given this store, and most runs have no budget to keep in it.
+        on_demand = bool(settings.run) and settings.store == store_of_runs(settings.state)
+        store = ThreadedStore(settings.store, on_demand=on_demand) if settings.store else None
         super().__init__(settings, warnings, inherited or Inherited())
         self.traffic = Traffic(
             settings,

@@ -9,7 +9,7 @@ from ipaddress import IPv4Network
 from pathlib import Path
 
 from egressguard.audit.runs import VERIFY_RUN
-from egressguard.config.places import default_log, default_policy, default_state
+from egressguard.config.places import default_log, default_policy, default_state, store_of_runs
 from egressguard.config.settings import read_admin, read_store
 from egressguard.policy.problems import BadValue
 from egressguard.policy.text import quoted
@@ -29,7 +29,7 @@ def read_name(text: str) -> str:
 
 
 def store_file() -> Path | None:
-    """Where the guard keeps its budgets, if in a file. Raises BadValue."""
+    """The file that EGRESSGUARD_STORE names, if it names one. Raises BadValue."""
     store = (text := os.environ.get("EGRESSGUARD_STORE")) and read_store(text)
     return store if isinstance(store, Path) else None
 
@@ -135,9 +135,9 @@ class Options:
             each for each in os.get_exec_path() if os.path.isabs(each) and not view.changeable(Path(each))
         ]
         variables = {**os.environ, "PATH": os.pathsep.join(folders) or os.defpath}
-        if store := store_file():
-            # The guard does not run in the working directory.
-            variables["EGRESSGUARD_STORE"] = str(store)
+        # The guard does not run in the working directory, so it needs a file's whole path.
+        store = store_file() or os.environ.get("EGRESSGUARD_STORE") or store_of_runs(self.state)
+        variables["EGRESSGUARD_STORE"] = str(store)
         if self.upstream_proxy:
             # Its password must not show in `ps`.
             variables["EGRESSGUARD_UPSTREAM_PROXY"] = self.upstream_proxy
