@@ -27,7 +27,7 @@ def _open_the_way(folders):
             subprocess.run(["mount", "-t", "tmpfs", "-o", "mode=755", "open", closed], check=True)
         if not folder.exists():
             folder.mkdir(parents=True)
-            bind = ["mount", "--no-canonicalize", "--bind", f"/proc/self/fd/{handle}", folder]
+            bind = ["mount", "--no-canonicalize", "--rbind", f"/proc/self/fd/{handle}", folder]
             subprocess.run(bind, check=True, pass_fds=[handle])
 
 

@@ -12,6 +12,8 @@ Read it in this order. These decide what the jail can reach:
    that a save from outside removes. `pipes` names more for it to hide.
 6. The `keeper` sees to the folders without an overlay, also if `run` is killed. Go on with `sandbox.layer`.
 
+`memory` and `disk` keep a runaway command from filling either.
+`redirects` puts pipes in place of files on the standard streams.
 `terminal` joins the jail's terminal to the user's. `attention`, `refusals` and `record` only report.
 `embedded` is the entry for `egressguard.run`. `kernel`, `repeating` and `streams` are plumbing.
 

@@ -6,6 +6,7 @@ As process 1 it cannot be killed from inside, so an agent's `pkill python` does 
 import fcntl
 import marshal
 import os
+import resource
 import signal
 import socket
 import sys
@@ -23,6 +24,18 @@ from egressguard.sandbox.relay.names import StandIns, read_range
 from egressguard.sandbox.relay.redirect import RESOLVER
 
 BUILT, GO, GO_WITHOUT_NFTABLES, STOPPED = b"b", b"g", b"G", b"s"
+# Threads count too.
+_MOST_PROCESSES = 4096
+
+
+def _limit_processes() -> None:
+    """Set inside the jail's user namespace, this counts only the jail. The kernel exempts root."""
+    users_limit, _ = resource.getrlimit(resource.RLIMIT_NPROC)
+    # The jail's processes also count against the user's own limit, so half of that is left to the user.
+    most = (
+        _MOST_PROCESSES if users_limit == resource.RLIM_INFINITY else min(_MOST_PROCESSES, users_limit // 2)
+    )
+    resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
 
 
 def _become(
@@ -41,6 +54,7 @@ def _become(
         for ignored in (signal.SIGTTOU, signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored, signal.SIG_DFL)
         kernel.close_all_but(streams)
+        _limit_processes()
         os.chdir(work)
         status, action = 126, b"run " + command[0]
         os.execvpe(command[0], list(command), environment)

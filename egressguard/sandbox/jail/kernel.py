@@ -15,6 +15,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 # The same on every architecture that we run on.
 _OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_FSCONFIG, _FSPICK = 431, 433
+_FSPICK_CLOEXEC, _FSCONFIG_SET_STRING, _FSCONFIG_CMD_RECONFIGURE = 1, 1, 7
 _MFD_CLOEXEC = 1
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x100, 0x1000, 0x8000
 _OPEN_TREE_CLONE = 1
@@ -82,6 +84,17 @@ def mount_overlay(target: int, layers: str, *, read_only: bool = False) -> None:
     flags = _MS_NOSUID | _MS_NODEV | (_MS_RDONLY if read_only else 0)
     options = f"{layers},userxattr,index=off,xino=off".encode()
     _call("mount", b"overlay", b"/proc/self/fd/%d" % target, b"overlay", flags, options)
+
+
+def reconfigure(mount: Path, **options: int) -> None:
+    """Changes options of the file system that is mounted there, and leaves the mount's flags as they are."""
+    context = _call("syscall", _FSPICK, _AT_FDCWD, os.fsencode(mount), _FSPICK_CLOEXEC)
+    try:
+        for name, value in options.items():
+            _call("syscall", _FSCONFIG, context, _FSCONFIG_SET_STRING, name.encode(), b"%d" % value, 0)
+        _call("syscall", _FSCONFIG, context, _FSCONFIG_CMD_RECONFIGURE, 0, 0, 0)
+    finally:
+        os.close(context)
 
 
 def unmount(path: str) -> None:

@@ -11,15 +11,19 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 
 from egressguard.sandbox.jail import JailError, first, warden
 from egressguard.sandbox.jail.attention import Attention
 from egressguard.sandbox.jail.bubblewrap import Bubblewrap, mend
+from egressguard.sandbox.jail.disk import DiskWatch
 from egressguard.sandbox.jail.guard import Guard
 from egressguard.sandbox.jail.keeper import kept
+from egressguard.sandbox.jail.memory import bound_folders
 from egressguard.sandbox.jail.options import Options
 from egressguard.sandbox.jail.pipes import PipeWatch
 from egressguard.sandbox.jail.plan import Plan
+from egressguard.sandbox.jail.redirects import piped_files
 from egressguard.sandbox.jail.refusals import Refusals
 from egressguard.sandbox.jail.repeating import repeating
 from egressguard.sandbox.jail.streams import say
@@ -69,6 +73,7 @@ class Session:
         """The command's exit status."""
         with ExitStack() as cleanup:
             mounts, network, *terminal = self._build(bubblewrap, decrypts, cleanup)
+            bound_folders(self._plan.view.tmpfs_mounts(), mounts)
             pid, nftables = self._options.network.start(network)
             cleanup.callback(_end_child, pid)
             if not nftables:
@@ -79,7 +84,15 @@ class Session:
             self._attention.start()
             cleanup.callback(self._attention.stop)
 
-            streams = bubblewrap.streams
+            # This starts threads, so it comes after the last fork.
+            pipes = cleanup.enter_context(piped_files())
+            # The pipes are emptied only once nothing can write to them any more.
+            cleanup.callback(self._end_jail)
+            outputs = [Path(f"/proc/self/fd/{number}") for number in pipes if number]
+            self._disks = DiskWatch(
+                [*self._plan.view.written_places(), self._options.state, *outputs], cleanup
+            )
+            streams = [pipes.get(number, number) for number in bubblewrap.streams]
             if terminal:
                 self._terminal = Terminal(*terminal)
                 cleanup.callback(self._terminal.release_keyboard)
@@ -180,6 +193,7 @@ class Session:
             if terminal and writable:
                 terminal.pass_keys()
             if time.monotonic() >= due:
+                self._disks.check()
                 self._refusals.catch_up()
                 self._trust.catch_up()
                 for line in self._attention.show(terminal, self._refusals.status()):

@@ -254,10 +254,29 @@ class View:
                 yield from (device if access is Access.WRITE else "--ro-bind", name, name)
             elif name in ("/proc", "/dev"):
                 yield from (f"--{path.name}", name)
-            elif os.path.exists(path) or self._access(path.parent) is Access.FRESH:
+            elif self._needs_tmpfs(path):
                 yield from ("--tmpfs", name)
+            elif self._access(path.parent) is Access.FRESH:
+                # It is part of the tmpfs above it, so that /tmp and the home folder share one size limit.
+                yield from ("--dir", name)
         for path, target in self.own_links().items():
             yield from ("--symlink", str(target), str(path))
+
+    def _needs_tmpfs(self, path: Path) -> bool:
+        """Whether a folder of the jail's own has to cover one of the host's."""
+        return self._access(path.parent) is not Access.FRESH and os.path.exists(path)
+
+    def tmpfs_mounts(self) -> list[Path]:
+        """Each tmpfs that bubblewrap makes and the command can write to."""
+        fresh = [path for path, access in self.mounts.items() if access is Access.FRESH]
+        covering = [path for path in fresh if path != Path("/proc") and self._needs_tmpfs(path)]
+        return [path for path in {Path("/"), Path("/dev"), *covering} if self._access(path) is Access.FRESH]
+
+    def written_places(self) -> list[Path]:
+        """The host's files and folders in which the jail's writes end up."""
+        shared = [path for path, access in self.mounts.items() if access is Access.WRITE]
+        placed = [placement.source for placement in self.placed.values() if placement.writable]
+        return [path for path in shared if path not in self.placed] + placed
 
     def own_links(self) -> dict[Path, Path]:
         """Links on the way to what is shown, which lie where the host's folders are not."""
