@@ -99,6 +99,7 @@ class Poller:
         # Both by descriptor.
         self._handlers: list[Callable[[int], None] | None] = []
         self._events: list[int] = []
+        self._pause_at = math.inf
         self.loop.add_reader(self._epoll.fileno(), self._dispatch)
         self._sweeper = self.loop.call_later(_SWEEP_SECONDS, self._sweep)
 
@@ -143,7 +144,19 @@ class Poller:
             self.timed.discard(wait)
             self.unwatch(fd)
 
+    def run_until(self, moment: float) -> None:
+        """From that moment on the monotonic clock, no socket is served until this is called again."""
+        self._pause_at = moment
+        self.loop.add_reader(self._epoll.fileno(), self._dispatch)
+
+    @property
+    def paused(self) -> bool:
+        return time.monotonic() >= self._pause_at
+
     def _dispatch(self) -> None:
+        if self.paused:
+            self.loop.remove_reader(self._epoll.fileno())
+            return
         for fd, events in self._epoll.poll(0, _BATCH):
             if handler := self._handlers[fd]:
                 try:

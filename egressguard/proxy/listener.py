@@ -130,6 +130,9 @@ class Listener:
         return sock, caller_at(self.name, peer)
 
     def _accept(self, context: Context, _events: int) -> None:
+        if context.poller.paused:
+            self._rest(context)
+            return
         for _ in range(_ACCEPTS_AT_ONCE):
             try:
                 sock, caller = self._next()
@@ -159,7 +162,10 @@ class Listener:
                         sock.recv(context.limits.head_size)
             with suppress(OSError):
                 self._spare = os.open(os.devnull, os.O_RDONLY)
-        # The listener stays readable, so without a pause this would be a busy loop.
+        self._rest(context)
+
+    def _rest(self, context: Context) -> None:
+        """The listener stays readable, so without a pause there would be a busy loop."""
         self._pause(context)
         context.poller.loop.call_later(_PAUSE_SECONDS, self._resume)
 
