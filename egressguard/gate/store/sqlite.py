@@ -60,7 +60,8 @@ class SqliteStore:
                     raise
                 time.sleep(0.01)
 
-    def settle(self, claims: Sequence[Claim]) -> Answers:
+    def settle(self, claims: Sequence[Claim], worker: str | None = None) -> Answers:
+        """A supervisor names the `worker` whose claims these are."""
         try:
             # A guard that started later would count in the new file, and both would allow the whole limit.
             if not os.path.samestat(self._file, self._path.stat()):
@@ -69,12 +70,12 @@ class SqliteStore:
                 db.execute("BEGIN IMMEDIATE")
                 now = int(time.time() * 1000)
                 db.execute("DELETE FROM accounts WHERE expires <= ?", (now,))
-                return Answers(0, True, [self._settle(claim, now) for claim in claims])
+                return Answers(0, True, [self._settle(claim, worker or self._guard, now) for claim in claims])
         except (OSError, sqlite3.Error) as error:
             raise StoreError(str(error)) from None
 
-    def _settle(self, claim: Claim, now: int) -> Answer:
-        row = (claim.key, self._guard)
+    def _settle(self, claim: Claim, guard: str, now: int) -> Answer:
+        row = (claim.key, guard)
         accounts = self._db.execute("SELECT spent FROM accounts WHERE budget = ? AND guard != ?", row)
         own, answer = settle(claim, [each for (spent,) in accounts for each in json.loads(spent)], now)
         if own:
