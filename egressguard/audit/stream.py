@@ -12,17 +12,34 @@ from contextlib import suppress
 _PIPE_SIZE = 1024 * 1024
 # A terminal turns a writer away for the instant that another is printing. This is the most wait in a second.
 _TERMINAL_WAIT = 0.01
+# A writer holds the lock for microseconds. One that has held it this long is taken to be stopped.
+_LOCK_WAIT = 0.5
+_LOCK_RETRY = 0.00005
 
 
 class Unfinished(OSError):
     """A line did not get out whole, but its rest will precede the next."""
 
 
+def _try_lock(fd: int, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_LOCK_RETRY)
+        else:
+            return True
+
+
 class LineStream:
     """Takes over a descriptor. Its reader gets whole lines, however much of one it had room for.
 
     Processes that write to one stream pass the same `shared_line`, an open file. They lock it while they
-    write, and leave the rest of an unfinished line in it for whoever writes next.
+    write, and leave the rest of an unfinished line in it for whoever writes next. While a stopped process
+    holds the lock, the others write without it.
     """
 
     def __init__(self, fd: int, shared_line: int | None = None) -> None:
@@ -32,6 +49,8 @@ class LineStream:
         self._was_blocking = False
         self._unsent = b""
         self._stalled = False
+        self._has_lock = False
+        self._lock_wait = _LOCK_WAIT
         self._is_terminal = os.isatty(fd)
         self._second = 0
         self._waited = 0.0
@@ -65,14 +84,17 @@ class LineStream:
             self._unlock()
 
     def _lock(self) -> None:
-        if self._shared_line is not None:
-            fcntl.lockf(self._shared_line, fcntl.LOCK_EX)
-            if size := os.lseek(self._shared_line, 0, os.SEEK_END):
-                self._unsent = os.pread(self._shared_line, size, 0)
-                os.ftruncate(self._shared_line, 0)
+        if self._shared_line is None:
+            return
+        self._has_lock = _try_lock(self._shared_line, self._lock_wait)
+        # A stopped holder costs one wait, and not one for each line.
+        self._lock_wait = _LOCK_WAIT if self._has_lock else 0.0
+        if self._has_lock and (size := os.lseek(self._shared_line, 0, os.SEEK_END)):
+            self._unsent += os.pread(self._shared_line, size, 0)
+            os.ftruncate(self._shared_line, 0)
 
     def _unlock(self) -> None:
-        if self._shared_line is not None:
+        if self._shared_line is not None and self._has_lock:
             unsent, self._unsent = self._unsent, b""
             try:
                 if unsent:

@@ -12,10 +12,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from egressguard.audit.metrics import CONTENT_TYPE, NONE, Metrics, Snapshot
-from egressguard.audit.record import event_record
+from egressguard.audit.record import Record, event_record
 from egressguard.audit.writer import DecisionLog
 from egressguard.config.settings import Settings, StartError
 from egressguard.config.sockets import bound_endpoint, listen_tcp
@@ -86,6 +87,10 @@ class Control(ABC):
     async def _apply(self, adopted: Callable[[], None]) -> None:
         """Put `policy` in force, and call `adopted` once every new request is judged by it."""
 
+    def _once_adopted(self, action: Callable[[], None]) -> None:
+        """Call `action` after every earlier `adopted`, so that the records of loads keep their order."""
+        action()
+
     @abstractmethod
     def _snapshot(self) -> Snapshot: ...
 
@@ -105,7 +110,7 @@ class Control(ABC):
     def _announce(self) -> None:
         """The first records. They come before anything is served."""
         self._declare()
-        self._record_policy()
+        self._record_policy(self.policy, self._load_facts())
 
     def _start_control(self) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self.policy_file.force)
@@ -130,27 +135,31 @@ class Control(ABC):
         clients = [*self.policy.clients, NONE] if self.policy.clients else [DEFAULT_CLIENT]
         self.metrics.declare(clients, self.policy_file.rule_labels)
 
-    def _record_policy(self) -> None:
+    def _load_facts(self) -> Record:
+        """Of the latest load. Its record may be written only after another load."""
+        return {
+            "policy": self.policy.sha256,
+            "file": None if self.policy_file.absent else str(self.policy_file.path),
+            "file_sha256": self.policy_file.file_sha256,
+        }
+
+    def _record_policy(self, policy: Policy, facts: Record) -> None:
         self.loaded_at = time.time()
-        self._record_load([], mode=self.policy.mode, entries=len(self.policy.rules))
-        for problem in self.policy.failed_tests:
+        self._record_load([], facts | {"mode": policy.mode, "entries": len(policy.rules)})
+        for problem in policy.failed_tests:
             logger.warning("%s", problem)
 
-    def _record_load(self, errors: list[str], **facts: object) -> None:
-        record = event_record(
-            "policy",
-            result="failed" if errors else "loaded",
-            policy=self.policy.sha256,
-            file=None if self.policy_file.absent else str(self.policy_file.path),
-            file_sha256=self.policy_file.file_sha256,
-            errors=errors[:_MOST_ERRORS_LOGGED] or None,
-        )
-        self.recorder.write(record | facts)
+    def _record_load(self, errors: list[str], facts: Record) -> None:
+        result = "failed" if errors else "loaded"
+        logged = errors[:_MOST_ERRORS_LOGGED] or None
+        self.recorder.write(event_record("policy", result=result, **facts, errors=logged))
 
     async def _follow_policy(self) -> None:
         outcome = await self.policy_file.changed()
         if isinstance(outcome, PolicyError):
-            self._record_load([str(problem) for problem in outcome.problems], mode=None, entries=None)
+            errors = [str(problem) for problem in outcome.problems]
+            facts = self._load_facts() | {"mode": None, "entries": None}
+            self._once_adopted(partial(self._record_load, errors, facts))
             logger.error(
                 "the policy was not reloaded; %s stays in force:\n%s", self.policy.sha256[:12], outcome
             )
@@ -161,11 +170,11 @@ class Control(ABC):
                 self._declare()
             finally:
                 # A fault in the metrics must not keep a removed host open.
-                await self._apply(self._reloaded)
+                await self._apply(partial(self._reloaded, outcome, self._load_facts()))
 
-    def _reloaded(self) -> None:
-        self._record_policy()
-        logger.info("reloaded the policy: %s", describe(self.policy))
+    def _reloaded(self, policy: Policy, facts: Record) -> None:
+        self._record_policy(policy, facts)
+        logger.info("reloaded the policy: %s", describe(policy))
 
     async def _scrape(self, _request: AdminRequest) -> AdminResponse:
         await self.catch_up()

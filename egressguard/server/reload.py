@@ -78,6 +78,9 @@ class PolicyFile:
         self._seen: bytes | Problem = b""
         self._forced = False
         self._retry_at: float | None = None
+        # The callbacks of `when_current`: those that wait for a read, and those whose read is being acted on.
+        self._awaiting_read: list[Callable[[], object]] = []
+        self._awaiting_action: list[Callable[[], object]] = []
 
     @property
     def absent(self) -> bool:
@@ -98,12 +101,21 @@ class PolicyFile:
         """Load again even if nothing has changed."""
         self._forced = True
 
+    def when_current(self, callback: Callable[[], object]) -> None:
+        """Call it once the file has been read afresh, and any change in it has been put in force."""
+        self._awaiting_read.append(callback)
+
     async def changed(self) -> Policy | PolicyError:
         """Wait for the next change. A new policy is returned only once the file is known to be whole."""
         loop = asyncio.get_running_loop()
         while True:
+            while self._awaiting_action:
+                self._awaiting_action.pop()()
             await asyncio.sleep(POLL_SECONDS)
+            asked_before = len(self._awaiting_read)
             content = await self._read()
+            if content is not None:
+                self._awaiting_action = [self._awaiting_read.pop(0) for _ in range(asked_before)]
             retry = self._retry_at is not None and loop.time() >= self._retry_at
             news = self._forced or content != self._seen
             if content is None or not (news or retry):

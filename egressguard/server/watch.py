@@ -89,7 +89,9 @@ class Watch:
                 self._unsettled_since = None
                 return previous.content
         if self._unsettled_since is None:
-            self._unsettled_since = None if current.content == known else time.monotonic()
+            if current.content == known:
+                return known
+            self._unsettled_since = time.monotonic()
         elif time.monotonic() - self._unsettled_since >= _SECONDS_TO_SETTLE:
             return Problem(
                 Place(str(self.path)),

@@ -59,16 +59,15 @@ def _become_worker(assignment: Assignment, sock: socket.socket, row: Row) -> NoR
         )
         terminal = take_over_terminal()
 
-        async def work() -> None:
+        async def work() -> int:
             worker = Worker(assignment, sock, row)
             if terminal.shows_refusals:
                 worker.recorder.watchers.append(terminal.show_refusal)
-            await worker.run()
+            return await worker.run()
 
         try:
             # Not `uvloop.run`, which would go on to wait for tasks and threads.
-            uvloop.new_event_loop().run_until_complete(work())
-            status = 0
+            status = uvloop.new_event_loop().run_until_complete(work())
         except StartError as error:
             logger.error("%s", error)
         except Exception:

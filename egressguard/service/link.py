@@ -1,7 +1,8 @@
 """The socket between the supervisor and one worker. Messages are lines of JSON, and keep their order.
 
 After a restart the two ends run different code. So each message has a version, and VERSION goes up with any
-change to a message, to the table in gate/counts.py or to what handover.py passes on.
+change that the release before could not read: to a message, to the table in gate/counts.py or to what
+handover.py passes on.
 """
 
 import asyncio
@@ -31,6 +32,11 @@ class Link:
         sock.setblocking(False)
         self.sock = sock
         self.is_open = True
+        # The owner adds to this in steps, so that time for which Ctrl-Z or a suspend stopped both ends does
+        # not count. Each message from the other end resets it.
+        self.silent_seconds = 0.0
+        # For how many seconds the other end said, in its latest message, that it might be silent.
+        self.expected_silence = 0.0
         self._handlers = handlers
         self._closed = closed
         self._loop = asyncio.get_running_loop()
@@ -43,8 +49,8 @@ class Link:
         self._serving: dict[int, tuple[asyncio.Task[None], bytes]] = {}
         self._loop.add_reader(sock, self._read)
 
-    def tell(self, what: str, *arguments: object) -> None:
-        self._send({"do": what, "with": arguments})
+    def tell(self, what: str, *arguments: object, silence: float = 0.0) -> None:
+        self._send({"do": what, "with": arguments, "silence": silence})
 
     async def call(self, what: str, *arguments: object) -> Any:
         """The handler's result. Raises ConnectionError. Cancelling this cancels the handler."""
@@ -99,6 +105,7 @@ class Link:
             message = json.loads(line)
             if message["v"] != VERSION:
                 raise ValueError(f"it is of version {message['v']}, and this process reads {VERSION}")
+            self.silent_seconds, self.expected_silence = 0.0, message.get("silence", 0.0)
             what, number = message["do"], message.get("id")
             if what == "reply":
                 if (reply := self._calls.pop(number, None)) and not reply.done():
@@ -107,18 +114,19 @@ class Link:
                 if number in self._serving:
                     self._serving.pop(number)[0].cancel()
             elif number is None:
-                self._handlers[what](*message["with"])
+                start(self._answer(None, what, message["with"]))
             elif not (task := start(self._answer(number, what, message["with"]))).done():
                 self._serving[number] = (task, line)
         except Exception:
             self._fail()
 
-    async def _answer(self, number: int, what: str, arguments: list[Any]) -> None:
+    async def _answer(self, number: int | None, what: str, arguments: list[Any]) -> None:
         try:
             result = self._handlers[what](*arguments)
             result = await result if isinstance(result, Coroutine) else result
-            self._serving.pop(number, None)
-            self._send({"do": "reply", "id": number, "result": result})
+            if number is not None:
+                self._serving.pop(number, None)
+                self._send({"do": "reply", "id": number, "result": result})
         except Exception:
             self._fail()
 

@@ -16,13 +16,22 @@ from egressguard.gate.counts import ROWS, Row, Table
 from egressguard.net.tasks import start
 from egressguard.service.forking import fork_worker
 from egressguard.service.link import Handlers, Link
-from egressguard.service.worker import Assignment
+from egressguard.service.worker import UNSUPERVISED, Assignment
 
 logger = logging.getLogger(__name__)
 
 # A worker that ends sooner than this is replaced after a pause, which doubles each time.
 _STEADY_SECONDS = 10
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+# A worker that dies takes at most this much of its counting with it.
+_REPORT_SECONDS = 1
+# After the first of these times, nobody waits for a silent worker's report. After the second, it is killed.
+_LATE_SECONDS, _SILENT_SECONDS = 2, 30
+# To adopt a policy, a worker gets this long, and a second more for each of so many bytes.
+_ADOPT_SECONDS, _ADOPT_BYTES = 10, 50_000
+
+# The text of a policy, and that of each preset.
+type PolicyMessage = tuple[str, dict[str, str]]
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +45,9 @@ class Member:
     # How long its predecessor's end was followed by no worker.
     pause: float = 0.0
     link: Link = field(init=False)
+    # The last policy that it was sent, or started with. The lock is held until it has confirmed that.
+    policy: PolicyMessage | None = None
+    adopting: asyncio.Lock = field(default_factory=asyncio.Lock)
     # From its latest report.
     log_writable: bool = True
     transfers: int = 0
@@ -52,7 +64,9 @@ class Pool:
         self._assignment = assignment
         self._table = table
         self._handlers = handlers
+        self._policy: PolicyMessage | None = None
         self._loop = asyncio.get_running_loop()
+        self._heartbeat = self._loop.call_later(_REPORT_SECONDS, self._beat)
 
     @property
     def has_room_for_restart(self) -> bool:
@@ -89,7 +103,12 @@ class Pool:
         self._table.use_rows(max([-1, *more, *(member.row for member in self.members)]) + 1)
 
     def _join(self, member: Member, sock: socket.socket) -> None:
-        handlers: Handlers = {"ready": partial(self._is_ready, member), **self._handlers(member)}
+        handlers: Handlers = {
+            "ready": partial(self._is_ready, member),
+            "catch_up": partial(self._update, member),
+            **self._handlers(member),
+        }
+        member.policy = self._policy
         member.link = Link(sock, handlers, partial(self._ended, member))
         self.members.append(member)
 
@@ -110,10 +129,14 @@ class Pool:
         self._table.clear(member.row)
         self._use_rows()
         how = signal.strsignal(-status) if status < 0 else f"status {status}"
-        if not (member.old or self.stopping):
+        if status == UNSUPERVISED and not (member.old or self.stopping):
+            # A host may have been removed while we were stopped, and requests for it may be waiting.
+            self._assignment.control.policy_file.when_current(partial(self._loop.call_soon, self._fork, 0.0))
+            self._failed = True
+        elif not (member.old or self.stopping):
             steady = time.monotonic() - member.started >= _STEADY_SECONDS
             self._replace(f"worker {member.pid} ended ({how})", None if steady else member.pause)
-        elif status:
+        elif status not in (0, UNSUPERVISED):
             logger.error("worker %d ended (%s)", member.pid, how)
         self._changed.set()
 
@@ -124,32 +147,46 @@ class Pool:
         self._failed = True
         self._changed.set()
 
-    def tell(self, what: str, *arguments: object) -> None:
+    def tell(self, what: str, *arguments: object, silence: float = 0.0) -> None:
         for member in self.members:
-            member.link.tell(what, *arguments)
+            member.link.tell(what, *arguments, silence=silence)
 
-    def call(self, what: str, *arguments: object) -> dict[asyncio.Task[None], Member]:
-        """Each task ends with its worker's reply, or with the worker."""
+    def _beat(self) -> None:
+        """Asking for a report also shows each worker that the supervisor is running."""
+        self._heartbeat = self._loop.call_later(_REPORT_SECONDS, self._beat)
+        for member in list(self.members):
+            member.link.silent_seconds += _REPORT_SECONDS
+            if member.link.silent_seconds > _SILENT_SECONDS:
+                _kill_silent(member, _SILENT_SECONDS)
+        self.tell("report", False)
 
-        async def call(member: Member) -> None:
-            with suppress(ConnectionError):
-                await member.link.call(what, *arguments)
+    async def collect_reports(self, with_open_bytes: bool) -> None:
+        prompt = [each for each in self.members if each.link.silent_seconds <= _LATE_SECONDS]
+        if calls := [start(_call(member, "report", with_open_bytes)) for member in prompt]:
+            await asyncio.wait(calls, timeout=_LATE_SECONDS)
 
-        return {start(call(member)): member for member in self.members}
+    def send_policy(self, policy: PolicyMessage) -> list[asyncio.Task[None]]:
+        """Each task ends once its worker has this policy or a later one, or is gone."""
+        self._policy = policy
+        return [start(self._update(member)) for member in self.members]
 
-    async def demand(self, seconds: int, what: str, *arguments: object) -> None:
-        """Return once each worker has done it or is gone. One that takes too long is killed."""
-        calls = self.call(what, *arguments)
-        # In steps, so that the time for which Ctrl-Z stopped us all does not count.
-        for _ in range(seconds):
-            if not calls or not (await asyncio.wait(calls, timeout=1))[1]:
+    async def _update(self, member: Member) -> None:
+        """Each worker takes one policy at a time, and skips those that it was too slow for."""
+        async with member.adopting:
+            if not self._policy or member.policy is self._policy:
                 return
-        for member in [member for call, member in calls.items() if not call.done()]:
-            logger.error("worker %d has not answered for %d s, so it is killed", member.pid, seconds)
-            member.link.close()
+            member.policy = self._policy
+            call = start(_call(member, "policy", *member.policy))
+            seconds = _ADOPT_SECONDS + len(member.policy[0]) // _ADOPT_BYTES
+            # In steps, so that the time for which Ctrl-Z stopped us all does not count.
+            for _ in range(seconds):
+                if (await asyncio.wait([call], timeout=1))[0]:
+                    return
+            _kill_silent(member, seconds)
 
     def kill(self) -> None:
         self.stopping = True
+        self._heartbeat.cancel()
         for member in list(self.members):
             member.link.close()
 
@@ -161,3 +198,14 @@ class Pool:
             self._join(Member(pid, row, old=True, ready=True), socket.socket(fileno=fd))
         for member, (*_, unread, unsent) in zip(list(self.members), saved, strict=True):
             member.link.restore(unread, unsent)
+
+
+async def _call(member: Member, what: str, *arguments: object) -> None:
+    """Returns with the worker's reply, or when the worker is gone."""
+    with suppress(ConnectionError):
+        await member.link.call(what, *arguments)
+
+
+def _kill_silent(member: Member, seconds: int) -> None:
+    logger.error("worker %d has not answered for %d s, so it is killed", member.pid, seconds)
+    member.link.close()

@@ -1,4 +1,4 @@
-"""A worker's stand-ins for what its supervisor keeps: the questions, and the budgets without --store."""
+"""A worker's stand-ins for what its supervisor keeps: the questions and the budgets."""
 
 import asyncio
 import os
@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from egressguard.gate.approvals import Approvals, Subject
 from egressguard.gate.questions import departed
-from egressguard.gate.store.claims import Answer, Answers, Claim
+from egressguard.gate.store.claims import Answer, Answers, Claim, StoreError
 from egressguard.net.tasks import start
 from egressguard.protocols.attempt import Attempt
 from egressguard.service.link import Link
@@ -48,14 +48,15 @@ class RemoteQuestions:
 class RemoteStore:
     """It has no time-out: a supervisor that restarts answers late, and one that has died ends the worker."""
 
-    name = "in the supervisor"
-
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, name: str) -> None:
+        self.name = name
         self._link = link
         self._account = os.urandom(8).hex()
 
     async def settle(self, claims: Sequence[Claim]) -> Answers:
         answers = await self._link.call("settle", self._account, claims) if claims else []
+        if isinstance(answers, str):
+            raise StoreError(answers)
         return Answers(0, True, [Answer(*answer) for answer in answers])
 
     def close(self, last: Sequence[Claim]) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 import socket
+import time
 from collections.abc import Coroutine
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -27,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 # Beyond `drain_timeout`, for the workers to write their last records.
 _STOP_SECONDS = 5
+# The new code takes about as long to start as its trial did. The workers wait this many times as long.
+_START_MARGIN = 3
 
 
 def supervise(launch: Launch, terminal: Terminal) -> None:
@@ -108,28 +111,40 @@ async def _restart(supervisor: Supervisor, terminal: Terminal, stop: asyncio.Tas
     """Returns only if there is no restart."""
     logger.info("restarting")
     tried = supervisor.policy_text
-    problem = await _unless(stop, handover.why_not(supervisor.trial_state()))
+    problem, seconds = await _unless(stop, _trial(supervisor)) or (None, 0.0)
     async with supervisor.applying:
         # A policy that came into force meanwhile needs a trial of its own. Reloads wait for that one, or a
         # file that changes often would put the restart off for ever.
         if not problem and supervisor.policy_text is not tried:
-            problem = await _unless(stop, handover.why_not(supervisor.trial_state()))
+            problem, seconds = await _unless(stop, _trial(supervisor)) or (None, 0.0)
         if not supervisor.pool.has_room_for_restart:
             problem = "too many workers from earlier restarts still have connections"
         if problem:
             logger.error("the guard was not restarted, and serves on as it was:\n%s", problem)
         elif not stop.done():
-            await _execute(supervisor, terminal, stop)
+            await _execute(supervisor, terminal, stop, _START_MARGIN * seconds)
 
 
-async def _execute(supervisor: Supervisor, terminal: Terminal, stop: asyncio.Task[None]) -> None:
+async def _trial(supervisor: Supervisor) -> tuple[str | None, float]:
+    """Why the installed code cannot start, if so, and how many seconds it took to find out."""
+    began = time.monotonic()
+    problem = await handover.why_not(supervisor.trial_state())
+    seconds = time.monotonic() - began
+    # The new supervisor takes for granted that the old workers have the policy.
+    await supervisor.policy_adopted()
+    return problem, seconds
+
+
+async def _execute(
+    supervisor: Supervisor, terminal: Terminal, stop: asyncio.Task[None], silence: float
+) -> None:
     """Raises StartError if the program has gone since its trial."""
     # A blocked signal stays pending across the exec.
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     await supervisor.go_quiet()
     if stop.done():
         signal.raise_signal(signal.SIGTERM)
-    state = supervisor.save()
+    state = supervisor.save(silence)
     terminal.finish()
     try:
         handover.execute(state)

@@ -1,7 +1,7 @@
 """The supervisor: a guard's `Control`, whose traffic is served by workers.
 
 It accepts no sandbox's connection and judges nothing. It keeps what the workers must have in common: the
-policy in force, the counters, recent refusals, questions and answers, and the budgets if there is no --store.
+policy in force, the counters, recent refusals, questions and answers, and the budgets.
 """
 
 import asyncio
@@ -17,9 +17,7 @@ from egressguard.audit.record import Record
 from egressguard.config.loading import presets
 from egressguard.config.settings import Settings, StartError
 from egressguard.gate.counts import Table, size_table
-from egressguard.gate.store.claims import Answer, Claim
-from egressguard.gate.store.memory import MemoryStore
-from egressguard.gate.store.threaded import open_store
+from egressguard.net.tasks import start
 from egressguard.policy.decision import Request
 from egressguard.protocols.attempt import Attempt, Caller
 from egressguard.proxy.listener import Listener
@@ -27,29 +25,22 @@ from egressguard.review.warnings import warnings_for
 from egressguard.server.control import Control, Inherited
 from egressguard.server.reload import PolicyText
 from egressguard.service import messages
+from egressguard.service.budgets import SharedBudgets
 from egressguard.service.handover import State, memory_file
 from egressguard.service.launch import open_page
 from egressguard.service.link import Handlers
 from egressguard.service.pool import Member, Pool
 from egressguard.service.worker import Assignment
 
-# A worker that dies takes at most this much of its counting with it.
-_REPORT_SECONDS = 1
+_PROBE_SECONDS = 1
 _TIDY_SECONDS = 30
-# How long a scrape or `why` waits for a worker before it goes on without.
-_CATCH_UP_SECONDS = 2
-_SILENT_SECONDS = 30
-# To adopt a policy, a worker gets this long, and a second more for each of so many bytes.
-_ADOPT_SECONDS, _ADOPT_BYTES = 10, 50_000
 
 
 class Supervisor(Control):
     """Raises PolicyError or StartError. After a restart, `state` is what `save` gave."""
 
     def __init__(self, settings: Settings, state: State | None) -> None:
-        if settings.store:
-            # Each worker opens its own. This is for the error.
-            open_store(settings.store).close()
+        self._budgets = SharedBudgets(settings.store, state["budgets"] if state else {})
         self._shared_line: int = state["shared_line"] if state else memory_file()
         self._table_file: int = state["table"] if state else memory_file()
         super().__init__(settings, warnings_for, _inherited(state or {}, self._shared_line))
@@ -60,11 +51,12 @@ class Supervisor(Control):
         except OSError as error:
             mend = "Raise `ulimit -f` and `ulimit -v`, or use --workers 0."
             raise StartError(f"the workers cannot share memory: {error.strerror}. {mend}") from None
-        self._budgets = MemoryStore(state["budgets"] if state else {})
         self._state = state
         self._catching_up: asyncio.Task[None] | None = None
         self._next_catch_up: asyncio.Task[None] | None = None
         self._wants_open_bytes = False
+        # What must end before every worker is known to have the policy, and before that is in the log.
+        self._adopting: list[asyncio.Task[None]] = []
         self.page = open_page(self, state["token"] if state else None)
 
     async def start(self, listeners: Sequence[Listener], workers: int) -> None:
@@ -87,13 +79,13 @@ class Supervisor(Control):
         if not state and not await self.pool.started():
             raise StartError("a worker could not start.")
         self._start_control()
-        self._repeat(self._follow_log, _REPORT_SECONDS)
-        self._repeat(self._hear_from_workers, _REPORT_SECONDS)
+        self._repeat(self._follow_log, _PROBE_SECONDS)
         self._repeat(self._tidy, _TIDY_SECONDS)
 
     def stop(self) -> None:
         self._stop_control()
         self.pool.kill()
+        self._budgets.close()
         if self.page:
             self.page.close()
         self.log.close()
@@ -103,7 +95,7 @@ class Supervisor(Control):
     def _handlers(self, member: Member) -> Handlers:
         return {
             "counted": partial(self._counted, member),
-            "settle": self._settle,
+            "settle": self._budgets.settle,
             "hold": self._hold,
             "why": self._why,
         }
@@ -124,9 +116,6 @@ class Supervisor(Control):
             for record in kept:
                 self.page.kept.add(record)
 
-    def _settle(self, worker: str, claims: list[Any]) -> list[Answer]:
-        return [self._budgets.settle(worker, Claim(*claim)) for claim in claims]
-
     async def _hold(self, fields: Any, attempt_id: str, peer: str, is_tunnel: bool) -> None:
         assert self.asking
         subject = messages.read_subject(fields)
@@ -142,14 +131,22 @@ class Supervisor(Control):
     # What the supervisor asks of workers.
 
     async def _apply(self, adopted: Callable[[], None]) -> None:
-        content = self.policy_text.content
+        """It does not wait for the workers, or a stopped one would keep the next policy from the others."""
         texts = {name: text.decode() for name, text in presets().items()}
-        seconds = _ADOPT_SECONDS + len(content) // _ADOPT_BYTES
-        await self.pool.demand(seconds, "policy", content.decode("latin-1"), texts)
-        adopted()
+        self._adopting += self.pool.send_policy((self.policy_text.content.decode("latin-1"), texts))
+        self._once_adopted(adopted)
 
-    async def _hear_from_workers(self) -> None:
-        await self.pool.demand(_SILENT_SECONDS, "report", False)
+    def _once_adopted(self, action: Callable[[], None]) -> None:
+        async def act_after(earlier: list[asyncio.Task[None]]) -> None:
+            if pending := [task for task in earlier if not task.done()]:
+                await asyncio.wait(pending)
+            action()
+
+        self._adopting = [start(act_after(self._adopting))]
+
+    async def policy_adopted(self) -> None:
+        if self._adopting:
+            await asyncio.wait(self._adopting)
 
     async def catch_up(self) -> None:
         # For these a worker walks all its connections, so a sandbox's `why` does not ask for them.
@@ -167,14 +164,13 @@ class Supervisor(Control):
             await earlier
         self._catching_up, self._next_catch_up = self._next_catch_up, None
         with_open_bytes, self._wants_open_bytes = self._wants_open_bytes, False
-        if calls := self.pool.call("report", with_open_bytes):
-            await asyncio.wait(calls, timeout=_CATCH_UP_SECONDS)
+        await self.pool.collect_reports(with_open_bytes)
 
     async def _follow_log(self) -> None:
         self.log.probe()
 
     async def _tidy(self) -> None:
-        self._budgets.tidy()
+        self._budgets.memory.tidy()
 
     @property
     def log_writable(self) -> bool:
@@ -212,8 +208,9 @@ class Supervisor(Control):
         await asyncio.gather(*(self.asking.stop() if self.asking else ()), return_exceptions=True)
         await loop.shutdown_default_executor()
 
-    def save(self) -> State:
-        """Nothing may be done after this but the exec."""
+    def save(self, silence: float) -> State:
+        """Nothing may be done after this but the exec. The workers wait for us for `silence` seconds."""
+        self.pool.tell("report", False, silence=silence)
         admin = self.admin_socket and self.admin_socket.fileno()
         asks = self.ask_socket and [self.ask_socket.listener.fileno(), str(self.ask_socket.path)]
         listeners, workers = [each.save() for each in self._listeners], list(self.pool.save())
@@ -232,7 +229,7 @@ class Supervisor(Control):
             "listeners": listeners,
             "workers": workers,
             "token": self.page and self.page.token,
-            "budgets": self._budgets.accounts,
+            "budgets": self._budgets.memory.accounts,
             "approvals": [messages.write_change(change) for change in approvals],
             "counts": self.metrics.take({}),
             "refused": [

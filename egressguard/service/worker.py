@@ -9,6 +9,7 @@ import logging
 import math
 import time
 from collections.abc import Coroutine, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from socket import socket
 from typing import Any
@@ -16,6 +17,7 @@ from weakref import WeakValueDictionary
 
 from egressguard.audit.metrics import Metrics
 from egressguard.audit.record import Record
+from egressguard.config.settings import StoreUrl
 from egressguard.gate.approvals import Approvals
 from egressguard.gate.connections import ConnectionLimits
 from egressguard.gate.counts import Row
@@ -41,8 +43,11 @@ _LOOK_SECONDS = 0.02
 # An old worker closes a keep-alive connection that has been idle for twice this. Servers do so too.
 _WIND_DOWN_SECONDS = 30
 _FLUSH_SECONDS = 30
-# A restart silences the supervisor for about as long as its trial took, which is at most 120 s.
-_UNSUPERVISED_SECONDS = 180
+# The supervisor sends a message each second. Without one for this long, a worker ends with this status.
+_UNSUPERVISED_SECONDS = 8
+UNSUPERVISED = 4
+# A worker's timer fires once in each step. If it has not for the longer time, the worker was stopped.
+_STEP_SECONDS, _STOPPED_SECONDS = 0.25, 1.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +69,7 @@ class Worker:
         self._ended = asyncio.Event()
         self._end_at = math.inf
         self._tasks: set[asyncio.Task[None]] = set()
-        self._silent_seconds = 0
+        self._status = 0
         self._asking_why: WeakValueDictionary[Refused, asyncio.Lock] = WeakValueDictionary()
         self._link = Link(sock, self._handlers(), self._ended.set)
         self._log = open_log(settings, assignment.shared_line, like=control.log)
@@ -84,7 +89,9 @@ class Worker:
             decryption=control.decryption,
             keyring=self._keyring,
             recorder=self.recorder,
-            store=ThreadedStore(settings.store) if settings.store else RemoteStore(self._link),
+            store=ThreadedStore(settings.store)
+            if isinstance(settings.store, StoreUrl)
+            else RemoteStore(self._link, str(settings.store or "in the supervisor")),
             connections=ConnectionLimits(settings.limits, row, assignment.workers),
             questions=RemoteQuestions(self._link, self._approvals) if settings.ask else None,
         )
@@ -99,7 +106,8 @@ class Worker:
             "drain": self._drain,
         }
 
-    async def run(self) -> None:
+    async def run(self) -> int:
+        """Returns the exit status."""
         control, listeners = self._assignment.control, self._assignment.listeners
         try:
             self._traffic.start(
@@ -109,8 +117,12 @@ class Worker:
                 listener.start(self._traffic.context, shared=self._assignment.workers > 1)
             self._link.tell("ready")
             self._keep(self._watch_supervisor())
+            self._keep(self._catch_up_after_stops())
             await self._ended.wait()
+            return self._status
         finally:
+            for task in list(self._tasks):
+                task.cancel()
             for listener in listeners:
                 listener.stop()
             self._traffic.stop()
@@ -119,17 +131,27 @@ class Worker:
             self._link.flush(_FLUSH_SECONDS)
 
     async def _watch_supervisor(self) -> None:
-        """One that hangs sends no new policy and takes no approval back."""
-        # In steps, so that the time for which Ctrl-Z stopped us all does not count.
-        while self._silent_seconds < _UNSUPERVISED_SECONDS:
+        """A supervisor that has stopped sends no new policy and takes no approval back."""
+        link = self._link
+        while link.silent_seconds < max(_UNSUPERVISED_SECONDS, link.expected_silence):
             await asyncio.sleep(1)
-            self._silent_seconds += 1
-        logger.error("the supervisor has been silent for %d s, so a worker ends", _UNSUPERVISED_SECONDS)
+            link.silent_seconds += 1
+        logger.error("the supervisor has been silent for %d s, so a worker ends", link.silent_seconds)
+        self._status = UNSUPERVISED
         self._ended.set()
+
+    async def _catch_up_after_stops(self) -> None:
+        """A worker that was stopped may have missed a revocation, so it serves nothing until it has asked."""
+        poller = self._traffic.context.poller
+        with suppress(ConnectionError):
+            while True:
+                poller.run_until(time.monotonic() + _STOPPED_SECONDS)
+                await asyncio.sleep(_STEP_SECONDS)
+                if poller.paused:
+                    await self._link.call("catch_up")
 
     def _report(self, with_open_bytes: bool) -> None:
         """Give up what has been counted since the last report. It is no reply, which a restart could lose."""
-        self._silent_seconds = 0
         counts = self.recorder.metrics.take(self._traffic.in_flight() if with_open_bytes else {})
         refused = [(messages.write_caller(caller), each) for caller, each in self.recorder.take_recent()]
         transfers = len(self._traffic.gate.transfers)

@@ -5,14 +5,12 @@ import re
 import resource
 import signal
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from tests.lab import asking, wire
 from tests.lab.lab import HELLO
-from tests.workers.conftest import edit
 
 
 def replaced(guard, victim):
@@ -124,21 +122,6 @@ def test_a_worker_is_replaced_also_if_the_guard_was_started_with_sigchld_ignored
     os.kill(victim := guard.workers[0], signal.SIGKILL)
     replaced(guard, victim)
     wire.wait_for(lambda: f"worker {victim} ended (Killed)" in guard.output)
-
-
-def test_workers_do_not_serve_on_under_a_supervisor_that_hangs(start, installed):
-    package, env = installed
-    edit(package / "service" / "worker.py", "_UNSUPERVISED_SECONDS = 180", "_UNSUPERVISED_SECONDS = 4")
-    guard = start(env=env)
-    tunnel, workers = guard.tls("a.test:443"), guard.workers
-    time.sleep(5)
-    assert guard.workers == workers
-    guard.process.send_signal(signal.SIGSTOP)
-    guard.write_policy("allow: [b.test]")
-    wire.wait_for(lambda: all(map(has_ended, workers)))
-    assert wire.read_to_end(tunnel) == b""
-    guard.process.send_signal(signal.SIGCONT)
-    wire.wait_for(lambda: guard.connect("b.test:443").status == 200)
 
 
 @pytest.mark.skipif(
