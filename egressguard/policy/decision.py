@@ -26,7 +26,7 @@ METHOD_OVERRIDES = frozenset({"x-http-method-override", "x-http-method", "x-meth
 PATH_OVERRIDES = frozenset({"x-original-url", "x-original-uri", "x-rewrite-url", "x-forwarded-uri"})
 # These echo the request, and would hand the injected secret to the sandbox.
 _ECHOING_METHODS = frozenset({"TRACE", "TRACK"})
-_BODILESS_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
+BODILESS_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
 _MOST_NAMED = 3
 REPORTABLE = frozenset(
     {Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED, Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED}
@@ -242,8 +242,9 @@ def _objection(rule: Rule, request: Request, path: RequestPath | None) -> Reason
         request.method not in rule.methods or request.header_names & METHOD_OVERRIDES
     ):
         return Reason.METHOD_NOT_ALLOWED
-    # A server that ignores the body of a GET would read it as the next request.
-    if rule.filters_requests and request.has_body and request.method.upper() in _BODILESS_METHODS:
+    # A server that ignores the body of a GET would read it as the next request, which nobody has judged.
+    restricted = rule.methods or rule.paths or rule.operation_rules
+    if restricted and request.has_body and request.method.upper() in BODILESS_METHODS:
         return Reason.METHOD_NOT_ALLOWED
     if rule.paths is not None and (
         path is None or not path_allowed(rule.paths, path) or request.header_names & PATH_OVERRIDES

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from egressguard.policy.decision import METHOD_OVERRIDES, PATH_OVERRIDES
+from egressguard.policy.decision import BODILESS_METHODS, METHOD_OVERRIDES, PATH_OVERRIDES
 from egressguard.policy.rules import Rule
 from egressguard.protocols.messages import LOWER_CASE, Headers, RequestHead, ResponseHead, folded
 
@@ -42,6 +42,10 @@ def request_head(head: RequestHead, size: int, rule: Rule | None) -> RequestHead
     if head.version == "2":
         # gRPC servers insist on it.
         headers += [(b"te", b"trailers")] if b"trailers" in head.tokens(b"te") else []
+    elif size and rule and rule.credential and head.method.upper() in BODILESS_METHODS:
+        # A server that ignores this body would read it as the start of another request. Our next request
+        # would complete that one, and so put the credential where the sandbox can read it.
+        headers.append((b"Connection", b"close"))
     elif head.is_websocket:
         # Only this upgrade is offered. After any other, such as h2c, requests would pass unjudged.
         headers += _WEBSOCKET
