@@ -1,28 +1,85 @@
-"""The h2 library's connection, with bounds on what a peer can make it store."""
+"""The h2 library's connection, with bounds on what a peer can make it store.
 
-from typing import Any
+h2 ends the whole connection at most errors of a peer. Here an error on a stream resets only that stream.
+"""
+
+from collections.abc import Iterable
+from typing import Any, cast
 
 from h2 import events
-from h2.connection import H2Connection
+from h2.connection import AllowedStreamIDs, H2Connection, _decode_headers
+from h2.errors import ErrorCodes
+from h2.exceptions import ProtocolError, StreamClosedError, TooManyStreamsError
 from h2.settings import SettingCodes
-from hyperframe.frame import GoAwayFrame, SettingsFrame
+from h2.stream import H2Stream, StreamClosedBy, StreamState
+from hyperframe.frame import Frame, GoAwayFrame, HeadersFrame, RstStreamFrame, SettingsFrame
+
+type Outcome = tuple[list[Frame], list[events.Event]]
 
 _KNOWN_SETTINGS = range(1, 7)
 _HEADER_TABLE_SIZE = 4096
+
+
+class _Stream(H2Stream):
+    def receive_headers(self, headers: Any, end_stream: bool, header_encoding: Any) -> Outcome:
+        try:
+            return super().receive_headers(headers, end_stream, header_encoding)
+        except StreamClosedError:
+            raise
+        except ProtocolError as error:
+            return self.abort(error.error_code)
+
+    def receive_data(self, data: bytes, end_stream: bool, flow_control_len: int) -> Outcome:
+        try:
+            return super().receive_data(data, end_stream, flow_control_len)
+        except StreamClosedError:
+            raise
+        except ProtocolError as error:
+            return self.abort(error.error_code)
+
+    def abort(self, code: ErrorCodes) -> Outcome:
+        """h2's own reset cannot be used, as h2 may already count the stream as closed."""
+        self.state_machine.state = StreamState.CLOSED
+        self.state_machine.stream_closed_by = StreamClosedBy.SEND_RST_STREAM
+        event = events.StreamReset(stream_id=self.stream_id, error_code=code, remote_reset=False)
+        return [RstStreamFrame(self.stream_id, code)], [event]
+
+    def _initialize_content_length(self, headers: Iterable[Any]) -> None:
+        """The guard checks a body's length itself, so that it can answer with the reason."""
 
 
 class BoundedH2Connection(H2Connection):
     # h2 remembers 65,536 closed streams by default, which is megabytes for each connection.
     MAX_CLOSED_STREAMS = 1024
 
-    def _receive_settings_frame(self, frame: SettingsFrame) -> tuple[list[Any], list[events.Event]]:
+    def _begin_new_stream(self, stream_id: int, allowed_ids: AllowedStreamIDs) -> H2Stream:
+        stream = super()._begin_new_stream(stream_id, allowed_ids)
+        stream.__class__ = _Stream
+        return stream
+
+    def _stream_is_closed_by_reset(self, stream_id: int) -> bool:
+        """h2 answers a late frame with a reset if this is true, and otherwise ends the connection."""
+        return True
+
+    def _receive_headers_frame(self, frame: HeadersFrame) -> Outcome:
+        # Priorities are not used, so a wrong one need not be an error.
+        frame.flags.discard("PRIORITY")
+        try:
+            return super()._receive_headers_frame(frame)
+        except TooManyStreamsError:
+            # A client may open streams before it has read our limit. Its header table must stay in step.
+            _decode_headers(self.decoder, frame.data)
+            stream = self._get_or_create_stream(frame.stream_id, AllowedStreamIDs.ODD)
+            return cast(_Stream, stream).abort(ErrorCodes.REFUSED_STREAM)
+
+    def _receive_settings_frame(self, frame: SettingsFrame) -> Outcome:
         """h2 would store every unknown setting, and let the peer choose how large our header table grows."""
         frame.settings = {code: value for code, value in frame.settings.items() if code in _KNOWN_SETTINGS}
         if frame.settings.get(SettingCodes.HEADER_TABLE_SIZE, 0) > _HEADER_TABLE_SIZE:
             frame.settings[SettingCodes.HEADER_TABLE_SIZE] = _HEADER_TABLE_SIZE
         return super()._receive_settings_frame(frame)
 
-    def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Any], list[events.Event]]:
+    def _receive_goaway_frame(self, frame: GoAwayFrame) -> Outcome:
         """h2 takes GOAWAY for the end at once. It is not: streams that are under way may finish."""
         event = events.ConnectionTerminated()
         event.last_stream_id = frame.last_stream_id

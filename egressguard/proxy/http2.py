@@ -8,11 +8,12 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from h2 import events
 from h2.config import H2Configuration
 from h2.errors import ErrorCodes
-from h2.exceptions import ProtocolError
+from h2.exceptions import ProtocolError, StreamClosedError
 from h2.settings import SettingCodes, Settings
 from hyperframe.frame import GoAwayFrame
 
@@ -20,9 +21,10 @@ from egressguard.net.pacing import pacer_of
 from egressguard.net.quota import Share
 from egressguard.net.stream import LARGE_READ, Disconnected
 from egressguard.protocols import http2
-from egressguard.protocols.attempt import invalid
+from egressguard.protocols.attempt import Refusal, invalid, too_large
 from egressguard.protocols.frames import Flood, FrameReader
 from egressguard.protocols.messages import UNKNOWN_SIZE, Headers, RequestHead, ResponseHead, cleaned_headers
+from egressguard.protocols.refusals import unreadable_response
 from egressguard.proxy.bounded_h2 import BoundedH2Connection
 from egressguard.proxy.channel import Body
 from egressguard.proxy.tls import TlsStream
@@ -32,6 +34,8 @@ _FIRST_WINDOW = 65535
 _LARGEST_WINDOW = 4 * 1024 * 1024
 _CONNECTION_WINDOW = 2**30
 _SMALL_PIECE = 4096
+# What HTTP/2 adds for each header, when it counts the size of a head.
+_HEADER_OVERHEAD = 32
 # What a client may send in answer to one frame of ours: two window updates, a ping and a reset.
 _ANSWERS_TO_A_FRAME = 4
 # Past this, a peer that makes us write without reading the answers is no longer read either.
@@ -48,6 +52,7 @@ class Http2Connection:
         self.stream = stream
         self.windows = windows
         self.to_origin = to_origin
+        self.head_size = head_size
         self.streams: dict[int, Http2Stream] = {}
         # Why it can take no new streams.
         self.closed: Exception | None = None
@@ -67,12 +72,14 @@ class Http2Connection:
             SettingCodes.MAX_HEADER_LIST_SIZE: head_size,
         }
         self.h2.local_settings = Settings(to_origin, settings | {SettingCodes.ENABLE_PUSH: 0})
-        self.h2.decoder.max_header_list_size = head_size
+        # A head that is too large must still be decoded, or the headers of later streams could not be.
+        # So only one of twice that size ends the connection.
+        self.h2.decoder.max_header_list_size = 2 * head_size
         self.h2.initiate_connection()
         self.h2.increment_flow_control_window(_CONNECTION_WINDOW)
         self.flush()
         self._room_for_streams = asyncio.Event()
-        self.frames = FrameReader(head_size, time.monotonic, from_client=not to_origin)
+        self.frames = FrameReader(2 * head_size, time.monotonic, from_client=not to_origin)
 
     async def run(self, on_request: Callable[["Http2Stream"], None], on_goaway: Callable[[], None]) -> None:
         """Reads until the peer closes. Raises Disconnected, or Refusal if the peer breaks the protocol."""
@@ -98,16 +105,18 @@ class Http2Connection:
     def _receive(
         self, frame: bytes, on_request: Callable[["Http2Stream"], None], on_goaway: Callable[[], None]
     ) -> None:
+        newest = self.h2.highest_inbound_stream_id
         try:
             received = self.h2.receive_data(frame)
         except ProtocolError as error:
             self.flush()
             raise invalid(f"it breaks the HTTP/2 protocol: {type(error).__name__}") from None
         request = None
+        if self.h2.highest_inbound_stream_id > newest:
+            request = Http2Stream(self)
+            request.id = self.h2.highest_inbound_stream_id
+            self.streams[request.id] = request
         for event in received:
-            if isinstance(event, events.RequestReceived):
-                request = self.streams[event.stream_id] = Http2Stream(self)
-                request.id = event.stream_id
             if stream := self.streams.get(getattr(event, "stream_id", 0)):
                 stream.handle(event)
             elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
@@ -171,7 +180,7 @@ class Http2Stream(Body):
         self._received: deque[bytes] = deque()
         self._body_size = 0
         self._raw_trailers: Headers = []
-        self._peer_ended = False
+        self.peer_ended = False
         # We have sent all of our message.
         self.finished = False
         self._window = _FIRST_WINDOW
@@ -182,19 +191,46 @@ class Http2Stream(Body):
         if isinstance(event, events.DataReceived):
             self._keep(event.data)
             self._unacknowledged += event.flow_controlled_length - len(event.data)
-        elif isinstance(event, events.TrailersReceived):
-            self._raw_trailers = [(name, value) for name, value in event.headers]
         elif isinstance(event, events.StreamEnded):
-            self._peer_ended = True
+            # Trailers that were refused must not count as the end of a whole message.
+            self.peer_ended = not self.error
         elif isinstance(event, events.StreamReset):
-            self.fail(StreamReset(event.error_code))
+            if event.remote_reset:
+                self.fail(StreamReset(event.error_code))
+            elif event.error_code == ErrorCodes.REFUSED_STREAM:
+                self._fail_for(invalid(f"it is past the limit of {MOST_STREAMS} streams at once"))
+            else:
+                self._fail_for(invalid("it breaks the HTTP/2 protocol"))
         elif fields := getattr(event, "headers", None):
-            if len(self.heads) > MOST_STREAMS:
-                raise invalid("it sent too many interim responses")
-            self.heads.append(
-                ([(name, value) for name, value in fields], bool(getattr(event, "stream_ended", None)))
-            )
+            self._keep_fields([(name, value) for name, value in fields], event)
         self.changed.set()
+
+    def _keep_fields(self, fields: Headers, event: events.Event) -> None:
+        if (
+            sum([len(name) + len(value) + _HEADER_OVERHEAD for name, value in fields])
+            > self.connection.head_size
+        ):
+            self._reset_for(too_large())
+        elif len(self.heads) > MOST_STREAMS:
+            self._reset_for(invalid("it sent too many interim responses"))
+        elif isinstance(event, events.TrailersReceived):
+            self._raw_trailers = fields
+        else:
+            self.heads.append((fields, bool(getattr(event, "stream_ended", None))))
+
+    def _reset_for(self, fault: Refusal) -> None:
+        # If the faulty frame has ended the stream on both sides, there is nothing left to reset.
+        with suppress(StreamClosedError):
+            self.connection.h2.reset_stream(self.id, ErrorCodes.PROTOCOL_ERROR)
+        self._fail_for(fault)
+
+    def _fail_for(self, fault: Refusal) -> None:
+        """The stream has been reset for the peer's error. Raises Flood if a client makes too many."""
+        self.fail(self._blame(fault))
+        self.connection.frames.count_stream_error()
+
+    def _blame(self, fault: Refusal) -> Refusal:
+        return unreadable_response(fault.detail) if self.connection.to_origin else fault
 
     def _keep(self, data: bytes) -> None:
         """Small frames are joined, since each piece costs far more than a byte."""
@@ -221,10 +257,18 @@ class Http2Stream(Body):
     def ready(self) -> bool:
         return bool(self._received)
 
+    async def turns_out_empty(self, seconds: float) -> bool:
+        """Whether the peer ends the stream within that time, with neither data nor trailers."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not self._received and not self.peer_ended:
+                    await self.wait()
+        return self.peer_ended and not self._received and not self._raw_trailers
+
     async def read(self) -> bytes:
         # The caller is back for more, so the last piece has been written onward.
         self._acknowledge()
-        while not self._received and not self._peer_ended:
+        while not self._received and not self.peer_ended:
             await self.wait()
             self._acknowledge()
         pieces, size = [], 0
@@ -234,17 +278,18 @@ class Http2Stream(Body):
         data = b"".join(pieces)
         self._unacknowledged += len(data)
         self._body_size += len(data)
+        # Behind an HTTP/1 hop, a body of the wrong length would run into the next request.
+        if 0 <= self.size < self._body_size:
+            raise self._blame(invalid("its body is longer than its Content-Length"))
         if not data:
-            # h2 does not check this when trailers end the stream. The origin would wait for the rest, and
-            # behind an HTTP/1 hop could take the next request for it.
-            if self.size >= 0 and self._body_size != self.size:
-                raise invalid("a body is shorter than its Content-Length")
+            if self._body_size < self.size:
+                raise self._blame(invalid("its body is shorter than its Content-Length"))
             read_fields = cleaned_headers if self.connection.to_origin else http2.read_request_fields
             self.trailers = read_fields(self._raw_trailers)
         return data
 
     def _acknowledge(self) -> None:
-        if self._unacknowledged < self._window // 4 or self._peer_ended or self.error:
+        if self._unacknowledged < self._window // 4 or self.peer_ended or self.error:
             return
         increment, self._unacknowledged = self._unacknowledged, 0
         # A small window is slow over a long round trip, so it doubles while data keeps moving.
@@ -299,7 +344,7 @@ class Http2Stream(Body):
     def close(self, code: int) -> None:
         """Reset it with `code`, unless both sides have ended it."""
         connection = self.connection
-        if self.id and not self.error and not (self.finished and self._peer_ended):
+        if self.id and not self.error and not (self.finished and self.peer_ended):
             connection.h2.reset_stream(
                 self.id, ErrorCodes.NO_ERROR if self.finished and not connection.to_origin else code
             )

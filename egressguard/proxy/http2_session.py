@@ -13,9 +13,10 @@ from h2.errors import ErrorCodes
 from egressguard.gate.grant import Transfer
 from egressguard.net.stream import Disconnected, Idle
 from egressguard.net.tasks import Interrupter, drop_tracebacks, start
+from egressguard.policy.decision import BODILESS_METHODS
 from egressguard.policy.reasons import Reason
 from egressguard.protocols import http2, refusals
-from egressguard.protocols.attempt import Attempt, RecordedRefusal, Refusal
+from egressguard.protocols.attempt import Attempt, RecordedRefusal, Refusal, invalid
 from egressguard.protocols.messages import UNKNOWN_SIZE, RequestHead, ResponseHead
 from egressguard.proxy.channel import Body, Flows
 from egressguard.proxy.context import Context
@@ -124,16 +125,19 @@ class Http2Session:
         client, head, code = _ClientStream(stream), None, int(ErrorCodes.INTERNAL_ERROR)
         counted = self._share.take(1)
         interrupter = Interrupter()
+        refusal: RecordedRefusal | None = None
         try:
+            if stream.error:
+                raise stream.error
             with interrupter:
                 stream.on_error = interrupter.interrupt
-                refusal: RecordedRefusal | None = None
                 try:
                     head = http2.read_request_head(*stream.heads.pop())
                     if not counted:
                         raise Refusal(Reason.TOO_MANY_CONNECTIONS, "this client has too many HTTP/2 streams")
                     if head.method == "CONNECT":
                         raise Refusal(Reason.PROTOCOL_NOT_ALLOWED, "CONNECT is not allowed inside a tunnel")
+                    await self._settle_empty_body(stream, head)
                     await Exchange(
                         self._context, attempt, client, self._connect, self._tunnel, self._flows
                     ).run(head)
@@ -147,12 +151,27 @@ class Http2Session:
         except Disconnected as end:
             code = end.code if isinstance(end, StreamReset) else ErrorCodes.CANCEL
             drop_tracebacks(end)
+        except Refusal as fault:
+            # The client broke the protocol, and its stream has been reset.
+            if not refusal:
+                self._record(attempt, fault)
+            drop_tracebacks(fault)
         except asyncio.CancelledError as cancelled:
             drop_tracebacks(cancelled)
             raise
         finally:
             self._share.add(-counted)
             stream.close(code)
+
+    async def _settle_empty_body(self, stream: Http2Stream, head: RequestHead) -> None:
+        """Some clients end every request with an empty DATA frame. That is no body, and is not judged as one."""
+        if not head.open_ended or b"expect" in head.fields:
+            return
+        lengths = head.fields.get(b"content-length")
+        if lengths == [b"0"] or (lengths is None and head.method in BODILESS_METHODS):
+            head.open_ended = not await stream.turns_out_empty(self._context.limits.head_timeout)
+            if lengths and stream.ready:
+                raise invalid("its body is longer than its Content-Length")
 
     def _record(self, attempt: Attempt, error: Exception) -> RecordedRefusal:
         refusal = self._context.gate.refuse(attempt, error, self._tunnel.grant.verdict)
@@ -214,6 +233,8 @@ class _OriginStream:
     async def receive(self, method: str) -> tuple[ResponseHead, Body]:
         stream = self._stream
         while not stream.heads:
+            if stream.peer_ended:
+                raise refusals.unreadable_response("it ended without a final status")
             await stream.wait()
         fields, ended = stream.heads.pop(0)
         try:
@@ -221,6 +242,8 @@ class _OriginStream:
             size = head.declared_size()
         except Refusal as refusal:
             raise refusals.unreadable_response(refusal.detail) from None
+        if ended and size and not head.has_no_body(method):
+            raise refusals.unreadable_response("its body is shorter than its Content-Length")
         if ended or head.has_no_body(method):
             return head, Body()
         # Trailers may follow even an empty body.

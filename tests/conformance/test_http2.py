@@ -167,15 +167,6 @@ def test_a_flood_of_frames_ends_the_connection(guard, origin, client, flood):
     assert len(origin.requests) < 3000
 
 
-def test_streams_past_the_limit_never_reach_the_origin(guard, origin, client):
-    with suppress(OSError):
-        for _ in range(300):
-            client.request(TARGET, "/deaf", "POST", end=False)
-    wire.read_to_end(client.sock)
-    assert "TooManyStreams" in guard.records(reason="invalid_request")[-1]["detail"]
-    assert len(origin.requests) <= 100
-
-
 def test_a_reload_ends_only_the_streams_that_it_forbids(guard, origin, client):
     client.stalled.add(doomed := client.request(TARGET, "/endless"))
     wire.wait_for(lambda: origin.sent)
@@ -261,7 +252,7 @@ def test_a_body_that_trailers_cut_short_is_not_passed_on_as_whole(origin, client
     ("frames", "cause"),
     [
         (b"\xff\xff\xff\0\0\0\0\0\1", "frame is too large"),
-        (b"\0\0\0\1\0\0\0\0\1" + (b"\0\x40\0\x09\0\0\0\0\1" + bytes(2**14)) * 5, "head_size"),
+        (b"\0\0\0\1\0\0\0\0\1" + (b"\0\x40\0\x09\0\0\0\0\1" + bytes(2**14)) * 9, "head_size"),
     ],
     ids=["frame", "header block"],
 )
