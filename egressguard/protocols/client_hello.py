@@ -64,6 +64,11 @@ class HelloReader:
                     raise _malformed()
         return None
 
+    def fingerprint(self) -> bytes:
+        """Tells TLS libraries apart, once the hello is whole. Chromium's first cipher suite is random."""
+        at = 39 + self._message[38]
+        return self._message[at + 4 : at + 2 + _uint16(self._message, at)] + self.alpn
+
 
 def offered_protocols(alpn: bytes) -> list[bytes]:
     protocols, at = [], 2

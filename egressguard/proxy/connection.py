@@ -28,7 +28,7 @@ from egressguard.net.stream import Disconnected, Stream
 from egressguard.net.tasks import Interrupter, drop_tracebacks, start
 from egressguard.protocols import socks5
 from egressguard.protocols.attempt import Attempt, Caller, RecordedRefusal, Refusal, too_slow
-from egressguard.protocols.client_hello import offered_protocols
+from egressguard.protocols.client_hello import HelloReader, offered_protocols
 from egressguard.protocols.opening import Content, Opening
 from egressguard.protocols.requests import read_connect
 from egressguard.proxy.channel import Flows, Killed
@@ -134,10 +134,10 @@ class Connection:
         # Until now their events went to the tunnel.
         client.watch()
         origin.watch()
-        start(self._run(client, partial(self._serve_requests, client, origin, transfer, opening.hello.alpn)))
+        start(self._run(client, partial(self._serve_requests, client, origin, transfer, opening.hello)))
 
     async def _serve_requests(
-        self, client: Stream, origin: Stream, tunnel: Transfer, alpn: bytes, interrupter: Interrupter
+        self, client: Stream, origin: Stream, tunnel: Transfer, hello: HelloReader, interrupter: Interrupter
     ) -> None:
         context, tunnel.on_revoke = self._context, interrupter.interrupt
         attempt = tunnel.grant.attempt.nested(decrypted=tunnel.content is Content.DECRYPTED)
@@ -147,30 +147,43 @@ class Connection:
                 self._way_in = Http1Session(context, client, attempt, self._flows, tunnel, to_origin)
                 await self._way_in.read_destination(math.inf)
                 return
-            # The origin's handshake comes first, so that the client is offered only what the origin speaks.
-            offers, secured = offered_protocols(alpn), None
-            try:
-                secured = await context.decryption.to_origin(origin, tunnel, offers)
-            except Refusal as failure:
-                # A failed handshake tells the client little, so its first request gets the reason.
-                attempt.flaw = failure
-            http2 = secured.protocol == HTTP2 if secured else HTTP2 in offers and HTTP1 not in offers
-            self._client = await context.decryption.to_client(
-                client, tunnel.grant.request.host, HTTP2 if http2 else HTTP1
-            )
-            if http2:
-                from egressguard.proxy.http2_session import Http2Session
-
-                await Http2Session(context, self._client, secured, attempt, self._flows, tunnel).run()
-            else:
-                verified = Http1Origin(secured, context.limits) if secured else None
-                self._way_in = Http1Session(context, self._client, attempt, self._flows, tunnel, verified)
-                await self._way_in.read_destination(math.inf)
+            grant = tunnel.grant
+            key = (grant.attempt.sandbox_as(grant.client), grant.request.host, hello.fingerprint())
+            with context.decryption.spares.among(key) as group:
+                try:
+                    await self._serve_decrypted(client, origin, tunnel, attempt, hello.alpn)
+                finally:
+                    secured = self._client
+                    group.used |= secured is not None and not isinstance(secured, Stream) and secured.heard
         finally:
             if tunnel.revoked:
                 origin.abort()
             else:
                 origin.close()
+
+    async def _serve_decrypted(
+        self, client: Stream, origin: Stream, tunnel: Transfer, attempt: Attempt, alpn: bytes
+    ) -> None:
+        context = self._context
+        # The origin's handshake comes first, so that the client is offered only what the origin speaks.
+        offers, secured = offered_protocols(alpn), None
+        try:
+            secured = await context.decryption.to_origin(origin, tunnel, offers)
+        except Refusal as failure:
+            # A failed handshake tells the client little, so its first request gets the reason.
+            attempt.flaw = failure
+        http2 = secured.protocol == HTTP2 if secured else HTTP2 in offers and HTTP1 not in offers
+        self._client = await context.decryption.to_client(
+            client, tunnel.grant.request.host, HTTP2 if http2 else HTTP1
+        )
+        if http2:
+            from egressguard.proxy.http2_session import Http2Session
+
+            await Http2Session(context, self._client, secured, attempt, self._flows, tunnel).run()
+        else:
+            verified = Http1Origin(secured, context.limits) if secured else None
+            self._way_in = Http1Session(context, self._client, attempt, self._flows, tunnel, verified)
+            await self._way_in.read_destination(math.inf)
 
     async def _run(self, client: Stream, serve: Callable[[Interrupter], Awaitable[None]]) -> None:
         last_bytes: bytes | None = None

@@ -12,6 +12,7 @@ from egressguard.net.stream import Stream
 from egressguard.policy.hosts import Host
 from egressguard.policy.model import Policy
 from egressguard.policy.problems import Place, PolicyError, Problem
+from egressguard.proxy.spares import Spares
 
 if TYPE_CHECKING:
     from egressguard.proxy.ca import Authority
@@ -27,6 +28,7 @@ class Decryption:
         self._loaded: TlsEnds | None = None
         self._authority: Authority | None = None
         self._published = False
+        self.spares = Spares()
 
     def _ends(self) -> TlsEnds:
         if not self._loaded:

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 from egressguard.gate.grant import Transfer
 from egressguard.net.stream import Disconnected, Stream
 from egressguard.net.tasks import Interrupter
-from egressguard.policy.reasons import Reason
-from egressguard.protocols.attempt import Attempt, RecordedRefusal, Refusal
+from egressguard.protocols.attempt import Attempt, RecordedRefusal
 from egressguard.protocols.refusals import http1_response
 from egressguard.protocols.requests import read_connect
 from egressguard.proxy.channel import Flows
@@ -18,6 +17,7 @@ from egressguard.proxy.context import Context
 from egressguard.proxy.exchange import Exchange
 from egressguard.proxy.http1 import Http1Client, Http1Origin, read_request_head
 from egressguard.proxy.origins import OriginPool
+from egressguard.proxy.spares import Unused
 
 if TYPE_CHECKING:
     from egressguard.proxy.tls import TlsStream
@@ -63,7 +63,7 @@ class Http1Session:
                     head = await read_request_head(stream, context.limits, deadline)
                 if not head:
                     if first and self.attempt.decrypted:
-                        raise unused_tls()
+                        raise Unused
                     return False
                 if head.method == "CONNECT":
                     read_connect(self.attempt, head)
@@ -101,9 +101,3 @@ class Http1Session:
         if self._client and self._client.responding:
             return None
         return http1_response(refusal) if refusal else b""
-
-
-def unused_tls() -> Refusal:
-    """GnuTLS clients, such as git and wget, check our certificate only after the handshake."""
-    detail = "the client closed without a request; it may not trust the guard's CA"
-    return Refusal(Reason.CLIENT_TLS_FAILURE, detail)

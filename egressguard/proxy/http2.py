@@ -56,7 +56,6 @@ class Http2Connection:
         self.streams: dict[int, Http2Stream] = {}
         # Why it can take no new streams.
         self.closed: Exception | None = None
-        self.heard = False
         self._went_away = False
         # Heads are checked by protocols/http2.py.
         configuration = H2Configuration(
@@ -85,7 +84,6 @@ class Http2Connection:
         """Reads until the peer closes. Raises Disconnected, or Refusal if the peer breaks the protocol."""
         pacer = pacer_of(self.stream.raw.account)
         while data := await self.stream.read():
-            self.heard = True
             try:
                 for frame in self.frames.feed(data):
                     await pacer.wait()

@@ -21,8 +21,8 @@ from egressguard.protocols.messages import UNKNOWN_SIZE, RequestHead, ResponseHe
 from egressguard.proxy.channel import Body, Flows
 from egressguard.proxy.context import Context
 from egressguard.proxy.exchange import Exchange
-from egressguard.proxy.http1_session import unused_tls
 from egressguard.proxy.http2 import Http2Connection, Http2Stream, StreamReset
+from egressguard.proxy.spares import Unused
 from egressguard.proxy.tls import TlsStream
 
 logger = logging.getLogger(__name__)
@@ -60,10 +60,10 @@ class Http2Session:
                 try:
                     await self._client.run(self._accept, lambda: None)
                 except Disconnected as error:
-                    if self._client.heard or isinstance(error, Idle):
+                    if self._client.stream.heard or isinstance(error, Idle):
                         raise
-            if not self._client.heard:
-                raise unused_tls()
+            if not self._client.stream.heard:
+                raise Unused
         finally:
             self._context.sessions.discard(self)
             # Nothing more may be sent on either side, though the tasks end only in the next turn of the loop.
@@ -90,7 +90,7 @@ class Http2Session:
 
     def wind_down(self, urgent: bool) -> None:
         """Some clients give up their open streams at a GOAWAY, so it waits for a moment with none."""
-        if urgent or (self._client.heard and not self._tasks):
+        if urgent or (self._client.stream.heard and not self._tasks):
             self._pass_on_goaway()
 
     def _pass_on_goaway(self) -> None:
@@ -164,7 +164,7 @@ class Http2Session:
             stream.close(code)
 
     async def _settle_empty_body(self, stream: Http2Stream, head: RequestHead) -> None:
-        """Some clients end every request with an empty DATA frame. That is no body, and is not judged as one."""
+        """Some clients end every request with an empty DATA frame. That is not judged as a body."""
         if not head.open_ended or b"expect" in head.fields:
             return
         lengths = head.fields.get(b"content-length")

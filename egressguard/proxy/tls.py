@@ -34,6 +34,8 @@ class TlsStream:
         self._into_ssl: object = connection._into_ssl
         self._from_ssl: object = connection._from_ssl
         self._to_client = to_client
+        # The peer has sent data, so it has accepted the handshake.
+        self.heard = False
         self._unread = b""
         self._ended = False
         self._broken = False
@@ -79,6 +81,7 @@ class TlsStream:
 
     def _next(self) -> bytes:
         data, self._unread = self._unread, b""
+        self.heard |= bool(data)
         # An origin's alert may follow a whole response, so there it counts as the end.
         if self._broken and self._to_client and not data:
             raise Refusal(Reason.CLIENT_TLS_FAILURE, "the client's TLS stream is broken")

@@ -20,6 +20,7 @@ from egressguard.protocols.attempt import Refusal, too_slow
 from egressguard.protocols.refusals import lasting
 from egressguard.proxy.ca import Authority
 from egressguard.proxy.decryption import HTTP1, HTTP2
+from egressguard.proxy.spares import Unused
 from egressguard.proxy.tls import TlsStream
 
 _DISTRUST = re.compile(r"unknown ca|bad certificate|certificate unknown|decrypt error")
@@ -70,7 +71,9 @@ class TlsEnds:
             await secured.handshake(time.monotonic() + self._settings.limits.head_timeout)
         except TimeoutError:
             raise too_slow() from None
-        except (SSL.Error, Disconnected) as error:
+        except (SSL.ZeroReturnError, Disconnected):
+            raise Unused from None
+        except SSL.Error as error:
             if _DISTRUST.search(str(error)):
                 detail = (
                     "the client does not trust the guard's CA: give it the bundle (see `egressguard env`)"
