@@ -21,8 +21,8 @@ COMPILED = {
     "policy": "addresses decision identity index model reasons rules signers",
     "protocols": """attempt chunked client_hello forwarding frames hello_retry http1 http2 messages opening
         refusals requests""",
-    "proxy": """bodies channel connection context exchange handshakes http1 http1_session http2 http2_session
-        inspection listener origins tls tunnel why""",
+    "proxy": """bodies channel connection context exchange filtering handshakes http1 http1_session http2
+        http2_session inspection listener origins tls tunnel why""",
 }
 # `make lint` checks the types. Here the dependencies may be absent, so they are left out in every build.
 MYPY_FLAGS = ["--config-file=", "--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]

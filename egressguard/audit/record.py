@@ -12,7 +12,7 @@ type Record = dict[str, Any]
 
 FORMAT_VERSION: Final = 1
 _LONGEST_ASKED: Final = 256
-_LONGEST_PATH: Final = 512
+LONGEST_PATH: Final = 512
 
 
 @lru_cache(maxsize=1)
@@ -75,7 +75,7 @@ def decision_record(
         "asked": _capped(asked, _LONGEST_ASKED),
         "host": str(request.host) if request else None,
         "port": request.port if request else None,
-        "path": _capped(request.path, _LONGEST_PATH) if request else None,
+        "path": _capped(request.path, LONGEST_PATH) if request else None,
         "addresses": addresses,
         "address_class": verdict.address_class and str(verdict.address_class),
         "rule": verdict.rule.label if verdict.rule else None,

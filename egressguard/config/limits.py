@@ -15,6 +15,7 @@ class Limits:
     head_size: int = 64 * 1024
     head_timeout: float = 10
     body_size: int = 32 * 1024 * 1024
+    work_time: float = 1
     connections: int = 16_384
     client_connections: int = 12_288
     dns_timeout: float = 10
@@ -39,6 +40,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "head_size": read_size,
     "head_timeout": _read_seconds,
     "body_size": read_size,
+    "work_time": _read_seconds,
     "connections": _read_count,
     "client_connections": _read_count,
     "dns_timeout": _read_seconds,

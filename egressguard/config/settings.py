@@ -58,6 +58,14 @@ class Parent:
     def headers(self) -> list[tuple[bytes, bytes]]:
         return [(b"Proxy-Authorization", b"Basic " + b64encode(self.login))] if self.login else []
 
+    @property
+    def secrets(self) -> list[bytes]:
+        """The forms in which its password can turn up: alone, in the login, and as it is sent."""
+        if not self.login:
+            return []
+        password = self.login.partition(b":")[2]
+        return list(filter(None, (password, self.login, b64encode(self.login), self.headers[0][1])))
+
     def __str__(self) -> str:
         return authority(self.host, self.port)
 

@@ -5,9 +5,11 @@
 1. Identify the client and, by a signed token, its sandbox. Then search the name for the policy's secrets.
 2. Judge the name, the port and the request. A name that is refused here is never looked up.
    Under --ask, an unlisted one first waits for a person, whose approval counts like an entry.
-3. Resolve the name.
-4. Judge each address. What passes becomes a `Grant`.
-5. Check the rate and upload limits, and write the record.
+3. If the policy looks into requests, check the rate and upload limits now, since that is cheap. Only then
+   search the request for secrets and read its operations, and judge it again with those.
+4. Resolve the name.
+5. Judge each address. What passes becomes a `Grant`.
+6. Check the rate and upload limits, and write the record.
 
 Any error on the way is a refusal. While a grant is in use, `recheck` judges it again whenever the policy
 changes or its entry or token expires.
@@ -17,7 +19,8 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
-from typing import cast
+from dataclasses import replace
+from typing import Protocol, cast
 
 from egressguard.config.secret_store import SecretStore
 from egressguard.config.settings import Settings
@@ -30,9 +33,11 @@ from egressguard.gate.recorder import Recorder
 from egressguard.gate.resolver import LookupFailed, Resolver
 from egressguard.gate.tokens import Identities, TokenRefused
 from egressguard.gate.tripwire import Tripwire
+from egressguard.net.stream import Disconnected, Idle
 from egressguard.net.tasks import drop_tracebacks
 from egressguard.policy.addresses import Machine
 from egressguard.policy.decision import (
+    ECHOING_METHODS,
     Request,
     Verdict,
     judge_addresses,
@@ -45,9 +50,10 @@ from egressguard.policy.identity import Identity
 from egressguard.policy.model import Policy
 from egressguard.policy.reasons import Decision, Reason
 from egressguard.policy.rules import Rule
-from egressguard.protocols.attempt import Attempt, RecordedRefusal, Refusal
+from egressguard.protocols.attempt import Attempt, RecordedRefusal, Refusal, invalid
 from egressguard.protocols.opening import Content
 from egressguard.protocols.refusals import lasting
+from egressguard.protocols.secrets import SecretSet
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +65,16 @@ class _Denied(Refusal):
         super().__init__(verdict.reason or Reason.INTERNAL_ERROR, verdict.detail)
         self.verdict = verdict
         self.subject = subject
+
+
+class Inspector(Protocol):
+    """Looks into an HTTP request for the gate."""
+
+    def prepare(self, who: Identity, verdict: Verdict) -> None:
+        """Choose how the request will be read, which also decides how a refusal is worded."""
+
+    async def read(self, secrets: SecretSet | None) -> None:
+        """Search it for `secrets` and fill in its operations. Raises Refusal or Disconnected."""
 
 
 class Gate:
@@ -91,23 +107,38 @@ class Gate:
     def adopt(self, policy: Policy) -> None:
         self.policy = policy
         self.tripwire = self.recorder.tripwire = (
-            Tripwire(policy.secrets, self.secrets) if policy.secrets else None
+            Tripwire(policy.secrets, self.secrets, self.settings.upstream_proxy)
+            if policy.searches_requests
+            else None
         )
 
-    async def admit(self, attempt: Attempt, tunnel: Transfer | None = None) -> Grant:
-        """Raises RecordedRefusal. A request in a `tunnel` is judged at the tunnel's address."""
-        verdict = None
+    @property
+    def inspects(self) -> bool:
+        return self.tripwire is not None or self.policy.reads_requests
+
+    async def admit(
+        self, attempt: Attempt, tunnel: Transfer | None = None, inspector: Inspector | None = None
+    ) -> Grant:
+        """Raises RecordedRefusal or Disconnected. A request in a `tunnel` is judged at its address."""
+        verdict = secrets = None
         try:
             if self.tripwire and attempt.request:
                 self.identify(attempt)
-                await self.tripwire.check_name(attempt.request.host)
+                secrets = await self.tripwire.watched_at(attempt.request.host)
+                if source := secrets.find_in_name(str(attempt.request.host)):
+                    raise Refusal(Reason.SECRET_IN_REQUEST, source)
             if self.questions and not (tunnel or attempt.flaw) and (subject := self.to_ask(attempt)):
                 self.connections.assign(attempt.caller, self.identify(attempt))
                 await self.questions.hold(subject, attempt)
-            who, request, verdict = self._judge_name(attempt)
+            who, request, verdict = self._judge_name(attempt, unread=inspector is not None)
             if attempt.flaw:
                 raise attempt.flaw
             self.connections.assign(attempt.caller, who)
+            if inspector:
+                inspector.prepare(who, verdict)
+                await self._check_limits(attempt, tunnel, who, verdict)
+                await self._inspect(attempt, tunnel, inspector, secrets, verdict)
+                who, request, verdict = self._judge_name(attempt)
             addresses = tunnel.addresses if tunnel else self._known_addresses(request)
             if addresses is None:
                 addresses = await self._look_up(attempt, who, request, verdict)
@@ -123,9 +154,41 @@ class Gate:
                 grant = self._judge(attempt, addresses)
                 verdict = grant.verdict
             self.record(attempt, grant.client, verdict)
+        except Disconnected:
+            raise
         except Exception as error:
             raise self.refuse(attempt, error, verdict) from None
         return grant
+
+    async def _check_limits(
+        self, attempt: Attempt, tunnel: Transfer | None, who: Identity, verdict: Verdict
+    ) -> None:
+        """The request counts against a rate limit even if what it holds is then refused."""
+        if budget := self.budgets.of(self.policy, who, verdict.rule):
+            if tunnel:
+                tunnel.pay_for_first(attempt)
+            while renewal := budget.admit(attempt):
+                await renewal
+
+    async def _inspect(
+        self,
+        attempt: Attempt,
+        tunnel: Transfer | None,
+        inspector: Inspector,
+        secrets: SecretSet | None,
+        verdict: Verdict,
+    ) -> None:
+        try:
+            await inspector.read(secrets)
+        except (Disconnected, asyncio.CancelledError) as error:
+            # Work was done for it, so it gets a record. A timeout and a revocation make their own.
+            if not (isinstance(error, Idle) or (tunnel and tunnel.revoked)):
+                self.refuse(attempt, invalid("the client left before it was judged"), verdict)
+            raise
+
+    def recheck_unread(self, attempt: Attempt) -> None:
+        """For a request that is still being inspected. Raises Refusal if the policy now forbids it."""
+        self._judge_name(attempt, unread=True)
 
     def identify(self, attempt: Attempt) -> Identity:
         """Raises Refusal."""
@@ -148,11 +211,16 @@ class Gate:
             return denied.subject
         return None
 
-    def _judge_name(self, attempt: Attempt) -> tuple[Identity, Request, Verdict]:
-        """All that needs no look-up. For a bare address, that is everything."""
+    def _judge_name(self, attempt: Attempt, *, unread: bool = False) -> tuple[Identity, Request, Verdict]:
+        """All that needs no look-up. For a bare address, that is everything.
+
+        With `unread`, the request's operations are left out. No grant may be made from that verdict.
+        """
         who, request = self.identify(attempt), attempt.request
         if request is None:
             raise ValueError("the attempt has no destination")
+        if unread:
+            request = replace(request, operations=(), read_as=None, judged_by=None)
         scope, now, subject = who.scope(self.policy, request), time.time(), None
         verdict = judge_name(scope, request, now)
         if self.questions and (
@@ -221,7 +289,10 @@ class Gate:
         passed = tuple(verdict.addresses)
         parent = self.settings.parent_for(request.host, passed)
         budget = self.budgets.of(self.policy, who, verdict.rule)
-        return Grant(attempt, who, request, verdict, rule, passed, parent, budget)
+        grant = Grant(attempt, who, request, verdict, rule, passed, parent, budget)
+        if grant.sends_parent_login and request.method.upper() in ECHOING_METHODS:
+            raise Refusal(Reason.METHOD_NOT_ALLOWED, "its answer would hold the upstream proxy's login")
+        return grant
 
     def record(self, attempt: Attempt, client: str, verdict: Verdict, cause: Refusal | None = None) -> None:
         """Nothing passes without its record. Raises RecordedRefusal if that cannot be written."""

@@ -59,6 +59,11 @@ class Grant(NamedTuple):
         plain = request.path is not None and not (request.secure or request.upgrade or self.attempt.in_tunnel)
         return plain and self.parent is not None and self.parent.resolves
 
+    @property
+    def sends_parent_login(self) -> bool:
+        """Whether the parent's login goes with the request itself, so that a response could repeat it."""
+        return self.parent is not None and self.parent.login is not None and self.parent_takes_request
+
 
 class Transfer:
     """A tunnel or a request that is under way. The gate may replace the grant, or revoke it."""

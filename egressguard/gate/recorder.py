@@ -65,7 +65,7 @@ class Recorder:
             sandbox=attempt.sandbox,
         )
         if self.tripwire:
-            self.tripwire.redact(record)
+            self.tripwire.redact(record, attempt)
         written = self.write(record)
         if not written:
             record.update(

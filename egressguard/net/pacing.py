@@ -1,23 +1,27 @@
-"""Sharing the processor, for input that is slow to parse, such as tiny frames or chunks."""
+"""Sharing the processor between clients whose input is slow to handle, such as tiny frames."""
 
 import asyncio
 from weakref import WeakValueDictionary
 
-_TURN_SECONDS = 0.001
+TURN_SECONDS = 0.001
+# A library call cannot be paused. After one that took longer than this, its client waits for as long again.
+_OVERRUN_SECONDS = 0.02
 
 
 class Pacer:
-    """One for each client. However many connections it has, its parsing gets a millisecond in each turn."""
+    """One for each client. However many connections it has, its input gets a millisecond in each turn."""
 
     def __init__(self) -> None:
         # Callers add the time that they have spent.
         self.spent = 0.0
+        # Held while one of the client's documents is in parsed form.
+        self.parser = asyncio.Semaphore(1)
         self._queue = asyncio.Lock()
 
     async def wait(self) -> None:
-        if self.spent > _TURN_SECONDS or self._queue.locked():
+        if self.spent > TURN_SECONDS or self._queue.locked():
             async with self._queue:
-                await asyncio.sleep(0)
+                await asyncio.sleep(self.spent if self.spent > _OVERRUN_SECONDS else 0)
                 self.spent = 0.0
 
 
@@ -25,5 +29,7 @@ _in_use: WeakValueDictionary[str, Pacer] = WeakValueDictionary()
 
 
 def pacer_of(client: str | None) -> Pacer:
-    """Keep it for as long as the parsing goes on. None stands for a client that is not known yet."""
-    return Pacer() if client is None else _in_use.setdefault(client, Pacer())
+    """Keep it for as long as the work goes on. None stands for a client that is not known yet."""
+    if client is None:
+        return Pacer()
+    return _in_use.get(client) or _in_use.setdefault(client, Pacer())

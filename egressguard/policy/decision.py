@@ -1,6 +1,6 @@
 """The decision: first the name, port and request, then each address."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -25,8 +25,8 @@ from egressguard.policy.text import quoted
 METHOD_OVERRIDES = frozenset({"x-http-method-override", "x-http-method", "x-method-override"})
 PATH_OVERRIDES = frozenset({"x-original-url", "x-original-uri", "x-rewrite-url", "x-forwarded-uri"})
 # These echo the request, and would hand the injected secret to the sandbox.
-_ECHOING_METHODS = frozenset({"TRACE", "TRACK"})
 BODILESS_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
+ECHOING_METHODS = frozenset({"TRACE", "TRACK"})
 _MOST_NAMED = 3
 REPORTABLE = frozenset(
     {Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED, Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED}
@@ -62,6 +62,9 @@ class Request:
     operations: tuple[Operation, ...] | None = None
     # The key of the rule that it was read for. A reload can put another protocol at its path.
     read_as: str | None = None
+    # Set where the operations were too many to keep. These rules judged them all, and `operations` holds only
+    # the first that they refused. No other rules let the request pass.
+    judged_by: Sequence[OperationRule] | None = None
 
 
 def opens_git_push(method: str, target: str) -> bool:
@@ -80,7 +83,7 @@ class Verdict:
         carriers: Sequence[Rule] = (),
         addresses: Sequence[Address] = (),
         address_class: AddressClass | None = None,
-        read_for: OperationRule | None = None,
+        read_for: Sequence[OperationRule] = (),
         detail: str | None = None,
     ) -> None:
         self.decision = decision
@@ -93,7 +96,7 @@ class Verdict:
         # The addresses that passed or, in a refusal, those that did not.
         self.addresses = addresses
         self.address_class = address_class
-        # The rule whose reader must say what the request does.
+        # The rules that judge what the request does. They are all for one protocol.
         self.read_for = read_for
         # Which operation was refused.
         self.detail = detail
@@ -182,7 +185,7 @@ def _judge_request(rules: list[Rule], request: Request, path: str) -> Verdict:
         checks = checks or [r.model_api for r in rules if r.model_api and _might_allow(r, request, path)]
     if checks and (detail := _unpermitted(checks, request)):
         return _refused_operation(detail, willing[0])
-    return Verdict(Decision.ALLOW, None, willing[0], willing, read_for=checks[0] if checks else None)
+    return Verdict(Decision.ALLOW, None, willing[0], willing, read_for=checks)
 
 
 def _might_allow(rule: Rule, request: Request, path: str) -> bool:
@@ -198,10 +201,15 @@ def _unpermitted(checks: list[OperationRule], request: Request) -> str | None:
         return "an upgrade, whose messages would not be judged"
     if request.header_names & METHOD_OVERRIDES:
         return "a header names another method"
-    if request.operations is None or request.read_as not in (None, checks[0].key):
+    read = request.read_as in (None, checks[0].key) and request.judged_by in (None, checks)
+    if request.operations is None or not read:
         return "the request began before this rule"
-    refused = (each for each in request.operations if not any(check.permits(each) for check in checks))
-    return ", ".join(map(str, islice(refused, _MOST_NAMED))) or None
+    return ", ".join(map(str, first_refused(checks, request.operations))) or None
+
+
+def first_refused(checks: Sequence[OperationRule], operations: Iterable[Operation]) -> tuple[Operation, ...]:
+    refused = (each for each in operations if not any(check.permits(each) for check in checks))
+    return tuple(islice(refused, _MOST_NAMED))
 
 
 def _refused_operation(detail: str, rule: Rule | None = None) -> Verdict:
@@ -236,7 +244,7 @@ def _objection(rule: Rule, request: Request, path: RequestPath | None) -> Reason
         return None
     if rule.credential and not request.secure:
         return Reason.PROTOCOL_NOT_ALLOWED
-    if rule.credential and request.method.upper() in _ECHOING_METHODS:
+    if rule.credential and request.method.upper() in ECHOING_METHODS:
         return Reason.METHOD_NOT_ALLOWED
     if rule.methods is not None and (
         request.method not in rule.methods or request.header_names & METHOD_OVERRIDES

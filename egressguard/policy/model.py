@@ -149,6 +149,8 @@ class Policy:
     secrets: tuple[Secret, ...] = ()
     # Whether some entry has a rule for operations.
     reads_requests: bool = False
+    # Whether the file has a `secrets` key. With an empty one, the parent proxy's login is searched for.
+    searches_requests: bool = False
 
     @property
     def mode(self) -> Mode:

@@ -79,7 +79,7 @@ class GitRule:
         if operation.action is Action.PUSH and not operation.name:
             return bool(self.push)
         if operation.action is Action.PUSH or (operation.action is Action.DELETE and self.delete):
-            return any(_ref_pattern(pattern).fullmatch(operation.name) for pattern in self.push)
+            return any(_ref_matches(pattern, operation.name) for pattern in self.push)
         return operation.action is Action.FETCH
 
     def within(self, other: object) -> bool:
@@ -217,6 +217,7 @@ def _loose(path: str, unreadable: str) -> set[str]:
 
 
 def _listed(name: str, patterns: Iterable[str]) -> bool:
+    """`fnmatch` builds its expressions as `_joined` does, so this takes linear time too."""
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
@@ -224,15 +225,32 @@ def _plain(name: str) -> str:
     return name.replace("_", "").lower()
 
 
-@lru_cache(maxsize=1024)
-def _ref_pattern(text: str) -> re.Pattern[str]:
+def _ref_matches(pattern: str, ref: str) -> bool:
+    return bool(_ref_expression(pattern).fullmatch(f"/{ref}"))
+
+
+@lru_cache(maxsize=16_384)
+def _ref_expression(pattern: str) -> re.Pattern[str]:
     """Unlike in a path, a final /** needs a name: agent/** must not take in the branch agent."""
-    return re.compile(
-        re.escape(text).replace(r"\*\*/", "(?:.+/)?").replace(r"\*\*", ".+").replace(r"\*", "[^/]*")
-    )
+
+    def name(text: str) -> str:
+        return f"(?>/{_joined([re.escape(part) for part in text.split('*')], '[^/]*')}(?![^/]))"
+
+    runs = f"/{pattern}{'/*' if pattern.endswith('/**') else ''}".split("/**")
+    return re.compile(_joined(["".join(map(name, run.split("/")[1:])) for run in runs], "(?:/[^/]*+)*"))
+
+
+def _joined(parts: list[str], gap: str) -> str:
+    """An expression for `parts` with a `gap` between each two, which matches in linear time.
+
+    Each middle part takes the first place where it fits, and the atomic group never lets it try another.
+    """
+    if len(parts) == 1:
+        return parts[0]
+    return parts[0] + "".join(f"(?>{gap}?{part})" for part in parts[1:-1]) + gap + parts[-1]
 
 
 def _ref_within(narrow: str, wide: str) -> bool:
     if "**" not in narrow:
-        return bool(_ref_pattern(wide).fullmatch(narrow))
+        return _ref_matches(wide, narrow)
     return narrow == wide or (wide.endswith("/**") and narrow.startswith(wide.removesuffix("**")))

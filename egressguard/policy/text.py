@@ -2,6 +2,8 @@
 
 # Stands in a message for text that may be a secret.
 MASKED = "'***'"
+# Ends a quotation that was cut short.
+SHORTENED = "...'"
 
 
 def printable(text: str) -> str:
@@ -13,4 +15,4 @@ def printable(text: str) -> str:
 
 def quoted(text: str, limit: int = 80) -> str:
     """Someone's text, shortened and set off for use in a message."""
-    return f"'{printable(text[:limit])}{'...' if len(text) > limit else ''}'"
+    return "'" + printable(text[:limit]) + (SHORTENED if len(text) > limit else "'")

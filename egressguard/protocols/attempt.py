@@ -91,6 +91,8 @@ class Attempt:
         self.method: str | None = None
         # The host as the client spelled it.
         self.asked: str | None = None
+        # The path with its query. The query is never logged.
+        self.target = b""
         self.request: Request | None = None
         self.http_version: str | None = None
         # The number of its HTTP/2 stream.

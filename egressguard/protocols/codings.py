@@ -1,16 +1,24 @@
-"""Undoing a body's Content-Encoding as it arrives, in pieces that stay small whatever it expands to."""
+"""Undoing a body's compression as it arrives, in pieces that stay small whatever it expands to."""
 
+import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import brotli  # type: ignore[import-untyped]
-import zstandard
 
-_PIECE = 256 * 1024
-# Four bytes of zstd can stand for 128 KiB, and its decoder takes no limit on the output.
-_ZSTD_STEP = 64
-# RFC 9659's bound for HTTP.
-_ZSTD_WINDOW = 8 * 1024 * 1024
+from egressguard.protocols.checkpoints import checkpoint
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_PIECE = 128 * 1024
+# RFC 9659's bound for HTTP, 8 MiB.
+_ZSTD_WINDOW_BITS = 23
+_MOST_CODINGS = 4
+# The compressions in IANA's register of content codings. We decode those that `decoder_for` names.
+COMPRESSIONS = frozenset({"gzip", "x-gzip", "deflate", "br", "zstd", "compress", "x-compress", "dcb", "dcz"})
 
 
 class BadCoding(Exception):
@@ -20,54 +28,73 @@ class BadCoding(Exception):
 class Decoder:
     """The identity coding, and the interface of the others."""
 
-    # Whether a second compressed stream may follow the first. Some decoders read it and some do not.
-    concatenated = False
     # How much of its latest output it may keep in memory.
-    window = 0
+    _window = 0
+
+    def __init__(self, *, lenient: bool = False) -> None:
+        """A `lenient` decoder also reads what only some do: a second stream, or deflate with no header."""
+        self._lenient = lenient
+        self._output_size = 0
 
     @property
     def finished(self) -> bool:
         """Whether the body may end here."""
         return True
 
+    @property
+    def memory(self) -> int:
+        """Thirty bytes can fill a decoder's window, which then stays for as long as the sender stalls."""
+        return min(self._output_size, self._window)
+
     def feed(self, data: bytes) -> Iterator[bytes]:
         """Raises BadCoding."""
         try:
             for piece in self._pieces(data):
+                self._output_size += len(piece)
                 yield from (piece[start : start + _PIECE] for start in range(0, len(piece), _PIECE))
-        except (zlib.error, brotli.error, zstandard.ZstdError):
-            raise BadCoding("the compressed body is damaged, or goes on after its end") from None
+                checkpoint()
+        except (zlib.error, brotli.error, zstd.ZstdError):
+            raise BadCoding(
+                "the compressed body is damaged, goes on after its end, or needs too large a window"
+            ) from None
 
     def _pieces(self, data: bytes) -> Iterator[bytes]:
         yield data
 
 
-class _Zlib(Decoder):
-    window = 32 * 1024
-
-    def __init__(self, window_bits: int) -> None:
-        self._window_bits = window_bits
-        self._stream = zlib.decompressobj(window_bits)
+class _Gzip(Decoder):
+    _window = 32 * 1024
+    _stream: "zlib._Decompress | None" = None
 
     @property
     def finished(self) -> bool:
-        return self._stream.eof
+        return bool(self._stream and self._stream.eof)
+
+    def _format(self, first_byte: int) -> int:
+        return zlib.MAX_WBITS | 16
 
     def _pieces(self, data: bytes) -> Iterator[bytes]:
         piece = b""
         while data or (piece and not self.finished):
-            if self.finished:
-                if not self.concatenated:
-                    raise zlib.error
-                self._stream = zlib.decompressobj(self._window_bits)
+            if self.finished and not self._lenient:
+                raise zlib.error
+            if self.finished or not self._stream:
+                self._stream = zlib.decompressobj(self._format(data[0]))
             yield (piece := self._stream.decompress(data, _PIECE))
             data = self._stream.unused_data or self._stream.unconsumed_tail
 
 
+class _Deflate(_Gzip):
+    def _format(self, first_byte: int) -> int:
+        has_header = first_byte & 0x0F == zlib.DEFLATED
+        return -zlib.MAX_WBITS if self._lenient and not has_header else zlib.MAX_WBITS
+
+
 class _Brotli(Decoder):
-    window = 16 * 1024 * 1024
+    _window = 16 * 1024 * 1024
 
     def __init__(self) -> None:
+        super().__init__()
         self._stream = brotli.Decompressor()
 
     @property
@@ -81,39 +108,96 @@ class _Brotli(Decoder):
 
 
 class _Zstd(Decoder):
-    window = _ZSTD_WINDOW
-
-    def __init__(self) -> None:
-        self._decompressor = zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW)
-        self._stream = self._decompressor.decompressobj()
+    _window = 1 << _ZSTD_WINDOW_BITS
+    _stream: zstd.ZstdDecompressor | None = None
 
     @property
     def finished(self) -> bool:
-        return self._stream.eof
+        return bool(self._stream and self._stream.eof)
 
     def _pieces(self, data: bytes) -> Iterator[bytes]:
-        for start in range(0, len(data), _ZSTD_STEP):
-            step = data[start : start + _ZSTD_STEP]
-            while step:
-                if self.finished:
-                    if not self.concatenated:
-                        raise zstandard.ZstdError
-                    self._stream = self._decompressor.decompressobj()
-                yield self._stream.decompress(step)
-                step = self._stream.unused_data
+        while data or (self._stream and not (self._stream.eof or self._stream.needs_input)):
+            if self.finished and not self._lenient:
+                raise zstd.ZstdError
+            if self.finished or not self._stream:
+                options = {zstd.DecompressionParameter.window_log_max.value: _ZSTD_WINDOW_BITS}
+                self._stream = zstd.ZstdDecompressor(options=options)
+            yield self._stream.decompress(data, _PIECE)
+            data = self._stream.unused_data
 
 
-def decoder_for(content_encoding: str) -> Decoder:
-    """Raises BadCoding for an unknown coding, or for several."""
-    match content_encoding.strip().lower():
+class _Layers(Decoder):
+    """A body that was compressed twice. The `outer` coding was applied last."""
+
+    def __init__(self, outer: Decoder, inner: Decoder) -> None:
+        super().__init__()
+        self._outer = outer
+        self._inner = inner
+
+    @property
+    def finished(self) -> bool:
+        return self._outer.finished and self._inner.finished
+
+    @property
+    def memory(self) -> int:
+        return self._outer.memory + self._inner.memory
+
+    def _pieces(self, data: bytes) -> Iterator[bytes]:
+        for piece in self._outer.feed(data):
+            yield from self._inner.feed(piece)
+
+
+class Messages(Decoder):
+    """The messages of gRPC or Connect. Each has a flag that says whether it is compressed, and its length."""
+
+    def __init__(self, coding: str) -> None:
+        super().__init__()
+        self._coding = coding
+        self._prefix = b""
+        self._left = 0
+        self._message = Decoder()
+
+    @property
+    def memory(self) -> int:
+        return self._message.memory
+
+    def _pieces(self, data: bytes) -> Iterator[bytes]:
+        at = 0
+        while at < len(data):
+            part = data[at : at + (self._left or 5 - len(self._prefix))]
+            at += len(part)
+            if self._left:
+                self._left -= len(part)
+                yield from self._message.feed(part)
+            elif len(prefix := self._prefix + part) == 5:
+                self._message = decoder_for(self._coding, lenient=True) if prefix[0] & 1 else Decoder()
+                self._prefix, self._left = b"", int.from_bytes(prefix[1:])
+                checkpoint()
+            else:
+                self._prefix = prefix
+
+
+def decoder_for(coding: str, *, lenient: bool = False) -> Decoder:
+    """Raises BadCoding for an unknown coding."""
+    match coding.strip().lower():
         case "" | "identity":
             return Decoder()
         case "gzip" | "x-gzip":
-            return _Zlib(zlib.MAX_WBITS | 16)
+            return _Gzip(lenient=lenient)
         case "deflate":
-            return _Zlib(zlib.MAX_WBITS)
+            return _Deflate(lenient=lenient)
         case "br":
             return _Brotli()
         case "zstd":
-            return _Zstd()
+            return _Zstd(lenient=lenient)
     raise BadCoding("the body's Content-Encoding is unknown")
+
+
+def decoder_for_all(codings: Sequence[str]) -> Decoder:
+    """A lenient decoder for codings that were applied in this order. Raises BadCoding."""
+    if len(codings) > _MOST_CODINGS:
+        raise BadCoding(f"the body has more than {_MOST_CODINGS} codings")
+    decoder = decoder_for(codings[0], lenient=True)
+    for coding in codings[1:]:
+        decoder = _Layers(decoder_for(coding, lenient=True), decoder)
+    return decoder

@@ -23,6 +23,11 @@ _FOLDING: Final = bytes(
 )
 # Compiled, `translate` is several times quicker than `lower`.
 LOWER_CASE: Final = bytes(range(256)).lower()
+_MESSAGE_STREAMS: Final = (
+    b"application/grpc",
+    b"application/connect+",
+    b"application/vnd.amazon.eventstream",
+)
 
 
 def folded(name: bytes) -> bytes:
@@ -66,6 +71,20 @@ class Head:
     @property
     def is_grpc(self) -> bool:
         return self.media_type.partition(b"+")[0] == b"application/grpc"
+
+    @property
+    def is_message_stream(self) -> bool:
+        """Binary messages have no line's end, so to wait for more of such a body could stall it."""
+        return self.media_type.startswith(_MESSAGE_STREAMS)
+
+    @property
+    def codings(self) -> list[str]:
+        """Those of Content-Encoding, in the order in which they were applied."""
+        listed = self.tokens(b"content-encoding")
+        return [coding.decode("latin-1") for coding in listed if coding not in (b"", b"identity")]
+
+    def drop(self, name: bytes) -> None:
+        self.set_headers([header for header in self.headers if header[0].lower() != name])
 
     @property
     def is_websocket(self) -> bool:

@@ -124,6 +124,24 @@ def unreadable_response(cause: str | None) -> Refusal:
     return Refusal(Reason.CONNECT_FAILURE, f"its response cannot be read: {cause}", advice=advice)
 
 
+def costly_response() -> Refusal:
+    advice = lasting("If the response is as it should be, ask your operator to raise `work_time`.")
+    detail = "its response takes more processor time to read than the limit work_time"
+    return Refusal(Reason.CONNECT_FAILURE, detail, advice=advice)
+
+
+def costly_request() -> Refusal:
+    advice = "Retrying will not help. Send it in smaller parts, or without compression."
+    return Refusal(
+        Reason.INVALID_REQUEST, "it takes more processor time than the limit work_time", 413, advice
+    )
+
+
+def unsearchable(cause: str) -> Refusal:
+    advice = "The guard must search each body for secrets. Send it plain, or in gzip, deflate, br or zstd."
+    return Refusal(Reason.INVALID_REQUEST, cause, advice=advice)
+
+
 def parent_refusal(status: int | None) -> Refusal:
     """For a parent proxy's answer that is not a yes. Only its 5xx and 429 may pass by themselves."""
     if status is None:

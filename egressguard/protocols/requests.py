@@ -40,7 +40,7 @@ def read_request(attempt: Attempt, head: RequestHead) -> RequestHead:
     """
     _read_caller(attempt, head)
     request, target = _read_target(attempt, head)
-    attempt.request = request
+    attempt.request, attempt.target = request, target
     request.method = head.method
     # Bytes that are not UTF-8, such as overlong dots, become U+FFFD, which no path pattern lets through.
     request.path = target.partition(b"?")[0].partition(b"#")[0].decode("utf-8", "replace")

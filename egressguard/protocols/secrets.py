@@ -1,42 +1,90 @@
-"""Finding secrets in what leaves, and masking them in what comes back. Both work on a stream of chunks."""
+"""Finding secrets in what leaves, as they are or in a common encoding, also across the chunks of a body."""
 
 import json
+import re
 from base64 import b64encode
-from collections.abc import Iterable, Iterator
-from string import ascii_letters, digits, hexdigits
-from urllib.parse import quote_from_bytes, unquote_to_bytes
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from copy import copy
+from string import hexdigits
+from typing import NamedTuple
+from urllib.parse import unquote_to_bytes
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
-from egressguard.policy.secrets import SHORTEST
+from egressguard.protocols.checkpoints import checkpoint
 
-# Several times as fast as a regular expression.
-_ESCAPES = BytesAhoCorasick([f"%{high}{low}".encode() for high in hexdigits for low in hexdigits])
 _URL_SAFE = bytes.maketrans(b"+/", b"-_")
 # Of a long secret, such as a key file, this much of the start, the middle and the end is looked for.
 _PART = 256
-_TOKEN_BYTES = f"{ascii_letters}{digits}-_.~+/=:%\\".encode()
-_LINE_BYTES = bytes(byte for byte in range(256) if byte not in b"\r\n")
+# Escaped for JSON, one byte can take six.
+_LONGEST_ESCAPE = 6
+_UNICODE_ESCAPES = re.compile(rb"\\u[0-9a-fA-F]{4}(?:\\{1,4}u[0-9a-fA-F]{4})*+")
 
 
-def _base64_forms(secret: bytes) -> Iterator[bytes]:
-    """The characters that the secret alone decides, at each of its three offsets in a longer text."""
+def base64_forms(secret: bytes) -> Iterator[bytes]:
+    """The characters that the secret alone decides, at each of its three offsets and in both alphabets."""
     for offset in range(3):
-        encoded = b64encode(bytes(offset) + secret)
-        yield encoded[(offset * 8 + 5) // 6 : (offset + len(secret)) * 8 // 6]
+        encoded = b64encode(bytes(offset) + secret)[(offset * 8 + 5) // 6 : (offset + len(secret)) * 8 // 6]
+        yield from (encoded, encoded.translate(_URL_SAFE))
 
 
-def _json_forms(secret: bytes) -> Iterator[bytes]:
-    escaped = json.dumps(secret.decode(errors="replace"))[1:-1].encode()
-    yield from (escaped, escaped.replace(b"/", b"\\/"))
+def _without_json_escapes(data: bytes) -> bytes:
+    """Encoders differ in what they escape, so escapes are undone. Each backslash goes, as JSON can nest."""
+
+    def characters(escapes: re.Match[bytes]) -> bytes:
+        units = bytes.fromhex(escapes[0].translate(None, b"\\u").decode())
+        return units.decode("utf-16be", "replace").encode()
+
+    data = _UNICODE_ESCAPES.sub(characters, data)
+    return data.replace(b"\\n", b"").replace(b"\\r", b"").replace(b"\\", b"")
+
+
+class _Escaping(NamedTuple):
+    # Finds where it is used, several times as fast as a regular expression.
+    escapes: BytesAhoCorasick
+    undo: Callable[[bytes], bytes]
+
+
+_ESCAPINGS = (
+    _Escaping(
+        BytesAhoCorasick([f"%{a}{b}".encode() for a in hexdigits for b in hexdigits]), unquote_to_bytes
+    ),
+    _Escaping(BytesAhoCorasick([b"\\%c" % each for each in b'"\\/bfnrtu']), _without_json_escapes),
+)
+
+
+def _readings(data: bytes, escapings: Sequence[_Escaping], reach: int) -> Iterator[bytes]:
+    """The data, and then what its escapes stand for, with one escaping inside the other in either order."""
+    yield data
+    for escaping in escapings:
+        checkpoint()
+        if escaped := b"\0".join(_around(escaping.escapes, data, reach)):
+            others = [each for each in escapings if each is not escaping]
+            yield from _readings(escaping.undo(escaped), others, reach)
+
+
+def _around(escapes: BytesAhoCorasick, data: bytes, reach: int) -> Iterator[bytes]:
+    """The stretches within `reach` of an escape. None overlap, so no byte is decoded twice."""
+    matches = escapes.find_matches_as_indexes(data)
+    if len(matches) * reach > len(data):
+        yield data
+        return
+    start = end = 0
+    for _, position, _ in matches:
+        if position - reach > end:
+            if end:
+                yield data[start:end]
+            start = position - reach
+        end = position + reach
+    yield data[start:end]
 
 
 def _spellings(secret: bytes) -> set[bytes]:
-    """Without line breaks, as the text that is searched."""
-    encoded = list(_base64_forms(secret))
+    """Without spaces and line breaks, like the text that is searched."""
+    in_json = json.dumps(secret.decode(errors="replace"))[1:-1].encode()
     forms = [secret, secret.replace(b" ", b"+"), secret.hex().encode(), secret.hex().upper().encode()]
-    forms += [*_json_forms(secret), *encoded, *(form.translate(_URL_SAFE) for form in encoded)]
-    return {part for form in forms for part in _parts(_unwrapped(form))}
+    forms += [_without_json_escapes(secret), _without_json_escapes(in_json), *base64_forms(secret)]
+    return {part for form in forms for part in _parts(_unwrapped(form)) if part}
 
 
 def _parts(form: bytes) -> Iterator[bytes]:
@@ -45,59 +93,62 @@ def _parts(form: bytes) -> Iterator[bytes]:
 
 
 def _unwrapped(data: bytes) -> bytes:
-    """`base64` and `xxd -p` break their output into lines."""
-    return data.replace(b"\n", b"").replace(b"\r", b"")
+    """`base64` and `xxd -p` write lines, which a shell may join with spaces and YAML may indent."""
+    return data.replace(b"\n", b"").replace(b"\r", b"").replace(b" ", b"")
 
 
-def _around_escapes(data: bytes, reach: int) -> Iterator[bytes]:
-    """The stretches within `reach` of a percent escape. None overlap, so no byte is decoded twice."""
-    start = end = 0
-    for _, position, _ in _ESCAPES.find_matches_as_indexes(data):
-        if position - reach > end:
-            yield data[start:end]
-            start = position - reach
-        end = position + reach
-    yield data[start:end]
+def _as_name(text: bytes) -> bytes:
+    """A host name has no letter case, and a long secret would be spread over several labels."""
+    return text.lower().replace(b".", b"")
 
 
 class SecretSet:
     """Secrets, each with the name of its source, ready to be searched for."""
 
     def __init__(self, secrets: Iterable[tuple[str, bytes]]) -> None:
-        sources = {form: source for source, secret in secrets for form in _spellings(secret) if form}
-        self._sources = list(sources.values())
-        self._exact = BytesAhoCorasick(list(sources))
-        self._names = {form.lower().replace(b".", b""): source for form, source in sources.items()}
-        # The longest stretch of a request that one spelling can take, with every byte percent-encoded.
-        self.reach = 3 * max(map(len, sources), default=0)
+        self._owners = [(source, secret, form) for source, secret in secrets for form in _spellings(secret)]
+        forms = [form for _, _, form in self._owners]
+        self._allowed: Collection[bytes] = ()
+        self._exact = BytesAhoCorasick(forms)
+        self._names = BytesAhoCorasick([_as_name(form) or form for form in forms])
+        # The longest stretch of a request that one spelling can take, with every byte escaped.
+        self.reach = _LONGEST_ESCAPE * max(map(len, forms), default=0)
         # A first pass reads only every nth byte, which is n times as fast. It sees at least three bytes
         # of each spelling, and the exact search looks only where they match.
-        self._step = max(1, min(8, min(map(len, sources), default=0) // 3))
-        samples = {form[start :: self._step][:6] for form in sources for start in range(self._step)}
+        self._step = max(1, min(8, min(map(len, forms), default=0) // 3))
+        samples = {form[start :: self._step][:6] for form in forms for start in range(self._step)}
         self._sampled = BytesAhoCorasick(list(samples), implementation=Implementation.DFA)
+
+    def without(self, allowed: Collection[bytes]) -> "SecretSet":
+        """The same set, which passes over these secrets. Nothing is built again."""
+        narrowed = copy(self)
+        narrowed._allowed = allowed
+        return narrowed
 
     def find(self, data: bytes) -> str | None:
         """The source of a secret that is in `data`."""
-        if not self._sources:
+        if not self._owners:
             return None
-        if source := self._find_literal(data):
-            return source
-        escaped = b"\0".join(_around_escapes(data, self.reach))
-        return self._find_literal(unquote_to_bytes(escaped)) if escaped else None
+        return next(filter(None, map(self._find_literal, _readings(data, _ESCAPINGS, self.reach))), None)
 
     def find_in_name(self, host: str) -> str | None:
-        """A host name has no letter case, and a long secret would be spread over several labels."""
-        name = host.lower().replace(".", "").encode()
-        return next((source for form, source in self._names.items() if form and form in name), None)
+        return self._first_forbidden(self._names, _as_name(host.encode(errors="replace")))
 
     def _find_literal(self, data: bytes) -> str | None:
         data = _unwrapped(data)
         hints = self._sampled.find_matches_as_indexes(data[:: self._step])
-        if len(hints) * self.reach < len(data):
+        if len(hints) * 2 * _PART < len(data):
             near = ((start * self._step - _PART, end * self._step + _PART) for _, start, end in hints)
             data = b"\n".join(data[max(0, start) : end] for start, end in near)
-        matches = self._exact.find_matches_as_indexes(data)
-        return self._sources[matches[0][0]] if matches else None
+        return self._first_forbidden(self._exact, data)
+
+    def _first_forbidden(self, forms: BytesAhoCorasick, data: bytes) -> str | None:
+        # Overlapping matches count, or a secret that is allowed could hide one that is not.
+        for number, _, _ in forms.find_matches_as_indexes(data, overlapping=True):
+            source, secret, _ = self._owners[number]
+            if secret not in self._allowed:
+                return source
+        return None
 
 
 class Scanner:
@@ -111,48 +162,3 @@ class Scanner:
         text = self._recent + chunk
         self._recent = text[max(0, len(text) - self._secrets.reach) :]
         return self._secrets.find(text)
-
-
-class Masker:
-    """Overwrites secrets with asterisks. The length stays, so a body's framing does too.
-
-    The last word of each chunk waits for the next, as a secret may have begun there. Every word waits alike.
-    If only a secret's true start did, a sandbox that has the origin repeat its guesses would learn the secret
-    byte by byte from where the response is cut.
-    """
-
-    def __init__(self, secrets: Iterable[bytes], *, waits: bool = True) -> None:
-        self._waits = waits
-        forms = set()
-        for secret in secrets:
-            forms |= {secret, *_json_forms(secret), quote_from_bytes(secret, "").encode()}
-            if len(secret) >= SHORTEST:
-                forms.update(_base64_forms(secret))
-        self._forms = sorted(forms, key=len, reverse=True)
-        self._word_bytes = _LINE_BYTES if b"".join(forms).strip(_TOKEN_BYTES) else _TOKEN_BYTES
-        # Rounded up, so that it does not tell the secret's length.
-        self._reach = (max(map(len, forms), default=0) // _PART + 1) * _PART
-        # The end of what has come, unmasked, and how much of that has not been passed on.
-        self._recent = b""
-        self._held = 0
-
-    def mask(self, data: bytes) -> bytes:
-        """For what is whole, such as a header's value."""
-        for form in self._forms:
-            data = data.replace(form, b"*" * len(form))
-        return data
-
-    def feed(self, chunk: bytes) -> bytes:
-        """A finished line is never kept back, so an event stream is not delayed."""
-        if not (self._waits and self._forms):
-            return self.mask(chunk)
-        data = self._recent + chunk
-        start = len(self._recent) - self._held
-        tail = data[-self._reach :]
-        end = max(start, len(data) - len(tail) + len(tail.rstrip(self._word_bytes)))
-        self._recent, self._held = data[max(0, end - self._reach) :], len(data) - end
-        return self.mask(data)[start:end]
-
-    def flush(self) -> bytes:
-        held, self._held = self._held, 0
-        return self.mask(self._recent)[len(self._recent) - held :]

@@ -2,15 +2,17 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Protocol
 
 from egressguard.net.quota import Share
+from egressguard.net.work import Work
 from egressguard.policy.reasons import Reason
 from egressguard.protocols.attempt import Refusal
-from egressguard.protocols.codings import BadCoding, Decoder
-from egressguard.protocols.messages import Headers
-from egressguard.protocols.refusals import unreadable_response
+from egressguard.protocols.codings import COMPRESSIONS, BadCoding, Decoder, Messages, decoder_for_all
+from egressguard.protocols.messages import Headers, RequestHead
+from egressguard.protocols.operations.reader import Unreadable
+from egressguard.protocols.refusals import unreadable_response, unsearchable
 from egressguard.protocols.secrets import Scanner, SecretSet
 from egressguard.proxy.channel import Body
 
@@ -34,6 +36,26 @@ class Allowance:
         self._held = size
 
 
+class EarningBody(Body):
+    """A body whose every piece raises the bound on the work that may be done on its message."""
+
+    def __init__(self, body: Body, work: Work) -> None:
+        super().__init__()
+        self.size = body.size
+        self._body = body
+        self._work = work
+
+    @property
+    def ready(self) -> bool:
+        return self._body.ready
+
+    async def read(self) -> bytes:
+        data = await self._body.read()
+        self._work.earn(len(data))
+        self.trailers = self._body.trailers
+        return data
+
+
 class HeldBody(Body):
     """A body whose start is read ahead with `hold`, and then given out again by `read`."""
 
@@ -51,11 +73,9 @@ class HeldBody(Body):
         self.held += data
         return data
 
-    async def discard(self) -> None:
+    def forget(self) -> None:
         self.held.clear()
         self._allowance.resize(0)
-        while await self._body.read():
-            await asyncio.sleep(0)
 
     @property
     def ready(self) -> bool:
@@ -70,6 +90,11 @@ class HeldBody(Body):
         data = await self._body.read()
         self.trailers = self._body.trailers
         return data
+
+
+async def discard(body: Body) -> None:
+    while await body.read():
+        await asyncio.sleep(0)
 
 
 def refuse_if_found(source: str | None) -> None:
@@ -89,50 +114,68 @@ class WatchedBody(Body):
     """
 
     def __init__(
-        self, body: Body, secrets: SecretSet, decoder: Decoder | None, allowance: Allowance, *, waits: bool
+        self, head: RequestHead, body: Body, secrets: SecretSet, work: Work, allowance: Allowance
     ) -> None:
         super().__init__()
         self.size = body.size
         self._body = body
         self._secrets = secrets
-        self._decoder = decoder
+        self._work = work
         self._allowance = allowance
-        self._decoded_size = 0
+        self._decoder = _request_decoder(head)
+        # Clients also put other things there, such as aws-chunked, after which a body may well not decode.
+        self._must_decode = COMPRESSIONS.issuperset(head.codings)
         self._as_sent, self._decoded = Scanner(secrets), Scanner(secrets)
-        self._reach = secrets.reach if waits else 0
+        self._reach = 0 if head.is_message_stream else secrets.reach
         self._waiting = b""
+        self._ended = False
 
     async def read(self) -> bytes:
-        while data := await self._body.read():
-            await self._search(data)
-            data = self._waiting + data
-            # A finished line goes on, so that a stream of lines is not delayed.
-            start = max(0, len(data) - self._reach)
-            cut = max(start, data.rfind(b"\n", start) + 1)
-            self._waiting = data[cut:]
-            if cut:
-                return data[:cut]
+        await self._work.finish()
+        while not (self._data or self._ended):
+            data = await self._body.read()
+            await self._work.run(partial(self._take, data) if data else self._end)
+        data, self._data = self._data, b""
+        return data
+
+    def _take(self, data: bytes) -> None:
+        self._search(data)
+        data = self._waiting + data
+        # A finished line goes on, so that a stream of lines is not delayed.
+        start = max(0, len(data) - self._reach)
+        cut = max(start, data.rfind(b"\n", start) + 1)
+        self._data, self._waiting = data[:cut], data[cut:]
+
+    def _end(self) -> None:
         self._decoder = None
         self._allowance.resize(0)
         refuse_if_found(self._secrets.find(header_text(self._body.trailers)))
-        data, self._waiting, self.trailers = self._waiting, b"", self._body.trailers
-        return data
+        self._data, self._waiting, self.trailers, self._ended = self._waiting, b"", self._body.trailers, True
 
-    async def _search(self, data: bytes) -> None:
+    def _search(self, data: bytes) -> None:
         refuse_if_found(self._as_sent.find(data))
-        decoder, self._decoder = self._decoder, None
-        if not decoder:
+        if not (decoder := self._decoder):
             return
-        # What cannot be decoded is still searched as it is.
-        with suppress(BadCoding):
+        try:
             for piece in decoder.feed(data):
-                # Thirty bytes can fill the decoder's window, which stays for as long as the client stalls.
-                self._decoded_size += len(piece)
-                self._allowance.resize(min(self._decoded_size, decoder.window))
+                self._allowance.resize(decoder.memory)
                 refuse_if_found(self._decoded.find(piece))
-                # A few bytes can expand to gigabytes, and other clients must not wait for that.
-                await asyncio.sleep(0)
-            self._decoder = decoder
+        except BadCoding as error:
+            if self._must_decode:
+                raise unsearchable(str(error)) from None
+            self._decoder = None
+
+
+def _request_decoder(head: RequestHead) -> Decoder | None:
+    """None if the body is not compressed. Raises Refusal."""
+    try:
+        if codings := [coding for coding in head.codings if coding in COMPRESSIONS]:
+            return decoder_for_all(codings)
+    except BadCoding as error:
+        raise unsearchable(str(error)) from None
+    named = head.tokens(b"grpc-encoding") or head.tokens(b"connect-content-encoding")
+    coding = named[0].decode("latin-1") if named and head.is_message_stream else ""
+    return Messages(coding) if coding in COMPRESSIONS else None
 
 
 class Filter(Protocol):
@@ -151,6 +194,8 @@ class FilteredBody(Body):
         decoder: Decoder,
         filters: Sequence[Filter],
         clean_trailers: Callable[[Headers], Headers],
+        work: Work,
+        allowance: Allowance,
     ) -> None:
         super().__init__()
         self.size = size
@@ -158,31 +203,38 @@ class FilteredBody(Body):
         self._decoder = decoder
         self._filters = filters
         self._clean_trailers = clean_trailers
-        self._pieces: Iterator[bytes] = iter(())
+        self._work = work
+        self._allowance = allowance
+        # What the latest chunk decodes to. It is decoded only as fast as the client reads.
+        self._pieces: Iterator[bytes] | None = None
         self._started = self._ended = False
 
     async def read(self) -> bytes:
-        while not self._ended:
-            try:
-                data = next(self._pieces, None)
-            except BadCoding as error:
-                raise unreadable_response(str(error)) from None
-            if data is not None:
-                for each in self._filters:
-                    data = each.feed(data)
-                if data:
-                    return data
-            elif chunk := await self._body.read():
-                self._pieces, self._started = self._decoder.feed(chunk), True
-            else:
-                return self._end()
-        return b""
+        try:
+            await self._work.finish()
+            while not (self._data or self._ended):
+                if self._pieces is None and (chunk := await self._body.read()):
+                    self._pieces, self._started = self._decoder.feed(chunk), True
+                await self._work.run(self._end if self._pieces is None else self._filter_next)
+        except (BadCoding, Unreadable) as error:
+            raise unreadable_response(str(error)) from None
+        data, self._data = self._data, b""
+        return data
 
-    def _end(self) -> bytes:
+    def _filter_next(self) -> None:
+        for data in self._pieces or ():
+            self._allowance.resize(self._decoder.memory)
+            for each in self._filters:
+                data = each.feed(data)
+            if data:
+                self._data = data
+                return
+        self._pieces = None
+
+    def _end(self) -> None:
         if self._started and not self._decoder.finished:
-            raise unreadable_response("its compressed body is cut short")
-        self._ended, self.trailers = True, self._clean_trailers(self._body.trailers)
+            raise BadCoding("its compressed body is cut short")
         data = b""
         for each in self._filters:
             data = each.feed(data) + each.flush()
-        return data
+        self._data, self._ended, self.trailers = data, True, self._clean_trailers(self._body.trailers)

@@ -10,10 +10,12 @@ from egressguard.gate.gate import Gate
 from egressguard.gate.grant import Transfer
 from egressguard.gate.recorder import Refused
 from egressguard.net.closing import LingeringClose
+from egressguard.net.pacing import pacer_of
 from egressguard.net.poller import Poller, Socket
 from egressguard.net.quota import Quota
 from egressguard.net.splice import Splicer
 from egressguard.net.stream import Stream
+from egressguard.net.work import ParserSlots, Work
 from egressguard.proxy.decryption import Decryption
 
 _MIB = 1024 * 1024
@@ -43,6 +45,7 @@ class Context:
         self.windows = Quota(64 * _MIB)
         # Bodies that are held to be judged. Each counts twice: as it was sent, and decoded.
         self.bodies = Quota(max(4 * limits.body_size, 16 * _MIB))
+        self._parser_slots = ParserSlots()
         # Connections past the limits, kept open for a moment so that their refusals arrive.
         self.turned_away: deque[LingeringClose] = deque()
         # After a restart, an old worker's responses tell the client to use a new connection.
@@ -50,6 +53,11 @@ class Context:
         self.sessions: set[Session] = set()
         # In a worker: a caller's recent refusals, from all the workers.
         self.all_refusals: Callable[[Refused], Awaitable[list[Record]]] | None = None
+
+    def work_for(
+        self, account: str, too_much: Callable[[], Exception], check: Callable[[Work], None] | None = None
+    ) -> Work:
+        return Work(self.limits.work_time, pacer_of(account), self._parser_slots, too_much, check)
 
     def stream(self, sock: Socket) -> Stream:
         return Stream(self.poller, sock, self.limits.idle_timeout)

@@ -1,6 +1,6 @@
 """One HTTP request and its response, in any HTTP version, plain or decrypted.
 
-1. Read the request, inspect it for secrets and operations, and ask the gate.
+1. Read the request and ask the gate, which has it inspected for secrets and operations.
 2. Under mitmproxy, show it to the other addons. If they change it, do step 1 again.
 3. Get a connection to the origin, and add the credential.
 4. Send the request while the response comes back. All that leaves is charged first.
@@ -24,7 +24,8 @@ from egressguard.protocols.refusals import unreadable_response
 from egressguard.protocols.requests import read_request
 from egressguard.proxy.channel import Body, Client, Flow, Flows, Origin
 from egressguard.proxy.context import Context
-from egressguard.proxy.inspection import Inspection
+from egressguard.proxy.filtering import ResponseFiltering, filtering_for
+from egressguard.proxy.inspection import RequestInspection
 from egressguard.proxy.why import answer_why, asks_why
 
 logger = logging.getLogger(__name__)
@@ -53,7 +54,11 @@ class Exchange:
         self._flow: Flow | None = None
         self._transfer: Transfer | None = None
         self._interrupter = Interrupter()
-        self._inspection = Inspection(context, client)
+        # The request's, and one more if an addon changes the request.
+        self._inspections: list[RequestInspection] = []
+        self._filtering: ResponseFiltering | None = None
+        # The secret that was sent as the credential.
+        self._secret: bytes | None = None
         self._answered = False
 
     async def run(self, head: RequestHead) -> None:
@@ -66,12 +71,15 @@ class Exchange:
                     await self._serve(head)
             except BaseException as error:
                 failure = self._recorded(error)
-            if isinstance(failure, Refusal) and not self._transfer:
-                await self._inspection.refused()
+            if isinstance(failure, Refusal) and not self._transfer and self._inspections:
+                await self._inspections[-1].refused(failure)
             if failure:
                 raise failure from None
         finally:
-            self._inspection.close()
+            for inspection in self._inspections:
+                inspection.close()
+            if self._filtering:
+                self._filtering.close()
             if self._transfer:
                 self._gate.close(self._transfer)
             if self._flow:
@@ -91,10 +99,7 @@ class Exchange:
         if asks_why(self._gate, self._attempt):
             await self._respond(head, *await answer_why(self._context, self._attempt))
             return
-        head, body = await self._inspection.request(
-            self._attempt, head, self._client.body(self._attempt.body_size)
-        )
-        transfer = await self._admit()
+        transfer, body = await self._admit(head, self._client.body(self._attempt.body_size))
 
         if self._flow:
             edited, body = await self._flow.request(head, body)
@@ -105,8 +110,7 @@ class Exchange:
                 self._gate.close(transfer)
                 self._transfer = None
                 head = read_request(self._attempt, edited)
-                head, body = await self._inspection.request(self._attempt, head, body)
-                transfer = await self._admit()
+                transfer, body = await self._admit(head, body)
 
         origin = await self._connect(transfer)
         try:
@@ -114,17 +118,23 @@ class Exchange:
         finally:
             origin.release()
 
-    async def _admit(self) -> Transfer:
-        grant = await self._gate.admit(self._attempt, self._tunnel)
+    async def _admit(self, head: RequestHead, body: Body) -> tuple[Transfer, Body]:
+        """Also returns the body to send, which gives out again what the inspection has read."""
+        inspection = None
+        if self._gate.inspects:
+            inspection = RequestInspection(self._context, self._client, self._attempt, head, body)
+            self._inspections.append(inspection)
+        grant = await self._gate.admit(self._attempt, self._tunnel, inspection)
         self._transfer = self._gate.open(grant, self._interrupter.interrupt)
-        return self._transfer
+        return self._transfer, inspection.body if inspection else body
 
     async def _forward(self, head: RequestHead, body: Body, origin: Origin, transfer: Transfer) -> None:
         outgoing = forwarding.request_head(head, body.size, transfer.grant.rule)
         # The credential is not charged, or the limit would give away its length.
         await transfer.spend(len(head.method) + len(head.target) + _size(outgoing.headers), whole=True)
         outgoing.credential = await self._credential(transfer.grant, origin)
-        self._inspection.prepare(transfer.grant, outgoing)
+        lists_tools = bool(self._inspections) and self._inspections[-1].may_list_tools
+        self._filtering = filtering_for(self._context, transfer.grant, outgoing, self._secret, lists_tools)
 
         upload: asyncio.Task[None] | None = None
         try:
@@ -167,7 +177,7 @@ class Exchange:
         rule = self._transfer.grant.rule if self._transfer else None
         if not rule or rule.credential != credential:
             raise Refusal(Reason.INTERNAL_ERROR, "the policy's credential for this host has just changed")
-        self._inspection.mask(credential, secret)
+        self._secret = secret
         return credential.header.encode(), header_value(credential, secret)
 
     def _start_upload(self, origin: Origin, head: RequestHead | None, body: Body) -> asyncio.Task[None]:
@@ -190,7 +200,9 @@ class Exchange:
         """The final response. Interim ones are passed on as they come."""
         interim = 0
         while True:
-            response, content = self._inspection.response(request, *await origin.receive(request.method))
+            response, content = await origin.receive(request.method)
+            if self._filtering:
+                response, content = await self._filtering.apply(request, response, content)
             if response.status >= 200 or response.status == 101:
                 return response, content
             if (interim := interim + 1) > _MOST_INTERIM_RESPONSES:

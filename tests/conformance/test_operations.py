@@ -250,3 +250,26 @@ def test_a_credential_that_a_reload_takes_away_during_its_command_is_not_sent(st
     (tmp_path / "go").touch()
     assert wire.read_reply(sock).status == 503 and not lab.origin.requests
     assert guard.fetch("https://a.test/").body == HELLO
+
+
+def test_a_request_with_many_operations_is_judged_whole_and_cut_if_its_rule_changes(start_guard, lab):
+    def mutations(*names):
+        body = json.dumps({"query": f"mutation {{ {' '.join(names)} }}"}).encode()
+        return wire.head("POST", "/graphql", "api.test", JSON | {"Content-Length": len(body)}) + body
+
+    rule, many = (
+        'allow: [{{host: api.test, graphql: {{mutations: ["{}"]}}}}{}]',
+        [f"ok{n}" for n in range(50)],
+    )
+    guard, answer = start_guard(rule.format("ok*", "")), threading.Event()
+    lab.origin.routes["/graphql"] = lambda handler: answer.wait(30)
+    refused, waiting = guard.tls("api.test:443"), guard.tls("api.test:443")
+    refused.sendall(mutations(*many, "drop"))
+    assert guard.record_of(wire.read_reply(refused))["detail"] == "mutation 'drop'"
+    waiting.sendall(mutations(*many))
+    wire.wait_for(lambda: lab.origin.requests)
+    guard.set_policy(rule.format("ok*", ", other.test"))
+    assert guard.fetch("http://other.test/").body == HELLO and len(guard.records(decision="deny")) == 1
+    guard.set_policy(rule.format("ok1*", ""))
+    assert wire.read_reply(waiting).outcome == REFUSED
+    answer.set()

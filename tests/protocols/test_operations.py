@@ -332,6 +332,9 @@ def test_the_names_that_outlive_a_body_are_bounded():
     assert outcome(start(McpReader, "/mcp", most=4 << 20), call("x" * (3 << 20)), 1 << 20) == UNREADABLE
 
 
-def test_a_long_graphql_query_is_not_quick_even_in_a_url():
-    assert start(GraphqlReader, "/graphql?query={a}", "GET").is_quick()
-    assert not start(GraphqlReader, f"/graphql?query={{{'a,' * 4000}}}", "GET").is_quick()
+@pytest.mark.parametrize("shift", range(6))
+def test_only_values_outside_strings_count_against_the_bound(shift):
+    text = json.dumps(" " * shift + '\\",[' * 1_000_000 + "\\")
+    for values, expected in ((999_000, []), (1_000_000, UNREADABLE)):
+        body = f'{{"system": {text}, "metadata": [{"null," * values} null]}}'.encode()
+        assert outcome(start(ModelApiReader, "/v1/messages", most=32 << 20), body, 1 << 20) == expected

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from egressguard.protocols.secrets import Masker, Scanner, SecretSet
+from egressguard.protocols.masking import Masker
+from egressguard.protocols.secrets import Scanner, SecretSet
 
 SECRET = b'pa/ss "w0rd"?>~+Zq'
 SECRETS = SecretSet([("OTHER", b"another-secret-value"), ("DB", SECRET)])
@@ -24,7 +25,20 @@ ENCODINGS = {
     "base64 in lines": encodebytes,
     "base64 in a query": lambda data: quote_plus(b64encode(data)).encode(),
     "JSON": lambda data: json.dumps(data.decode()).encode(),
+    "JSON as Go writes it": lambda data: in_json(data, "<>&", "\\u%04x"),
+    "JSON as .NET writes it": lambda data: in_json(data, "<>&'+`\"", "\\u%04X"),
+    "JSON as PHP writes it": lambda data: json.dumps(data.decode()).replace("/", "\\/").encode(),
+    "JSON with every character escaped": lambda data: in_json(data, data.decode(), "\\u%04x"),
+    "JSON in JSON": lambda data: json.dumps(in_json(data, "<>&", "\\u%04x").decode()).encode(),
+    "JSON in a query": lambda data: quote_from_bytes(in_json(data, "<>&", "\\u%04x")).encode(),
+    "base64 in lines, in JSON": lambda data: json.dumps(encodebytes(data).decode()).encode(),
+    "base64 in JSON as Gson and .NET write it": lambda data: in_json(b64encode(data), "=+/", "\\u%04X"),
+    "base64 in indented lines": lambda data: encodebytes(data).replace(b"\n", b"\r\n    "),
 }
+
+
+def in_json(data, escaped, escape):
+    return "".join(escape % ord(c) if c in escaped else json.dumps(c)[1:-1] for c in data.decode()).encode()
 
 
 def cut(data, step):
@@ -89,3 +103,25 @@ def test_a_token_is_masked_inside_a_long_word_and_a_whole_document_is_not_held(s
 def test_a_secret_is_found_among_other_escapes(gap):
     for escaped in (b"%61nother-secret-value", b"another-secret-valu%65"):
         assert SECRETS.find((b"%20" + b"x" * gap) * 3 + escaped + b"x" * gap + b"%20") == "OTHER"
+
+
+@given(st.text(min_size=12, max_size=40).filter(lambda text: len("".join(text.split())) > 3), st.booleans())
+def test_any_secret_is_found_in_json(secret, only_ascii):
+    secrets, once = SecretSet([("S", secret.encode())]), json.dumps(secret, ensure_ascii=only_ascii)
+    assert secrets.find(once.encode()) == secrets.find(json.dumps(once).encode()) == "S"
+
+
+@pytest.mark.parametrize(
+    "secret", ["a%41&b-0123456789", "back\\nslash&\\u0041-0123", "line\u2028\xe9&-0123456789"]
+)
+def test_a_secret_that_itself_looks_escaped_is_found(secret):
+    as_go_writes = json.dumps(secret, ensure_ascii=False).replace("&", "\\u0026").replace("\u2028", "\\u2028")
+    for form in (secret, as_go_writes, quote_plus(secret)):
+        assert SecretSet([("S", secret.encode())]).find(form.encode()) == "S"
+
+
+def test_a_secret_that_is_allowed_hides_no_other():
+    allowed, forbidden = b"shared-start-0123", b"start-0123-and-more"
+    secrets = SecretSet([("ALLOWED", allowed), ("FORBIDDEN", forbidden)])
+    assert secrets.without({allowed}).find(allowed) is None and secrets.find(allowed) == "ALLOWED"
+    assert secrets.without({allowed}).find(b"shared-" + forbidden) == "FORBIDDEN"

@@ -118,6 +118,7 @@ class _PolicyReader(Reader):
             tuple(self._failed_tests),
             () if secrets is None else (*secrets, *secrets_of_credentials(rules)),
             any(rule.operation_rules for rule in rules),
+            secrets is not None,
         )
 
     def _section(self, fields: dict[str, Node], origin: Origin) -> _Section:

@@ -9,12 +9,15 @@ from collections.abc import Iterator
 from egressguard.policy.operations import Action, Operation
 from egressguard.policy.text import quoted
 from egressguard.protocols.attempt import Reply
+from egressguard.protocols.checkpoints import checkpoint
 from egressguard.protocols.operations.reader import MOST_OPERATIONS, Fields, Head, Reader, Unreadable
 
 _OPENINGS = {"service=git-upload-pack": Action.FETCH, "service=git-receive-pack": Action.PUSH}
 _PUSH_RESULT = "application/x-git-receive-pack-result"
 _FLUSH = b"0000"
 _LONGEST_PACKET = 65520
+# A longer list of refs gets the usual 403. Its report would be large, and the list is not kept for one.
+_MOST_REPORTED = 128 * 1024
 _LENGTH = re.compile(rb"[0-9a-f]{4}")
 _SHALLOW = re.compile(rb"shallow (?:[0-9a-f]{40}|[0-9a-f]{64})")
 _COMMAND = re.compile(
@@ -25,6 +28,8 @@ _BAD_REF = re.compile(r"[\x00-\x20\x7f~^:?*\[\\\ufffd]|\.\.|@\{|//|/\.|\.lock(?:
 
 
 class GitReader(Reader):
+    reads_whole_body = False
+
     def __init__(self, head: Head, most: int) -> None:
         super().__init__(head, most)
         self._service = head.path.rpartition("/")[2]
@@ -38,6 +43,7 @@ class GitReader(Reader):
             return True
         while not self._flushed and (line := self._next_line()) is not None:
             self._read_line(line)
+            checkpoint()
         return self._flushed
 
     def operations(self) -> Iterator[Operation]:
@@ -60,12 +66,18 @@ class GitReader(Reader):
             # Before a large push, git tries its credentials with an empty one.
             yield from self._commands or [Operation(Action.PUSH)]
 
+    def forget(self) -> None:
+        super().forget()
+        if self._position > _MOST_REPORTED:
+            self._commands, self._capabilities = [], []
+
     def refusal(self, message: str, fields: Fields) -> Reply | None:
         """git shows no body of a 403 at this stage. It does show a push's report, which comes with a 200."""
         reports = {b"report-status", b"report-status-v2"}.intersection(self._capabilities)
         if not (self._flushed and reports and _PUSH_RESULT in self.head.values("accept")):
             return None
-        lines = ["unpack ok", *(f"ng {command.name} {message.splitlines()[0]}" for command in self._commands)]
+        summary = message.splitlines()[0]
+        lines = ["unpack ok", *(f"ng {command.name} {summary}" for command in self._commands)]
         report = b"".join(_packet(f"{line}\n".encode()) for line in lines) + _FLUSH
         if {b"side-band", b"side-band-64k"}.intersection(self._capabilities):
             report = _band(2, f"{message}\n".encode()) + _band(1, report) + _FLUSH

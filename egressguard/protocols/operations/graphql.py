@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from graphql import GraphQLError
-from graphql.language import Token, TokenKind, ast, parse
+from graphql.language import Lexer, Source, Token, TokenKind, ast
+from graphql.language.parser import Parser
 
 from egressguard.policy.operations import Action, Operation
 from egressguard.policy.text import quoted
 from egressguard.protocols.attempt import Reply
+from egressguard.protocols.checkpoints import checkpoint, with_checkpoints
 from egressguard.protocols.operations.documents import folded, only_keys, read_json, read_json_body
 from egressguard.protocols.operations.reader import Fields, Reader, Unreadable, json_reply
 
@@ -20,6 +22,7 @@ _KEYS = ("query", "operationName", "variables", "extensions")
 # For all the documents of a request together. The parser is slow.
 _MOST_TOKENS = 20_000
 _MOST_TEXT = 1024 * 1024
+_MOST_LINES = 50_000
 # Parsers disagree on whether these end a comment or the document.
 _DOUBTFUL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x85\u2028\u2029]|\r(?!\n)")
 # An escape in a block string, followed by text that would be valid after the end of an argument.
@@ -28,11 +31,9 @@ _STORED = "a stored query cannot be judged: send the query's text, without a has
 
 
 class GraphqlReader(Reader):
-    _QUICK_SIZE = 512
-
     def operations(self) -> Iterator[Operation]:
-        queries = [_query(request) for request in self._requests()]
-        if sum(map(len, queries)) > _MOST_TEXT:
+        queries = [_query(request) for request in with_checkpoints(self._requests())]
+        if sum(map(len, queries)) > _MOST_TEXT or any(query.count("\n") > _MOST_LINES for query in queries):
             raise Unreadable("the query is too long: pass large values as variables")
         tokens = _MOST_TOKENS
         for query in queries:
@@ -79,11 +80,18 @@ def _query(request: Any) -> str:
     return query
 
 
+class _LexerWithCheckpoints(Lexer):
+    def read_next_token(self, start: int) -> Token:
+        checkpoint()
+        return super().read_next_token(start)
+
+
 def _parse(query: str, most_tokens: int) -> ast.DocumentNode:
     if _DOUBTFUL.search(query):
         raise Unreadable("the query has a control character or an unusual line break")
     try:
-        document = parse(query, max_tokens=max(most_tokens, 0))
+        lexer = _LexerWithCheckpoints(Source(query))
+        document = Parser(lexer.source, max_tokens=max(most_tokens, 0), lexer=lexer).parse_document()
     except GraphQLError as error:
         raise Unreadable(f"the query cannot be parsed: {quoted(error.message)}") from None
     token = document.loc.start_token if document.loc else None

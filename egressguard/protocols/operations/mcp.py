@@ -3,14 +3,17 @@
 import json
 import re
 from base64 import b64encode
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from egressguard.policy.operations import Action, Operation
 from egressguard.policy.text import quoted
 from egressguard.protocols.attempt import Reply
-from egressguard.protocols.operations.documents import folded, only_keys, read_json_body
-from egressguard.protocols.operations.reader import Fields, Head, Reader, Unreadable, json_reply
+from egressguard.protocols.checkpoints import parsing, with_checkpoints
+from egressguard.protocols.operations.documents import folded, only_keys, parse_json, read_json_body
+from egressguard.protocols.operations.reader import LONGEST_NAME, Fields, Head, Reader, Unreadable, json_reply
 
 _REQUEST_KEYS = ("jsonrpc", "id", "method", "params")
 _RESPONSE_KEYS = ("jsonrpc", "id", "result", "error")
@@ -23,7 +26,7 @@ _METHODS = re.compile(
 )
 # In the range that JSON-RPC leaves to applications.
 _REFUSED = 403
-_LINE_END = re.compile(rb"\r\n|\n|\r")
+_LINE = re.compile(rb"[^\r\n]+")
 _EVENT_END = re.compile(rb"(?>\r\n|\n|\r){2}")
 
 
@@ -48,7 +51,7 @@ class McpReader(Reader):
         messages = document if self._batch else [document]
         ids = (message.get("id") for message in messages[:100] if isinstance(message, dict))
         self._ids = [each for each in ids if isinstance(each, str | int) and len(str(each)) < 200]
-        for message in messages:
+        for message in with_checkpoints(messages):
             yield from self._read(message)
 
     def refusal(self, message: str, fields: Fields) -> Reply:
@@ -61,7 +64,8 @@ class McpReader(Reader):
         only_keys(message, _REQUEST_KEYS if is_request else _RESPONSE_KEYS, "the MCP message")
         method = message.get("method", "")
         if is_request and not (isinstance(method, str) and _METHODS.fullmatch(method)):
-            raise Unreadable(f"the MCP method {quoted(str(method))} is unknown")
+            named = quoted(method) if isinstance(method, str) else "that is not a string"
+            raise Unreadable(f"the MCP method {named} is unknown")
         self._check_header("mcp-method", method)
         self.may_list_tools |= method == "tools/list"
         if method == "tools/call":
@@ -89,42 +93,50 @@ class ToolListFilter:
         self.held = bytearray()
 
     def feed(self, chunk: bytes) -> bytes:
+        """Raises Unreadable."""
         searched = max(0, len(self.held) - 3)
         self.held += chunk
         passed, start = [], 0
-        for end in _EVENT_END.finditer(self.held, searched) if self._events else ():
+        for end in with_checkpoints(_EVENT_END.finditer(self.held, searched) if self._events else ()):
             passed.append(self._event(bytes(self.held[start : end.end()])))
             start = end.end()
         del self.held[:start]
         return b"".join(passed)
 
     def flush(self) -> bytes:
+        """Raises Unreadable."""
         rest, self.held = bytes(self.held), bytearray()
         return self._event(rest) if self._events else self._document(rest)
 
     def _event(self, event: bytes) -> bytes:
-        lines = [line for line in _LINE_END.split(event) if line]
-        data = b"\n".join(line[5:] for line in lines if line.startswith(b"data:"))
-        if (filtered := self._document(data)) is data:
+        data, others = bytearray(), bytearray()
+        for line in with_checkpoints(_LINE.finditer(event)):
+            if line[0].startswith(b"data:"):
+                data += line[0][5:] + b"\n"
+            else:
+                others += line[0] + b"\n"
+        document = bytes(data)
+        if not document or (filtered := self._document(document)) is document:
             return event
-        return b"\n".join(
-            [*(line for line in lines if not line.startswith(b"data:")), b"data: " + filtered, b"\n"]
-        )
+        return bytes(others) + b"data: %b\n\n" % filtered
 
     def _document(self, data: bytes) -> bytes:
-        """`data` itself if nothing is taken out."""
-        try:
-            document = json.loads(data)
-        except (ValueError, RecursionError):
-            return data
-        changed = False
-        for message in document if isinstance(document, list) else [document]:
-            match message:
-                case {"result": {"tools": list(tools)}}:
-                    kept = [tool for tool in tools if self._keeps(tool)]
-                    message["result"]["tools"] = kept
-                    changed |= len(kept) < len(tools)
-        return json.dumps(document).encode() if changed else data
+        """`data` itself if nothing is taken out. What is not JSON passes, as a call is judged in any case."""
+        with parsing(len(data)), suppress(ValueError, RecursionError):
+            document = parse_json(data.removeprefix(BOM_UTF8), dict, float)
+            messages = with_checkpoints(document if isinstance(document, list) else [document])
+            if sum(map(self._take_out, messages)):
+                return "".join(with_checkpoints(json.JSONEncoder().iterencode(document))).encode()
+        return data
+
+    def _take_out(self, message: Any) -> int:
+        """How many tools the message has lost."""
+        match message:
+            case {"result": {"tools": list(tools)}}:
+                message["result"]["tools"] = kept = list(filter(self._keeps, with_checkpoints(tools)))
+                return len(tools) - len(kept)
+        return 0
 
     def _keeps(self, tool: Any) -> bool:
-        return isinstance(tool, dict) and isinstance(tool.get("name"), str) and self._permitted(tool["name"])
+        name = tool.get("name") if isinstance(tool, dict) else None
+        return isinstance(name, str) and len(name) <= LONGEST_NAME and self._permitted(name)

@@ -14,8 +14,9 @@ from egressguard.policy.operations import Action, Operation
 from egressguard.policy.paths import readings
 from egressguard.policy.text import quoted
 from egressguard.protocols.attempt import Reply
+from egressguard.protocols.checkpoints import checkpoint, with_checkpoints
 from egressguard.protocols.operations.documents import folded, read_json_body
-from egressguard.protocols.operations.reader import Fields, Reader, Unreadable, json_reply
+from egressguard.protocols.operations.reader import LONGEST_NAME, Fields, Reader, Unreadable, json_reply
 
 type Members = dict[str, Any]
 
@@ -157,6 +158,7 @@ def _members(value: dict[str, Any]) -> Members:
 
 def _walk(value: Any, under: str) -> Iterator[Operation]:
     """`under` is the key that holds `value`, or the list that `value` is in."""
+    checkpoint()
     if isinstance(value, list):
         for item in value:
             yield from _walk(item, under)
@@ -170,7 +172,7 @@ def _walk(value: Any, under: str) -> Iterator[Operation]:
         if under.endswith(_TOOL_KEYS):
             yield from _hosted_tools(value, members)
         data = _data_keys(members, under)
-        for key, member in members.items():
+        for key, member in with_checkpoints(members.items()):
             if member is None or (isinstance(member, str) and key in _TEXT):
                 continue
             # In Gemini's `predict`, the top `parameters` is no schema. It can say where the output goes.
@@ -185,7 +187,8 @@ def _walk(value: Any, under: str) -> Iterator[Operation]:
 
 def _data_keys(members: Members, under: str) -> set[str]:
     """A type counts only where such an object belongs, so that a request cannot pose as a tool's input."""
-    kind = str(members.get("type"))
+    if not isinstance(kind := members.get("type"), str):
+        kind = ""
     if under in ("content", "instructions"):
         return _DATA_OF_BLOCK.get(kind, set())
     if under in ("input", "items", "tools", "addedtools"):
@@ -201,6 +204,8 @@ def _field(key: str, value: Any, members: Members, under: str) -> Iterator[Opera
         yield Operation(Action.HOSTED_TOOL, _HOSTED_TOP_FIELDS[key])
     elif key == "inputfileid" or (under == "inputconfig" and key != "requests"):
         raise Unreadable("a batch in a file cannot be judged: send its requests in the body")
+    elif key == "model" and isinstance(value, str) and len(value) > LONGEST_NAME:
+        raise Unreadable("the model's name is too long")
     elif key == "model" and isinstance(value, str) and _SEARCH_MODEL.search(value):
         yield Operation(Action.HOSTED_TOOL, "web_search")
     elif key == "prompt" and isinstance(value, dict) and "id" in (prompt := _members(value)):
@@ -226,7 +231,7 @@ def _updated_tools(update: dict[str, Any]) -> Iterator[Any]:
             raise Unreadable(f"an update of the tools has the unknown key {quoted(change)}")
         if change == "remove" or entries is None:
             continue
-        for entry in entries if isinstance(entries, list) else [entries]:
+        for entry in with_checkpoints(entries if isinstance(entries, list) else [entries]):
             if isinstance(entry, dict) and entry.keys() <= {"definition", "reference"}:
                 yield from (tool for tool in entry.values() if tool is not None)
             else:
@@ -244,7 +249,7 @@ def _media_in_result(result: dict[str, Any]) -> list[Any]:
             blocks += (item for item in member if isinstance(item, dict))
     return [
         block
-        for block in blocks
+        for block in with_checkpoints(blocks)
         if any(member in _GEMINI_MEDIA and folded(key) == "type" for key, member in block.items())
     ]
 

@@ -6,21 +6,21 @@ An origin may read a request differently from us, so whatever has two readings i
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from urllib.parse import parse_qsl
 
 from egressguard.policy.operations import Action, Operation
 from egressguard.protocols.attempt import Reply
+from egressguard.protocols.checkpoints import parsing, with_checkpoints
 from egressguard.protocols.codings import BadCoding, Decoder, decoder_for
 from egressguard.protocols.messages import folded
 
 type Fields = dict[str, object]
 
-# The operations are judged on the event loop, and kept for as long as the response lasts.
 MOST_OPERATIONS = 20_000
-_MOST_NAME_TEXT = 2 * 1024 * 1024
+# Of a ref, a mutation, a tool or a key.
+LONGEST_NAME = 1024
 _MEDIA_TYPE = re.compile(r'([a-z0-9.+-]+/[a-z0-9.+-]+) *(?:; *charset=(?:utf-?8|"utf-?8") *)?;?')
 
 
@@ -72,17 +72,27 @@ class Head:
 class Reader(ABC):
     """Reads one request. Call `feed` with each chunk until it says enough or the body ends, then `finish`."""
 
-    # How long a request `finish` reads in a few milliseconds at worst.
-    _QUICK_SIZE = 16 * 1024
+    # Otherwise only the start of the body is read, and the rest may be of any length.
+    reads_whole_body = True
 
     def __init__(self, head: Head, most: int) -> None:
         self.head = head
         # Decoded. Reading stops once it has more than `most` bytes.
         self.body = bytearray()
+        # Called with the bytes that the reader holds, whenever they grow. It may raise.
+        self.on_growth: Callable[[int], None] = lambda size: None
         self._most = most
         self._received = 0
         self._decoder: Decoder | None = None
         self._failure: str | None = None
+
+    def is_too_long(self, declared_size: int) -> bool:
+        """If so, none of the body need be read, and `finish` says why."""
+        try:
+            self._check_size(declared_size if self.reads_whole_body else 0)
+        except Unreadable as error:
+            self._failure = str(error)
+        return self._failure is not None
 
     def feed(self, chunk: bytes) -> bool:
         """Whether enough has been read to judge the request."""
@@ -90,6 +100,7 @@ class Reader(ABC):
             self._received += len(chunk)
             self._decoder = self._decoder or self._choose_decoder()
             for piece in self._decoder.feed(chunk):
+                self.on_growth(len(self.body) + len(piece))
                 self.body += piece
                 if self.enough():
                     return True
@@ -99,25 +110,30 @@ class Reader(ABC):
             self._failure = str(error)
         return self._failure is not None
 
-    def is_quick(self) -> bool:
-        return len(self.head.target) + len(self.body) <= self._QUICK_SIZE
-
     def finish(self) -> tuple[Operation, ...]:
         try:
             if self._failure:
                 raise Unreadable(self._failure)
             if self._decoder and not self._decoder.finished and not self.enough():
                 raise Unreadable("the compressed body is cut short")
-            found = list(islice(self.operations(), MOST_OPERATIONS + 1))
-            if len(found) > MOST_OPERATIONS or sum(len(each.name) for each in found) > _MOST_NAME_TEXT:
-                raise Unreadable("the request has too many operations, or their names are too long")
-            return tuple(dict.fromkeys(found))
+            with parsing(len(self.body)):
+                return tuple(dict.fromkeys(self._bounded_operations()))
         except Unreadable as error:
             return (Operation(Action.UNREADABLE, str(error)),)
         except RecursionError:
             return (Operation(Action.UNREADABLE, "the request is nested too deeply"),)
         finally:
-            self.body = bytearray()
+            self.forget()
+
+    def forget(self) -> None:
+        """Let go of the body. The reader lives on, to word a refusal."""
+        self.body, self._decoder = bytearray(), None
+
+    def _bounded_operations(self) -> Iterator[Operation]:
+        for number, operation in enumerate(with_checkpoints(self.operations())):
+            if number == MOST_OPERATIONS or len(operation.name) > LONGEST_NAME:
+                raise Unreadable("the request has too many operations, or their names are too long")
+            yield operation
 
     def enough(self) -> bool:
         """Whether the start of the body in `self.body` settles what the request does."""

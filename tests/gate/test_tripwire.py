@@ -1,0 +1,30 @@
+"""What the tripwire does for each request must not grow with the hosts that are in use."""
+
+import asyncio
+
+from egressguard.config.secret_store import SecretStore
+from egressguard.gate import tripwire
+from egressguard.policy.hosts import read_host
+from egressguard.policy.patterns import read_pattern
+from egressguard.policy.secrets import Secret, Source
+from egressguard.protocols.secrets import SecretSet
+
+
+def test_one_search_serves_a_hundred_hosts_with_their_own_credentials(tmp_path, monkeypatch):
+    built, secrets = [], []
+    for number in range(100):
+        monkeypatch.setenv(f"KEY{number}", f"credential-number-{number:03}")
+        host = read_pattern(f"host{number}.test")[0]
+        secrets.append(Secret(Source(f"KEY{number}"), None, (host,), of_credential=True))
+    monkeypatch.setattr(tripwire, "SecretSet", lambda values: built.append(1) or SecretSet(values))
+
+    async def use_each_host():
+        wire = tripwire.Tripwire(tuple(secrets), SecretStore(tmp_path), None)
+        built.clear()
+        for number in [*range(100)] * 2:
+            watched = await wire.watched_at(read_host(f"host{number}.test"))
+            assert watched.find(b"credential-number-%03d" % number) is None
+            assert watched.find(b"credential-number-%03d" % ((number + 1) % 100))
+
+    asyncio.run(use_each_host())
+    assert len(built) == 1
