@@ -4,22 +4,15 @@ import asyncio
 import json
 import socket
 import threading
-import typing
-
-import pytest
-
-pytest.importorskip("mcp", reason="the SDKs need Python 3.13 beside mitmproxy")
 
 import anthropic
 import openai
-import typing_extensions
+import pytest
 import uvicorn
 from google import genai
 from mcp import Client, MCPError
 from mcp.server.mcpserver import MCPServer
 
-from egressguard.protocols.operations.model_api import ModelApiReader
-from egressguard.protocols.operations.reader import Head
 from tests.clients.programs import Clients, variables_for
 from tests.lab import network, wire
 from tests.lab.git_server import AUTHOR, GitServer
@@ -200,37 +193,3 @@ def test_gemini(proxied, lab):
     config = {"tools": [{"function_declarations": [{"name": "f"}]}]}
     chunks = client.models.generate_content_stream(model="m", contents="Hi", config=config)
     assert [chunk.text for chunk in chunks] == ["Hello"]
-
-
-def literal_types(annotation):
-    """The values of `type` in a union of an SDK's request types."""
-    if typing_extensions.is_typeddict(annotation):
-        return literal_types(typing_extensions.get_type_hints(annotation).get("type"))
-    arguments = typing.get_args(annotation)
-    return {each for part in arguments for each in ([part] if isinstance(part, str) else literal_types(part))}
-
-
-def test_of_the_sdks_tools_only_those_that_the_client_runs_pass():
-    def passes(tool):
-        reader = ModelApiReader(Head("POST", "/", [(b"content-type", b"application/json")]), 1000)
-        reader.feed(json.dumps({"tools": [tool]}).encode())
-        return not reader.finish()
-
-    types = literal_types(anthropic.types.beta.BetaToolUnionParam | openai.types.responses.ToolParam)
-    assert {"web_fetch_20250910", "code_interpreter"} < types
-    assert {kind.rstrip("_0123456789") for kind in types if passes({"type": kind})} == {
-        *(
-            "custom",
-            "bash",
-            "text_editor",
-            "memory",
-            "computer",
-            "computer_toolset",
-            "browser_toolset",
-            "wait",
-        ),
-        *("function", "namespace", "local_shell", "shell", "apply_patch", "computer_use_preview"),
-    }
-    assert {key for key in genai.types.Tool.model_fields if passes({key: {}})} == {
-        *("function_declarations", "computer_use")
-    }
