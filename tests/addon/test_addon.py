@@ -11,6 +11,17 @@ from tests.lab.guard import ROOT
 from tests.lab.lab import HELLO
 
 POLICY = "allow: [a.test]"
+LATE_OPTION = """
+from mitmproxy import ctx, exceptions
+
+def request(flow):
+    option = flow.request.path[1:]
+    try:
+        ctx.options.update(**{option: True})
+    except exceptions.OptionsError as error:
+        print(error)
+    print(option, "is", getattr(ctx.options, option))
+"""
 
 
 def test_the_guard_outlives_its_script_and_makes_no_ca(start_guard, lab, tmp_path):
@@ -50,6 +61,8 @@ def test_the_guard_outlives_its_script_and_makes_no_ca(start_guard, lab, tmp_pat
             "ignore_hosts cannot be used with the guard; the option proxyauth cannot be used with the guard; "
             "the option ssl_insecure cannot be used with the guard; there is no option egressguard_polcy",
         ),
+        (["--emudhra"], "the option emudhra cannot be used with the guard"),
+        (["--set", "emudhra_old=true"], "the option emudhra_old cannot be used with the guard"),
         (["--set", "egressguard_limit=heads=1"], "Did you mean"),
         (["--set", "egressguard_dns=ns.test"], "egressguard_dns: "),
     ],
@@ -58,6 +71,15 @@ def test_what_cannot_be_enforced_stops_start_up_before_it_listens(start_guard, a
     guard = start_guard(POLICY, "mitmdump", extra=arguments, start=False).launch()
     assert guard.process.wait(60) == 2
     assert cause in guard.output and "listening" not in guard.output
+
+
+def test_the_compromised_ca_cannot_be_switched_on_later(start_guard, tmp_path):
+    (tmp_path / "late.py").write_text(LATE_OPTION)
+    guard = start_guard(POLICY, "mitmdump", extra=["-s", tmp_path / "late.py"])
+    for option in ("emudhra", "emudhra_old"):
+        assert guard.fetch(f"http://a.test/{option}").body == HELLO
+        wire.wait_for(lambda option=option: f"{option} is False" in guard.output)
+        assert f"the option {option} cannot be used with the guard" in guard.output
 
 
 def test_a_bad_policy_stops_start_up(start_guard):
