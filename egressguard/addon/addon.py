@@ -174,7 +174,7 @@ class GuardAddon:
                 sock.close()
                 closed()
                 return
-            flows = partial(HookedFlow, self._held, guard.settings.limits.idle_timeout, client)
+            flows = partial(HookedFlow, self._held, guard.context, client)
             connection = Connection(guard.context, caller, flows, closed)
             connection.start(sock, early, original)
         except BaseException:

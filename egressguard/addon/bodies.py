@@ -9,8 +9,10 @@ from mitmproxy.utils import human
 
 from egressguard.addon import heap
 from egressguard.addon.messages import fields
+from egressguard.addon.withholding import Withheld
 from egressguard.net.quota import Share
 from egressguard.protocols.messages import UNKNOWN_SIZE, Head, checked_headers
+from egressguard.proxy.bodies import header_text
 from egressguard.proxy.channel import Body
 
 _MOST_HELD = 1024 * 1024
@@ -21,16 +23,17 @@ _EVENT_STREAMS = (b"text/event-stream", b"application/x-ndjson")
 
 
 class FlowBody(Body):
-    """Passes `body` on, and leaves a copy in `message` unless it is too long."""
+    """Passes `body` on, and leaves a copy in `message` unless it is too long or holds a secret."""
 
-    def __init__(self, body: Body, message: http.Message, share: Share) -> None:
+    def __init__(self, body: Body, message: http.Message, share: Share, withheld: Withheld | None) -> None:
         super().__init__()
         self.size = body.size
         self._body = body
         self._message = message
         self._share = share
+        self._withheld = withheld
         self._limit = human.parse_size(ctx.options.stream_large_bodies or str(_MOST_HELD)) or 0
-        # None once the body has proved too long.
+        # None once the body has proved too long, or to hold a secret.
         self._copy: list[bytes] | None = [] if body.size <= self._limit else None
         self._counted = 0
         # The whole body as it came, if it was held.
@@ -77,9 +80,12 @@ class FlowBody(Body):
         data = await self._body.read()
         if not data:
             self.trailers, self._message.timestamp_end = self._body.trailers, time.time()
-            self._message.trailers = http.Headers(self.trailers) if self.trailers else None
             # The quota counts a body once, so it is kept once.
             self._copy = None if self._copy is None else [b"".join(self._copy)]
+            if await self._may_show():
+                self._message.trailers = http.Headers(self.trailers) if self.trailers else None
+            else:
+                self._copy = None
             self._message.raw_content = None if self._copy is None else self._copy[0]
         elif self._copy is not None:
             if self._counted + len(data) <= self._limit and self._share.take(len(data)):
@@ -88,6 +94,14 @@ class FlowBody(Body):
             else:
                 self._copy = None
         return data
+
+    async def _may_show(self) -> bool:
+        if not self._withheld:
+            return True
+        if self._withheld.holds_secret(header_text(self.trailers)):
+            return False
+        head = Head("1.1", fields(self._message.headers))
+        return not self._copy or await self._withheld.may_show(head, self._copy[0])
 
     def release(self) -> None:
         if self._counted > _SMALL:

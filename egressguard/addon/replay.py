@@ -29,7 +29,7 @@ class Replay:
 
     async def replay(self) -> None:
         context, attempt, flow = self._context, self._attempt, self._flow
-        hooked = HookedFlow(self._held, context.limits.idle_timeout, flow.client_conn, attempt, None, flow)
+        hooked = HookedFlow(self._held, context, flow.client_conn, attempt, None, flow)
         try:
             head = messages.from_request(flow.request, "1.1", len(self._content))
         except Refusal as refusal:

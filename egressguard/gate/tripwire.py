@@ -61,6 +61,11 @@ class Tripwire:
         }
         return self._all.without(allowed) if allowed else self._all
 
+    def all_secrets(self) -> SecretSet:
+        """For what is shown or saved, which leaves out a secret even at a host that it may go to."""
+        self._refresh()
+        return self._all
+
     def redact(self, record: Record, attempt: Attempt | None = None) -> None:
         """Whatever the decision, and also at a host that the secret may go to."""
         if self._values is None:

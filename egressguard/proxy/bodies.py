@@ -10,7 +10,7 @@ from egressguard.net.work import Work
 from egressguard.policy.reasons import Reason
 from egressguard.protocols.attempt import Refusal
 from egressguard.protocols.codings import COMPRESSIONS, BadCoding, Decoder, Messages, decoder_for_all
-from egressguard.protocols.messages import Headers, RequestHead
+from egressguard.protocols.messages import Head, Headers, RequestHead
 from egressguard.protocols.operations.reader import Unreadable
 from egressguard.protocols.refusals import unreadable_response, unsearchable
 from egressguard.protocols.secrets import Scanner, SecretSet
@@ -122,7 +122,7 @@ class WatchedBody(Body):
         self._secrets = secrets
         self._work = work
         self._allowance = allowance
-        self._decoder = _request_decoder(head)
+        self._decoder = decoder_to_search(head)
         # Clients also put other things there, such as aws-chunked, after which a body may well not decode.
         self._must_decode = COMPRESSIONS.issuperset(head.codings)
         self._as_sent, self._decoded = Scanner(secrets), Scanner(secrets)
@@ -166,7 +166,7 @@ class WatchedBody(Body):
             self._decoder = None
 
 
-def _request_decoder(head: RequestHead) -> Decoder | None:
+def decoder_to_search(head: Head) -> Decoder | None:
     """None if the body is not compressed. Raises Refusal."""
     try:
         if codings := [coding for coding in head.codings if coding in COMPRESSIONS]:
