@@ -21,6 +21,8 @@ _RETRY_SECONDS = 1
 class _State:
     # The latest value, then the one before it, which may still be valid and must not leak either.
     values: tuple[bytes, ...] = ()
+    # Kept, since every file is looked at for each request.
+    path: str = ""
     # What `stat` said of the file when it was read.
     version: object = None
     run: asyncio.Task[bytes] | None = None
@@ -63,8 +65,9 @@ class SecretStore:
             return state.values
         with suppress(OSError, MissingSecret):
             version = None
-            if path := secret_file(source, self._folder):
-                status = os.stat(path)
+            if source.from_file:
+                state.path = state.path or str(secret_file(source, self._folder))
+                status = os.stat(state.path)
                 version = (status.st_ino, status.st_size, status.st_ctime_ns)
             if version != state.version or not state.values:
                 state.remember(read_secret(source, self._folder, for_header=for_header))
