@@ -5,15 +5,19 @@ import gzip
 import os
 import re
 import shutil
+import time
 import zlib
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import BinaryIO
 
 from egressguard.audit import chain
 
 _ROTATED = re.compile(r"\.[0-9]{8}T[0-9]{6}\.[0-9]{6}Z(?:\.gz)?")
 _TIME = ".%Y%m%dT%H%M%S.%fZ"
+# Within this time of a rotation, every writer that is running has let go of the file.
+_LET_GO_SECONDS = 3
 
 
 def rotated_name(log: Path) -> Path:
@@ -60,9 +64,18 @@ def rotated_files(log: Path) -> list[Path]:
     )
 
 
-def _open_no_link(name: str, flags: int) -> int:
+def open_no_link(name: str, flags: int) -> int:
     """In a folder that a sandbox can write, a planted link would have us copy a secret for it."""
     return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
+def try_lock(file: BinaryIO) -> bool:
+    """It fails while a writer has the file open, because each writer holds a shared lock."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def compress(log: Path) -> bool:
@@ -71,11 +84,8 @@ def compress(log: Path) -> bool:
     for path in rotated_files(log):
         if path.suffix == ".gz":
             continue
-        with suppress(FileNotFoundError), open(path, "rb", opener=_open_no_link) as plain:
-            try:
-                # Each writer holds a shared lock for as long as it has the file open.
-                fcntl.flock(plain, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+        with suppress(FileNotFoundError), open(path, "rb", opener=open_no_link) as plain:
+            if not try_lock(plain):
                 finished = False
                 continue
             mode = path.stat().st_mode & 0o777
@@ -94,15 +104,29 @@ def compress(log: Path) -> bool:
     return finished
 
 
-def past_budget(log: Path, budget: int) -> list[tuple[Path, int, str | None]]:
-    """The oldest rotated files, which must go for the log to fit. Each has its size and digest."""
-    sizes = {}
-    for path in (*rotated_files(log), log):
+def past_budget(
+    log: Path, budget: int, rotate_at: int, compressing: bool
+) -> list[tuple[Path, int, str | None]]:
+    """The oldest rotated files, which must go for the log to fit. Each has its size and digest.
+
+    Room is kept for the current file to grow to `rotate_at`. While `compressing` works, a file that was
+    rotated a moment ago is about to shrink, so it is not counted yet and no later file is deleted.
+    """
+    total, sizes, waiting = rotate_at, {}, False
+    with suppress(FileNotFoundError):
+        total = max(total, log.stat().st_size)
+    for path in rotated_files(log):
         with suppress(FileNotFoundError):
-            sizes[path] = path.stat().st_size
-    total, excess = sum(sizes.values()), []
+            status = path.stat()
+            if compressing and path.suffix != ".gz" and abs(time.time() - status.st_mtime) < _LET_GO_SECONDS:
+                waiting = True
+                continue
+            total += status.st_size
+            if not waiting:
+                sizes[path] = status.st_size
+    excess = []
     for path, size in sizes.items():
-        if total <= budget or path == log:
+        if total <= budget:
             break
         total -= size
         excess.append((path, size, _digest(path)))
@@ -110,7 +134,7 @@ def past_budget(log: Path, budget: int) -> list[tuple[Path, int, str | None]]:
 
 
 def _digest(path: Path) -> str | None:
-    with suppress(OSError, EOFError, zlib.error), open(path, "rb", opener=_open_no_link) as file:
+    with suppress(OSError, EOFError, zlib.error), open(path, "rb", opener=open_no_link) as file:
         content = gzip.GzipFile(fileobj=file) if path.suffix == ".gz" else file
         return chain.file_digest(content.read(chain.FIRST_BYTES))
     return None

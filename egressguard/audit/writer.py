@@ -10,7 +10,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 import orjson
 
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 SEAL_SECONDS = 10.0
+# A smaller file would hold little but the log's own records.
+_SMALLEST_FILE = 4096
 
 
 def encode(record: Record) -> bytes:
@@ -61,9 +63,13 @@ class DecisionLog:
 
         self.writable = True
         self._path = path
-        self._budget = budget
+        self.budget = budget
         self.run = run
-        self._file = LogFile(path, rotate_at, self._moved, shared_line)
+        # How many bytes this writer has put into the log.
+        self.written = 0
+        # Only rotated files can be deleted, so the current one must not fill the budget by itself.
+        self._rotate_at = rotate_at if budget is None else min(rotate_at, max(budget // 2, _SMALLEST_FILE))
+        self._file = LogFile(path, self._rotate_at, self._moved, shared_line)
         self.key = key or signing_key(state)
         self._key_name = name_of(self.key.public_key())
         self._chain = Chain()
@@ -72,6 +78,8 @@ class DecisionLog:
         self._sealed = 0
         self._seal_at = 0.0
         self._lost = 0
+        # Files that the budget deleted while a stopped writer had them open, each with its `deleted` record.
+        self._deleted_in_use: dict[BinaryIO, Record] = {}
         self._untidy = path is not None and path.is_file()
 
     def write(self, record: Record) -> bool:
@@ -128,12 +136,22 @@ class DecisionLog:
             self._chain.advance(line)
             raise
         self._chain.advance(line)
+        self.written += len(line) + 1
 
     def _moved(self, left: str) -> None:
         self._untidy = True
+        if not self._chain.seq:
+            return
         # If one is still due, the chain's last line is in the file that it names.
         if not (self._due and self._due[0].get("action") == "continued"):
             self._due.appendleft({"event": "log", "action": "continued", "first_line": left})
+        # The stopped writer will name its file when it continues. That looks like tampering unless the record
+        # of the deletion is still in the log, so each new file repeats it.
+        for file, deletion in list(self._deleted_in_use.items()):
+            self._due.append(deletion)
+            if rotation.try_lock(file):
+                del self._deleted_in_use[file]
+                file.close()
 
     def probe(self) -> None:
         """Called now and then: to seal, to notice a recovery, and to let go of a rotated file."""
@@ -143,11 +161,10 @@ class DecisionLog:
             return
         if self._chain.seq > self._sealed and time.monotonic() >= self._seal_at:
             self._due.append({"event": "seal"})
-        if self._chain.seq:
-            with suppress(OSError):
-                self._file.follow_path(at_once=True)
-            if self._due:
-                self._write(None)
+        with suppress(OSError):
+            self._file.follow_path(at_once=True)
+        if self._chain.seq and self._due:
+            self._write(None)
 
     async def tidy(self) -> None:
         """Compress rotated files and keep to the budget, away from the serving loop."""
@@ -158,24 +175,33 @@ class DecisionLog:
 
         self._untidy = False
         real = self._path.resolve()
+        compressing = True
         try:
-            if not (compressed := await asyncio.to_thread(rotation.compress, real)):
+            if not await asyncio.to_thread(rotation.compress, real):
                 self._untidy = True
-                return
         except OSError as error:
-            compressed = False
+            compressing = False
             logger.warning("cannot compress a rotated log (%s)", error.strerror)
-        if self._budget is None:
+        if self.budget is None:
             return
         try:
-            for path, size, digest in await asyncio.to_thread(rotation.past_budget, real, self._budget):
-                if compressed and path.suffix != ".gz":
-                    # It was rotated just now, and another guard may still be writing to it.
-                    break
+            excess = await asyncio.to_thread(
+                rotation.past_budget, real, self.budget, self._rotate_at, compressing
+            )
+            for path, size, digest in excess:
                 # The record comes first, or a kill between the two would look like tampering.
-                facts = {"action": "deleted", "file": path.name, "bytes": size, "first_line": digest}
-                self._due.append({"event": "log", **facts})
+                deletion = {
+                    "event": "log",
+                    "action": "deleted",
+                    "file": path.name,
+                    "bytes": size,
+                    "first_line": digest,
+                }
+                self._due.append(deletion)
                 self._write(None)
+                if compressing and path.suffix != ".gz":
+                    with suppress(FileNotFoundError):
+                        self._deleted_in_use[open(path, "rb", opener=rotation.open_no_link)] = deletion  # noqa: SIM115
                 await asyncio.to_thread(path.unlink, missing_ok=True)
         except OSError as error:
             logger.warning("cannot keep the log to its budget (%s)", error.strerror)
@@ -186,3 +212,6 @@ class DecisionLog:
             with suppress(OSError):
                 self._write_due()
         self._file.close()
+        for file in self._deleted_in_use:
+            file.close()
+        self._deleted_in_use.clear()

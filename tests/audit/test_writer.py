@@ -2,13 +2,17 @@ import asyncio
 import gzip
 import json
 import multiprocessing
+import os
 import subprocess
 import sys
 
 import pytest
 
 from egressguard.audit import rotation
+from egressguard.audit.keys import name_of
+from egressguard.audit.reader import LogReader
 from egressguard.audit.record import event_record
+from egressguard.audit.verification import verify
 from egressguard.audit.writer import DecisionLog, encode
 
 
@@ -92,6 +96,41 @@ def test_past_the_budget_the_oldest_file_goes_and_a_record_says_which(tmp_path):
     numbers = [record["n"] for record in records if "n" in record]
     assert numbers == list(range(numbers[0], 400)) and numbers[0] > 0
     assert next(record for record in records if "file" in record)["file"] == f"{oldest}.gz"
+
+
+def on_disk(path):
+    return sum(file.stat().st_size for file in (*rotation.rotated_files(path), path))
+
+
+def fill(log, *idle):
+    for _ in range(60):
+        for _ in range(20):
+            log.write(event_record("test", noise=os.urandom(100).hex()))
+        for each in idle:
+            each.probe()
+        asyncio.run(log.tidy())
+
+
+@pytest.mark.parametrize("rotate_at", [10_000, 10**8])
+def test_the_budget_holds_beside_a_writer_that_has_written_nothing(tmp_path, rotate_at):
+    path = tmp_path / "log"
+    log, idle = (DecisionLog(path, rotate_at, 60_000, tmp_path / "state") for _ in range(2))
+    fill(log, idle)
+    assert 20_000 < on_disk(path) <= 60_000
+    idle.write(event_record("test"))
+    assert verify(LogReader(path), [name_of(log.key.public_key())]).problems == []
+
+
+def test_the_budget_holds_beside_a_stopped_writer_whose_chain_then_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(rotation, "_LET_GO_SECONDS", 0)
+    path = tmp_path / "log"
+    log, stopped = (DecisionLog(path, 10_000, 60_000, tmp_path / "state") for _ in range(2))
+    stopped.write(event_record("test"))
+    fill(log)
+    assert on_disk(path) <= 60_000
+    stopped.write(event_record("test"))
+    assert verify(LogReader(path), [name_of(log.key.public_key())]).problems == []
+    log.close()
 
 
 def write_and_tidy(path, writer):
