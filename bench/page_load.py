@@ -48,7 +48,7 @@ def open_page(guard: Guard) -> Iterator[None]:
 def measure(stage: Stage, logs: Path, with_page: bool, seconds: float) -> list[float]:
     folder = stage.new_folder()
     shutil.copytree(logs, folder / "log")
-    guard = Guard(stage, folder, policy(), log_rotate="10GB")
+    guard = Guard(stage, folder, policy(), log_rotate="10GB", log_budget="none")
     try:
         route = route_of(guard.start())
         with open_page(guard) if with_page else nullcontext():

@@ -65,7 +65,7 @@ def policy(entries: int = SMALL_POLICY, series: int = 0) -> str:
 @contextmanager
 def running_guard(stage: Stage, text: str, carrier: str = "serve", **flags: object) -> Iterator[Guard]:
     # Compressing a rotated log would take a core from whichever proxy came next.
-    flags = {"program": stage.build.program, "log_rotate": "1GB"} | flags
+    flags = {"program": stage.build.program, "log_rotate": "1GB", "log_budget": "none"} | flags
     guard = Guard(stage, stage.new_folder(), text, carrier, **flags)
     try:
         yield guard.start()
