@@ -15,7 +15,7 @@ from setuptools import setup
 # A class of these modules can be subclassed only by another of them.
 COMPILED = {
     "addon": "bodies",
-    "audit": "chain file metrics record writer",
+    "audit": "chain file floods metrics record writer",
     "gate": "approvals budgets connections counts dial gate grant recorder tokens",
     "net": "closing poller quota splice stream tasks turns",
     "policy": "addresses decision identity index model reasons rules signers",

@@ -101,14 +101,17 @@ def bookkeeping(
     unlogged = set(refusal_ids)
     seen = len(unlogged)
     for record in records:
-        events[record.get("result") or record["event"]] += 1
+        count = record.get("count", 1)
+        events[record.get("result") or record["event"]] += count
         if record["event"] == "decision":
-            logged[tuple(record[label] or "none" for label in _DECISION_LABELS)] += 1
+            logged[tuple(record[label] or "none" for label in _DECISION_LABELS)] += count
             # An entry's series goes when a reload removes the entry.
             if record["rule"] not in (None, FICKLE_HOST):
-                logged["rule", record["rule"]] += 1
+                logged["rule", record["rule"]] += count
             events["internal_error"] += record["reason"] == "internal_error"
             unlogged.discard(record["id"])
+            # A record that counts a flood has the id of only its last request.
+            events["without id"] += count - 1 if record["reason"] else 0
         elif record["event"] == "close":
             logged["bytes", "up"] += record["bytes_up"]
             logged["bytes", "down"] += record["bytes_down"]
@@ -120,7 +123,8 @@ def bookkeeping(
     ]
     agreed = f"{events['decision']:,} decisions, with their rules and bytes"
     yield Check("the counters equal the log", bool(logged) and not unequal, "; ".join(unequal) or agreed)
-    yield Check("every refusal has its record", not unlogged, f"{seen - len(unlogged):,} of {seen:,}")
+    missing = max(0, len(unlogged) - events["without id"])
+    yield Check("every refusal has its record", not missing, f"{seen - missing:,} of {seen:,}")
     yield Check("no internal error", not events["internal_error"], str(events["internal_error"]))
     if reloads:
         loads = f"{events['loaded'] - 1} good, {events['failed']} bad"

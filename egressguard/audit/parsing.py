@@ -45,6 +45,9 @@ class DecisionRecord(Struct, tag_field="event", tag="decision", gc=False):
     sandbox: Text | None = None
     http_version: Text | None = None
     stream: Count | None = None
+    # In a flood, one record stands for `count` requests, made from `first_time` to `time`.
+    count: Count = 1
+    first_time: Time | None = None
 
 
 class CloseRecord(Struct, tag_field="event", tag="close", gc=False):
@@ -53,6 +56,10 @@ class CloseRecord(Struct, tag_field="event", tag="close", gc=False):
     bytes_up: Count
     bytes_down: Count
     run: Text | None = None
+    client: Text | None = None
+    host: Text | None = None
+    count: Count = 1
+    first_time: Time | None = None
 
 
 class LoadRecord(Struct, tag_field="event", tag="policy", gc=False):

@@ -11,6 +11,8 @@ from egressguard.policy.hosts import Address
 type Record = dict[str, Any]
 
 FORMAT_VERSION: Final = 1
+# The host of a record that counts requests for different hosts.
+MANY_HOSTS: Final = "*"
 _LONGEST_ASKED: Final = 256
 LONGEST_PATH: Final = 512
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import click
 
+from egressguard.audit.concern import concern
 from egressguard.audit.parsing import stamp
 from egressguard.cli.options import fail
 from egressguard.cli.reading import open_log, read_all, warn_of_damage
 from egressguard.policy.model import Policy
-from egressguard.review.concern import concern
 from egressguard.review.display import columns, counted, listed, moment, safe, shortened, target
 from egressguard.review.grouping import OVERFLOW_NOTE
 from egressguard.review.replay import Replay
@@ -21,7 +21,7 @@ from egressguard.review.table import Row
 _TITLES = {
     "newly_refused": "Newly refused",
     "newly_allowed": "Newly allowed",
-    "unknown": "Not known: the policy filters requests to these hosts, and the log has only their tunnels",
+    "unknown": "Not known: the log has only the tunnels to these hosts, or only the count of a flood",
 }
 
 

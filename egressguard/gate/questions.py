@@ -85,7 +85,7 @@ class Questions:
         )
         timer = asyncio.get_running_loop().call_later(self._timeout, self._time_out, subject)
         question = self.open[subject] = Question(subject, attempt.caller.peer, raw_tcp, share, timer)
-        if not self._recorder.write(_record("question", subject, question)):
+        if not self._recorder.question(_record("question", subject, question), subject.sandbox):
             self._close(question)
             return None
         for watcher in self.watchers:

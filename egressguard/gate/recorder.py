@@ -2,9 +2,10 @@
 
 import logging
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
+from egressguard.audit.floods import PASSED, QUESTION, SECRET, Allowance, Allowances, topic_of
 from egressguard.audit.metrics import Metrics
 from egressguard.audit.record import Record, close_record, decision_record, event_record
 from egressguard.audit.writer import DecisionLog
@@ -13,7 +14,7 @@ from egressguard.gate.tripwire import Tripwire
 from egressguard.policy.decision import Verdict
 from egressguard.policy.identity import Source
 from egressguard.policy.reasons import Decision, Reason
-from egressguard.protocols.attempt import Attempt, RawBytes, Refusal
+from egressguard.protocols.attempt import Attempt, RawBytes, Refusal, Sandbox
 
 logger = logging.getLogger(__name__)
 
@@ -27,10 +28,11 @@ type Refused = tuple[str | None, Source, str | None]
 
 
 class Recorder:
-    def __init__(self, log: DecisionLog, metrics: Metrics, run: str | None) -> None:
+    def __init__(self, log: DecisionLog, metrics: Metrics, run: str | None, workers: int = 1) -> None:
         log.run = run
         self.log = log
         self.metrics = metrics
+        self.allowances = Allowances(log, workers)
         # Called with each decision that is not a plain `allow`.
         self.watchers: list[Callable[[Record], None]] = []
         self.tripwire: Tripwire | None = None
@@ -40,6 +42,16 @@ class Recorder:
         """Whether the record is now in the log."""
         return self.log.write(record)
 
+    def question(self, record: Record, sandbox: Sandbox) -> bool:
+        """Whether the record is now in the log. A sandbox that floods the log with questions may ask none."""
+        allowance = self.allowances.of(sandbox.client, sandbox.source, sandbox.name, QUESTION)
+        return allowance.left > 0 and allowance.write(record)
+
+    def tick(self) -> None:
+        """Called every half second or so."""
+        self.allowances.tick()
+        self.log.probe()
+
     def decision(
         self,
         attempt: Attempt,
@@ -48,7 +60,10 @@ class Recorder:
         policy: str,
         cause: Refusal | None = None,
     ) -> bool:
-        """Whether the record is in the log. If not, it is counted as `log_unavailable` instead."""
+        """Whether the log has the record or, in a flood, the first of its kind.
+
+        If not, the decision is counted as `log_unavailable` instead.
+        """
         record = attempt.record = decision_record(
             verdict,
             attempt.request,
@@ -66,7 +81,12 @@ class Recorder:
         )
         if self.tripwire:
             self.tripwire.redact(record, attempt)
-        written = self.write(record)
+        topic = SECRET if record["reason"] and _was_redacted(attempt, record) else topic_of(record)
+        allowance = self.allowances.of(client, attempt.caller.source, attempt.sandbox, topic)
+        counted = allowance.count_if_repeat(record)
+        if verdict.decision is Decision.ALLOW or verdict.decision is Decision.WOULD_DENY:
+            attempt.is_repeat = counted
+        written = counted or allowance.write(record)
         if not written:
             record.update(
                 decision=Decision.DENY, reason=Reason.LOG_UNAVAILABLE, address_class=None, rule=None
@@ -81,10 +101,15 @@ class Recorder:
     def response(self, transfer: Transfer, status: int) -> None:
         """A request in a tunnel has no `close` record to carry its status, so it gets a record for that."""
         attempt = transfer.grant.attempt
-        if attempt.in_tunnel:
-            self.write(event_record("response", id=attempt.id, stream=attempt.stream, status=status))
-        else:
+        if not attempt.in_tunnel:
             transfer.status = status
+        elif not attempt.is_repeat:
+            record = event_record("response", id=attempt.id, stream=attempt.stream, status=status)
+            self._allowance_of(transfer).write(record)
+
+    def _allowance_of(self, transfer: Transfer) -> Allowance:
+        attempt = transfer.grant.attempt
+        return self.allowances.of(transfer.grant.client, attempt.caller.source, attempt.sandbox, PASSED)
 
     def close(self, transfer: Transfer) -> None:
         """Never raises, because the caller still has sockets to close."""
@@ -106,17 +131,21 @@ class Recorder:
             )
             if self.tripwire:
                 self.tripwire.redact(record)
-            self.write(record)
+            if grant.attempt.is_repeat:
+                self._allowance_of(transfer).count_close(record)
+            else:
+                self._allowance_of(transfer).write(record)
         except Exception:
             logger.exception("a connection's end could not be recorded")
 
     def remember(self, caller: Refused, record: Record) -> None:
-        """Sandboxes come and go, so the caller that was refused longest ago makes room."""
+        """The client with most callers makes room, by forgetting the caller that was refused longest ago."""
         recent = self._recent.pop(caller) if caller in self._recent else deque(maxlen=_MOST_RECENT)
         recent.append(record)
         self._recent[caller] = recent
         if len(self._recent) > _MOST_CALLERS:
-            del self._recent[next(iter(self._recent))]
+            client = Counter([each[0] for each in self._recent]).most_common(1)[0][0]
+            del self._recent[next(each for each in self._recent if each[0] == client)]
 
     def take_recent(self) -> list[tuple[Refused, list[Record]]]:
         """For the supervisor, which keeps those of all its workers."""
@@ -127,6 +156,18 @@ class Recorder:
         """Oldest first."""
         recent = self._recent.get((client, source, sandbox), ())
         return sorted([_own_fields(record) for record in recent], key=lambda record: record["time"])
+
+
+def _was_redacted(attempt: Attempt, record: Record) -> bool:
+    """A request that was refused for another reason may still have held a secret."""
+    request = attempt.request
+    sent = {
+        "asked": attempt.asked,
+        "method": attempt.method,
+        "host": request,
+        "path": request and request.path,
+    }
+    return any(value and record[name] is None for name, value in sent.items())
 
 
 def _own_fields(record: Record) -> Record:

@@ -4,6 +4,7 @@ import re
 import shlex
 from dataclasses import dataclass
 
+from egressguard.audit.concern import METADATA, concern
 from egressguard.audit.parsing import DecisionRecord
 from egressguard.authoring.lint.services import SERVICES, SHARED_STORES, lineage
 from egressguard.policy.decision import Verdict
@@ -14,7 +15,6 @@ from egressguard.policy.ports import RAW_SERVICES
 from egressguard.policy.problems import BadValue
 from egressguard.policy.reasons import Reason
 from egressguard.policy.rules import WEB_PORTS, DenyRule, Rule
-from egressguard.review.concern import METADATA, concern
 from egressguard.review.replay import is_raw, known_client
 
 BARE_ADDRESS = "A bare address: nothing shows whose it is."

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
+from egressguard.audit.concern import concern
 from egressguard.audit.parsing import stamp
 from egressguard.audit.reader import LogReader
-from egressguard.review.concern import concern
 from egressguard.review.display import counted, safe
 from egressguard.review.summary import Summary
 from egressguard.review.table import Row, Table

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from egressguard.audit.concern import METADATA, concern, from_verify
 from egressguard.audit.parsing import DecisionRecord, LogRecord, stamp
 from egressguard.authoring.lint.services import site_of
 from egressguard.config.loading import policy_from
@@ -16,8 +17,7 @@ from egressguard.policy.problems import PolicyError
 from egressguard.policy.reasons import Reason
 from egressguard.policy.rules import WEB_PORTS, Rule
 from egressguard.review.advice import needs_tcp, obstacle, suspicion
-from egressguard.review.concern import METADATA, concern, from_verify
-from egressguard.review.replay import Judge, is_raw, known_client
+from egressguard.review.replay import Judge, is_raw, known_client, lacks_detail
 from egressguard.review.summary import Filter
 from egressguard.review.table import Row, Table
 
@@ -25,6 +25,7 @@ MOST_PROPOSALS = 500
 # Tools need a few names of one owner. This many are more likely a channel.
 _MOST_SIBLINGS = 20
 _TOO_MANY = "Too many distinct names to propose one by one. They may carry data."
+_FLOOD = "The sandbox flooded the log, so these were counted without their names, ports or paths."
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +89,7 @@ class Learner:
         self._judge = Judge(self._policy, now, enforce=True)
         self._allowed_now = 0
         self._metadata, self._internal, self._requests = Table(1_000), Table(1_000), Table(1_000)
-        self._others = Table(10_000)
+        self._others, self._floods = Table(10_000), Table(1_000)
 
     def add(self, records: Iterable[LogRecord]) -> None:
         for record in records:
@@ -96,10 +97,15 @@ class Learner:
                 continue
             if from_verify(record) or not self._wanted.passes(record):
                 continue
+            if lacks_detail(record):
+                alarm = concern(record)
+                table = self._floods if not alarm else self._metadata if alarm == METADATA else self._internal
+                table.add((record.host, record.port, record.client, record.reason, False), record)
+                continue
             if not (verdict := self._judge.verdict(record)):
                 continue
             if verdict.passes:
-                self._allowed_now += 1
+                self._allowed_now += record.count
                 continue
             host, port, rest = (
                 record.host,
@@ -119,6 +125,7 @@ class Learner:
         for row in _by_count(self._requests):
             request = None if row.folded else f"{row.record.method} {row.record.path}"
             cautions.append(replace(_caution(row, self._obstacle(row) or ""), request=request))
+        cautions += (_caution(row, _FLOOD) for row in _by_count(self._floods))
         candidates = self._candidates({row.host for row in inside}, cautions)
         proposals = sorted(self._proposals(candidates), key=lambda each: (-each.count, each.host))
         for proposal in proposals[MOST_PROPOSALS:]:

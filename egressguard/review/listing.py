@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import click
 from msgspec.structs import asdict
 
+from egressguard.audit.concern import concern, from_verify
 from egressguard.audit.parsing import DecisionRecord, LogRecord, stamp
 from egressguard.audit.record import FORMAT_VERSION
-from egressguard.review.concern import concern, from_verify
 from egressguard.review.display import (
     columns,
     counted,
@@ -47,13 +47,16 @@ class Records:
 
 
 def _fields(record: DecisionRecord) -> dict[str, object]:
-    return asdict(record) | {"time": stamp(record.time), "protocol": record.protocol or None}
+    times = {"time": stamp(record.time), "first_time": record.first_time and stamp(record.first_time)}
+    return asdict(record) | times | {"protocol": record.protocol or None}
 
 
 def as_json(record: DecisionRecord) -> str:
     fields = {
         name: value for name, value in _fields(record).items() if value or name not in ("run", "protocol")
     }
+    if not record.first_time:
+        del fields["count"], fields["first_time"]
     return json.dumps({"v": FORMAT_VERSION, "event": "decision"} | fields, separators=(",", ":"))
 
 
@@ -72,6 +75,7 @@ def as_text(record: DecisionRecord) -> str:
         record.client not in (None, "default") and f"from {record.client}",
         record.run and f"in run {record.run}",
         record.detail and f"({record.detail})",
+        record.first_time and f"[{counted(record.count, 'time')} since {stamp(record.first_time)}]",
     )
     decision = click.style(f"{safe(record.decision):<10}", fg=_COLOURS.get(record.decision))
     return f"{stamp(record.time)} {decision} {safe(' '.join(str(fact) for fact in facts if fact))}"

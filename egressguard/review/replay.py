@@ -6,7 +6,9 @@ from functools import lru_cache
 
 from msgspec import UNSET
 
+from egressguard.audit.concern import concern
 from egressguard.audit.parsing import CloseRecord, DecisionRecord, LogRecord
+from egressguard.audit.record import MANY_HOSTS
 from egressguard.policy.addresses import AddressClass, Machine, classify
 from egressguard.policy.decision import REPORTABLE, Request, Verdict
 from egressguard.policy.dry_run import dry_run
@@ -14,7 +16,6 @@ from egressguard.policy.hosts import WHY_HOST, read_host
 from egressguard.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.policy.problems import BadValue
 from egressguard.policy.reasons import Decision, Reason
-from egressguard.review.concern import concern
 from egressguard.review.summary import Connections
 from egressguard.review.table import Table
 
@@ -31,6 +32,14 @@ def is_raw(record: DecisionRecord) -> bool:
     return record.reason == Reason.PROTOCOL_NOT_ALLOWED and (
         record.decision == "would_deny" or record.detail == "the tunnel holds neither TLS nor HTTP/1"
     )
+
+
+def lacks_detail(record: DecisionRecord) -> bool:
+    """Whether the record counts a flood whose requests differed in something that the policy decided on."""
+    if not record.first_time or record.reason not in _REPLAYABLE or record.host is None:
+        return False
+    request_is_lost = record.reason in _OF_THE_REQUEST and not (record.method and record.path)
+    return record.host == MANY_HOSTS or record.port is None or request_is_lost
 
 
 def known_client(policy: Policy, client: str | None) -> str:
@@ -52,7 +61,7 @@ class Judge:
         raw, port, path = is_raw(record), record.port, record.path
         if not (record.host and port and (raw or record.reason in _REPLAYABLE)):
             return None
-        if record.decision not in _OPENNESS:
+        if record.decision not in _OPENNESS or lacks_detail(record):
             return None
         if (record.host, port, path, record.decision) == (WHY_HOST, 80, "/why", "allow"):
             return None
@@ -114,7 +123,8 @@ class Replay:
         self.allowed = Table(10_000)
         # Apart, so that a flood cannot hide that the policy opens the way to metadata or a private address.
         self.allowed_inside = Table(2_000)
-        # Tunnels that were not decrypted, to hosts whose requests the policy would now filter.
+        # Tunnels that were not decrypted, to hosts whose requests the policy would now filter. Also floods
+        # that were counted without the host, port or path.
         self.unknown = Table(2_000)
         self.replayed = 0
         self.unknown_clients: Counter[str] = Counter()
@@ -127,23 +137,31 @@ class Replay:
             if isinstance(record, DecisionRecord):
                 self._decision(record)
             elif isinstance(record, CloseRecord) and (unseen := self._tunnels.pop(record.id, None)):
-                self.unknown.add(
-                    (unseen.host, unseen.port, unseen.client, unseen.decision, None, None), unseen
-                )
+                self._not_known(unseen)
         self._tunnels.keep_small()
+
+    def _not_known(self, record: DecisionRecord) -> None:
+        self.unknown.add((record.host, record.port, record.client, record.decision, None, None), record)
 
     def _decision(self, record: DecisionRecord) -> None:
         in_tunnel = record.id in self._tunnels
         if in_tunnel:
             self._tunnels[record.id] = None
         verdict = self._judge.verdict(record, in_tunnel)
-        if verdict is None:
-            return
-        self.replayed += 1
         policy, before, client = self._judge.policy, record.decision, record.client
-        if record.path is None and before != "deny" and not in_tunnel:
-            filtered = verdict.passes and verdict.carriers and verdict.carriers[0].filters_requests
-            self._tunnels[record.id] = record if filtered and record.policy != policy.sha256 else None
+        is_new = record.policy != policy.sha256
+        if verdict is None:
+            if is_new and lacks_detail(record):
+                self._not_known(record)
+            return
+        self.replayed += record.count
+        if record.path is None and before != "deny":
+            filtered = is_new and verdict.passes and verdict.carriers and verdict.carriers[0].filters_requests
+            if record.first_time:
+                if filtered:
+                    self._not_known(record)
+            elif not in_tunnel:
+                self._tunnels[record.id] = record if filtered else None
         if policy.clients and client not in policy.clients and len(self.unknown_clients) < 100:
             self.unknown_clients[str(client)] += 1
         change = _OPENNESS[verdict.decision] - _OPENNESS[before]

@@ -4,11 +4,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+from egressguard.audit.concern import concern
 from egressguard.audit.parsing import DecisionRecord, stamp
 from egressguard.audit.reader import LogReader
 from egressguard.policy.text import printable
 from egressguard.review.advice import Advice, advise
-from egressguard.review.concern import concern
 from egressguard.review.display import listed, safe, shortened, target
 from egressguard.review.grouping import OVERFLOW_NOTE, reading_notes, verify_notes
 from egressguard.review.policy_panel import policy_file_facts

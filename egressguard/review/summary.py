@@ -9,8 +9,8 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from egressguard.audit.concern import METADATA, TELLING_NAMES, concern, from_verify
 from egressguard.audit.parsing import CloseRecord, DecisionRecord, LoadRecord, LogRecord
-from egressguard.review.concern import METADATA, TELLING_NAMES, concern, from_verify
 from egressguard.review.table import Row, Table
 from egressguard.review.timeline import Timeline, step_around
 
@@ -51,6 +51,13 @@ class Connections[T](dict[str | None, T]):
         if len(self) > _MOST_OPEN:
             for stale in list(islice(self, _MOST_OPEN // 2)):
                 del self[stale]
+
+
+def _opening_of(close: CloseRecord) -> DecisionRecord:
+    """For connections that were counted in a flood, or that began before the log does."""
+    return DecisionRecord(
+        close.time, "allow", client=close.client, host=close.host, run=close.run, count=close.count
+    )
 
 
 class Summary:
@@ -102,7 +109,7 @@ class Summary:
         for record in records:
             if type(record) is DecisionRecord:
                 decision, reason, host = record.decision, record.reason, record.host
-                if decision == "allow" or decision == "would_deny":
+                if (decision == "allow" or decision == "would_deny") and not record.first_time:
                     connections[record.id] = record
                 elif reason == "connect_failure":
                     connections.pop(record.id, None)
@@ -122,12 +129,14 @@ class Summary:
                     table = self.metadata if kind == METADATA else self.internal
                 row = table.add(key, record)
                 if record.run:
-                    row.count_run(record.run)
+                    row.count_run(record.run, record.count)
                 if not step_from <= record.time < step_to:
                     step, step_from, step_to = step_around(record.time)
-                slots[step, decision, reason, record.client, record.run] += 1
+                slots[step, decision, reason, record.client, record.run] += record.count
             elif type(record) is CloseRecord:
-                opened = connections.pop(record.id, None) or DecisionRecord(record.time, "allow")
+                opened = connections.pop(record.id, None)
+                if record.first_time or not opened:
+                    opened = _opening_of(record)
                 if not passes or passes(replace(opened, time=record.time)):
                     row = self.uploads.add((opened.host, None, opened.client), opened)
                     row.bytes_up += record.bytes_up

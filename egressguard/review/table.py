@@ -7,11 +7,11 @@ from operator import attrgetter
 from typing import Any
 
 from egressguard.audit.parsing import DecisionRecord
+from egressguard.audit.record import MANY_HOSTS
 
 # The host and the port, and then fields of which a client can cause only a few values.
 type Key = tuple[Any, ...]
 
-OTHER_HOSTS = "*"
 # This many rows under one domain, or for one address, are a flood.
 _CROWD = 100
 _MOST_RUNS = 20
@@ -42,8 +42,8 @@ class Row:
         port: int | None = self.key[1]
         return port
 
-    def count_run(self, run: str) -> None:
-        self.runs[run] = self.runs.pop(run, 0) + 1
+    def count_run(self, run: str, count: int) -> None:
+        self.runs[run] = self.runs.pop(run, 0) + count
         if len(self.runs) > _MOST_RUNS:
             del self.runs[next(iter(self.runs))]
 
@@ -81,15 +81,18 @@ class Table:
 
     def add(self, key: Key, record: DecisionRecord) -> Row:
         row = self._rows.get(key) or self._new_row(key, record)
-        row.count += 1
+        row.count += record.count
         time = record.time
         if time >= row.last:
             row.last, row.record = time, record
-        elif time < row.first:
-            row.first = time
+        if (first := record.first_time or time) < row.first:
+            row.first = first
         return row
 
     def _new_row(self, key: Key, record: DecisionRecord) -> Row:
+        if key[0] == MANY_HOSTS:
+            self.overflowed = True
+            return self._fold(MANY_HOSTS, key, record)
         if self._floods and (name := family(key[0])) in self._floods and name != key[0]:
             return self._fold(name, key, record)
         if len(self._rows) >= self._size:
@@ -102,8 +105,8 @@ class Table:
         if row := self._folded.get(folded_key):
             return row
         if len(self._folded) >= self._size // 10:
-            if name != OTHER_HOSTS:
-                return self._fold(OTHER_HOSTS, key, record)
+            if name != MANY_HOSTS:
+                return self._fold(MANY_HOSTS, key, record)
             if len(self._folded) >= self._size:
                 # Only a log that no guard wrote has this many reasons or clients.
                 return next(reversed(self._folded.values()))
@@ -125,7 +128,7 @@ class Table:
             if len(kept) < room and (name not in floods or len(kept) < _CROWD // 10):
                 kept.append(row)
             else:
-                leaving[name if name in floods else OTHER_HOSTS, row.key[2:]].append(row)
+                leaving[name if name in floods else MANY_HOSTS, row.key[2:]].append(row)
         for (name, _), alike in leaving.items():
             self._fold(name, alike[0].key, alike[0].record).absorb(alike)
         self._rows = {row.key: row for row in kept}

@@ -1,8 +1,8 @@
 """What `learn` would say against a host, for a question about it."""
 
+from egressguard.audit.concern import METADATA, TELLING_NAMES
 from egressguard.policy.hosts import Hostname
 from egressguard.policy.model import Scope
-from egressguard.review.concern import METADATA, TELLING_NAMES
 
 
 def warnings_for(scope: Scope, host: str, port: int) -> list[str]:

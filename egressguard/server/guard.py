@@ -47,7 +47,8 @@ class Guard(Control):
         await self.traffic.adopt(self.policy, adopted)
 
     async def catch_up(self) -> None:
-        """This process counts everything itself."""
+        """This process counts everything itself. The log is brought level with the counters."""
+        self.recorder.allowances.flush()
 
     def _snapshot(self) -> Snapshot:
         policy, valid, taken = self.policy, self.policy_file.error is None, self.gate.connections.taken

@@ -70,7 +70,7 @@ class Traffic:
         self.listening_on(own)
         sys.setswitchinterval(_SWITCH_SECONDS)
         jobs = [
-            repeat(self._follow_log, 2 * TICK_SECONDS),
+            repeat(self._follow_log, TICK_SECONDS),
             repeat(self._follow_expiries, TICK_SECONDS),
             repeat(self._follow_machine, 2 * TICK_SECONDS),
             repeat(self._follow_sandboxes, 2 * TICK_SECONDS),
@@ -93,6 +93,7 @@ class Traffic:
         for transfer in list(self.gate.transfers):
             self.gate.close(transfer)
         self.context.poller.close()
+        self.gate.recorder.allowances.flush()
         if self.gate.budgets.leases:
             self.gate.budgets.leases.close()
 
@@ -129,7 +130,7 @@ class Traffic:
                 self.gate.recheck(transfer)
 
     async def _follow_log(self) -> None:
-        self.gate.recorder.log.probe()
+        self.gate.recorder.tick()
 
     async def _follow_expiries(self) -> None:
         """Looks at each transfer's own entry, so that it does not matter how the clock got here."""

@@ -167,7 +167,7 @@ class Supervisor(Control):
         await self.pool.collect_reports(with_open_bytes)
 
     async def _follow_log(self) -> None:
-        self.log.probe()
+        self.recorder.tick()
 
     async def _tidy(self) -> None:
         self._budgets.memory.tidy()

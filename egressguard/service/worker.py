@@ -73,7 +73,7 @@ class Worker:
         self._asking_why: WeakValueDictionary[Refused, asyncio.Lock] = WeakValueDictionary()
         self._link = Link(sock, self._handlers(), self._ended.set)
         self._log = open_log(settings, assignment.shared_line, like=control.log)
-        self.recorder = Recorder(self._log, Metrics(), settings.run)
+        self.recorder = Recorder(self._log, Metrics(), settings.run, assignment.workers)
         self._kept = KeptRefusals()
         if control.admin_endpoint and cannot_be_read_back(settings.log):
             self.recorder.watchers.append(self._kept.add)
@@ -152,6 +152,9 @@ class Worker:
 
     def _report(self, with_open_bytes: bool) -> None:
         """Give up what has been counted since the last report. It is no reply, which a restart could lose."""
+        if with_open_bytes:
+            # Someone is looking, so the log is brought level with the counters.
+            self.recorder.allowances.flush()
         counts = self.recorder.metrics.take(self._traffic.in_flight() if with_open_bytes else {})
         refused = [(messages.write_caller(caller), each) for caller, each in self.recorder.take_recent()]
         transfers = len(self._traffic.gate.transfers)

@@ -21,6 +21,7 @@ def asking(host="new.test", client="default", listener="main"):
 def test_without_its_record_no_question_opens_and_no_yes_counts():
     async def main():
         log = SimpleNamespace(write=lambda _: True)
+        log.question = lambda record, _: log.write(record)
         questions, (subject, attempt) = Questions(log, 60), asking()
         held = start(questions.hold(subject, attempt))
         log.write = lambda _: False
@@ -41,7 +42,7 @@ def test_a_rejection_ends():
 
 def test_a_client_with_many_sources_leaves_room_and_a_cancelled_request_gives_its_room_back():
     async def main():
-        questions = Questions(SimpleNamespace(write=lambda _: True), 60)
+        questions = Questions(SimpleNamespace(question=lambda *_: True), 60)
         for _ in range(2):
             flood = [start(questions.hold(*asking(listener=str(number)))) for number in range(500)]
             assert len(questions.open) == 300

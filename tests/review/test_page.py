@@ -95,9 +95,7 @@ def test_serve_loads_no_reader_until_the_page_is_opened():
         for name in loaded
         if name.startswith(("egressguard.review.", "msgspec", "egressguard.audit.reader"))
     }
-    assert ours == {
-        f"egressguard.review.{name}" for name in ("routes", "concern", "kept", "questions", "warnings")
-    }
+    assert ours == {f"egressguard.review.{name}" for name in ("routes", "kept", "questions", "warnings")}
 
 
 def test_live_from_a_refusal_to_the_copied_command_to_a_yes_by_keyboard(guard, lab, visit):

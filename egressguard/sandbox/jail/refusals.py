@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from egressguard.audit.runs import VERIFY_RUN
 from egressguard.policy.text import printable
@@ -58,23 +58,21 @@ class Refusals:
                     with suppress(ValueError, KeyError, TypeError):
                         self._count(json.loads(line))
 
-    def _count(self, record: dict[str, str]) -> None:
+    def _count(self, record: dict[str, Any]) -> None:
         if (record["peer"], record["run"]) != (self._peer, self._run) or record["decision"] not in _HEADINGS:
             return
-        host = record["host"]
-        target = (
-            f"{f'[{host}]' if ':' in host else host}:{record['port']}" if host else record["asked"] or "-"
-        )
+        host, port, count = record["host"], record["port"] or "*", record.get("count", 1)
+        target = f"{f'[{host}]' if ':' in host else host}:{port}" if host else record["asked"] or "-"
         if record["reason"] in ("method_not_allowed", "path_not_allowed"):
-            target = f"{record['method']} {target}{record['path'] or ''}"
+            target = f"{record['method'] or '*'} {target}{record['path'] or ''}"
         elif record["reason"] in ("operation_not_allowed", "secret_in_request") and record["detail"]:
             target += f" ({record['detail']})"
         key = (record["decision"], printable(record["reason"]), printable(target[:160]))
-        self._totals[record["decision"]] += 1
+        self._totals[record["decision"]] += count
         if record["decision"] == "deny":
             self._latest = key[2]
         if key in self._counts or len(self._counts) < _MOST_KEPT:
-            self._counts[key] += 1
+            self._counts[key] += count
 
     @property
     def count(self) -> int:
