@@ -67,7 +67,7 @@ def test_a_worker_that_continues_serves_nothing_by_the_policy_from_before(start,
         for sock in socks:
             sock.sendall(wire.head("GET", "http://a.test/", "a.test"))
     assert [wire.read_reply(sock).status for sock in socks] == [403, 403]
-    assert worker in guard.workers
+    assert len(guard.records(decision="allow")) == 1 and worker in guard.workers
 
 
 def test_metrics_why_and_questions_do_not_wait_for_a_stopped_worker(start):
