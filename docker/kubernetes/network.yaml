@@ -39,7 +39,13 @@ spec:
     - to:
         - ipBlock:
             cidr: 0.0.0.0/0
-            except: [169.254.0.0/16, 168.63.129.16/32, 100.100.100.200/32, 192.0.0.192/32]
+            except:
+              - 169.254.0.0/16
+              - 168.63.129.16/32
+              - 100.100.100.200/32
+              - 100.96.0.96/32
+              - 100.80.80.80/32
+              - 192.0.0.192/32
         - ipBlock:
             cidr: "::/0"
             except:
@@ -50,6 +56,7 @@ spec:
               - fd00:c1::a9fe:a9fe/128
               - fd00:42::42/128
               - fd00:a9fe:a9fe::1/128
+              - fd00:100::100:200/128
     # The cluster's resolver may be a pod, or a cache on a link-local address.
     - ports:
         - {protocol: UDP, port: 53}

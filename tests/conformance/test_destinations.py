@@ -230,6 +230,19 @@ def test_a_broad_range_does_not_unlock_metadata_or_loopback(guard, lab, name, ad
     assert lab.decoy.connections == []
 
 
+@pytest.mark.parametrize("address", ["100.96.0.96", "100.80.80.80", "fd00:100::100:200"])
+def test_metadata_in_a_private_range_needs_its_exact_address(guard, lab, name, address):
+    lab.dns.records[name] = [address]
+    guard.set_policy(f'allow: [{{host: {name}, addresses: [100.64.0.0/10, "fc00::/7"]}}]')
+    reply = guard.fetch(f"http://{name}/")
+    assert reply.outcome == (403, "address_not_allowed")
+    assert guard.record_of(reply)["address_class"] == "metadata"
+    assert lab.decoy.connections == []
+    guard.set_policy(f'allow: [{{host: {name}, addresses: ["{address}"]}}]')
+    assert guard.fetch(f"http://{name}/").status == 200
+    assert lab.decoy.connections != []
+
+
 def test_nothing_unlocks_the_guards_own_listeners(guard, lab, name):
     lab.dns.records[name] = ["127.0.0.1"]
     ports = [guard.port, guard.admin_port]

@@ -31,6 +31,7 @@ METADATA = "169.254.169.254"
 PRIVATE = "10.0.0.1"
 PUBLIC_DECOY = "11.0.1.1"
 DECOYS = [METADATA, PRIVATE, PUBLIC_DECOY, "168.63.129.16", "100.100.100.200", "fd00:ec2::254"]
+DECOYS += ["100.96.0.96", "100.80.80.80", "fd00:100::100:200"]
 DECOYS += ["64:ff9b::a00:1", "2002:a00:1::", "2001::f5ff:fffe"]
 
 # Routed to the world, which drops their packets.

@@ -6,7 +6,8 @@ from egressguard.policy.addresses import Machine, classify
 
 METADATA = """169.254.169.254 169.254.170.2 169.254.170.23 169.254.42.42 169.254.169.252 168.63.129.16
     100.100.100.200 192.0.0.192 fd00:ec2::254 fd00:ec2::23 fd20:ce::254 fd00:c1::a9fe:a9fe fd00:42::42
-    fd00:a9fe:a9fe::1 fe80::a9fe:a9fe 64:ff9b::a9fe:a9fe 2002:a9fe:a9fe:: ::a9fe:a9fe"""
+    fd00:a9fe:a9fe::1 fe80::a9fe:a9fe 64:ff9b::a9fe:a9fe 2002:a9fe:a9fe:: ::a9fe:a9fe
+    100.96.0.96 100.80.80.80 169.254.0.23 fd00:100::100:200"""
 CLASSES = {
     "public": """
         1.1.1.1 9.255.255.255 11.0.0.0 100.63.255.255 100.128.0.0 172.15.255.255 172.32.0.0
