@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,12 @@ from egressguard.policy.problems import BadValue, Problem
 _PEM_BLOCK = re.compile(r"-----BEGIN [^-]*-----.*?-----END [^-]*-----", re.DOTALL)
 _CURVES = {"secp256r1": "ES256", "secp384r1": "ES384", "secp521r1": "ES512"}
 _MAKE_ONE = "Make a pair with `egressguard token --new-key FILE`"
+_KINDS = "Ed25519, P-256, P-384, P-521, or RSA of 2048 bits or more"
+# PyJWT raises NotImplementedError for a key whose `alg` is `none`.
+_UNREADABLE = (
+    *(ValueError, TypeError, KeyError, RecursionError, NotImplementedError),
+    *(jwt.PyJWTError, UnsupportedAlgorithm),
+)
 
 
 def public_keys(data: bytes) -> tuple[Key, ...]:
@@ -32,7 +39,7 @@ def public_keys(data: bytes) -> tuple[Key, ...]:
             keys = [_key(serialization.load_pem_public_key(block.encode())) for block in blocks]
     except BadValue:
         raise
-    except (ValueError, TypeError, KeyError, RecursionError, jwt.PyJWTError, UnsupportedAlgorithm):
+    except _UNREADABLE:
         keys = []
     if not keys:
         raise BadValue("the key file holds neither a PEM public key nor a JWKS of signing keys", _MAKE_ONE)
@@ -86,9 +93,17 @@ def _text(data: bytes) -> str:
 
 def _from_jwks(document: Any) -> list[Key]:
     members = [dict(member) for member in document["keys"]]
-    if any("d" in member or "k" in member for member in members):
+    if any(member.keys() & {"d", "k", "priv"} for member in members):
         raise _is_private()
-    return [_key(jwt.PyJWK(each).key, each.get("kid")) for each in members if each.get("use", "sig") == "sig"]
+    keys = []
+    for member in members:
+        # An issuer may publish kinds of key that we do not use. RFC 7517 asks a reader to ignore those.
+        with suppress(BadValue, *_UNREADABLE):
+            if member.get("use", "sig") == "sig":
+                keys.append(_key(jwt.PyJWK(member).key, member.get("kid")))
+    if not keys:
+        raise BadValue(f"the JWKS has no signing key that is {_KINDS}", _MAKE_ONE)
+    return keys
 
 
 def _is_private() -> BadValue:
@@ -103,4 +118,4 @@ def _key(public: object, key_id: str | None = None) -> Key:
         return Key(public, "RS256", key_id)
     if isinstance(public, ec.EllipticCurvePublicKey) and public.curve.name in _CURVES:
         return Key(public, _CURVES[public.curve.name], key_id)
-    raise BadValue("the key is not Ed25519, P-256, P-384, P-521, or RSA of 2048 bits or more", _MAKE_ONE)
+    raise BadValue(f"the key is not {_KINDS}", _MAKE_ONE)

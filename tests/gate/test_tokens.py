@@ -143,13 +143,31 @@ def test_a_key_file_that_cannot_verify_says_why(issuer):
         (issuer.private, "private key"),
         (b'{"keys": [{"kty": "oct", "k": "c2VjcmV0"}]}', "private key"),
         (pem(rsa.generate_private_key(65537, 1024)), "2048"),
-        *(
-            (each, "neither")
-            for each in (b"", b"{", b"{}", b'{"keys": [1]}', b'{"keys": [{}]}', b"ssh-rsa AA")
-        ),
+        *((each, "neither") for each in (b"", b"{", b"{}", b'{"keys": [1]}', b"ssh-rsa AA")),
+        (b'{"keys": [{}, {"kty": "AKP", "pub": "AA"}]}', "no signing key that is Ed25519"),
+        (b'{"keys": [{"kty": "AKP", "pub": "AA", "priv": "AA"}]}', "private key"),
     ):
         with pytest.raises(BadValue, match=cause):
             public_keys(content)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"kty": "AKP", "alg": "ML-DSA-44", "pub": "AA"},
+        {"kty": "OKP", "crv": "X25519", "x": "A" * 43},
+        {"kty": "EC", "crv": "brainpoolP256r1", "x": "AA", "y": "AA"},
+        {"kty": "RSA", "alg": "none"},
+        {"kty": ["RSA"]},
+        jwt.algorithms.ECAlgorithm.to_jwk(ec.generate_private_key(ec.SECP256K1()).public_key(), as_dict=True),
+        jwt.algorithms.RSAAlgorithm.to_jwk(rsa.generate_private_key(65537, 1024).public_key(), as_dict=True),
+    ],
+)
+def test_a_key_of_another_kind_in_a_jwks_is_ignored(issuer, other):
+    (key,) = public_keys(issuer.file.read_bytes())
+    member = jwt.algorithms.OKPAlgorithm.to_jwk(key.material, as_dict=True)
+    keys = public_keys(json.dumps({"keys": [other, member]}).encode())
+    assert [each.material for each in keys] == [key.material]
 
 
 def test_a_jwks_without_subjects_gets_a_warning(issuer, tmp_path):
