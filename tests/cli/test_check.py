@@ -267,6 +267,16 @@ def test_a_deny_test_holds_for_every_token(check):
     assert "`may_grant` at " in result.stderr and "p.yaml:4 lets a token allow it" in result.stderr
 
 
+def test_a_deny_test_at_the_top_level_holds_for_every_clients_tokens(check):
+    clients = granting("{}") + "  ci: {signed_by: ci.pub, allow: [own.test], may_grant: [ci.test]}\n"
+    held = "tests: {deny: [https://admin.tasks.test, a.tasks.test:22, https://own.test]}"
+    assert "Tests: 3 of 3 pass" in check("--no-secrets", policy=clients + held).stdout
+    for host, line in (("a.tasks.test", 4), ("ci.test", 7)):
+        result = check("--no-secrets", policy=clients + f"tests: {{deny: [https://{host}]}}")
+        assert result.exit_code == 2
+        assert f"p.yaml:{line} lets a token allow it" in result.stderr
+
+
 def test_an_allow_test_holds_for_a_token_that_names_no_host(check):
     result = check("--no-secrets", policy=granting("{allow: [https://a.tasks.test]}"))
     assert result.exit_code == 1

@@ -94,9 +94,9 @@ class _PolicyReader(Reader):
 
         # With an entry missing for its errors, failed tests would only mislead.
         sound = not self.findings.problems
-        self._run_tests(base.tests, top, sound)
+        self._run_tests(base.tests, top, sound, [each for each in clients.values() if each.widest_scope])
         for name, section in sections.items():
-            self._run_tests(section.tests, clients[name].scope, sound, clients[name])
+            self._run_tests(section.tests, clients[name].scope, sound, [clients[name]])
         if self.findings.problems:
             raise PolicyError(self.findings.problems)
 
@@ -209,7 +209,8 @@ class _PolicyReader(Reader):
             self.value(fields.get("rate_limit"), read_rate_limit),
         )
 
-    def _run_tests(self, node: Node | None, scope: Scope, sound: bool, client: Client | None = None) -> None:
+    def _run_tests(self, node: Node | None, scope: Scope, sound: bool, clients: Sequence[Client]) -> None:
+        """`clients` are those whose tokens the `deny` tests must hold for."""
         if node is None:
             return
         for expected, tests in self.mapping(node, "`tests`", ("allow", "deny")).items():
@@ -218,9 +219,9 @@ class _PolicyReader(Reader):
                 if question is None or not sound:
                     continue
                 self._tests_run += 1
-                for each in filter(None, (scope, client.widest_scope if client else None)):
+                for each in filter(None, (scope, *(client.widest_scope for client in clients))):
                     self.findings.count_comparisons(_work(each, question.request), self.place(test))
-                grant = grant_for(client, question.request, BEFORE_ANY_EXPIRY)
+                grant = _granted_by_token(clients, question.request)
                 _, verdict = dry_run(scope, question.request, BEFORE_ANY_EXPIRY, enforce=True)
                 shown = quoted(_USERINFO.sub("", str(test.value).partition("?")[0]), 160)
                 if expected == "deny" and verdict.passes:
@@ -239,6 +240,16 @@ class _PolicyReader(Reader):
                     self._failed_tests.append(
                         Problem(self.place(test), message, "Allow it, or remove the test")
                     )
+
+
+def _granted_by_token(clients: Sequence[Client], request: Request) -> Rule | DenyRule | None:
+    """The entry through which a token would allow a request that its client is otherwise refused."""
+    for client in clients:
+        if rule := grant_for(client, request, BEFORE_ANY_EXPIRY):
+            _, without_token = dry_run(client.scope, request, BEFORE_ANY_EXPIRY, enforce=True)
+            if not without_token.passes:
+                return rule
+    return None
 
 
 def _work(scope: Scope, request: Request) -> int:
