@@ -1,7 +1,11 @@
 """Two replicas on a real Valkey and a real Redis, which fail in mid-upload."""
 
+import select
 import signal
+import socketserver
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -84,6 +88,58 @@ def test_no_limit_is_passed_when_the_store_fails_in_mid_upload(store, start_guar
     assert wire.ask(unlimited, "GET", "/", "free.test").status == 200
     for guard in guards:
         assert "Traceback" not in guard.output and store.PASSWORD not in guard.output
+
+
+class Forwarder(socketserver.ThreadingTCPServer):
+    """Like a Kubernetes Service: a new connection goes to `target`, and an open one stays where it is."""
+
+    daemon_threads = True
+
+    def __init__(self, target):
+        super().__init__(("127.0.0.1", 0), None)
+        self.target = self.reached = target
+        self.url = target.url.replace(f":{target.port}/", f":{self.server_address[1]}/")
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def finish_request(self, client, _address):
+        self.reached = self.target
+        with suppress(OSError), wire.connect(self.target.port) as server:
+            while data := (ready := select.select([client, server], [], [])[0][0]).recv(65536):
+                (server if ready is client else client).sendall(data)
+
+    def server_close(self):
+        self.shutdown()
+        super().server_close()
+
+
+@pytest.fixture
+def replica(store, request, tmp_path):
+    (folder := tmp_path / "replica").mkdir()
+    server = StoreServer(STORE_SERVERS[request.node.callspec.params["store"]], folder).start()
+    for each in (store, server):
+        assert each.ask(f"CONFIG SET masterauth {store.PASSWORD} repl-diskless-sync-delay 0") == "+OK"
+    assert server.ask(f"REPLICAOF 127.0.0.1 {store.port}") == "+OK"
+    yield server
+    server.kill()
+
+
+def test_a_planned_failover_fails_no_request_and_keeps_the_budget(store, replica, start_guard):
+    with Forwarder(store) as address:
+        guard = start_guard(POLICY, store=address.url)
+        assert [guard.fetch("http://slow.test/").status for _ in range(6)] == [200] * 6
+        address.target = replica
+        # The command is refused until the replica has caught up.
+        wire.wait_for(lambda: store.ask("FAILOVER") == "+OK", 30)
+        wire.wait_for(lambda: store.ask("SET probe 1").startswith("-READONLY"), 30)
+        # The guard moves by itself, before a request makes it write.
+        wire.wait_for(lambda: address.reached is replica, 10)
+        assert [guard.fetch("http://slow.test/").status for _ in range(6)] == [200] * 4 + [429] * 2
+
+
+def test_a_store_that_is_a_replica_is_named_as_the_cause(store, replica, start_guard):
+    guard = start_guard(POLICY, store=replica.url)
+    assert guard.fetch("http://slow.test/").outcome == (503, "store_unavailable")
+    wire.wait_for(lambda: "it is a replica, and the guard needs the primary" in guard.output)
 
 
 def test_a_guard_starts_before_its_store(store, start_guard):

@@ -19,6 +19,10 @@ _REFILL_MS = 3000
 # A budget is a hash. Each guard's field holds the number of its call, and a list of {time, amount}.
 _SETTLE = """
 local guard, call, lease, refill = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
+-- An idle guard writes nothing, so it would not otherwise notice that a failover has demoted its server.
+if not string.find(redis.call('INFO', 'replication'), 'role:master', 1, true) then
+  return redis.error_reply('READONLY it is a replica, and the guard needs the primary')
+end
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
@@ -96,10 +100,21 @@ class RedisStore:
 
     def settle(self, claims: Sequence[Claim]) -> Answers:
         keys = [_PREFIX + key for key in ("epoch", *(claim.key for claim in claims))]
+        arguments: list[str | int] = [
+            self._guard,
+            next(self._calls),
+            LEASE_MS,
+            _REFILL_MS,
+            json.dumps(claims),
+        ]
         try:
-            epoch, granting, answers = self._script(
-                keys, [self._guard, next(self._calls), LEASE_MS, _REFILL_MS, json.dumps(claims)]
-            )
+            try:
+                epoch, granting, answers = self._script(keys, arguments)
+            except redis.ResponseError:
+                # After a planned failover, the old primary keeps our connection open and answers with
+                # errors. A new connection goes to the new primary, and repeating a call does no harm.
+                self._server.connection_pool.disconnect()
+                epoch, granting, answers = self._script(keys, arguments)
         except (redis.RedisError, OSError) as error:
             raise StoreError(str(error)) from None
         return Answers(epoch, bool(granting), [Answer(*answer) for answer in answers])
