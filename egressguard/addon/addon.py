@@ -33,6 +33,7 @@ from egressguard.net.quota import Quota
 from egressguard.policy.problems import BadValue, PolicyError
 from egressguard.proxy.connection import Connection
 from egressguard.proxy.listener import caller_at
+from egressguard.proxy.local_user import OwnUserCheck
 from egressguard.review.warnings import warnings_for
 from egressguard.server.control import describe
 from egressguard.server.guard import Guard
@@ -166,6 +167,9 @@ class GuardAddon:
             sock.setblocking(False)
             # Read before the hook, in which an addon could rewrite who the client is.
             caller = caller_at(LISTENER_NAME, client.peername)
+            if not client.proxy_mode.listen_host(ctx.options.listen_host):
+                # The operator chose no address, so mitmproxy listens on all of them.
+                caller.may_use_credentials = OwnUserCheck(client.peername, client.sockname)
             original = None
             if isinstance(client.proxy_mode, mode_specs.TransparentMode):
                 original = (socket_address(client.sockname[0]), client.sockname[1])

@@ -43,7 +43,7 @@ class Guard:
         policy: PolicySource | None = None,
         *,
         allow: Iterable[str] = (),
-        listen: str | int = "127.0.0.1:0",
+        listen: str | int | None = None,
         log: StrPath | None = None,
         workers: int | str = 0,
         **flags: object,
@@ -66,7 +66,12 @@ class Guard:
         given["limit"] = ["drain_timeout=0", *given.get("limit", ())]
         with shared.as_error():
             self._settings = read_settings(given)
-            request = {"settings": given, "listen": str(listen), "workers": read_workers(str(workers))}
+            request = {
+                "settings": given,
+                "listen": "127.0.0.1:0" if listen is None else str(listen),
+                "listen_chosen": listen is not None,
+                "workers": read_workers(str(workers)),
+            }
         self._request = json.dumps(request).encode() + b"\n"
         self._process: subprocess.Popen[bytes] | None = None
         self._ready: dict[str, Any] = {}

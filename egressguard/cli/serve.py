@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from egressguard.cli.options import FAILED_CHECK, Read, fail, policy_option
 from egressguard.config.importing import without_collection
@@ -67,7 +68,8 @@ def command(
 
     try:
         settings = read_settings(given | {"policy": policy_path})
-        specs = [read_listen(each) for each in listen]
+        chosen = click.get_current_context().get_parameter_source("listen") is not ParameterSource.DEFAULT
+        specs = [read_listen(each, chosen=chosen) for each in listen]
         serve(Launch(settings, specs, _read_mode(socket_mode), quiet, read_workers(workers)))
     except PolicyError as error:
         fail(error)

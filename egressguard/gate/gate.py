@@ -52,7 +52,7 @@ from egressguard.policy.reasons import Decision, Reason
 from egressguard.policy.rules import Rule
 from egressguard.protocols.attempt import Attempt, RecordedRefusal, Refusal, invalid
 from egressguard.protocols.opening import Content
-from egressguard.protocols.refusals import lasting
+from egressguard.protocols.refusals import lasting, not_own_user
 from egressguard.protocols.secrets import SecretSet
 
 logger = logging.getLogger(__name__)
@@ -286,6 +286,11 @@ class Gate:
         if not verdict.passes:
             raise _Denied(verdict)
         rule: Rule | None = verdict.carriers[0] if verdict.carriers else None
+        # A tunnel gets no credential. Each request inside it is judged here in its turn.
+        if rule and rule.credential and request.path is not None:
+            check = attempt.caller.may_use_credentials
+            if check and not check():
+                raise not_own_user()
         passed = tuple(verdict.addresses)
         parent = self.settings.parent_for(request.host, passed)
         budget = self.budgets.of(self.policy, who, verdict.rule)

@@ -59,13 +59,15 @@ class Reply(NamedTuple):
 class Caller:
     """One connection from a sandbox."""
 
-    __slots__ = ("fd", "peer", "source")
+    __slots__ = ("fd", "may_use_credentials", "peer", "source")
 
     def __init__(self, source: Source, peer: str) -> None:
         self.source: Final = source
         self.peer: Final = peer
         # Its socket. Under --ask, a request that is held must notice that the client has left.
         self.fd: int | None = None
+        # Set on a listener that the operator did not choose, which other users of the machine can reach.
+        self.may_use_credentials: Callable[[], bool] | None = None
 
 
 class Sandbox(NamedTuple):

@@ -119,6 +119,16 @@ def lasting(remedy: str) -> str:
     return f"{_LASTING} {remedy}"
 
 
+def not_own_user() -> Refusal:
+    advice = lasting(
+        "Run the client as the guard's user. Or ask your operator to share the credential with all who can "
+        "connect, by naming the guard's address: --listen for serve, `listen` for egressguard.Guard, or "
+        "--listen-host for mitmproxy."
+    )
+    detail = "this host has a credential, and the caller is not known to be the guard's own user"
+    return Refusal(Reason.CLIENT_NOT_ALLOWED, detail, advice=advice)
+
+
 def unreadable_response(cause: str | None) -> Refusal:
     advice = lasting("If this port does not speak HTTP, ask your operator for `protocol: tcp` on it.")
     return Refusal(Reason.CONNECT_FAILURE, f"its response cannot be read: {cause}", advice=advice)

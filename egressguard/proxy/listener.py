@@ -24,6 +24,7 @@ from egressguard.protocols.attempt import Attempt, Caller, Refusal
 from egressguard.protocols.refusals import http1_response
 from egressguard.proxy.connection import Connection
 from egressguard.proxy.context import Context
+from egressguard.proxy.local_user import OwnUserCheck
 
 logger = logging.getLogger(__name__)
 
@@ -38,9 +39,11 @@ class ListenSpec:
     name: str | None
     # A number is the descriptor of a Unix socket that already listens.
     place: Endpoint | Path | int
+    # False for a default address. Only the guard's own user and root may use a credential there.
+    chosen: bool = True
 
 
-def read_listen(text: str) -> ListenSpec:
+def read_listen(text: str, *, chosen: bool = True) -> ListenSpec:
     """`[NAME=]HOST:PORT` or `[NAME=]unix:PATH`; or `NAME=fd:3`, by which `run` hands over its socket."""
     name, place = None, text
     if "=" in text and not text.startswith("unix:"):
@@ -51,7 +54,7 @@ def read_listen(text: str) -> ListenSpec:
         return ListenSpec(name, 3)
     if place == "unix:":
         raise BadValue("unix: needs a path", "Write it like unix:/run/egressguard/proxy.sock")
-    return ListenSpec(name, Path(place[5:]) if place.startswith("unix:") else read_endpoint(place))
+    return ListenSpec(name, Path(place[5:]) if place.startswith("unix:") else read_endpoint(place), chosen)
 
 
 @lru_cache(maxsize=1024)
@@ -90,6 +93,7 @@ class Listener:
         self._turns: Turns | None = None
         self.name = spec.name or self.place
         self._family = int(self._sock.family)
+        self._default_address = None if spec.chosen else self._sock.getsockname()
         self._context: Context | None = None
         # Given up for a moment when descriptors run out, so that a client is refused instead of left hanging.
         self._spare: int | None = None
@@ -127,7 +131,10 @@ class Listener:
         fd, peer = self._sock._accept()  # type: ignore[attr-defined]
         sock = Socket(self._family, _STREAM, 0, fd)
         sock.setblocking(False)
-        return sock, caller_at(self.name, peer)
+        caller = caller_at(self.name, peer)
+        if self._default_address:
+            caller.may_use_credentials = OwnUserCheck(peer, self._default_address)
+        return sock, caller
 
     def _accept(self, context: Context, _events: int) -> None:
         if context.poller.paused:

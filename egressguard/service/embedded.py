@@ -50,7 +50,8 @@ def main() -> None:
     request = json.loads(sys.stdin.buffer.readline())
     threading.Thread(target=_stop_without, args=(os.getppid(),), daemon=True).start()
     try:
-        settings, listen = read_settings(request["settings"]), read_listen(request["listen"])
+        settings = read_settings(request["settings"])
+        listen = read_listen(request["listen"], chosen=request["listen_chosen"])
         serve(
             Launch(settings, [listen], _SOCKET_MODE, True, request["workers"], restarts=False, ready=_ready)
         )

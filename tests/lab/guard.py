@@ -43,6 +43,10 @@ class Guard:
         self.policy_file = flags.pop("policy_file", folder / "policy" / "policy.yaml")
         self.program = flags.pop("program", BIN / "egressguard")
         self.script = flags.pop("script", ROOT / "addons" / "guard.py")
+        # With default_address=True, it is told no address to listen on.
+        self._default_address = flags.pop("default_address", False)
+        if self._default_address and carrier == "serve":
+            self.port, self.url = 3128, "http://127.0.0.1:3128"
         self.flags = {
             "policy": self.policy_file,
             "log": folder / "log" / "decisions.jsonl",
@@ -64,17 +68,11 @@ class Guard:
 
     def _arguments(self):
         if self.carrier == "serve":
-            arguments = [self.program, "serve", "--listen", f"127.0.0.1:{self.port}"]
+            arguments, address = [self.program, "serve"], ["--listen", f"127.0.0.1:{self.port}"]
         else:
-            arguments = [
-                BIN / self.carrier,
-                "-s",
-                self.script,
-                "--listen-host",
-                "127.0.0.1",
-                "-p",
-                str(self.port),
-            ]
+            arguments = [BIN / self.carrier, "-s", self.script, "-p", str(self.port)]
+            address = ["--listen-host", "127.0.0.1"]
+        arguments += [] if self._default_address else address
         for name, values in self.flags.items():
             for value in values if isinstance(values, list) else [] if values is None else [values]:
                 if self.carrier == "serve":
