@@ -72,6 +72,8 @@ services:
     environment:
       # So that a restart gives no upload or rate budget back.
       EGRESSGUARD_STORE: /var/lib/egressguard/budgets.db
+      # Prometheus asks by this name. Other names are refused, so that a web page cannot read the published port.
+      EGRESSGUARD_ADMIN_HOST: guard
     ports:
       - 127.0.0.1:9750:9750
     volumes:

@@ -226,6 +226,10 @@ class Settings:
             "127.0.0.1:9750",
         ),
     ]
+    admin_host: Annotated[
+        tuple[Host, ...],
+        _values("NAME", read_host, "A name that the admin address answers to, beside localhost."),
+    ]
     # None: standard output.
     log: Annotated[
         Path | None,

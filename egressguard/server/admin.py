@@ -3,12 +3,16 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 from urllib.parse import parse_qsl
+
+from egressguard.config.sockets import socket_address
+from egressguard.policy.hosts import Host, read_authority
+from egressguard.policy.problems import BadValue
 
 if TYPE_CHECKING:
     import h11
@@ -39,6 +43,12 @@ class AdminResponse:
     headers: Mapping[str, str] = field(default_factory=dict)
 
 
+_FOREIGN_HOST = AdminResponse(
+    b"The guard does not answer to this host name. Ask by its address or as localhost,\n"
+    b"or give the guard the name with --admin-host or EGRESSGUARD_ADMIN_HOST.\n",
+    421,
+)
+
 type Route = Callable[[AdminRequest], Awaitable[AdminResponse]]
 
 
@@ -48,7 +58,9 @@ async def _alive(_request: AdminRequest) -> AdminResponse:
 
 
 class AdminServer:
-    def __init__(self) -> None:
+    def __init__(self, names: Collection[Host] = ()) -> None:
+        """`names` are those of --admin-host."""
+        self._names = names
         self.routes: dict[str, Route] = {"/livez": _alive}
         # These take POST and nothing else, so that no link or image can set them off.
         self.actions: dict[str, Route] = {}
@@ -96,7 +108,9 @@ class AdminServer:
                 connection.receive_data(await reader.read(_LONGEST_HEAD))
         if not isinstance(request, h11.Request):
             return
-        response = await self._route(request)
+        host = dict(request.headers).get(b"host", b"").decode("latin-1")
+        expected = self._is_expected(host, writer.get_extra_info("sockname")[0])
+        response = await self._route(request) if expected else _FOREIGN_HOST
         headers = {
             "Content-Type": response.content_type,
             "Content-Length": str(len(response.body)),
@@ -111,6 +125,19 @@ class AdminServer:
         writer.close()
         async with asyncio.timeout(_SECONDS_TO_READ):
             await writer.wait_closed()
+
+    def _is_expected(self, host_header: str, local_address: str) -> bool:
+        """A web page can point its own name at this address (DNS rebinding), and then read the answers.
+
+        Its requests still carry that name. Beyond loopback, only the operator can tell us our own names.
+        """
+        if not host_header or not (self._names or socket_address(local_address).is_loopback):
+            return True
+        try:
+            host, _ = read_authority(host_header)
+        except BadValue:
+            return False
+        return not isinstance(host, str) or host == "localhost" or host in self._names
 
     async def _route(self, request: "h11.Request") -> AdminResponse:
         path, _, query = request.target.decode("latin-1").partition("?")

@@ -72,7 +72,7 @@ class Control(ABC):
         self.log = open_log(settings, inherited.shared_line)
         self.metrics = Metrics(self._snapshot)
         self.recorder = Recorder(self.log, self.metrics, settings.run)
-        self.admin = AdminServer()
+        self.admin = AdminServer(settings.admin_host)
         self.admin.routes.update({"/metrics": self._scrape, "/healthz": self._health})
         self.asking: Asking | None = None
         self.ask_socket: AskSocket | None = None

@@ -135,7 +135,7 @@ def test_the_admin_address_is_read_only_and_survives_abuse(start_guard):
     idle[-1].sendall(b"\0\0\r\n\r\n")
     assert guard.admin("/healthz") == (200, "ok\n")
     assert guard.admin("/nothing")[0] == 404
-    assert wire.ask(guard.socket(guard.admin_port), "POST", "/metrics", "x").status == 405
+    assert wire.ask(guard.socket(guard.admin_port), "POST", "/metrics", "localhost").status == 405
     assert (
         guard.metric("egressguard_decisions_total", reason="host_not_allowed", address_class="metadata") == 0
     )

@@ -32,7 +32,7 @@ def page(browser):
 
 @pytest.fixture(scope="module")
 def module_guard(start_module_guard):
-    return start_module_guard("allow: []", ask=True, limit=["ask_timeout=5m"])
+    return start_module_guard("allow: []", ask=True, limit=["ask_timeout=5m"], admin_host="evil.test")
 
 
 @pytest.fixture
@@ -133,6 +133,7 @@ def test_another_site_cannot_answer_or_frame_the_page_even_with_the_token(guard,
 
 
 def test_a_name_that_is_rebound_to_the_guard_cannot_answer(guard, page):
+    """Not even one that --admin-host lists."""
     sock = held_get(guard, "rebound.test")
     path = answer_path(guard, "rebound.test")
     send = "path => fetch(path, {method: 'POST'}).then(response => response.status)"
@@ -150,7 +151,7 @@ def test_an_answer_needs_the_token_a_post_and_the_pages_origin(guard):
     assert post(guard, path.replace("token=", "token=0"), Origin=own) == 403
     assert post(guard, path, "GET", Origin=own) == 405
     assert post(guard, path) == post(guard, path, Origin="null") == 403
-    assert post(guard, path, host="[", Origin="http://[") == 403
+    assert post(guard, path, host="[", Origin="http://[") == 421
     assert post(guard, path + "d", Origin=own) == 400
     assert post(guard, path.replace("id=", "id=0"), Origin=own) == 409
     assert not guard.records("approval", host="strict.test")
