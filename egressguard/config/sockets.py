@@ -39,6 +39,17 @@ def bound_endpoint(listener: socket.socket) -> Endpoint:
     return socket_address(host), port
 
 
+def require_interface_addresses() -> None:
+    """Raises StartError. Without them, a name could lead to a service on this machine's public address."""
+    try:
+        interface_addresses()
+    except OSError as error:
+        raise StartError(
+            f"cannot list this machine's own addresses, which the guard must protect: {error.strerror}. "
+            "Let it open AF_NETLINK sockets. Under systemd, add AF_NETLINK to RestrictAddressFamilies."
+        ) from None
+
+
 def interface_addresses() -> frozenset[Address]:
     return frozenset(
         socket_address(each.ip if isinstance(each.ip, str) else each.ip[0])

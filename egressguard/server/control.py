@@ -19,7 +19,7 @@ from egressguard.audit.metrics import CONTENT_TYPE, NONE, Metrics, Snapshot
 from egressguard.audit.record import Record, event_record
 from egressguard.audit.writer import DecisionLog
 from egressguard.config.settings import Settings, StartError
-from egressguard.config.sockets import bound_endpoint, listen_tcp
+from egressguard.config.sockets import bound_endpoint, listen_tcp, require_interface_addresses
 from egressguard.gate.connections import connections_that_fit
 from egressguard.gate.keyring import Keyring
 from egressguard.gate.questions import Questions
@@ -54,6 +54,7 @@ class Control(ABC):
     """Raises PolicyError or StartError."""
 
     def __init__(self, settings: Settings, warnings: Warnings, inherited: Inherited) -> None:
+        require_interface_addresses()
         self.settings = settings
         self.decryption = Decryption(settings)
         self.policy_file = PolicyFile(settings, self._prepare, inherited.policy)

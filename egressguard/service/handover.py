@@ -13,6 +13,7 @@ import tempfile
 from typing import Any, NoReturn
 
 from egressguard.config.settings import StartError
+from egressguard.sandbox.jail.kernel import file_in_memory
 from egressguard.service.link import VERSION
 
 _VARIABLE = "_EGRESSGUARD_HANDOVER"
@@ -26,8 +27,8 @@ type State = dict[str, Any]
 
 def memory_file() -> int:
     """It needs no writable folder, except on macOS."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("egressguard")
+    if sys.platform == "linux":
+        return file_in_memory()
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

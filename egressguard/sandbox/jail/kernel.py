@@ -134,7 +134,7 @@ class Inotify:
 
 # Python has these three only if it was built against a recent C library, and conda-forge's is not.
 def file_in_memory() -> int:
-    return _call("memfd_create", b"jail", _MFD_CLOEXEC)
+    return _call("memfd_create", b"egressguard", _MFD_CLOEXEC)
 
 
 def hold_process(pid: int) -> int:
