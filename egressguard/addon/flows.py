@@ -113,7 +113,8 @@ class HookedFlow:
         if not (tripwire := self._context.gate.tripwire):
             return None
         # A body that takes too long to search is left out, like one that cannot be decoded.
-        withheld = Withheld(tripwire.all_secrets(), partial(self._context.work_for, self._account, BadCoding))
+        new_work = partial(self._context.work_for, self._account, BadCoding)
+        withheld = Withheld(tripwire.all_secrets(), new_work, self._context.bodies.share(self._account))
         withheld.hide(message, url)
         return withheld
 

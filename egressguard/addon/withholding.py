@@ -11,13 +11,14 @@ from secrets import token_hex
 
 from mitmproxy import http
 
+from egressguard.net.quota import Share
 from egressguard.net.work import Work
 from egressguard.protocols.attempt import Refusal
 from egressguard.protocols.checkpoints import with_checkpoints
 from egressguard.protocols.codings import BadCoding, Decoder
 from egressguard.protocols.messages import Head
 from egressguard.protocols.secrets import Scanner, SecretSet
-from egressguard.proxy.bodies import decoder_to_search
+from egressguard.proxy.bodies import Allowance, decoder_to_search
 
 # A small body can stand for gigabytes. One that is larger than this when decoded is not searched or shown.
 _MOST_DECODED = 16 * 1024 * 1024
@@ -28,9 +29,10 @@ _PLACEHOLDER = re.compile(rb"withheld-[0-9a-f]{12}")
 class Withheld:
     """What is kept back from one request or one response."""
 
-    def __init__(self, secrets: SecretSet, new_work: Callable[[], Work]) -> None:
+    def __init__(self, secrets: SecretSet, new_work: Callable[[], Work], share: Share) -> None:
         self._secrets = secrets
         self._new_work = new_work
+        self._window = Allowance(share)
         self._originals: dict[bytes, bytes] = {}
         # A secret is in the URL, and not in its path alone.
         self.spans_url = False
@@ -99,9 +101,10 @@ class Withheld:
             return False
         finally:
             work.close()
+            self._window.resize(0)
 
     def _is_clean(self, head: Head, content: bytes) -> bool:
-        for decoder in filter(None, (Decoder(), decoder_to_search(head))):
+        for decoder in filter(None, (Decoder(), decoder_to_search(head, self._window.add))):
             scanner, size = Scanner(self._secrets), 0
             for piece in with_checkpoints(decoder.feed(content)):
                 size += len(piece)

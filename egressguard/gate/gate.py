@@ -114,7 +114,8 @@ class Gate:
 
     @property
     def inspects(self) -> bool:
-        return self.tripwire is not None or self.policy.reads_requests
+        """Under --ask, a reload may add `secrets` while a request waits."""
+        return self.tripwire is not None or self.policy.reads_requests or self.questions is not None
 
     async def admit(
         self, attempt: Attempt, tunnel: Transfer | None = None, inspector: Inspector | None = None
@@ -130,6 +131,8 @@ class Gate:
             if self.questions and not (tunnel or attempt.flaw) and (subject := self.to_ask(attempt)):
                 self.connections.assign(attempt.caller, self.identify(attempt))
                 await self.questions.hold(subject, attempt)
+                # A person takes time, in which the secrets may have changed.
+                secrets = await self.tripwire.watched_at(subject.host) if self.tripwire else None
             who, request, verdict = self._judge_name(attempt, unread=inspector is not None)
             if attempt.flaw:
                 raise attempt.flaw

@@ -11,7 +11,7 @@ from egressguard.policy.index import HostIndex
 from egressguard.policy.patterns import Pattern
 from egressguard.policy.reasons import Reason
 from egressguard.policy.secrets import SHORTEST, Secret, Source
-from egressguard.policy.text import SHORTENED
+from egressguard.policy.text import MASKED, SHORTENED
 from egressguard.protocols.attempt import Attempt, Refusal
 from egressguard.protocols.secrets import SecretSet
 
@@ -73,11 +73,14 @@ class Tripwire:
         for field in (*_NAMES, *_TEXTS):
             if record.get(field) and self._holds_secret(field, record[field]):
                 record[field] = None
-        for field, whole in self._uncut(record, attempt) if attempt else ():
+        for field, whole in self._uncut(attempt) if attempt else ():
             if record[field] and self._holds_secret(field, whole):
                 record[field] = None
+        if SHORTENED in (detail := record.get("detail") or ""):
+            # The end of the quotation is gone, so we cannot tell whether it was cut inside a secret.
+            record["detail"] = detail.partition("'")[0] + MASKED
 
-    def _uncut(self, record: Record, attempt: Attempt) -> Iterator[tuple[str, str]]:
+    def _uncut(self, attempt: Attempt) -> Iterator[tuple[str, str]]:
         """What fields were cut from. A secret that straddles a cut is not found in the part that is left."""
         request, most = attempt.request, LONGEST_PATH + self._all.reach
         if attempt.asked and not (request and attempt.asked == request.host):
@@ -87,9 +90,6 @@ class Tripwire:
             # A secret may hold a question mark. One that is wholly in the query leaves the path as it is.
             whole = path + mark + query if query and not self._holds_secret("path", query) else path
             yield "path", whole
-            if SHORTENED in (record["detail"] or ""):
-                yield "detail", whole
-                yield from (("detail", each.name) for each in request.operations or ())
 
     def _holds_secret(self, field: str, text: str) -> bool:
         found = self._all.find(text.encode(errors="replace"))

@@ -17,6 +17,12 @@ class Pacer:
         # Held while one of the client's documents is in parsed form.
         self.parser = asyncio.Semaphore(1)
         self._queue = asyncio.Lock()
+        self._of_parser: Pacer | None = None
+
+    def of_parser(self) -> "Pacer":
+        """A second turn in each round, for the one job that holds `parser`."""
+        self._of_parser = self._of_parser or Pacer()
+        return self._of_parser
 
     async def wait(self) -> None:
         if self.spent > TURN_SECONDS or self._queue.locked():

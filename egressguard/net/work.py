@@ -92,7 +92,10 @@ class Work:
         try:
             while not job.greenlet.dead:
                 await job.wait_for_slots()
-                await self.pacer.wait()
+                # Other clients may be waiting for its slot, so a job that has one does not queue behind its
+                # own client's other jobs. A client has only one such job.
+                pacer = self.pacer.of_parser() if job.has_slot else self.pacer
+                await pacer.wait()
                 if self._check and time.monotonic() >= self._check_at:
                     self._check(self)
                     self._check_at = time.monotonic() + _CHECK_SECONDS
@@ -105,7 +108,7 @@ class Work:
                 finally:
                     spent = time.thread_time() - began
                     self.spent += spent
-                    self.pacer.spent += spent
+                    pacer.spent += spent
             return job.result
         finally:
             job.end()
@@ -129,6 +132,10 @@ class _Job:
             self.result = self._function()
         finally:
             current_job.set(None)
+
+    @property
+    def has_slot(self) -> bool:
+        return bool(self._held)
 
     def take_turn(self) -> None:
         self._turn_ends = time.perf_counter() + TURN_SECONDS

@@ -2,7 +2,7 @@
 
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import brotli  # type: ignore[import-untyped]
 
@@ -21,6 +21,15 @@ _MOST_CODINGS = 4
 COMPRESSIONS = frozenset({"gzip", "x-gzip", "deflate", "br", "zstd", "compress", "x-compress", "dcb", "dcz"})
 
 
+# Told of each change in the memory that a decoder holds, and may raise. Thirty bytes can fill a decoder's
+# window, which then stays for as long as the sender stalls.
+type Charge = Callable[[int], None]
+
+
+def _ignore(_change: int) -> None:
+    """For a decoder whose caller bounds the memory in another way."""
+
+
 class BadCoding(Exception):
     pass
 
@@ -31,26 +40,32 @@ class Decoder:
     # How much of its latest output it may keep in memory.
     _window = 0
 
-    def __init__(self, *, lenient: bool = False) -> None:
+    def __init__(self, charge: Charge = _ignore, *, lenient: bool = False) -> None:
         """A `lenient` decoder also reads what only some do: a second stream, or deflate with no header."""
+        self._charge = charge
         self._lenient = lenient
-        self._output_size = 0
+        self._charged = self._output_size = 0
 
     @property
     def finished(self) -> bool:
         """Whether the body may end here."""
         return True
 
-    @property
-    def memory(self) -> int:
-        """Thirty bytes can fill a decoder's window, which then stays for as long as the sender stalls."""
-        return min(self._output_size, self._window)
+    def release(self) -> None:
+        """Give back what was charged."""
+        self._hold(0)
+
+    def _hold(self, size: int) -> None:
+        if size != self._charged:
+            self._charge(size - self._charged)
+            self._charged = size
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         """Raises BadCoding."""
         try:
             for piece in self._pieces(data):
                 self._output_size += len(piece)
+                self._hold(max(self._charged, min(self._output_size, self._window)))
                 yield from (piece[start : start + _PIECE] for start in range(0, len(piece), _PIECE))
                 checkpoint()
         except (zlib.error, brotli.error, zstd.ZstdError):
@@ -91,10 +106,8 @@ class _Deflate(_Gzip):
 
 
 class _Brotli(Decoder):
-    _window = 16 * 1024 * 1024
-
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, charge: Charge) -> None:
+        super().__init__(charge)
         self._stream = brotli.Decompressor()
 
     @property
@@ -102,6 +115,12 @@ class _Brotli(Decoder):
         return bool(self._stream.is_finished())
 
     def _pieces(self, data: bytes) -> Iterator[bytes]:
+        if data and not self._window:
+            # The library may fill its whole window before it gives any output, and does not say how much of
+            # it is in use. So half is charged at once. RFC 7932, section 9.1, has the window's size.
+            large = data[0] >> 1 & 7 if data[0] & 1 else 0
+            self._window = 1 << (17 + large)
+            self._hold(self._window // 2)
         while piece := self._stream.process(data, output_buffer_limit=_PIECE):
             yield piece
             data = b""
@@ -138,9 +157,9 @@ class _Layers(Decoder):
     def finished(self) -> bool:
         return self._outer.finished and self._inner.finished
 
-    @property
-    def memory(self) -> int:
-        return self._outer.memory + self._inner.memory
+    def release(self) -> None:
+        self._outer.release()
+        self._inner.release()
 
     def _pieces(self, data: bytes) -> Iterator[bytes]:
         for piece in self._outer.feed(data):
@@ -150,16 +169,15 @@ class _Layers(Decoder):
 class Messages(Decoder):
     """The messages of gRPC or Connect. Each has a flag that says whether it is compressed, and its length."""
 
-    def __init__(self, coding: str) -> None:
-        super().__init__()
+    def __init__(self, coding: str, charge: Charge) -> None:
+        super().__init__(charge)
         self._coding = coding
         self._prefix = b""
         self._left = 0
         self._message = Decoder()
 
-    @property
-    def memory(self) -> int:
-        return self._message.memory
+    def release(self) -> None:
+        self._message.release()
 
     def _pieces(self, data: bytes) -> Iterator[bytes]:
         at = 0
@@ -170,34 +188,36 @@ class Messages(Decoder):
                 self._left -= len(part)
                 yield from self._message.feed(part)
             elif len(prefix := self._prefix + part) == 5:
-                self._message = decoder_for(self._coding, lenient=True) if prefix[0] & 1 else Decoder()
+                self._message.release()
+                coding = self._coding if prefix[0] & 1 else "identity"
+                self._message = decoder_for(coding, self._charge, lenient=True)
                 self._prefix, self._left = b"", int.from_bytes(prefix[1:])
                 checkpoint()
             else:
                 self._prefix = prefix
 
 
-def decoder_for(coding: str, *, lenient: bool = False) -> Decoder:
+def decoder_for(coding: str, charge: Charge = _ignore, *, lenient: bool = False) -> Decoder:
     """Raises BadCoding for an unknown coding."""
     match coding.strip().lower():
         case "" | "identity":
             return Decoder()
         case "gzip" | "x-gzip":
-            return _Gzip(lenient=lenient)
+            return _Gzip(charge, lenient=lenient)
         case "deflate":
-            return _Deflate(lenient=lenient)
+            return _Deflate(charge, lenient=lenient)
         case "br":
-            return _Brotli()
+            return _Brotli(charge)
         case "zstd":
-            return _Zstd(lenient=lenient)
+            return _Zstd(charge, lenient=lenient)
     raise BadCoding("the body's Content-Encoding is unknown")
 
 
-def decoder_for_all(codings: Sequence[str]) -> Decoder:
+def decoder_for_all(codings: Sequence[str], charge: Charge) -> Decoder:
     """A lenient decoder for codings that were applied in this order. Raises BadCoding."""
     if len(codings) > _MOST_CODINGS:
         raise BadCoding(f"the body has more than {_MOST_CODINGS} codings")
-    decoder = decoder_for(codings[0], lenient=True)
+    decoder = decoder_for(codings[0], charge, lenient=True)
     for coding in codings[1:]:
-        decoder = _Layers(decoder_for(coding, lenient=True), decoder)
+        decoder = _Layers(decoder_for(coding, charge, lenient=True), decoder)
     return decoder

@@ -9,7 +9,7 @@ from egressguard.net.quota import Share
 from egressguard.net.work import Work
 from egressguard.policy.reasons import Reason
 from egressguard.protocols.attempt import Refusal
-from egressguard.protocols.codings import COMPRESSIONS, BadCoding, Decoder, Messages, decoder_for_all
+from egressguard.protocols.codings import COMPRESSIONS, BadCoding, Charge, Decoder, Messages, decoder_for_all
 from egressguard.protocols.messages import Head, Headers, RequestHead
 from egressguard.protocols.operations.reader import Unreadable
 from egressguard.protocols.refusals import unreadable_response, unsearchable
@@ -34,6 +34,10 @@ class Allowance:
             advice = "Send fewer large requests at once, and try again."
             raise Refusal(Reason.TOO_MANY_CONNECTIONS, "too many bodies are being held", advice=advice)
         self._held = size
+
+    def add(self, change: int) -> None:
+        """Raises Refusal. A job that is being ended may still give back what `resize` has already freed."""
+        self.resize(max(0, self._held + change))
 
 
 class EarningBody(Body):
@@ -122,7 +126,7 @@ class WatchedBody(Body):
         self._secrets = secrets
         self._work = work
         self._allowance = allowance
-        self._decoder = decoder_to_search(head)
+        self._decoder = decoder_to_search(head, allowance.add)
         # Clients also put other things there, such as aws-chunked, after which a body may well not decode.
         self._must_decode = COMPRESSIONS.issuperset(head.codings)
         self._as_sent, self._decoded = Scanner(secrets), Scanner(secrets)
@@ -158,7 +162,6 @@ class WatchedBody(Body):
             return
         try:
             for piece in decoder.feed(data):
-                self._allowance.resize(decoder.memory)
                 refuse_if_found(self._decoded.find(piece))
         except BadCoding as error:
             if self._must_decode:
@@ -166,16 +169,16 @@ class WatchedBody(Body):
             self._decoder = None
 
 
-def decoder_to_search(head: Head) -> Decoder | None:
+def decoder_to_search(head: Head, charge: Charge) -> Decoder | None:
     """None if the body is not compressed. Raises Refusal."""
     try:
         if codings := [coding for coding in head.codings if coding in COMPRESSIONS]:
-            return decoder_for_all(codings)
+            return decoder_for_all(codings, charge)
     except BadCoding as error:
         raise unsearchable(str(error)) from None
     named = head.tokens(b"grpc-encoding") or head.tokens(b"connect-content-encoding")
     coding = named[0].decode("latin-1") if named and head.is_message_stream else ""
-    return Messages(coding) if coding in COMPRESSIONS else None
+    return Messages(coding, charge) if coding in COMPRESSIONS else None
 
 
 class Filter(Protocol):
@@ -195,7 +198,6 @@ class FilteredBody(Body):
         filters: Sequence[Filter],
         clean_trailers: Callable[[Headers], Headers],
         work: Work,
-        allowance: Allowance,
     ) -> None:
         super().__init__()
         self.size = size
@@ -204,7 +206,6 @@ class FilteredBody(Body):
         self._filters = filters
         self._clean_trailers = clean_trailers
         self._work = work
-        self._allowance = allowance
         # What the latest chunk decodes to. It is decoded only as fast as the client reads.
         self._pieces: Iterator[bytes] | None = None
         self._started = self._ended = False
@@ -223,7 +224,6 @@ class FilteredBody(Body):
 
     def _filter_next(self) -> None:
         for data in self._pieces or ():
-            self._allowance.resize(self._decoder.memory)
             for each in self._filters:
                 data = each.feed(data)
             if data:

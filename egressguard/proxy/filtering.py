@@ -5,20 +5,24 @@ All of it runs through the response's `Work`.
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 from egressguard.config.secrets import as_sent
 from egressguard.gate.grant import Grant
 from egressguard.policy.decision import Request, judge_name
 from egressguard.policy.model import Scope
 from egressguard.policy.operations import Action, Operation
+from egressguard.policy.reasons import Reason
 from egressguard.policy.secrets import SHORTEST
+from egressguard.protocols.attempt import Refusal
 from egressguard.protocols.codings import BadCoding, Decoder, decoder_for_all
 from egressguard.protocols.masking import Masker
 from egressguard.protocols.messages import UNKNOWN_SIZE, UNTIL_CLOSE, Headers, RequestHead, ResponseHead
 from egressguard.protocols.operations.mcp import ToolListFilter
 from egressguard.protocols.refusals import costly_response, unreadable_response
+from egressguard.protocols.secrets import Scanner, SecretSet
 from egressguard.proxy.bodies import Allowance, EarningBody, Filter, FilteredBody
 from egressguard.proxy.channel import Body
 from egressguard.proxy.context import Context
@@ -50,12 +54,16 @@ class ResponseFiltering:
         shown = await self._work.run(partial(_masked_head, masker, head))
         if head.has_no_body(request.method) and head.status != 101:
             return shown, body
-        codings = head.codings
+        codings, filters = head.codings, list[Filter]([masker])
+        if codings and not (self._credentials or self._permits_tool) and head.status < 400:
+            # All plain HTTP may pass the parent. A download such as a .tar.gz must arrive as it was sent.
+            with suppress(BadCoding):
+                filters.insert(0, _SearchedCopy(decoder_for_all(codings, self._window.add), tuple(login)))
+            codings = []
         try:
-            decoder = decoder_for_all(codings) if codings else Decoder()
+            decoder = decoder_for_all(codings, self._window.add) if codings else Decoder()
         except BadCoding as error:
             raise unreadable_response(str(error)) from None
-        filters: list[Filter] = [masker]
         if self._permits_tool:
             tools = ToolListFilter(self._permits_tool, events=head.media_type == b"text/event-stream")
             filters.insert(0, _Bounded(tools, self._listing, self._most))
@@ -64,7 +72,7 @@ class ResponseFiltering:
             shown.drop(b"content-encoding")
             size = UNTIL_CLOSE if size == UNTIL_CLOSE or request.version == "1.0" else UNKNOWN_SIZE
         body, trailers = EarningBody(body, self._work), partial(_masked, masker)
-        return shown, FilteredBody(body, size, decoder, filters, trailers, self._work, self._window)
+        return shown, FilteredBody(body, size, decoder, filters, trailers, self._work)
 
     def close(self) -> None:
         self._work.close()
@@ -91,9 +99,10 @@ def filtering_for(
     login = grant.parent.secrets if grant.parent and grant.sends_parent_login else []
     if not (credentials or login or lists_tools):
         return None
-    # A compressed response is decoded all the same, but a range of one could not be.
-    outgoing.drop(b"accept-encoding")
-    outgoing.set_headers([*outgoing.headers, (b"Accept-Encoding", b"identity")])
+    if credentials or lists_tools:
+        # A compressed response is decoded all the same, but a range of one could not be.
+        outgoing.drop(b"accept-encoding")
+        outgoing.set_headers([*outgoing.headers, (b"Accept-Encoding", b"identity")])
     permits_tool = partial(_permits_tool, scope, request) if lists_tools else None
     return ResponseFiltering(context, grant.account, credentials, login, permits_tool)
 
@@ -109,6 +118,32 @@ def _masked(masker: Masker, headers: Headers) -> Headers:
 
 def _masked_head(masker: Masker, head: ResponseHead) -> ResponseHead:
     return ResponseHead(head.version, _masked(masker, head.headers), head.status, masker.mask(head.phrase))
+
+
+@lru_cache(maxsize=1)
+def _search_for(login: tuple[bytes, ...]) -> SecretSet:
+    return SecretSet([("the upstream proxy's login", each) for each in login])
+
+
+class _SearchedCopy:
+    """A filter that passes a compressed body on as it is, and cuts it before a piece that holds the login."""
+
+    def __init__(self, decoder: Decoder, login: tuple[bytes, ...]) -> None:
+        self._decoder: Decoder | None = decoder
+        self._scanner = Scanner(_search_for(login))
+
+    def feed(self, chunk: bytes) -> bytes:
+        try:
+            for piece in self._decoder.feed(chunk) if self._decoder else ():
+                if found := self._scanner.find(piece):
+                    raise Refusal(Reason.CONNECT_FAILURE, f"its response holds {found}")
+        except BadCoding:
+            # A range of a compressed file, for one, cannot be decoded.
+            self._decoder = None
+        return chunk
+
+    def flush(self) -> bytes:
+        return b""
 
 
 class _Bounded:

@@ -202,6 +202,9 @@ def test_work_stops_when_its_host_is_removed(start, scheme):
 
 def test_another_clients_request_does_not_wait_for_a_queue_of_costly_ones(start):
     guard = start(**UNBOUNDED)
+    assert (
+        wire.read_reply(send(guard, "http://llm.test/v1/x", GZIPPED_JSON, costly.many_values())).body == HELLO
+    )
     for _ in range(20):
         send(guard, "http://llm.test/v1/messages", GZIPPED_JSON, costly.many_values())
     wait_until_busy(guard)
@@ -209,6 +212,23 @@ def test_another_clients_request_does_not_wait_for_a_queue_of_costly_ones(start)
     for body in (b'{"messages": []}', json.dumps({"system": "x" * 2_000_000}).encode()):
         assert guard.fetch("https://llm.test/v1/messages", "POST", JSON, body).body == HELLO
     assert before < 10 and len(guard.records(client="hostile")) < before + 5
+
+
+def test_a_clients_other_work_does_not_prolong_its_hold_on_a_parser_slot(start):
+    guard = start(limit=["work_time=2s"])
+    for _ in range(8):
+        send(guard, "http://seen.test/", ZSTD, costly.zstd_bomb(64)[:200_000])
+    reply = wire.read_reply(send(guard, "http://llm.test/v1/x", GZIPPED_JSON, costly.many_values(300_000)))
+    # With an equal part of the turns, the bombs would each have had as long as the document, and more.
+    assert reply.body == HELLO and not guard.records(reason="invalid_request")
+
+
+def test_a_window_that_yields_nothing_counts_as_a_held_body(start):
+    guard, endless_comment = start(), b"\x1f\x8b\x08\x10" + bytes(6) + b"x" * (17 << 20)
+    body = brotli.compress(endless_comment, quality=2, lgwin=24)
+    for _ in range(8):
+        send(guard, "http://seen.test/", {"Content-Encoding": "gzip, br", "Content-Length": 10**5}, body[:-1])
+    wire.wait_for(lambda: guard.records(reason="too_many_connections"))
 
 
 def test_many_requests_that_expand_at_once_stay_within_the_memory_cap(start):

@@ -113,7 +113,11 @@ def test_no_part_of_a_secret_that_straddles_a_cut_is_logged(guard):
     assert guard.connect(f"{'x' * 250}{PASSWORD.encode().hex()}:443").status == 400
     call = {"id": 1, "method": "tools/call", "params": {"name": "x" * 105 + PASSWORD}}
     json_type = {"Content-Type": "application/json"}
-    assert guard.fetch("https://tools.test/mcp", "POST", json_type, json.dumps(call).encode()).status == 403
+    for message in (call, {"id": 1, "method": "x" * 60 + PASSWORD}):
+        assert (
+            guard.fetch("https://tools.test/mcp", "POST", json_type, json.dumps(message).encode()).status
+            == 403
+        )
     log = guard.log_file.read_text()
     assert "corre" not in log and "x" + b"cor".hex() not in log
     assert guard.record_of(guard.fetch(f"https://seen.test/kept?{escaped}"))["path"] == "/kept"
@@ -162,6 +166,9 @@ def test_a_slow_command_holds_up_only_its_own_host(start_guard, lab, tmp_path):
     wire.wait_for(lambda: guard.fetch("http://other.test/from-the-command").outcome == LEAK)
 
 
+ARCHIVE = gzip.compress(BLOCK, mtime=0)
+
+
 class EchoingParent(BaseHTTPRequestHandler):
     """Repeats the request in the ways that proxies' error pages do."""
 
@@ -171,9 +178,11 @@ class EchoingParent(BaseHTTPRequestHandler):
         page = f"{self.headers} mailto:?body={quote(str(self.headers))} {self.server.password}"
         self.send_response(int(self.path.rpartition("/")[2]))
         self.send_header("X-Login", login)
-        self.send_header("Content-Encoding", "gzip")
+        if coding := self.headers["Accept-Encoding"]:
+            self.send_header("Content-Encoding", coding)
         self.end_headers()
-        self.wfile.write(gzip.compress(page.encode()))
+        body = gzip.compress(page.encode()) if coding else page.encode()
+        self.wfile.write(ARCHIVE[int(self.headers["From"] or 0) :] if "archive" in self.path else body)
 
     do_TRACE = do_GET
 
@@ -197,8 +206,8 @@ def behind_parent(start_guard, lab):
 def test_the_parents_login_does_not_come_back(behind_parent, password):
     guard, parent = behind_parent(password)
     sent = b64encode(f"guard:{password}".encode()).decode()
-    for status in (200, 403):
-        reply = guard.fetch(f"http://a.test/{status}")
+    for status, headers in ((200, {}), (403, {"Accept-Encoding": "gzip"})):
+        reply = guard.fetch(f"http://a.test/{status}", headers=headers)
         seen = reply.body.decode() + str(reply.headers)
         assert reply.status == status and "Proxy-Authorization" in seen and sent[:8] not in seen
         # A short password turns up in honest downloads by chance, and those must arrive whole.
@@ -206,3 +215,29 @@ def test_the_parents_login_does_not_come_back(behind_parent, password):
     assert guard.fetch("http://a.test/200", "TRACE").outcome == (403, "method_not_allowed")
     assert guard.fetch(f"http://a.test/{sent}/200").outcome == LEAK
     assert parent.logins == [f"Basic {sent}"] * 2
+
+
+def test_a_compressed_download_through_the_parent_arrives_as_sent_unless_it_holds_the_login(behind_parent):
+    guard, _ = behind_parent("the>parents?password")
+    for status, coding, start in ((200, "gzip", 0), (206, "gzip", 100), (200, "UTF-8", 0)):
+        headers = {"Accept-Encoding": coding, "From": start}
+        assert guard.fetch(f"http://a.test/archive/{status}", headers=headers).body == ARCHIVE[start:]
+    sock = guard.socket()
+    sock.sendall(wire.head("GET", "http://a.test/200", "a.test", {"Accept-Encoding": "gzip"}))
+    assert not wire.read_to_end(sock).partition(b"\r\n\r\n")[2]
+    assert "login" in guard.records(reason="connect_failure")[0]["detail"]
+
+
+def test_a_secret_that_is_added_while_a_request_waits_for_approval_is_searched_for(
+    start_guard, lab, tmp_path
+):
+    script = tmp_path / "ask"
+    script.write_text(f"#!/bin/sh\ncd {tmp_path}; timeout 25 sh -c 'until [ -e yes ]; do sleep .1; done'\n")
+    script.chmod(0o755)
+    guard = start_guard("allow: []", ask_command=script, **FLAGS)
+    sock = guard.socket()
+    sock.sendall(wire.head("POST", "http://asked.test/", "asked.test", {"Content-Length": len(TEXT)}) + TEXT)
+    wire.wait_for(lambda: guard.records("question"))
+    guard.set_policy("secrets: [{from_env: PASSWORD}]")
+    (tmp_path / "yes").touch()
+    assert wire.read_reply(sock).outcome == LEAK and not lab.origin.connections

@@ -39,7 +39,7 @@ DASHES = push(f"refs/heads/{number}{'-' * 1000}" for number in range(3))
 
 
 @cache
-def many_values(count=800_000):
+def many_values(count=490_000):
     """A few KB of gzip. It is a request that `model_api` allows, and slow to read."""
     return gzip.compress(b'{"messages":[' + b"{}," * count + b"{}]}")
 
