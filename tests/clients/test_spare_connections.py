@@ -50,7 +50,8 @@ def commands(tmp_path_factory):
     (folder / "get.go").write_text(GO)
     build = [programs.need("go"), "build", "get.go"]
     subprocess.run(build, cwd=folder, env=clean_environment(folder, CGO_ENABLED=0), check=True)
-    return {"go": [str(folder / "get")], "curl": ["curl", "-sS", "--parallel", "--parallel-immediate"]}
+    curl = ["curl", "-sS", "--parallel"]
+    return {"go": [str(folder / "get")], "curl": curl, "eager-curl": [*curl, "--parallel-immediate"]}
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +71,7 @@ def failures(guard, host):
 
 
 @pytest.mark.parametrize("port", [443, 7010], ids=["http1", "http2"])
-@pytest.mark.parametrize("client", ["go", "curl"])
+@pytest.mark.parametrize("client", ["go", "curl", "eager-curl"])
 def test_parallel_downloads_leave_no_error(guard, lab, commands, client, port):
     host = f"{client}-{port}.example.com"
     http2.Origin(lab, host, 7010)
