@@ -90,6 +90,9 @@ class Tripwire:
             # A secret may hold a question mark. One that is wholly in the query leaves the path as it is.
             whole = path + mark + query if query and not self._holds_secret("path", query) else path
             yield "path", whole
+            if not self._holds_secret("path", whole):
+                # With a slash in it, a secret can be written as a host and a path.
+                yield from ((field, f"{attempt.asked}{whole}") for field in (*_NAMES, "path"))
 
     def _holds_secret(self, field: str, text: str) -> bool:
         found = self._all.find(text.encode(errors="replace"))

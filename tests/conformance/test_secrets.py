@@ -118,7 +118,9 @@ def test_no_part_of_a_secret_that_straddles_a_cut_is_logged(guard):
             guard.fetch("https://tools.test/mcp", "POST", json_type, json.dumps(message).encode()).status
             == 403
         )
+    assert guard.fetch(f"http://{KEY}").status == 403
     log = guard.log_file.read_text()
+    assert "sk-real" not in log and "key+0123" not in log
     assert "corre" not in log and "x" + b"cor".hex() not in log
     assert guard.record_of(guard.fetch(f"https://seen.test/kept?{escaped}"))["path"] == "/kept"
 
