@@ -39,7 +39,9 @@ def test_thousands_of_clients_that_never_finish_are_timed_out(start_guard, bysta
                 sock.sendall(b"a")
         for sock in socks:
             wire.read_to_end(sock)
-    assert len(guard.records(reason="invalid_request")) == len(starts)
+    wire.wait_for(
+        lambda: sum(each.get("count", 1) for each in guard.records(reason="invalid_request")) == len(starts)
+    )
 
 
 @pytest.mark.parametrize("carrier", CARRIERS)
