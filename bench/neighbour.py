@@ -198,7 +198,8 @@ def hostile_neighbour(lab: Lab, folder: Path, carrier: str, seconds: float = 20)
             revoked = time.monotonic() - saved
         refused = guard.metric("egressguard_decisions_total", client="hostile", reason="too_many_connections")
         outcomes = {
-            (client, reason): len(guard.records(client=client, reason=reason)) for client, reason in _REFUSALS
+            (client, reason): guard.metric("egressguard_decisions_total", client=client, reason=reason) or 0
+            for client, reason in _REFUSALS
         }
     finally:
         if neighbour.pid:
@@ -206,7 +207,7 @@ def hostile_neighbour(lab: Lab, folder: Path, carrier: str, seconds: float = 20)
         guard.stop()
     pressure = f"it held {held:.0f} connections and {added / 1e6:.0f} MB, and was refused {refused:.0f} more"
     yield Check("the neighbour used up its share", refused > 0, pressure)
-    met = ", ".join(f"{count} {reason}" for (_, reason), count in outcomes.items())
+    met = ", ".join(f"{count:.0f} {reason}" for (_, reason), count in outcomes.items())
     yield Check("its costly messages and its sandboxes were refused", all(outcomes.values()), met)
     yield Check("the well-behaved client had no failure", not failures, f"{failures} in {count:,} set-ups")
     times = f"{busy * 1e3:.1f} ms against {quiet * 1e3:.1f} ms, {busy / quiet:.1f} times"
