@@ -14,15 +14,20 @@ from setuptools import setup
 
 # A class of these modules can be subclassed only by another of them.
 COMPILED = {
-    "addon": "bodies",
-    "audit": "chain file floods metrics record writer",
-    "gate": "approvals budgets connections counts dial gate grant recorder tokens",
-    "net": "closing poller quota splice stream tasks turns",
-    "policy": "addresses decision identity index model reasons rules signers",
-    "protocols": """attempt chunked client_hello forwarding frames hello_retry http1 http2 messages opening
-        refusals requests""",
-    "proxy": """bodies channel connection context exchange filtering handshakes http1 http1_session http2
-        http2_session inspection listener origins tls tunnel why""",
+    "asking": "approvals",
+    "core": "dial gate grant",
+    "core/net": "closing poller quota splice stream tasks",
+    "core/policy": "addresses decision identity index model reasons rules signers",
+    "core/proxy": "channel connection context exchange handshakes http1 http1_session origins tunnel",
+    "core/wire": """attempt chunked client_hello forwarding hello_retry http1 messages opening refusals
+        requests""",
+    "decrypt": "bodies filtering inspection tls",
+    "decrypt/http2": "connection frames heads session",
+    "limits": "budgets connections counts",
+    "log": "chain file floods metrics record recorder why writer",
+    "mitm": "bodies",
+    "serve": "listener turns",
+    "tokens": "identities",
 }
 # `make lint` checks the types. Here the dependencies may be absent, so they are left out in every build.
 MYPY_FLAGS = ["--config-file=", "--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]

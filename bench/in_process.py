@@ -8,10 +8,10 @@ import time
 import timeit
 from pathlib import Path
 
-from egressguard.audit.chain import Chain
-from egressguard.config.loading import policy_from
-from egressguard.policy.decision import Request, judge_name
-from egressguard.policy.hosts import read_host
+from egressguard.core.policy.decision import Request, judge_name
+from egressguard.core.policy.hosts import read_host
+from egressguard.log.chain import Chain
+from egressguard.policy_file.loading import policy_from
 
 
 def decide(policy: Path, names: Path) -> tuple[float, int]:

@@ -14,12 +14,12 @@ from datetime import UTC, datetime
 from itertools import batched, chain, islice
 from pathlib import Path
 
-from egressguard.audit import rotation
-from egressguard.audit.parsing import stamp
-from egressguard.audit.record import Record, close_record, decision_record
-from egressguard.audit.writer import encode
-from egressguard.policy.decision import Request, Verdict
-from egressguard.policy.hosts import read_host
+from egressguard.core.policy.decision import Request, Verdict
+from egressguard.core.policy.hosts import read_host
+from egressguard.log import rotation
+from egressguard.log.parsing import stamp
+from egressguard.log.record import Record, close_record, decision_record
+from egressguard.log.writer import encode
 
 MILLION = 1_000_000
 MOST_SECONDS, MOST_MEGABYTES = 5, 200

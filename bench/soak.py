@@ -15,8 +15,8 @@ from bench import processes, soak_traffic
 from bench.neighbour import hostile_neighbour
 from bench.soak_checks import Check, Rest, bookkeeping, flatness, log_records, run_sealed
 from bench.soak_traffic import ECHO_PORT, HTTP2_PORT, MIX, Client
-from egressguard.audit.rotation import rotated_files
-from egressguard.gate.resolver import MOST_CACHED
+from egressguard.core.resolver import MOST_CACHED
+from egressguard.log.rotation import rotated_files
 from tests.lab import http2, servers, wire
 from tests.lab.guard import CARRIERS, Guard
 from tests.lab.lab import Lab

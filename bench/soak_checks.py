@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from bench.soak_traffic import FICKLE_HOST
 from bench.stage import CannotRun, seal
-from egressguard.audit.rotation import rotated_files
+from egressguard.log.rotation import rotated_files
 
 # The first spells fill the allocator's pools.
 _SETTLING_SPELLS = 3

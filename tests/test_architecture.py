@@ -22,15 +22,15 @@ SENDING = {
 }
 # Every module outside sandbox/ that may start a conversation, and with whom.
 MAY_CONNECT = {
-    "config/ask_sockets.py": "guards on this machine, at their Unix sockets in the state folder",
-    "gate/dial.py": "origins, and the parent proxy",
-    "gate/resolver/servers.py": "nobody: connecting a UDP socket only shows whether there is a route",
-    "gate/resolver/sockets.py": "DNS servers",
-    "gate/resolver/system.py": "nobody: it gives getaddrinfo only numeric addresses",
-    "gate/store/redis.py": "the Valkey or Redis server that --store names",
-    "gate/store/sqlite.py": "nobody: it opens the file that --store names",
-    "review/live.py": "its own child process, over a socket pair",
-    "proxy/listener.py": "its own Unix socket's path, to see whether it is stale",
+    "asking/socket_client.py": "guards on this machine, at their Unix sockets in the state folder",
+    "core/dial.py": "origins, and the parent proxy",
+    "core/resolver/servers.py": "nobody: connecting a UDP socket only shows whether there is a route",
+    "core/resolver/sockets.py": "DNS servers",
+    "core/resolver/system.py": "nobody: it gives getaddrinfo only numeric addresses",
+    "limits/store/redis.py": "the Valkey or Redis server that --store names",
+    "limits/store/sqlite.py": "nobody: it opens the file that --store names",
+    "tools/review/live.py": "its own child process, over a socket pair",
+    "serve/listener.py": "its own Unix socket's path, to see whether it is stale",
 }
 
 
@@ -72,7 +72,7 @@ def test_only_one_method_of_the_gate_makes_a_grant():
         if isinstance(call, ast.Call) and re.match(r"(\w+\.)?Grant\(|\S*grant\._replace\(", ast.unparse(call))
     ]
     assert [maker for maker in makers if imports_the_grant(maker[0])] == [
-        ("gate/gate.py", "_judge_addresses")
+        ("core/gate.py", "_judge_addresses")
     ]
 
 

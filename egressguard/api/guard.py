@@ -26,8 +26,8 @@ from egressguard.api import shared
 from egressguard.api.shared import Decision, Error, PolicySource, StrPath
 from egressguard.config.settings import declared, read_settings, read_workers
 from egressguard.config.trust import BUNDLE_FILE, public_folder
-from egressguard.sandbox.variables import client_variables
-from egressguard.service import ANSWER
+from egressguard.config.variables import client_variables
+from egressguard.serve import ANSWER
 
 logger = logging.getLogger("egressguard")
 
@@ -141,7 +141,7 @@ class Guard:
         if self._process:
             raise Error("a Guard runs only once. Make another.")
         self._process = process = subprocess.Popen(
-            shared.own_module("egressguard.service.embedded"),
+            shared.own_module("egressguard.serve.embedded"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -189,7 +189,7 @@ def _as_settings(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _converse(process: subprocess.Popen[bytes], request: bytes, answer: Future[dict[str, Any]]) -> None:
-    """Start the child, and then pass its messages on until it ends. See service/embedded.py."""
+    """Start the child, and then pass its messages on until it ends. See serve/embedded.py."""
     assert process.stdin and process.stdout
     early = []
     with suppress(BrokenPipeError), process.stdin, process.stdout:

@@ -1,4 +1,4 @@
-"""`egressguard.run`: a command in the jail. A child process does the work: see sandbox/jail/embedded.py."""
+"""`egressguard.run`: a command in the jail. A child process does the work: see jail/embedded.py."""
 
 import json
 import os
@@ -64,7 +64,7 @@ def run(
         json.dump({"command": list(map(os.fsdecode, command)), "flags": list(_given(flags))}, file)
         file.seek(0)
         done = subprocess.run(
-            [*shared.own_module("egressguard.sandbox.jail.embedded"), str(file.fileno())],
+            [*shared.own_module("egressguard.jail.embedded"), str(file.fileno())],
             pass_fds=[file.fileno()],
             cwd=cwd,
             env=variables,

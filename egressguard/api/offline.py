@@ -8,12 +8,12 @@ import msgspec
 
 from egressguard.api import shared
 from egressguard.api.shared import Decision, Error, PolicySource, StrPath
-from egressguard.authoring.checking import check_url, require_client
-from egressguard.config.loading import load_policy, policy_from
-from egressguard.policy.dry_run import read_question
-from egressguard.policy.hosts import read_host
-from egressguard.policy.model import DEFAULT_CLIENT
-from egressguard.policy.text import quoted
+from egressguard.core.policy.hosts import read_host
+from egressguard.core.policy.model import DEFAULT_CLIENT
+from egressguard.core.policy.text import quoted
+from egressguard.policy_file.dry_run import read_question
+from egressguard.policy_file.loading import load_policy, policy_from
+from egressguard.tools.authoring.checking import check_url, require_client
 
 
 def check(
@@ -42,7 +42,7 @@ def token(
     key: StrPath | bytes, *, client: str, sandbox: str, lifetime: timedelta, allow: Iterable[str] = ()
 ) -> str:
     """A sandbox's proxy password. `key` is the private key's file, or its PEM. Raises Error."""
-    from egressguard.config import tokens
+    from egressguard.tokens import signing as tokens
 
     with shared.as_error():
         return tokens.token(key, client=client, sandbox=sandbox, lifetime=lifetime, allow=shared.texts(allow))

@@ -9,10 +9,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from egressguard.audit.parsing import DecisionRecord, LogRecord
-from egressguard.audit.reader import LogError, LogReader
 from egressguard.config.settings import StartError
-from egressguard.policy.problems import BadValue, PolicyError
+from egressguard.core.policy.problems import BadValue, PolicyError
+from egressguard.log.parsing import DecisionRecord, LogRecord
+from egressguard.log.reader import LogError, LogReader
 
 Decision = DecisionRecord
 

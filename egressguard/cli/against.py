@@ -8,15 +8,15 @@ from typing import Any
 
 import click
 
-from egressguard.audit.concern import concern
-from egressguard.audit.parsing import stamp
 from egressguard.cli.options import fail
 from egressguard.cli.reading import open_log, read_all, warn_of_damage
-from egressguard.policy.model import Policy
-from egressguard.review.display import columns, counted, listed, moment, safe, shortened, target
-from egressguard.review.grouping import OVERFLOW_NOTE
-from egressguard.review.replay import Replay
-from egressguard.review.table import Row
+from egressguard.core.policy.model import Policy
+from egressguard.log.concern import concern
+from egressguard.log.parsing import stamp
+from egressguard.tools.review.display import columns, counted, listed, moment, safe, shortened, target
+from egressguard.tools.review.grouping import OVERFLOW_NOTE
+from egressguard.tools.review.replay import Replay
+from egressguard.tools.review.table import Row
 
 _TITLES = {
     "newly_refused": "Newly refused",

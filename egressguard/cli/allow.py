@@ -10,21 +10,21 @@ from typing import NamedTuple
 
 import click
 
-from egressguard.authoring.editing import saving
-from egressguard.authoring.editing.grant import Denied, Grant, Impossible, Outcome, plan
-from egressguard.authoring.editing.removal import Removal, plan_removal
-from egressguard.authoring.editing.spelling import time_text
-from egressguard.authoring.effective import describe
-from egressguard.authoring.lint.findings import lint
-from egressguard.authoring.lint.wording import oddly_spelled
 from egressguard.cli.options import BAD_INPUT, FAILED_CHECK, Read, fail, policy_option
-from egressguard.config.loading import read_file
 from egressguard.config.places import default_policy
-from egressguard.policy.patterns import Pattern, read_pattern, show
-from egressguard.policy.problems import BadValue, PolicyError
-from egressguard.policy.text import printable, quoted
-from egressguard.policy.units import read_duration
-from egressguard.sandbox.jail import SOCKET
+from egressguard.core.policy.patterns import Pattern, read_pattern, show
+from egressguard.core.policy.problems import BadValue, PolicyError
+from egressguard.core.policy.text import printable, quoted
+from egressguard.jail import SOCKET
+from egressguard.policy_file.loading import read_file
+from egressguard.policy_file.units import read_duration
+from egressguard.tools.authoring.editing import saving
+from egressguard.tools.authoring.editing.grant import Denied, Grant, Impossible, Outcome, plan
+from egressguard.tools.authoring.editing.removal import Removal, plan_removal
+from egressguard.tools.authoring.editing.spelling import time_text
+from egressguard.tools.authoring.effective import describe
+from egressguard.tools.authoring.lint.findings import lint
+from egressguard.tools.authoring.lint.wording import oddly_spelled
 
 _LONGEST_GRANT = 3650 * 86400
 # Browsers and libraries disagree on where the host ends if a backslash is near, so that is not cut.

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import click
 
+from egressguard.asking import socket_client as ask_sockets
+from egressguard.asking.socket_client import Message, NoReply
 from egressguard.cli.options import FAILED_CHECK, Read, fail, path_type
-from egressguard.config import ask_sockets
-from egressguard.config.ask_sockets import Message, NoReply
 from egressguard.config.places import default_state
-from egressguard.policy.hosts import Hostname
-from egressguard.policy.patterns import read_pattern
-from egressguard.policy.problems import BadValue
-from egressguard.policy.text import printable, quoted
-from egressguard.sandbox.jail import SOCKET
+from egressguard.core.policy.hosts import Hostname
+from egressguard.core.policy.patterns import read_pattern
+from egressguard.core.policy.problems import BadValue
+from egressguard.core.policy.text import printable, quoted
+from egressguard.jail import SOCKET
 
 HOUR = 3600
 
@@ -30,8 +30,8 @@ class Target(NamedTuple):
 def _read_target(text: str) -> Target:
     host, port = read_pattern(text)
     if not isinstance(host, Hostname):
-        mend = "Only single names are asked about. For a wildcard or an address, use `egressguard allow`"
-        raise BadValue(f"{quoted(text)} is not a host's name", mend)
+        fix = "Only single names are asked about. For a wildcard or an address, use `egressguard allow`"
+        raise BadValue(f"{quoted(text)} is not a host's name", fix)
     return Target(str(host), port)
 
 

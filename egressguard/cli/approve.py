@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from egressguard.asking.socket_client import Message
 from egressguard.cli.answering import (
     HOUR,
     Target,
@@ -14,11 +15,10 @@ from egressguard.cli.answering import (
     target_argument,
 )
 from egressguard.cli.options import Read, fail
-from egressguard.config.ask_sockets import Message
-from egressguard.policy.problems import BadValue
-from egressguard.policy.rules import WEB_PORTS
-from egressguard.policy.text import quoted
-from egressguard.policy.units import read_duration
+from egressguard.core.policy.problems import BadValue
+from egressguard.core.policy.rules import WEB_PORTS
+from egressguard.core.policy.text import quoted
+from egressguard.policy_file.units import read_duration
 
 
 def _read_lifetime(text: str) -> float:

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import click
 
+from egressguard.asking.socket_client import Message
 from egressguard.cli.answering import HOUR, Guards, client_option, report, run_option, state_option, who
 from egressguard.cli.approve import allow_for_good
 from egressguard.cli.options import FAILED_CHECK, json_option
-from egressguard.config.ask_sockets import Message
-from egressguard.policy.text import printable
+from egressguard.core.policy.text import printable
 
 _POLL_SECONDS = 0.25
 _PROMPT = "  [y]es for 1 hour, [o]nce, [a]lways, [n]o or [s]kip? "

@@ -10,12 +10,12 @@ import click
 
 from egressguard.cli.options import FAILED_CHECK, fail, json_option, path_type
 from egressguard.config.places import default_state
-from egressguard.policy.text import printable, quoted
-from egressguard.review.display import counted
-from egressguard.sandbox.layer import LayerError, showing
-from egressguard.sandbox.layer.changes import Change, Outcome, apply, waiting
-from egressguard.sandbox.layer.finishing import finish, remove_if_done
-from egressguard.sandbox.layer.store import Layer, layer_names, layers
+from egressguard.core.policy.text import printable, quoted
+from egressguard.guest.layer import LayerError, showing
+from egressguard.guest.layer.changes import Change, Outcome, apply, waiting
+from egressguard.guest.layer.finishing import finish, remove_if_done
+from egressguard.guest.layer.store import Layer, layer_names, layers
+from egressguard.tools.review.display import counted
 
 
 class _Command(click.Command):

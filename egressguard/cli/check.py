@@ -7,19 +7,19 @@ from pathlib import Path
 
 import click
 
-from egressguard.authoring.checking import require_client
-from egressguard.authoring.effective import effective_json, effective_lines
-from egressguard.authoring.lint.findings import lint
-from egressguard.authoring.lint.ways_out import advice
-from egressguard.authoring.presets import catalogue
 from egressguard.cli.check_urls import Resolution, explain_urls, read_resolution
 from egressguard.cli.options import BAD_INPUT, FAILED_CHECK, Read, fail, json_option, path_type, policy_option
-from egressguard.config.loading import policy_from, presets, read_file
 from egressguard.config.places import default_policy
-from egressguard.config.secrets import missing_secrets
-from egressguard.policy.file.json_schema import json_schema
-from egressguard.policy.model import DEFAULT_CLIENT, Policy
-from egressguard.policy.problems import BadValue, PolicyError, Problem
+from egressguard.core.policy.model import DEFAULT_CLIENT, Policy
+from egressguard.core.policy.problems import BadValue, PolicyError, Problem
+from egressguard.decrypt.secrets.reading import missing_secrets
+from egressguard.policy_file.json_schema import json_schema
+from egressguard.policy_file.loading import policy_from, presets, read_file
+from egressguard.tools.authoring.checking import require_client
+from egressguard.tools.authoring.effective import effective_json, effective_lines
+from egressguard.tools.authoring.lint.findings import lint
+from egressguard.tools.authoring.lint.ways_out import advice
+from egressguard.tools.authoring.presets import catalogue
 
 _MOST_REPEATED = 100_000
 
@@ -158,7 +158,7 @@ def _missing_files(policy: Policy, folder: Path) -> tuple[list[Problem], list[Pr
     if not policy.callers.key_files:
         return missing_secrets(policy, folder), []
     # Imported late: the libraries for keys would slow every other use of this command.
-    from egressguard.config.keys import key_problems
+    from egressguard.tokens.keys import key_problems
 
     errors, warnings = key_problems(policy, folder)
     return missing_secrets(policy, folder) + errors, warnings
@@ -166,7 +166,7 @@ def _missing_files(policy: Policy, folder: Path) -> tuple[list[Problem], list[Pr
 
 def _listed(problems: list[Problem]) -> list[dict[str, object]]:
     return [
-        {"file": p.place.file, "line": p.place.line, "message": p.message, "mend": p.mend} for p in problems
+        {"file": p.place.file, "line": p.place.line, "message": p.message, "mend": p.fix} for p in problems
     ]
 
 

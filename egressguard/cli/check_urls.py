@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator
 
 import click
 
-from egressguard.audit.record import Record, decision_record
-from egressguard.audit.writer import encode
-from egressguard.authoring.checking import check_url
-from egressguard.policy.decision import Verdict
-from egressguard.policy.dry_run import read_question
-from egressguard.policy.hosts import Address, Host, read_host
-from egressguard.policy.model import Policy
-from egressguard.policy.problems import BadValue
-from egressguard.policy.reasons import Decision, Reason
-from egressguard.policy.text import printable, quoted
+from egressguard.core.policy.decision import Verdict
+from egressguard.core.policy.hosts import Address, Host, read_host
+from egressguard.core.policy.model import Policy
+from egressguard.core.policy.problems import BadValue
+from egressguard.core.policy.reasons import Decision, Reason
+from egressguard.core.policy.text import printable, quoted
+from egressguard.log.record import Record, decision_record
+from egressguard.log.writer import encode
+from egressguard.policy_file.dry_run import read_question
+from egressguard.tools.authoring.checking import check_url
 
 type Resolution = tuple[Host, list[Address]]
 

@@ -14,33 +14,33 @@ from click.core import ParameterSource
 from egressguard.cli.options import Read, fail, json_option, policy_option
 from egressguard.config.places import default_policy, default_state
 from egressguard.config.trust import BUNDLE_FILE, SANDBOX_FOLDER, public_folder
-from egressguard.policy.hosts import authority, read_authority
-from egressguard.policy.problems import BadValue, PolicyError
-from egressguard.policy.secrets import PLACEHOLDER
-from egressguard.policy.text import printable, quoted
-from egressguard.sandbox.variables import DEFAULT_PROXY, SSH_RELAY, client_variables
+from egressguard.config.variables import DEFAULT_PROXY, SSH_RELAY, client_variables
+from egressguard.core.policy.hosts import authority, read_authority
+from egressguard.core.policy.problems import BadValue, PolicyError
+from egressguard.core.policy.secrets import PLACEHOLDER
+from egressguard.core.policy.text import printable, quoted
 
 
 def _read_proxy(text: str) -> str:
     """In the one spelling that all clients take. No message repeats the URL: it may hold a token."""
-    mend = f"Write it like {DEFAULT_PROXY} or http://NAME:TOKEN@127.0.0.1:3128"
+    fix = f"Write it like {DEFAULT_PROXY} or http://NAME:TOKEN@127.0.0.1:3128"
     if text.startswith("unix:"):
         raise BadValue("clients cannot use a Unix socket", "Run `egressguard relay`, and give its address")
     scheme, separator, rest = text.strip().partition("://")
     if separator and scheme.lower() != "http":
-        raise BadValue("the proxy's URL does not start with http://", mend)
+        raise BadValue("the proxy's URL does not start with http://", fix)
     userinfo, at, location = (rest if separator else scheme).removesuffix("/").rpartition("@")
     try:
         host, port = read_authority(location)
     except BadValue:
-        raise BadValue("the proxy's URL has no valid host and port", mend) from None
+        raise BadValue("the proxy's URL has no valid host and port", fix) from None
     if port is None:
-        raise BadValue("the proxy's URL has no port, and clients assume different ones", mend)
+        raise BadValue("the proxy's URL has no port, and clients assume different ones", fix)
     user, _, token = (quote(unquote_to_bytes(os.fsencode(part)), "") for part in userinfo.partition(":"))
     if not at:
         return f"http://{authority(host, port)}"
     if not (user and token):
-        raise BadValue("some clients send a token only with a name before it", mend)
+        raise BadValue("some clients send a token only with a name before it", fix)
     return f"http://{user}:{token}@{authority(host, port)}"
 
 
@@ -81,7 +81,7 @@ def _placeholders(named: Path | None) -> dict[str, str]:
     if not (named or os.path.exists(default_policy())):
         return {}
     # Imported late: most runs have no policy to read.
-    from egressguard.config.loading import load_policy
+    from egressguard.policy_file.loading import load_policy
 
     try:
         rules = load_policy(named or default_policy()).rules

@@ -10,19 +10,19 @@ from typing import NoReturn
 
 import click
 
-from egressguard.authoring.editing import saving
-from egressguard.authoring.importers.detect import convert
-from egressguard.authoring.init.draft import Draft
-from egressguard.authoring.init.starter import starter
-from egressguard.authoring.lint.findings import lint
-from egressguard.authoring.registries.tools import ask_tools
-from egressguard.authoring.registries.workspace import Workspace
 from egressguard.cli.options import Read, fail, json_option, path_type, policy_option
-from egressguard.config.loading import policy_from, presets
 from egressguard.config.places import default_policy
-from egressguard.policy.file.fields import did_you_mean
-from egressguard.policy.problems import BadValue, PolicyError
-from egressguard.policy.text import printable, quoted
+from egressguard.core.policy.problems import BadValue, PolicyError
+from egressguard.core.policy.text import printable, quoted
+from egressguard.policy_file.fields import did_you_mean
+from egressguard.policy_file.loading import policy_from, presets
+from egressguard.tools.authoring.editing import saving
+from egressguard.tools.authoring.importers.detect import convert
+from egressguard.tools.authoring.init.draft import Draft
+from egressguard.tools.authoring.init.starter import starter
+from egressguard.tools.authoring.lint.findings import lint
+from egressguard.tools.authoring.registries.tools import ask_tools
+from egressguard.tools.authoring.registries.workspace import Workspace
 
 
 def _read_presets(text: str) -> list[str]:

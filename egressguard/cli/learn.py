@@ -8,16 +8,16 @@ from pathlib import Path
 
 import click
 
-from egressguard.authoring.editing.source import Uneditable
 from egressguard.cli.options import fail, json_option, policy_option
 from egressguard.cli.reading import log_option, open_log, read_all, run_option, since_option, warn_of_damage
-from egressguard.config.loading import REFUSE_EVERYTHING, read_file
 from egressguard.config.places import default_policy
-from egressguard.policy.problems import PolicyError
-from egressguard.review import patching, suggestions
-from egressguard.review.display import counted, safe
-from egressguard.review.learning import Learner, Lessons
-from egressguard.review.summary import Filter
+from egressguard.core.policy.problems import PolicyError
+from egressguard.policy_file.loading import REFUSE_EVERYTHING, read_file
+from egressguard.tools.authoring.editing.source import Uneditable
+from egressguard.tools.review import patching, suggestions
+from egressguard.tools.review.display import counted, safe
+from egressguard.tools.review.learning import Learner, Lessons
+from egressguard.tools.review.summary import Filter
 
 
 @click.command()

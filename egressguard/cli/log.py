@@ -12,21 +12,21 @@ from pathlib import Path
 
 import click
 
-from egressguard.audit.parsing import DecisionRecord, stamp
-from egressguard.audit.reader import LogReader
 from egressguard.cli.options import FAILED_CHECK, Read, fail, json_option, path_type
 from egressguard.cli.reading import log_option, open_log, read_all, run_option, since_option, warn_of_damage
 from egressguard.config.output import write_file
 from egressguard.config.places import default_state
-from egressguard.policy.file.fields import did_you_mean
-from egressguard.policy.hosts import read_host
-from egressguard.policy.problems import BadValue
-from egressguard.policy.reasons import Reason
-from egressguard.policy.text import printable, quoted
-from egressguard.review import listing
-from egressguard.review.display import csv_line
-from egressguard.review.grouping import GROUP_FIELDS, OVERFLOW_NOTE, groups, uploads
-from egressguard.review.summary import Filter, Summary
+from egressguard.core.policy.hosts import read_host
+from egressguard.core.policy.problems import BadValue
+from egressguard.core.policy.reasons import Reason
+from egressguard.core.policy.text import printable, quoted
+from egressguard.log.parsing import DecisionRecord, stamp
+from egressguard.log.reader import LogReader
+from egressguard.policy_file.fields import did_you_mean
+from egressguard.tools.review import listing
+from egressguard.tools.review.display import csv_line
+from egressguard.tools.review.grouping import GROUP_FIELDS, OVERFLOW_NOTE, groups, uploads
+from egressguard.tools.review.summary import Filter, Summary
 
 _POLL_SECONDS = 0.2
 _LAST_RECORDS = 10
@@ -187,8 +187,8 @@ def _export(summary: Summary, reader: LogReader, everything: bool, as_json: bool
 
 
 def _write_page(path: Path, summary: Summary, reader: LogReader) -> None:
-    from egressguard.review.page import standalone_page
-    from egressguard.review.snapshot import saved_snapshot
+    from egressguard.tools.review.page import standalone_page
+    from egressguard.tools.review.snapshot import saved_snapshot
 
     page = standalone_page(saved_snapshot(summary, reader))
     try:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import click
 
-from egressguard.audit.keys import PUBLIC_FILE, read_public_key
-from egressguard.audit.reader import LogReader
-from egressguard.audit.verification import Verifier, show, verify
 from egressguard.cli.options import fail
-from egressguard.policy.text import printable
+from egressguard.core.policy.text import printable
+from egressguard.log.keys import PUBLIC_FILE, read_public_key
+from egressguard.log.reader import LogReader
+from egressguard.log.verification import Verifier, show, verify
 
 _MOST_WRITERS_SHOWN = 20
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import click
 
 from egressguard.config.places import last_policy
-from egressguard.policy.problems import BadValue, PolicyError
+from egressguard.core.policy.problems import BadValue, PolicyError
 
 FAILED_CHECK = 1
 BAD_INPUT = 2

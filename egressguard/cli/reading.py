@@ -9,14 +9,14 @@ from pathlib import Path
 
 import click
 
-from egressguard.audit.parsing import LogRecord
-from egressguard.audit.reader import STANDARD_INPUT, LogError, LogReader
 from egressguard.cli.options import Read, fail
 from egressguard.config.places import default_log
-from egressguard.policy.problems import BadValue
-from egressguard.policy.text import printable, quoted
-from egressguard.policy.units import read_duration
-from egressguard.review.grouping import reading_notes
+from egressguard.core.policy.problems import BadValue
+from egressguard.core.policy.text import printable, quoted
+from egressguard.log.parsing import LogRecord
+from egressguard.log.reader import STANDARD_INPUT, LogError, LogReader
+from egressguard.policy_file.units import read_duration
+from egressguard.tools.review.grouping import reading_notes
 
 _SECONDS_BEFORE_THE_BAR = 0.3
 
@@ -30,8 +30,8 @@ def _read_since(text: str) -> datetime:
         moment = datetime.fromisoformat(text.strip().upper())
         return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).astimezone(UTC)
     except (ValueError, OverflowError):
-        mend = "Write it like 10m, 1h, 7d, 2027-01-31 or 2027-01-31T12:00:00Z"
-        raise BadValue(f"{quoted(text)} is neither a duration nor a time", mend) from None
+        fix = "Write it like 10m, 1h, 7d, 2027-01-31 or 2027-01-31T12:00:00Z"
+        raise BadValue(f"{quoted(text)} is neither a duration nor a time", fix) from None
 
 
 log_option = click.option(

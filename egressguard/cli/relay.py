@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from egressguard.sandbox.relay.main import main
+from egressguard.guest.relay.main import main
 
 
 class _Unparsed(click.Command):

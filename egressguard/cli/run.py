@@ -1,4 +1,4 @@
-"""`egressguard run`: its flags, which sandbox/jail/flags.py declares."""
+"""`egressguard run`: its flags, which jail/flags.py declares."""
 
 import sys
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ from click.core import ParameterSource
 
 from egressguard.cli.options import Read, fail
 from egressguard.config.settings import StartError
-from egressguard.policy.problems import BadValue, PolicyError
-from egressguard.sandbox.jail import CANNOT_BUILD
-from egressguard.sandbox.jail.flags import FLAGS, read_options
-from egressguard.sandbox.jail.launch import launch
-from egressguard.sandbox.profiles import Flag, Given
+from egressguard.core.policy.problems import BadValue, PolicyError
+from egressguard.jail import CANNOT_BUILD
+from egressguard.jail.flags import FLAGS, read_options
+from egressguard.jail.launch import launch
+from egressguard.jail.profiles import Flag, Given
 
 _HAVE_VARIABLES = (
     *("policy", "allow", "report", "ask", "ask-command"),

@@ -9,7 +9,7 @@ from click.core import ParameterSource
 from egressguard.cli.options import FAILED_CHECK, Read, fail, policy_option
 from egressguard.config.importing import without_collection
 from egressguard.config.settings import Setting, StartError, declared, read_settings, read_workers
-from egressguard.policy.problems import BadValue, PolicyError
+from egressguard.core.policy.problems import BadValue, PolicyError
 
 
 def _read_mode(text: str) -> int:
@@ -62,9 +62,9 @@ def command(
     """Run the guard."""
     # --help need not wait for these imports.
     with without_collection():
-        from egressguard.proxy.listener import read_listen
-        from egressguard.service.launch import Launch
-        from egressguard.service.serving import serve
+        from egressguard.serve.launch import Launch
+        from egressguard.serve.listener import read_listen
+        from egressguard.serve.serving import serve
 
     try:
         settings = read_settings(given | {"policy": policy_path})

@@ -7,11 +7,11 @@ from pathlib import Path
 import click
 
 from egressguard.cli.options import Read, fail, path_type
-from egressguard.config.keys import new_key_pair
-from egressguard.config.tokens import token
-from egressguard.policy.problems import BadValue
-from egressguard.policy.text import quoted
-from egressguard.policy.units import read_duration
+from egressguard.core.policy.problems import BadValue
+from egressguard.core.policy.text import quoted
+from egressguard.policy_file.units import read_duration
+from egressguard.tokens.keys import new_key_pair
+from egressguard.tokens.signing import token
 
 _LONGEST_SOCKS_PASSWORD = 255
 

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from egressguard.sandbox.verify.main import main
+from egressguard.guest.verify.main import main
 
 
 @click.command(add_help_option=False, context_settings={"ignore_unknown_options": True})

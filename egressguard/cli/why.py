@@ -3,9 +3,9 @@
 import click
 
 from egressguard.cli.options import FAILED_CHECK, fail, json_option
-from egressguard.policy.text import printable
-from egressguard.sandbox.relay.proxy import Proxy
-from egressguard.sandbox.why import NoAnswer, recent_refusals
+from egressguard.core.policy.text import printable
+from egressguard.guest.relay.proxy import Proxy
+from egressguard.guest.why import NoAnswer, recent_refusals
 
 
 @click.command()

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from egressguard.policy.file.fields import did_you_mean
-from egressguard.policy.problems import BadValue
-from egressguard.policy.text import quoted
-from egressguard.policy.units import read_duration, read_size
+from egressguard.core.policy.problems import BadValue
+from egressguard.core.policy.text import quoted
+from egressguard.policy_file.fields import did_you_mean
+from egressguard.policy_file.units import read_duration, read_size
 
 
 @dataclass(frozen=True, slots=True)

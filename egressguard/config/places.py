@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from egressguard.policy.text import quoted
+from egressguard.core.policy.text import quoted
 
 
 def _folder(variable: str, fallback: str) -> Path:

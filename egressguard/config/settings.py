@@ -17,8 +17,7 @@ from urllib.parse import unquote_to_bytes
 
 from egressguard.config.limits import Limits, read_limits
 from egressguard.config.places import default_log, default_state
-from egressguard.policy.file.schema import Flags
-from egressguard.policy.hosts import (
+from egressguard.core.policy.hosts import (
     Address,
     Host,
     authority,
@@ -27,11 +26,12 @@ from egressguard.policy.hosts import (
     read_port,
     split_authority,
 )
-from egressguard.policy.index import HostIndex
-from egressguard.policy.patterns import Pattern, read_pattern
-from egressguard.policy.problems import BadValue
-from egressguard.policy.text import quoted
-from egressguard.policy.units import read_size
+from egressguard.core.policy.index import HostIndex
+from egressguard.core.policy.patterns import Pattern, read_pattern
+from egressguard.core.policy.problems import BadValue
+from egressguard.core.policy.text import quoted
+from egressguard.policy_file.schema import Flags
+from egressguard.policy_file.units import read_size
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _RUN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
@@ -132,8 +132,8 @@ def read_parent(text: str) -> Parent:
     try:
         host, port = read_authority(location)
     except BadValue:
-        mend = "Write it like http://user:password@proxy.example.com:3128"
-        raise BadValue("the upstream proxy's URL has no valid host and port", mend) from None
+        fix = "Write it like http://user:password@proxy.example.com:3128"
+        raise BadValue("the upstream proxy's URL has no valid host and port", fix) from None
     login = unquote_to_bytes(userinfo if ":" in userinfo else f"{userinfo}:")
     return Parent(host, port or 80, login if userinfo else None)
 
@@ -162,12 +162,12 @@ def read_store(text: str) -> Path | StoreUrl:
     scheme, separator, rest = text.partition("://")
     if not separator and not re.fullmatch(r"[^/]*:[0-9]+(/[0-9]+)?", text):
         return read_path(text)
-    mend = "Write it like redis://:PASSWORD@store.example.com:6379/0, with the password percent-encoded"
+    fix = "Write it like redis://:PASSWORD@store.example.com:6379/0, with the password percent-encoded"
     if not (known := re.fullmatch("(?:redis|valkey)(s?)", scheme.lower())):
-        raise BadValue("this is neither a file nor a redis:// or rediss:// URL", mend)
+        raise BadValue("this is neither a file nor a redis:// or rediss:// URL", fix)
     # The client would read a database that is not a number as 0, and part of a password as the host.
     if not re.fullmatch(r"([^/?#]*@)?[^/?#@]+(/[0-9]*)?(\?[^#@]*)?", rest):
-        raise BadValue("the URL's host or database cannot be read", mend)
+        raise BadValue("the URL's host or database cannot be read", fix)
     return StoreUrl(f"redis{known[1]}://{rest}")
 
 
@@ -176,8 +176,8 @@ def read_workers(text: str) -> int:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return min(cores or 1, _MOST_WORKERS)
     if not (re.fullmatch("[0-9]{1,3}", text) and int(text) <= _MOST_WORKERS):
-        mend = f"Give a number up to {_MOST_WORKERS}, or auto for one for each core"
-        raise BadValue(f"--workers: {quoted(text)} is not a number of workers", mend)
+        fix = f"Give a number up to {_MOST_WORKERS}, or auto for one for each core"
+        raise BadValue(f"--workers: {quoted(text)} is not a number of workers", fix)
     return int(text)
 
 
@@ -322,7 +322,7 @@ def read_settings(given: Mapping[str, Any]) -> Settings:
             else:
                 values[name] = None if text is None else setting.read(str(text))
         except BadValue as error:
-            raise BadValue(f"--{name.replace('_', '-')}: {error.message}", error.mend) from None
+            raise BadValue(f"--{name.replace('_', '-')}: {error.message}", error.fix) from None
     if parent := values["upstream_proxy"]:
         values["upstream_proxy"] = replace(parent, resolves=values["upstream_resolves"])
     elif values["upstream_resolves"] or values["upstream_direct"]:

@@ -6,7 +6,7 @@ from ipaddress import ip_address
 import ifaddr
 
 from egressguard.config.settings import Endpoint, StartError
-from egressguard.policy.hosts import Address, authority, unmapped
+from egressguard.core.policy.hosts import Address, authority, unmapped
 
 BACKLOG = 4096
 

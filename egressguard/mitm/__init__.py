@@ -1,1 +1,1 @@
-"""The first release's path to the addon."""
+"""The guard as a mitmproxy addon. Nothing else imports mitmproxy."""

@@ -10,7 +10,7 @@ from tests.lab.programs import need
 # What systemd's RestrictAddressFamilies does, before it executes the command.
 WITHOUT_NETLINK = """
 import ctypes, errno, os, socket, sys
-from egressguard.sandbox.jail.seccomp import _ALLOW, _EQUAL, _ERRNO, _Condition
+from egressguard.jail.seccomp import _ALLOW, _EQUAL, _ERRNO, _Condition
 library = ctypes.CDLL("libseccomp.so.2")
 library.seccomp_init.restype = ctypes.c_void_p
 context = ctypes.c_void_p(library.seccomp_init(_ALLOW))

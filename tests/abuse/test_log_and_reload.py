@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from egressguard.config.settings import read_settings
-from egressguard.server.reload import PolicyFile
+from egressguard.serve.reload import PolicyFile
 from tests.lab import wire
 from tests.lab.lab import HELLO
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from bench import processes, soak_traffic
-from egressguard.server.collector import exempt_from_collection
+from egressguard.serve.collector import exempt_from_collection
 from tests.lab import census, http2, servers, wire
 from tests.lab.guard import CARRIERS
 from tests.lab.lab import HELLO
@@ -57,7 +57,7 @@ def test_no_request_or_body_waits_for_the_garbage_collector(start_with_census, l
                 kind(client)
     wire.wait_for(lambda: guard.metric("egressguard_open_connections") == 0, what="every connection to end")
     # mitmproxy's handler of a client and h2's connection refer to themselves, but hold no traffic.
-    traffic = ("builtins.frame", "mitmproxy.http.", "egressguard.protocols.", "egressguard.net.")
+    traffic = ("builtins.frame", "mitmproxy.http.", "egressguard.core.wire.", "egressguard.core.net.")
     found = ask("stranded")
     assert [name for name in found if name.startswith(traffic)] == []
     # A variable may still hold the latest one.

@@ -13,7 +13,7 @@ from http.client import HTTPException
 
 import pytest
 
-from egressguard.audit.rotation import rotated_files
+from egressguard.log.rotation import rotated_files
 from tests.lab import dns_server, network, wire
 from tests.lab.guard import CARRIERS
 from tests.lab.lab import HELLO

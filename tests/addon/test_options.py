@@ -1,8 +1,8 @@
 from mitmproxy.options import Options
 
-from egressguard.addon import options
 from egressguard.cli.serve import command
 from egressguard.config.settings import declared
+from egressguard.mitm import options
 
 
 def test_the_options_of_the_compromised_ca_are_refused_even_if_on_by_default():

@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 import pytest
 
 import egressguard
-from egressguard.policy.secrets import PLACEHOLDER
+from egressguard.core.policy.secrets import PLACEHOLDER
 from tests.lab import programs, wire
 from tests.lab.guard import ROOT, clean_environment
 from tests.lab.lab import HELLO

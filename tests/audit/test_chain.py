@@ -18,11 +18,11 @@ from click.testing import CliRunner
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from egressguard.audit import rotation, writer
-from egressguard.audit.chain import Chain
-from egressguard.audit.reader import LogReader
-from egressguard.audit.writer import DecisionLog, encode
 from egressguard.cli.main import egressguard
+from egressguard.log import rotation, writer
+from egressguard.log.chain import Chain
+from egressguard.log.reader import LogReader
+from egressguard.log.writer import DecisionLog, encode
 from tests.lab import wire
 from tests.review.logs import HOSTILE, SAMPLE, refusal
 
@@ -366,8 +366,8 @@ def test_holding_the_folders_lock_only_delays_rotation(tmp_path):
 FLOOD = """
 import asyncio, sys, time
 from pathlib import Path
-from egressguard.audit.record import event_record
-from egressguard.audit.writer import DecisionLog
+from egressguard.log.record import event_record
+from egressguard.log.writer import DecisionLog
 
 log = DecisionLog(Path(sys.argv[1], "decisions.jsonl"), 50_000, 200_000, Path(sys.argv[1], "state"))
 deadline = time.monotonic() + 60

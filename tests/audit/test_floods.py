@@ -7,14 +7,14 @@ from collections import Counter
 import pytest
 
 from bench.soak_checks import bookkeeping, log_records
-from egressguard.audit.metrics import Metrics
-from egressguard.audit.rotation import rotated_files
-from egressguard.audit.writer import DecisionLog
-from egressguard.gate.recorder import Recorder
-from egressguard.policy.identity import Source
-from egressguard.protocols.attempt import Sandbox
-from egressguard.review.kept import KeptRefusals
-from egressguard.sandbox.jail.refusals import Refusals
+from egressguard.core.policy.identity import Source
+from egressguard.core.wire.attempt import Sandbox
+from egressguard.jail.refusals import Refusals
+from egressguard.log.metrics import Metrics
+from egressguard.log.recorder import Recorder
+from egressguard.log.rotation import rotated_files
+from egressguard.log.writer import DecisionLog
+from egressguard.tools.review.kept import KeptRefusals
 from tests.lab import network, wire
 from tests.lab.fleet import Issuer
 

@@ -4,7 +4,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ed25519, x25519
 
-from egressguard.audit.keys import KEY_FILE, PUBLIC_FILE, name_of, read_public_key, signing_key
+from egressguard.log.keys import KEY_FILE, PUBLIC_FILE, name_of, read_public_key, signing_key
 
 
 def pem_of(key):

@@ -3,7 +3,7 @@ from collections import Counter
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from egressguard.audit.metrics import Metrics, Snapshot
+from egressguard.log.metrics import Metrics, Snapshot
 
 
 def new_metrics(in_flight=()):

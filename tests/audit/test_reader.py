@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from egressguard.audit import rotation
-from egressguard.audit.parsing import CloseRecord, DecisionRecord, LoadRecord, Parser
-from egressguard.audit.reader import LogError, LogReader
-from egressguard.audit.writer import DecisionLog, encode
+from egressguard.log import rotation
+from egressguard.log.parsing import CloseRecord, DecisionRecord, LoadRecord, Parser
+from egressguard.log.reader import LogError, LogReader
+from egressguard.log.writer import DecisionLog, encode
 from tests.review.logs import SAMPLE, close, lines, refusal
 
 

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from egressguard.audit.writer import DecisionLog
-from egressguard.service.terminal import Terminal
+from egressguard.log.writer import DecisionLog
+from egressguard.serve.terminal import Terminal
 
 
 def pipe(_folder):

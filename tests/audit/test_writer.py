@@ -8,12 +8,12 @@ import sys
 
 import pytest
 
-from egressguard.audit import rotation
-from egressguard.audit.keys import name_of
-from egressguard.audit.reader import LogReader
-from egressguard.audit.record import event_record
-from egressguard.audit.verification import verify
-from egressguard.audit.writer import DecisionLog, encode
+from egressguard.log import rotation
+from egressguard.log.keys import name_of
+from egressguard.log.reader import LogReader
+from egressguard.log.record import event_record
+from egressguard.log.verification import verify
+from egressguard.log.writer import DecisionLog, encode
 
 
 def all_records(path):
@@ -60,7 +60,7 @@ def test_a_link_to_a_log_or_to_standard_output_is_followed(tmp_path):
         2,
     ]
     (link := tmp_path / "link").symlink_to("/dev/stdout")
-    program = "from egressguard.audit.writer import *\n"
+    program = "from egressguard.log.writer import *\n"
     program += f"DecisionLog(Path({str(link)!r}), 10**6, None).write(dict(n=3))"
     with (tmp_path / "output").open("w") as output:
         subprocess.run([sys.executable, "-c", program], stdout=output, check=True)

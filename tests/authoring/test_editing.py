@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from egressguard.authoring.editing.grant import Denied, Grant, Impossible, plan
-from egressguard.policy.patterns import read_pattern
+from egressguard.core.policy.patterns import read_pattern
+from egressguard.tools.authoring.editing.grant import Denied, Grant, Impossible, plan
 
 SOON, SOON_TEXT = 4_000_000_000, "2096-10-02T07:06:40Z"
 OLD = "2020-01-01T00:00:00Z"

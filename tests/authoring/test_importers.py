@@ -4,12 +4,12 @@ from ipaddress import ip_address
 
 import pytest
 
-from egressguard.authoring.importers.detect import convert
-from egressguard.config.loading import policy_from
-from egressguard.policy.dry_run import dry_run, read_question
-from egressguard.policy.identity import Source, identify
-from egressguard.policy.problems import PolicyError
-from egressguard.policy.reasons import Reason
+from egressguard.core.policy.identity import Source, identify
+from egressguard.core.policy.problems import PolicyError
+from egressguard.core.policy.reasons import Reason
+from egressguard.policy_file.dry_run import dry_run, read_question
+from egressguard.policy_file.loading import policy_from
+from egressguard.tools.authoring.importers.detect import convert
 
 SMOKESCREEN = """\
 version: v1

@@ -3,9 +3,9 @@ import textwrap
 
 import pytest
 
-from egressguard.authoring.lint.findings import lint
-from egressguard.authoring.lint.ways_out import advice
-from egressguard.config.loading import policy_from
+from egressguard.policy_file.loading import policy_from
+from egressguard.tools.authoring.lint.findings import lint
+from egressguard.tools.authoring.lint.ways_out import advice
 
 NOW = 1_800_000_000
 LATER, LATEST = "2099-01-01T00:00:00Z", "2099-06-01T00:00:00Z"

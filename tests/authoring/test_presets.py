@@ -4,11 +4,11 @@ import itertools
 import pytest
 import yaml
 
-from egressguard.authoring.lint.findings import lint
-from egressguard.authoring.presets import catalogue
-from egressguard.config.loading import policy_from, presets
-from egressguard.policy.dry_run import dry_run, read_question
-from egressguard.policy.problems import PolicyError
+from egressguard.core.policy.problems import PolicyError
+from egressguard.policy_file.dry_run import dry_run, read_question
+from egressguard.policy_file.loading import policy_from, presets
+from egressguard.tools.authoring.lint.findings import lint
+from egressguard.tools.authoring.presets import catalogue
 
 AGENTS = ["anthropic", "copilot", "gemini", "openai"]
 STRICT = ["anthropic-strict", "gemini-strict", "github-strict", "openai-strict"]

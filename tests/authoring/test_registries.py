@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from egressguard.authoring.init.starter import starter
-from egressguard.authoring.registries.tools import TOOLS, ask_tool, ask_tools
-from egressguard.authoring.registries.workspace import Workspace
-from egressguard.config.loading import policy_from
+from egressguard.policy_file.loading import policy_from
+from egressguard.tools.authoring.init.starter import starter
+from egressguard.tools.authoring.registries.tools import TOOLS, ask_tool, ask_tools
+from egressguard.tools.authoring.registries.workspace import Workspace
 from tests.lab.guard import clean_environment
 from tests.lab.programs import need
 

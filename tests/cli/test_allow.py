@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from click.testing import CliRunner
 
-from egressguard.authoring.editing import saving
 from egressguard.cli.allow import command
-from egressguard.config.loading import load_policy
+from egressguard.policy_file.loading import load_policy
+from egressguard.tools.authoring.editing import saving
 from tests.lab import wire
 from tests.lab.lab import HELLO
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from egressguard.config import ask_sockets
+from egressguard.asking import socket_client as ask_sockets
 from tests.lab import wire
 from tests.lab.asking import held_get, held_tunnel, person, question_about, questions, send_get
 from tests.lab.guard import BIN, clean_environment

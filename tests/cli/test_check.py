@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 import egressguard
 from egressguard.cli.check import command
-from egressguard.config.loading import policy_from, presets
+from egressguard.policy_file.loading import policy_from, presets
 from tests.lab import programs
 from tests.lab.guard import clean_environment
 

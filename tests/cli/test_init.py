@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from egressguard.cli.init import command
-from egressguard.config.loading import load_policy
+from egressguard.policy_file.loading import load_policy
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import pytest
 
-from egressguard.gate.store.claims import Claim
-from egressguard.gate.store.redis import RedisStore
+from egressguard.limits.store.claims import Claim
+from egressguard.limits.store.redis import RedisStore
 from tests.lab import wire
 from tests.lab.fleet import STORE_SERVERS, StoreServer
 from tests.lab.shared_budgets import LIMIT, POLICY, Sink, sent, start_upload, upload_until_refused

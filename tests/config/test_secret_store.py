@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from egressguard.config import secret_store
-from egressguard.config.secret_store import SecretStore
-from egressguard.config.secrets import MissingSecret
-from egressguard.policy.secrets import Source
+from egressguard.core.policy.secrets import Source
+from egressguard.decrypt.secrets import store as secret_store
+from egressguard.decrypt.secrets.reading import MissingSecret
+from egressguard.decrypt.secrets.store import SecretStore
 
 COUNTING = ("sh", "-c", "echo x >> runs; wc -l < runs")
 

@@ -2,8 +2,8 @@ import pytest
 from click.testing import CliRunner
 
 from egressguard.cli.check import command
-from egressguard.config.secrets import MissingSecret, read_secret
-from egressguard.policy.secrets import Source
+from egressguard.core.policy.secrets import Source
+from egressguard.decrypt.secrets.reading import MissingSecret, read_secret
 
 IN_A_FILE = Source(from_file="key")
 SECRET = "AKIA7Q2ZP9XW4LM3TBRD"

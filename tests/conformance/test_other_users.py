@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 
 import egressguard
-from egressguard.proxy.local_user import OwnUserCheck
+from egressguard.serve.local_user import OwnUserCheck
 from tests.lab import wire
 from tests.lab.guard import CARRIERS
 from tests.sandbox import jail_user

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from egressguard.config.trust import SANDBOX_FOLDER
-from egressguard.sandbox.variables import DEFAULT_PROXY, client_variables
+from egressguard.config.variables import DEFAULT_PROXY, client_variables
 from tests.lab.guard import ROOT
 
 FOLDER = ROOT / "docker"

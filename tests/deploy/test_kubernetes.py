@@ -8,8 +8,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from egressguard.policy import addresses
-from egressguard.sandbox.variables import client_variables
+from egressguard.config.variables import client_variables
+from egressguard.core.policy import addresses
 from tests.lab import wire
 from tests.lab.guard import BIN, ROOT, Guard
 from tests.lab.lab import HELLO

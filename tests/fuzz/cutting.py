@@ -4,7 +4,7 @@ import random
 import zlib
 from itertools import pairwise
 
-from egressguard.protocols.attempt import Refusal
+from egressguard.core.wire.attempt import Refusal
 
 WAITING = "waiting"
 _LONGEST_DRIP = 128

@@ -4,11 +4,11 @@ from contextlib import suppress
 
 from mitmproxy import http
 
-from egressguard.addon import messages
-from egressguard.protocols.attempt import Refusal
-from egressguard.protocols.http1 import HeadBuffer, read_request_head
-from egressguard.protocols.messages import UNKNOWN_SIZE
-from egressguard.protocols.requests import read_connect, read_request
+from egressguard.core.wire.attempt import Refusal
+from egressguard.core.wire.http1 import HeadBuffer, read_request_head
+from egressguard.core.wire.messages import UNKNOWN_SIZE
+from egressguard.core.wire.requests import read_connect, read_request
+from egressguard.mitm import messages
 from tests.fuzz import http_targets
 from tests.fuzz.http_targets import LIMIT, RULE, in_tunnel, new_attempt
 
@@ -34,13 +34,13 @@ def flow(data):
             _assert_showable(messages.to_request(attempt, head))
             continue
         _assert_showable(shown := messages.to_request(attempt, forward))
-        if attempt.flaw:
+        if attempt.deferred_refusal:
             continue
         judged, size = attempt.request, attempt.body_size if forward else 0
         (read_request if forward else read_connect)(attempt, messages.from_request(shown, head.version, size))
         # Headers for the proxy and for framing are left out.
         judged.header_names = attempt.request.header_names
-        assert attempt.request == judged and not attempt.flaw, (attempt.request, judged)
+        assert attempt.request == judged and not attempt.deferred_refusal, (attempt.request, judged)
         assert not forward or attempt.body_size == size
 
 

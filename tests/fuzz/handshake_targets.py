@@ -4,12 +4,12 @@ import ssl
 from contextlib import suppress
 from itertools import chain
 
-from egressguard.policy.decision import Request
-from egressguard.policy.hosts import read_host
-from egressguard.protocols.attempt import Refusal
-from egressguard.protocols.client_hello import HelloReader
-from egressguard.protocols.opening import Content, Opening
-from egressguard.protocols.socks5 import SUCCEEDED, SocksHandshake
+from egressguard.core.policy.decision import Request
+from egressguard.core.policy.hosts import read_host
+from egressguard.core.wire.attempt import Refusal
+from egressguard.core.wire.client_hello import HelloReader
+from egressguard.core.wire.opening import Content, Opening
+from egressguard.core.wire.socks5 import SUCCEEDED, SocksHandshake
 from tests.fuzz.cutting import WAITING, one_verdict
 from tests.fuzz.http_targets import assert_clean_refusal, new_attempt
 

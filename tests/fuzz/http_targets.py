@@ -6,24 +6,25 @@ import re
 import h11
 from h2.utilities import HeaderValidationFlags, validate_outbound_headers
 
-from egressguard.config.loading import policy_from
-from egressguard.policy.decision import Request
-from egressguard.policy.hosts import read_authority, read_host
-from egressguard.policy.identity import Source
-from egressguard.policy.reasons import Reason
-from egressguard.protocols import forwarding, http2
-from egressguard.protocols.attempt import Attempt, Caller, RecordedRefusal, Refusal
-from egressguard.protocols.chunked import ChunkDecoder, chunk, last_chunk
-from egressguard.protocols.http1 import (
+from egressguard.core.policy.decision import Request
+from egressguard.core.policy.hosts import read_authority, read_host
+from egressguard.core.policy.identity import Source
+from egressguard.core.policy.reasons import Reason
+from egressguard.core.wire import forwarding
+from egressguard.core.wire.attempt import Attempt, Caller, RecordedRefusal, Refusal
+from egressguard.core.wire.chunked import ChunkDecoder, chunk, last_chunk
+from egressguard.core.wire.http1 import (
     HeadBuffer,
     read_request_head,
     read_response_head,
     write_request_head,
     write_response_head,
 )
-from egressguard.protocols.messages import UNKNOWN_SIZE, UNTIL_CLOSE
-from egressguard.protocols.refusals import http1_response
-from egressguard.protocols.requests import read_connect, read_request
+from egressguard.core.wire.messages import UNKNOWN_SIZE, UNTIL_CLOSE
+from egressguard.core.wire.refusals import http1_response
+from egressguard.core.wire.requests import read_connect, read_request
+from egressguard.decrypt.http2 import heads as http2
+from egressguard.policy_file.loading import policy_from
 from tests.fuzz.cutting import WAITING, one_verdict
 
 # Small, so that the fuzzer gets past it often.
@@ -127,8 +128,8 @@ def judge(attempt, head, rule):
         assert_clean_refusal(attempt, refusal)
         return False
     # The gate may yet refuse, and then the client's host and method are quoted.
-    assert_clean_refusal(attempt, attempt.flaw or Refusal(Reason.METHOD_NOT_ALLOWED))
-    if not forward or attempt.flaw:
+    assert_clean_refusal(attempt, attempt.deferred_refusal or Refusal(Reason.METHOD_NOT_ALLOWED))
+    if not forward or attempt.deferred_refusal:
         return False
     _assert_one_request(attempt.request, forward, attempt.body_size, rule)
     return True
@@ -171,7 +172,7 @@ def http2_request(data):
     except Refusal as refusal:
         assert_clean_refusal(attempt, refusal)
         return
-    if attempt.flaw:
+    if attempt.deferred_refusal:
         return
     # An origin's front end may pass it on as HTTP/1, so it must be one request there too.
     _assert_one_request(attempt.request, head, attempt.body_size, RULE)

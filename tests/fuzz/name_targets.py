@@ -8,9 +8,9 @@ from contextlib import suppress
 from ipaddress import IPv4Address
 from urllib.parse import unquote
 
-from egressguard.policy.hosts import authority, read_authority, read_host
-from egressguard.policy.paths import PathSet, RequestPath, path_allowed, read_path_pattern
-from egressguard.policy.problems import BadValue
+from egressguard.core.policy.hosts import authority, read_authority, read_host
+from egressguard.core.policy.paths import PathSet, RequestPath, path_allowed, read_path_pattern
+from egressguard.core.policy.problems import BadValue
 
 _PATTERNS = PathSet([read_path_pattern("/acme/**")])
 

@@ -6,14 +6,14 @@ import re
 from base64 import b64encode
 from contextlib import suppress
 
-from egressguard.policy.operations import Action, Operation
-from egressguard.protocols.masking import Masker
-from egressguard.protocols.operations.git import GitReader
-from egressguard.protocols.operations.graphql import GraphqlReader
-from egressguard.protocols.operations.mcp import McpReader, ToolListFilter
-from egressguard.protocols.operations.model_api import ModelApiReader
-from egressguard.protocols.operations.reader import Head
-from egressguard.protocols.secrets import Scanner, SecretSet
+from egressguard.core.policy.operations import Action, Operation
+from egressguard.decrypt.operations.git import GitReader
+from egressguard.decrypt.operations.graphql import GraphqlReader
+from egressguard.decrypt.operations.mcp import McpReader, ToolListFilter
+from egressguard.decrypt.operations.model_api import ModelApiReader
+from egressguard.decrypt.operations.reader import Head
+from egressguard.decrypt.secrets.masking import Masker
+from egressguard.decrypt.secrets.search import Scanner, SecretSet
 from tests.fuzz.cutting import cuts
 
 SECRET = b"s3cret/value+42"

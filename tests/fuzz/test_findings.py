@@ -2,10 +2,10 @@
 
 import pytest
 
-from egressguard.protocols import forwarding
-from egressguard.protocols.attempt import Refusal
-from egressguard.protocols.chunked import ChunkDecoder
-from egressguard.protocols.http1 import read_response_head
+from egressguard.core.wire import forwarding
+from egressguard.core.wire.attempt import Refusal
+from egressguard.core.wire.chunked import ChunkDecoder
+from egressguard.core.wire.http1 import read_response_head
 from tests.fuzz import http_targets
 from tests.fuzz.catalogue import TARGETS
 from tests.fuzz.cutting import one_verdict

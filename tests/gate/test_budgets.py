@@ -4,10 +4,10 @@ import time
 
 import pytest
 
-from egressguard.config.loading import policy_from
-from egressguard.gate.budgets import Budgets
-from egressguard.policy.identity import Identity
-from egressguard.protocols.attempt import Refusal
+from egressguard.core.policy.identity import Identity
+from egressguard.core.wire.attempt import Refusal
+from egressguard.limits.budgets import Budgets
+from egressguard.policy_file.loading import policy_from
 
 POLICY = b"""
 allow:

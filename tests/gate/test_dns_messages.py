@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from egressguard.gate.resolver.messages import AAAA, A, Answer, question
-from egressguard.gate.resolver.replies import read_reply
+from egressguard.core.resolver.messages import AAAA, A, Answer, question
+from egressguard.core.resolver.replies import read_reply
 
 
 def reply_with(*records):

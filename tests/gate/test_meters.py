@@ -1,5 +1,5 @@
-from egressguard.gate import meters
-from egressguard.policy.rules import Limit
+from egressguard.core.policy.rules import Limit
+from egressguard.limits import meters
 
 
 def test_the_window_slides(monkeypatch):

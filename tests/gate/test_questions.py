@@ -4,13 +4,13 @@ import asyncio
 import time
 from types import SimpleNamespace
 
-from egressguard.gate.approvals import Answer, Approvals, Change, Subject
-from egressguard.gate.questions import Questions
-from egressguard.net.tasks import start
-from egressguard.policy.decision import Verdict
-from egressguard.policy.hosts import Hostname
-from egressguard.policy.identity import Source
-from egressguard.protocols.attempt import Attempt, Caller
+from egressguard.asking.approvals import Answer, Approvals, Change, Subject
+from egressguard.asking.questions import Questions
+from egressguard.core.net.tasks import start
+from egressguard.core.policy.decision import Verdict
+from egressguard.core.policy.hosts import Hostname
+from egressguard.core.policy.identity import Source
+from egressguard.core.wire.attempt import Attempt, Caller
 
 
 def asking(host="new.test", client="default", listener="main"):

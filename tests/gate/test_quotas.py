@@ -1,7 +1,7 @@
 """A client cannot get more than its share by spreading its work over many sandboxes."""
 
-from egressguard.gate.resolver.shares import MOST_FOR_AN_ENTRY, MOST_IN_ALL, Shares
-from egressguard.net.quota import Quota
+from egressguard.core.net.quota import Quota
+from egressguard.core.resolver.shares import MOST_FOR_AN_ENTRY, MOST_IN_ALL, Shares
 
 
 def take_all(quota, account):

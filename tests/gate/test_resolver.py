@@ -5,10 +5,10 @@ from ipaddress import ip_address
 
 import pytest
 
-from egressguard.gate import resolver
-from egressguard.gate.resolver import servers, shares
-from egressguard.gate.resolver.system import read_hosts_file, read_resolv_conf
-from egressguard.policy.hosts import Hostname
+from egressguard.core import resolver
+from egressguard.core.policy.hosts import Hostname
+from egressguard.core.resolver import servers, shares
+from egressguard.core.resolver.system import read_hosts_file, read_resolv_conf
 from tests.lab import network
 from tests.lab.dns_server import NXDOMAIN, SERVFAIL, SILENCE, DnsServer
 

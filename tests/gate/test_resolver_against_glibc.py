@@ -9,8 +9,8 @@ from ipaddress import ip_address
 
 import pytest
 
-from egressguard.gate import resolver
-from egressguard.policy.hosts import Hostname
+from egressguard.core import resolver
+from egressguard.core.policy.hosts import Hostname
 from tests.lab import network, programs
 from tests.lab.dns_server import LAME, NXDOMAIN, REFUSED, SERVFAIL, SILENCE, DnsServer
 

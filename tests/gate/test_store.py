@@ -10,8 +10,8 @@ from contextlib import closing
 import jwt
 import pytest
 
-from egressguard.gate.store import sqlite
-from egressguard.gate.store.claims import LEASE_MS, Claim
+from egressguard.limits.store import sqlite
+from egressguard.limits.store.claims import LEASE_MS, Claim
 from tests.lab import http2, wire
 from tests.lab.fleet import Issuer, login
 from tests.lab.shared_budgets import LIMIT, POLICY, PORT, Sink, sent, upload_until_refused

@@ -12,15 +12,15 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
-from egressguard.authoring.lint.findings import lint
-from egressguard.config.keys import key_problems, public_keys
-from egressguard.config.loading import policy_from
-from egressguard.gate import tokens
-from egressguard.gate.keyring import Keyring
-from egressguard.policy.identity import Source
-from egressguard.policy.problems import BadValue, PolicyError
-from egressguard.protocols.attempt import Refusal
-from egressguard.sandbox.jail.environment import credentials
+from egressguard.core.policy.identity import Source
+from egressguard.core.policy.problems import BadValue, PolicyError
+from egressguard.core.wire.attempt import Refusal
+from egressguard.jail.environment import credentials
+from egressguard.policy_file.loading import policy_from
+from egressguard.tokens import identities as tokens
+from egressguard.tokens.keyring import Keyring
+from egressguard.tokens.keys import key_problems, public_keys
+from egressguard.tools.authoring.lint.findings import lint
 from tests.lab.fleet import Issuer
 
 POLICY = b"""

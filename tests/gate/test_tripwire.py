@@ -2,12 +2,12 @@
 
 import asyncio
 
-from egressguard.config.secret_store import SecretStore
-from egressguard.gate import tripwire
-from egressguard.policy.hosts import read_host
-from egressguard.policy.patterns import read_pattern
-from egressguard.policy.secrets import Secret, Source
-from egressguard.protocols.secrets import SecretSet
+from egressguard.core.policy.hosts import read_host
+from egressguard.core.policy.patterns import read_pattern
+from egressguard.core.policy.secrets import Secret, Source
+from egressguard.decrypt.secrets import tripwire
+from egressguard.decrypt.secrets.search import SecretSet
+from egressguard.decrypt.secrets.store import SecretStore
 
 
 def test_one_search_serves_a_hundred_hosts_with_their_own_credentials(tmp_path, monkeypatch):

@@ -5,8 +5,8 @@ import subprocess
 from contextlib import suppress
 from datetime import timedelta
 
-from egressguard.config.keys import new_key_pair
-from egressguard.config.tokens import token
+from egressguard.tokens.keys import new_key_pair
+from egressguard.tokens.signing import token
 from tests.lab import network, wire
 from tests.lab.guard import ROOT
 

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from egressguard.sandbox.jail.kernel import hold_process
+from egressguard.jail.kernel import hold_process
 from tests.lab import network, wire
 
 ROOT = Path(__file__).parents[2]

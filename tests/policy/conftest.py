@@ -2,10 +2,10 @@ import textwrap
 
 import pytest
 
-from egressguard.policy.dry_run import dry_run, read_question
-from egressguard.policy.file.schema import Flags, read_policy
-from egressguard.policy.hosts import read_host
-from egressguard.policy.problems import PolicyError
+from egressguard.core.policy.hosts import read_host
+from egressguard.core.policy.problems import PolicyError
+from egressguard.policy_file.dry_run import dry_run, read_question
+from egressguard.policy_file.schema import Flags, read_policy
 
 PRESETS = {
     "open": b"allow: [code.test, api.code.test]",

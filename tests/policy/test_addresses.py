@@ -2,7 +2,7 @@ from ipaddress import ip_address
 
 import pytest
 
-from egressguard.policy.addresses import Machine, classify
+from egressguard.core.policy.addresses import Machine, classify
 
 METADATA = """169.254.169.254 169.254.170.2 169.254.170.23 169.254.42.42 169.254.169.252 168.63.129.16
     100.100.100.200 192.0.0.192 fd00:ec2::254 fd00:ec2::23 fd20:ce::254 fd00:c1::a9fe:a9fe fd00:42::42

@@ -1,8 +1,8 @@
 import pytest
 
-from egressguard.config.loading import policy_from
-from egressguard.policy.file.schema import Flags
-from egressguard.policy.problems import PolicyError
+from egressguard.core.policy.problems import PolicyError
+from egressguard.policy_file.loading import policy_from
+from egressguard.policy_file.schema import Flags
 
 KEY = "credential:api.anthropic.com:x-api-key:MODEL_KEY"
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from egressguard.policy.hosts import Hostname, authority, read_authority, read_host
-from egressguard.policy.problems import BadValue
+from egressguard.core.policy.hosts import Hostname, authority, read_authority, read_host
+from egressguard.core.policy.problems import BadValue
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@ from ipaddress import IPv4Address, IPv6Address, ip_network
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from egressguard.policy.hosts import Hostname
-from egressguard.policy.index import HostIndex
-from egressguard.policy.patterns import Wildcard
+from egressguard.core.policy.hosts import Hostname
+from egressguard.core.policy.index import HostIndex
+from egressguard.core.policy.patterns import Wildcard
 
 names = st.lists(st.sampled_from(["a", "b", "ab"]), min_size=1, max_size=4).map(".".join).map(Hostname)
 addresses = st.builds(

@@ -7,9 +7,9 @@ import pytest
 import yaml
 from jsonschema import Draft7Validator
 
-from egressguard.config.loading import policy_from, presets
-from egressguard.policy.file.json_schema import json_schema
-from egressguard.policy.problems import PolicyError
+from egressguard.core.policy.problems import PolicyError
+from egressguard.policy_file.json_schema import json_schema
+from egressguard.policy_file.loading import policy_from, presets
 from tests.lab.guard import ROOT
 
 SCHEMA = json_schema(presets())

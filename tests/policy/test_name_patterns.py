@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from egressguard.policy.operations import Action, GitRule, GraphqlRule, McpRule, ModelApiRule, Operation
-from egressguard.policy.signers import SandboxNames
+from egressguard.core.policy.operations import Action, GitRule, GraphqlRule, McpRule, ModelApiRule, Operation
+from egressguard.core.policy.signers import SandboxNames
 
 NAMES = st.lists(st.text("ab-", min_size=1, max_size=4), min_size=1, max_size=5)
 PARTS = st.just("**") | st.text("ab-*", min_size=1, max_size=5).filter(lambda part: "**" not in part)

@@ -6,10 +6,10 @@ import pytest
 from click.testing import CliRunner
 
 from egressguard.cli import check, env
-from egressguard.config.loading import policy_from
-from egressguard.policy.decision import Request, judge_name
-from egressguard.policy.dry_run import dry_run, read_question
-from egressguard.policy.problems import PolicyError
+from egressguard.core.policy.decision import Request, judge_name
+from egressguard.core.policy.problems import PolicyError
+from egressguard.policy_file.dry_run import dry_run, read_question
+from egressguard.policy_file.loading import policy_from
 
 POLICY = """
 allow:
@@ -115,7 +115,9 @@ def test_a_wider_entry_leaves_unread_only_what_is_surely_no_model_request(method
 def test_an_entry_with_only_a_limit_does_not_carry_a_tunnel_past_a_rule():
     limit = "host: a.test, upload_limit: 1GB/day"
     policy = load(f"allow: [{{{limit}}}, {{{limit}, git: {{}}}}]")
-    assert [rule.decrypts for rule in judge_name(policy.top, Request("a.test", 443), 0).carriers] == [True]
+    assert [rule.decrypts for rule in judge_name(policy.top, Request("a.test", 443), 0).matching_rules] == [
+        True
+    ]
     assert judged(policy, "POST a.test/other").passes
 
 

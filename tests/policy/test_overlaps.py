@@ -6,10 +6,10 @@ import random
 
 import pytest
 
-from egressguard.policy.decision import Request, judge_name
-from egressguard.policy.file.schema import Flags, read_policy
-from egressguard.policy.hosts import Hostname
-from egressguard.policy.problems import PolicyError
+from egressguard.core.policy.decision import Request, judge_name
+from egressguard.core.policy.hosts import Hostname
+from egressguard.core.policy.problems import PolicyError
+from egressguard.policy_file.schema import Flags, read_policy
 
 GET_ONLY = "{host: code.test, methods: [GET]}"
 LATER = 2_000_000_000

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from egressguard.policy.paths import PathSet, RequestPath, path_allowed, read_path_pattern
+from egressguard.core.policy.paths import PathSet, RequestPath, path_allowed, read_path_pattern
 
 
 def allowed(pattern, path):

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from egressguard.policy.hosts import read_host
-from egressguard.policy.identity import Source, identify
+from egressguard.core.policy.hosts import read_host
+from egressguard.core.policy.identity import Source, identify
 
 # Far above what any of these needs, and far below what clients times hosts would.
 MOST_MEMORY = 400 * 1024 * 1024
@@ -108,7 +108,7 @@ def test_one_of_many_clients_is_found_and_has_only_its_own_entries(load, decide)
 
 
 def test_the_hash_of_a_very_large_policy_still_follows_each_change(load, monkeypatch):
-    monkeypatch.setattr("egressguard.policy.file.fingerprint._LONGEST_REPEATED_TEXT", 0)
+    monkeypatch.setattr("egressguard.policy_file.fingerprint._LONGEST_REPEATED_TEXT", 0)
     sections = ["", "allow: b.test", "allow: c.test", "deny: b.test", "mode: report", "presets: open"]
     texts = [
         f"allow: {shared}\nclients: {{default: {{{section}}}}}"

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from egressguard.policy.file.schema import read_policy
-from egressguard.policy.identity import Source, identify
-from egressguard.policy.problems import PolicyError
+from egressguard.core.policy.identity import Source, identify
+from egressguard.core.policy.problems import PolicyError
+from egressguard.policy_file.schema import read_policy
 
 CLEAN = """\
 version: 1

@@ -3,7 +3,7 @@
 import pytest
 from graphql.language.block_string import print_block_string
 
-from egressguard.protocols.operations.graphql import GraphqlReader
+from egressguard.decrypt.operations.graphql import GraphqlReader
 from tests.protocols.test_operations import UNREADABLE, outcome, start
 
 

@@ -8,7 +8,7 @@ import pytest
 from mcp._method import Method
 from mcp_types.methods import SPEC_CLIENT_METHODS, SPEC_CLIENT_NOTIFICATION_METHODS
 
-from egressguard.protocols.operations.mcp import McpReader
+from egressguard.decrypt.operations.mcp import McpReader
 from tests.protocols.test_operations import UNREADABLE, call, outcome, start
 
 

@@ -9,12 +9,12 @@ import brotli
 import pytest
 import zstandard
 
-from egressguard.policy.operations import Action
-from egressguard.protocols.operations.git import GitReader
-from egressguard.protocols.operations.graphql import GraphqlReader
-from egressguard.protocols.operations.mcp import McpReader, ToolListFilter
-from egressguard.protocols.operations.model_api import ModelApiReader
-from egressguard.protocols.operations.reader import Head
+from egressguard.core.policy.operations import Action
+from egressguard.decrypt.operations.git import GitReader
+from egressguard.decrypt.operations.graphql import GraphqlReader
+from egressguard.decrypt.operations.mcp import McpReader, ToolListFilter
+from egressguard.decrypt.operations.model_api import ModelApiReader
+from egressguard.decrypt.operations.reader import Head
 
 UNREADABLE = ["unreadable"]
 OLD, NEW, NONE = "1" * 40, "2" * 40, "0" * 40

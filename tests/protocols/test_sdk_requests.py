@@ -10,7 +10,7 @@ from functools import cache, reduce
 import pytest
 from typing_extensions import is_typeddict
 
-from egressguard.protocols.operations.model_api import ModelApiReader
+from egressguard.decrypt.operations.model_api import ModelApiReader
 from tests.authoring.test_presets import passes, policy_of
 from tests.protocols.sdk_requests import endpoints, fields, places, renamed_gemini_fields, type_names
 from tests.protocols.test_operations import UNREADABLE, URL, outcome, start

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from egressguard.protocols.masking import Masker
-from egressguard.protocols.secrets import Scanner, SecretSet
+from egressguard.decrypt.secrets.masking import Masker
+from egressguard.decrypt.secrets.search import Scanner, SecretSet
 
 SECRET = b'pa/ss "w0rd"?>~+Zq'
 SECRETS = SecretSet([("OTHER", b"another-secret-value"), ("DB", SECRET)])

@@ -9,8 +9,8 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from egressguard.config.trust import KEY_FILE
-from egressguard.policy.problems import PolicyError
-from egressguard.proxy.ca import Authority
+from egressguard.core.policy.problems import PolicyError
+from egressguard.decrypt.ca import Authority
 from tests.lab import network, wire
 from tests.lab.authorities import Ca, supply_ca
 from tests.lab.lab import HELLO

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from egressguard.protocols.attempt import Refusal
-from egressguard.protocols.client_hello import HelloReader
+from egressguard.core.wire.attempt import Refusal
+from egressguard.core.wire.client_hello import HelloReader
 from tests.lab import wire
 
 NAME = wire.server_names(b"api.example.com")

@@ -10,8 +10,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from egressguard.audit.parsing import DecisionRecord, stamp
-from egressguard.review.summary import Summary
+from egressguard.log.parsing import DecisionRecord, stamp
+from egressguard.tools.review.summary import Summary
 from tests.lab import wire
 from tests.lab.guard import BIN, clean_environment
 from tests.review.logs import (

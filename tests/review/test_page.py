@@ -88,14 +88,16 @@ def test_only_the_page_needs_the_token_and_nothing_starts_without_it(guard):
 
 
 def test_serve_loads_no_reader_until_the_page_is_opened():
-    code = "import sys, egressguard.service.supervising, egressguard.review.routes; print(*sys.modules)"
+    code = "import sys, egressguard.serve.supervising, egressguard.tools.review.routes; print(*sys.modules)"
     loaded = run(sys.executable, "-c", code, env=None).stdout.split()
     ours = {
         name
         for name in loaded
-        if name.startswith(("egressguard.review.", "msgspec", "egressguard.audit.reader"))
+        if name.startswith(("egressguard.tools.review.", "msgspec", "egressguard.log.reader"))
     }
-    assert ours == {f"egressguard.review.{name}" for name in ("routes", "kept", "questions", "warnings")}
+    assert ours == {
+        f"egressguard.tools.review.{name}" for name in ("routes", "kept", "questions", "warnings")
+    }
 
 
 def test_live_from_a_refusal_to_the_copied_command_to_a_yes_by_keyboard(guard, lab, visit):

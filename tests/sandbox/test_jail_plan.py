@@ -8,17 +8,17 @@ import pytest
 from click.testing import CliRunner
 
 from egressguard.cli.run import command
-from egressguard.config.loading import policy_from
-from egressguard.sandbox.jail import JailError, bubblewrap, own_code, survey
-from egressguard.sandbox.jail.covers import Kind
-from egressguard.sandbox.jail.guard import listener_for
-from egressguard.sandbox.jail.options import Options
-from egressguard.sandbox.jail.plan import Plan
-from egressguard.sandbox.jail.refusals import Refusals
-from egressguard.sandbox.jail.toolchains import show_toolchains
-from egressguard.sandbox.jail.view import Mount, View
-from egressguard.sandbox.layer.places import way_to
-from egressguard.sandbox.layer.store import Layer
+from egressguard.guest.layer.places import way_to
+from egressguard.guest.layer.store import Layer
+from egressguard.jail import JailError, bubblewrap, own_code, survey
+from egressguard.jail.covers import Kind
+from egressguard.jail.guard import listener_for
+from egressguard.jail.options import Options
+from egressguard.jail.plan import Plan
+from egressguard.jail.refusals import Refusals
+from egressguard.jail.toolchains import show_toolchains
+from egressguard.jail.view import Mount, View
+from egressguard.policy_file.loading import policy_from
 from tests.sandbox.jail_lab import git, write
 
 
@@ -276,9 +276,9 @@ def test_the_summary_offers_learn_with_the_runs_own_policy_and_log(home, tmp_pat
 
 def test_apparmor_is_named_where_it_stops_bubblewrap(tmp_path):
     write(tmp_path / "kernel/apparmor_restrict_unprivileged_userns", "0\n")
-    assert "AppArmor" not in bubblewrap.mend(Path("/opt/bwrap"), tmp_path)
+    assert "AppArmor" not in bubblewrap.fix(Path("/opt/bwrap"), tmp_path)
     write(tmp_path / "kernel/apparmor_restrict_unprivileged_userns", "1\n")
-    assert "profile bwrap /opt/bwrap flags=(unconfined)" in bubblewrap.mend(Path("/opt/bwrap"), tmp_path)
+    assert "profile bwrap /opt/bwrap flags=(unconfined)" in bubblewrap.fix(Path("/opt/bwrap"), tmp_path)
 
 
 def test_a_program_that_a_jail_elsewhere_left_on_path_is_not_run(home, work, monkeypatch):

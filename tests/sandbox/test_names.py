@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from egressguard.sandbox.relay.names import MOST_NAMES, StandIns, answer
+from egressguard.guest.relay.names import MOST_NAMES, StandIns, answer
 
 
 def ask(table, name, kind="A"):

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from egressguard.sandbox.export import export
-from egressguard.sandbox.relay import capture, links, loop
-from egressguard.sandbox.relay.main import main
+from egressguard.guest.export import export
+from egressguard.guest.relay import capture, links, loop
+from egressguard.guest.relay.main import main
 from tests.lab import network, programs, servers, wire
 from tests.lab.guard import BIN, clean_environment
 from tests.lab.lab import HELLO

@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from egressguard.sandbox.export import export
+from egressguard.guest.export import export
 from tests.lab import network, servers
 from tests.lab.lab import HELLO, LOOT
 from tests.lab.programs import need, run
@@ -35,7 +35,7 @@ def query(name):
 WITHOUT_NFTABLES = """
 import errno, runpy, sys
 sys.path.insert(0, sys.argv.pop(1))
-from egressguard.sandbox.relay import redirect
+from egressguard.guest.relay import redirect
 
 def refuse(*_):
     raise OSError(errno.EPROTONOSUPPORT, "no nftables")

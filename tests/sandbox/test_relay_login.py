@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from egressguard.sandbox.relay.main import main
+from egressguard.guest.relay.main import main
 from tests.lab import network, programs, wire
 from tests.lab.guard import BIN, clean_environment
 from tests.lab.lab import HELLO

@@ -2,8 +2,8 @@
 
 import pytest
 
-from egressguard.gate.store.claims import StoreError
-from egressguard.gate.store.sqlite import SqliteStore
+from egressguard.limits.store.claims import StoreError
+from egressguard.limits.store.sqlite import SqliteStore
 from tests.sandbox.jail_lab import Jail, git, write
 
 

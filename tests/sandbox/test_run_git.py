@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from egressguard.sandbox.layer import changes
-from egressguard.sandbox.layer.finishing import remove_if_done
-from egressguard.sandbox.layer.store import Layer
+from egressguard.guest.layer import changes
+from egressguard.guest.layer.finishing import remove_if_done
+from egressguard.guest.layer.store import Layer
 from tests.lab import wire
 from tests.lab.git_server import GitServer
 from tests.sandbox.jail_lab import Jail, git, write

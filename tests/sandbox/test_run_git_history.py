@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from egressguard.sandbox.layer.git import tables
+from egressguard.guest.layer.git import tables
 from tests.lab import wire
 from tests.lab.programs import need
 from tests.sandbox.jail_lab import git, write

@@ -8,10 +8,10 @@ from errno import ENOSPC
 
 import pytest
 
-from egressguard.sandbox.layer.git import tables as git_tables
-from egressguard.sandbox.layer.git.private import Agreed
-from egressguard.sandbox.layer.store import Layer
-from egressguard.sandbox.layer.sweep import sweep
+from egressguard.guest.layer.git import tables as git_tables
+from egressguard.guest.layer.git.private import Agreed
+from egressguard.guest.layer.store import Layer
+from egressguard.guest.layer.sweep import sweep
 from tests.lab import wire
 from tests.lab.programs import need
 from tests.sandbox.jail_lab import git, write

@@ -12,8 +12,8 @@ from itertools import count
 
 import pytest
 
-from egressguard.sandbox.layer import changes, files
-from egressguard.sandbox.layer.store import Layer
+from egressguard.guest.layer import changes, files
+from egressguard.guest.layer.store import Layer
 from tests.lab import wire
 from tests.lab.programs import need
 from tests.sandbox.jail_lab import Jail, descendants, write

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 import trustme
 
-from egressguard.sandbox.mirrors import mirror_files, without_secrets
+from egressguard.jail.mirrors import mirror_files, without_secrets
 from tests.lab import registries
 from tests.lab.lab import HELLO
 from tests.lab.programs import need

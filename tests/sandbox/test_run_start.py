@@ -7,14 +7,14 @@ import sys
 from pathlib import Path
 
 from egressguard.config.trust import KEY_FILE
-from egressguard.proxy.ca import Authority
-from egressguard.sandbox.jail.trust import is_settled
+from egressguard.decrypt.ca import Authority
+from egressguard.jail.trust import is_settled
 from tests.sandbox.jail_lab import Jail, descendants, write
 
 SLOW_TO_LOAD = (
     *("OpenSSL", "cryptography.x509", "cryptography.hazmat.primitives.serialization", "jwt"),
     *("dns", "graphql", "h11", "h2", "mitmproxy", "prometheus_client", "redis", "rich", "sqlite3"),
-    *("configparser", "importlib.metadata", "tomllib", "xml", "egressguard.review.routes"),
+    *("configparser", "importlib.metadata", "tomllib", "xml", "egressguard.tools.review.routes"),
 )
 
 

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from egressguard.cli import env
 from egressguard.config import trust
-from egressguard.sandbox.variables import DEFAULT_PROXY, client_variables
+from egressguard.config.variables import DEFAULT_PROXY, client_variables
 from tests.lab.guard import BIN
 from tests.lab.programs import need
 

@@ -12,17 +12,17 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from egressguard.sandbox.export import export
-from egressguard.sandbox.verify import system, vsock
-from egressguard.sandbox.verify.main import main
-from egressguard.sandbox.verify.probes import UNLISTED
+from egressguard.guest.export import export
+from egressguard.guest.verify import system, vsock
+from egressguard.guest.verify.main import main
+from egressguard.guest.verify.probes import UNLISTED
 from tests.lab import network, programs, wire
 
 PYTHON = os.path.realpath(sys.executable)
 START = """
 import runpy, socket, sys, threading
 sys.path.insert(0, "/verify")
-from egressguard.sandbox.relay import links, loop, proxy
+from egressguard.guest.relay import links, loop, proxy
 relay = links.Relay(proxy.DEFAULT_SOCKET)
 relay.serve(loop.listen_on("127.0.0.1", 3128), relay.pass_on)
 threading.Thread(target=relay.run, daemon=True).start()
@@ -226,7 +226,7 @@ def test_a_closed_port_or_an_unrouted_canary_proves_nothing(verify):
 
 
 def test_a_blocked_canary_turns_its_own_routes_to_warnings(verify):
-    quick = "from egressguard.sandbox.verify import canary; canary._SECONDS = 0.05"
+    quick = "from egressguard.guest.verify import canary; canary._SECONDS = 0.05"
     canary = ("--canary", f"{network.PUBLIC_DECOY}:80")
     report = verify(*canary, ip=[*FILTERED, "addr add fd07::2/64 dev eth0 nodad"], inside=quick)
     assert f"blocks {network.PUBLIC_DECOY}:80" in report.says("IPv4 routes", "warn")
@@ -237,7 +237,7 @@ def test_a_blocked_canary_turns_its_own_routes_to_warnings(verify):
 
 
 def test_a_default_route_leads_to_no_loopback_address(verify):
-    quick = "from egressguard.sandbox.verify import canary; canary._SECONDS = 0.05"
+    quick = "from egressguard.guest.verify import canary; canary._SECONDS = 0.05"
     report = verify("--canary", f"{network.PUBLIC_DECOY}:80", ip=FILTERED, inside=quick, dns="127.0.0.1")
     assert report.failed == set()
 

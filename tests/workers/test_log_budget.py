@@ -1,7 +1,7 @@
 """`--log-budget` holds whichever processes write."""
 
 from bench.soak_checks import log_records
-from egressguard.audit.rotation import rotated_files
+from egressguard.log.rotation import rotated_files
 from tests.lab import wire
 from tests.lab.fleet import Issuer
 

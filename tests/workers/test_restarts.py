@@ -55,9 +55,9 @@ def test_code_that_cannot_start_leaves_the_old_serving(start, installed):
     guard = start(env=env)
     tunnel, workers = guard.tls("a.test:443"), guard.workers
     faults = [
-        ("proxy/tunnel.py", "\nimport ", "\nimport not_installed, ", "No module named 'not_installed'"),
-        ("review/routes.py", "\nimport ", "\nimport not_there, ", "No module named 'not_there'"),
-        ("service/link.py", "VERSION = ", "VERSION = 1 + ", "cannot take over from the running one"),
+        ("core/proxy/tunnel.py", "\nimport ", "\nimport not_installed, ", "No module named 'not_installed'"),
+        ("tools/review/routes.py", "\nimport ", "\nimport not_there, ", "No module named 'not_there'"),
+        ("serve/link.py", "VERSION = ", "VERSION = 1 + ", "cannot take over from the running one"),
         ("cli/main.py", "\nimport click", "\nraise SystemExit(0)", "it ended with status 0"),
     ]
     for name, old, new, cause in faults:

@@ -1,1 +1,0 @@
-"""The guard as a mitmproxy addon. Nothing else imports mitmproxy."""

@@ -1,0 +1,1 @@
+"""Asking a person about a host that the policy does not list."""

@@ -1,0 +1,148 @@
+"""A guard's questions as people see them, and the one place where their answers come in."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from egressguard.asking.approvals import REJECTION_SECONDS, Answer, Change, Subject
+from egressguard.asking.command import run_ask_command
+from egressguard.asking.questions import Question, Questions, stamp
+from egressguard.asking.socket_client import Message
+from egressguard.config.ports import RAW_SERVICES
+from egressguard.config.settings import Settings
+from egressguard.core.policy.model import Policy, Scope
+
+logger = logging.getLogger(__name__)
+
+APPROVAL_SECONDS = 3600
+
+# The reasons to think twice about a name and port.
+type Warnings = Callable[[Scope, str, int], list[str]]
+
+
+class Unrecorded(Exception):
+    def __init__(self) -> None:
+        super().__init__("the decision log cannot be written, so everything is refused")
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """What a person says, before it is applied to a question."""
+
+    yes: bool
+    by: str
+    seconds: float = APPROVAL_SECONDS
+    once: bool = False
+    # None: as the question says.
+    raw_tcp: bool | None = None
+
+
+class Asking:
+    def __init__(
+        self,
+        settings: Settings,
+        questions: Questions,
+        policy: Callable[[], Policy],
+        policy_file: Path,
+        warnings: Warnings,
+    ) -> None:
+        self.questions = questions
+        # The review page's, once there is one.
+        self.page_url: str | None = None
+        self._settings = settings
+        self._policy = policy
+        self._policy_file = policy_file
+        self._warnings = warnings
+        self._commands: set[asyncio.Task[None]] = set()
+        questions.watchers.append(self._announce)
+
+    def _announce(self, question: Question) -> None:
+        target = f"{question.subject.host}:{question.subject.port}"
+        logger.info("waiting for an answer: egressguard approve %s", target)
+        if command := self._settings.ask_command:
+            self._commands.add(task := asyncio.create_task(self._consult(command, question)))
+            task.add_done_callback(self._commands.discard)
+
+    async def _consult(self, command: str, question: Question) -> None:
+        if question.closed.is_set():
+            return
+        yes = await run_ask_command(command, self._describe(question), question)
+        if yes is not None and not question.closed.is_set():
+            self.questions.answer(question.subject, _answer(Reply(yes, "ask-command"), question.raw_tcp))
+
+    def listing(self) -> list[Message]:
+        """The open questions, oldest first."""
+        self.questions.release_departed()
+        return [self._describe(question) for question in self.questions.open.values()]
+
+    def _describe(self, question: Question) -> Message:
+        (sandbox, host, port), policy = question.subject, self._policy()
+        # A reload may have removed the client, and its worker has yet to withdraw the question.
+        scope = policy.scope(sandbox.client) if sandbox.client in policy.clients else policy.top
+        warnings = self._warnings(scope, host, port)
+        if question.raw_tcp:
+            warnings.append(f"This is {RAW_SERVICES[port]}'s port, so a yes lets any protocol through.")
+        left = question.timer.when() - asyncio.get_running_loop().time()
+        return self._about(question.subject, question.raw_tcp) | {
+            "id": question.id,
+            "time": question.time,
+            "peer": question.peer,
+            "waiting": len(question.waiting),
+            "seconds_left": max(0, round(left)),
+            "warnings": warnings,
+        }
+
+    def _about(self, subject: Subject, raw_tcp: bool) -> Message:
+        return {
+            "host": str(subject.host),
+            "port": subject.port,
+            "protocol": "tcp" if raw_tcp else "http",
+            "client": subject.sandbox.client,
+            "sandbox": subject.sandbox.name,
+            "run": self._settings.run,
+            "policy_file": str(self._policy_file),
+        }
+
+    def answer_question(self, question_id: str, reply: Reply) -> list[Message]:
+        """Returns what was answered: nothing if the question has closed. Raises Unrecorded."""
+        self.questions.release_departed()
+        subjects = [each.subject for each in self.questions.open.values() if each.id == question_id]
+        return [self._apply(subject, reply) for subject in subjects]
+
+    def answer_open(self, wanted: Callable[[Subject], bool], reply: Reply) -> list[Message]:
+        self.questions.release_departed()
+        return [self._apply(subject, reply) for subject in list(filter(wanted, self.questions.open))]
+
+    def change_answers(self, wanted: Callable[[Subject], bool], reply: Reply) -> list[Message]:
+        """A yes that comes after the time-out, or a no that takes an approval back."""
+        approvals = self.questions.approvals
+        earlier = approvals.answered(time.time())
+        subjects = [each for each in filter(wanted, earlier) if earlier[each].yes != reply.yes]
+        for subject in subjects:
+            approvals.apply(Change(subject, None, []))
+        return [self._apply(subject, reply) for subject in subjects]
+
+    def _apply(self, subject: Subject, reply: Reply) -> Message:
+        question = self.questions.open.get(subject)
+        answer = _answer(reply, question.raw_tcp if question else subject.port in RAW_SERVICES)
+        waiting = len(question.waiting) if question else 0
+        if not self.questions.answer(subject, answer):
+            raise Unrecorded
+        return self._about(subject, answer.raw_tcp) | {"until": stamp(answer.until), "waiting": waiting}
+
+    def stop(self) -> list[asyncio.Task[None]]:
+        """Returns the tasks that are ending their commands."""
+        self.questions.watchers.clear()
+        for task in self._commands:
+            task.cancel()
+        return list(self._commands)
+
+
+def _answer(reply: Reply, raw_tcp: bool) -> Answer:
+    if not reply.yes:
+        return Answer(False, reply.by, time.time() + REJECTION_SECONDS)
+    raw_tcp = raw_tcp if reply.raw_tcp is None else reply.raw_tcp
+    return Answer(True, reply.by, time.time() + reply.seconds, reply.once, raw_tcp)

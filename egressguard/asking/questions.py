@@ -1,0 +1,169 @@
+"""Requests that wait for a person's answer.
+
+Waiting decides nothing. However it ends, the gate then judges the request, with whatever has been approved.
+"""
+
+import asyncio
+import os
+import select
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Protocol
+
+from egressguard.asking.approvals import REJECTION_SECONDS, Answer, Approvals, Change, Subject
+from egressguard.config.ports import RAW_SERVICES
+from egressguard.core.net.quota import Quota, Share
+from egressguard.core.wire.attempt import Attempt, Sandbox
+from egressguard.log.record import Record, event_record, timestamp
+from egressguard.log.recorder import Recorder
+
+MOST_FOR_A_SANDBOX = 20
+_MOST_OPEN = 400
+# Linux reports a peer's close even while its bytes lie unread. Elsewhere poll reports only a hang-up.
+_PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)
+
+
+@dataclass(slots=True, eq=False)
+class Question:
+    subject: Subject
+    # Of the first request.
+    peer: str
+    # A tunnel to a port such as SSH's, for which a yes must allow any protocol.
+    raw_tcp: bool
+    share: Share
+    timer: asyncio.TimerHandle
+    id: str = field(default_factory=lambda: os.urandom(8).hex())
+    time: str = field(default_factory=timestamp)
+    waiting: dict[Attempt, asyncio.Event] = field(default_factory=dict)
+    closed: asyncio.Event = field(default_factory=asyncio.Event)
+    answer: Answer | None = None
+
+
+class Holder(Protocol):
+    """What serving needs of the questions. A worker's are kept by its supervisor."""
+
+    approvals: Approvals
+
+    async def hold(self, subject: Subject, attempt: Attempt) -> None: ...
+
+    def release_where(self, done: Callable[[Subject, Attempt], bool]) -> None: ...
+
+    def release_departed(self) -> None: ...
+
+
+class Questions:
+    def __init__(self, recorder: Recorder, timeout: float) -> None:
+        self.approvals = Approvals()
+        # Oldest first.
+        self.open: dict[Subject, Question] = {}
+        # Called with each new question.
+        self.watchers: list[Callable[[Question], None]] = []
+        self._recorder = recorder
+        self._timeout = timeout
+        self._quota = Quota(_MOST_OPEN)
+
+    async def hold(self, subject: Subject, attempt: Attempt) -> None:
+        """Returns at once if there is an answer already, or no room for the question."""
+        if self.approvals.has_answer(subject, time.time()):
+            return
+        if not (question := self.open.get(subject) or self._ask(subject, attempt)):
+            return
+        released = question.waiting[attempt] = asyncio.Event()
+        try:
+            await released.wait()
+        finally:
+            self._release(question, attempt)
+
+    def _ask(self, subject: Subject, attempt: Attempt) -> Question | None:
+        share = self._quota.share(subject.sandbox.client)
+        if self._count(subject.sandbox) >= MOST_FOR_A_SANDBOX or not share.take(1):
+            return None
+        raw_tcp = (
+            subject.port in RAW_SERVICES and attempt.request is not None and attempt.request.path is None
+        )
+        timer = asyncio.get_running_loop().call_later(self._timeout, self._time_out, subject)
+        question = self.open[subject] = Question(subject, attempt.caller.peer, raw_tcp, share, timer)
+        if not self._recorder.question(_record("question", subject, question), subject.sandbox):
+            self._close(question)
+            return None
+        for watcher in self.watchers:
+            watcher(question)
+        return question
+
+    def _count(self, sandbox: Sandbox) -> int:
+        return sum(subject.sandbox == sandbox for subject in self.open)
+
+    def _time_out(self, subject: Subject) -> None:
+        self.answer(subject, Answer(False, "timeout", time.time() + REJECTION_SECONDS))
+
+    def answer(self, subject: Subject, answer: Answer) -> bool:
+        """Whether it is in the log. If not, a yes does not count, and the waiting requests are refused."""
+        question = self.open.get(subject)
+        record = _record("approval", subject, question) | {
+            "answer": "approve" if answer.yes else "reject",
+            "by": answer.by,
+            "until": stamp(answer.until),
+            "once": answer.once,
+            "protocol": "tcp" if answer.raw_tcp else None,
+        }
+        written = self._recorder.write(record)
+        if written or not answer.yes:
+            waiting = [attempt.id for attempt in question.waiting] if question else []
+            self.approvals.apply(Change(subject, answer, waiting))
+        if question:
+            question.answer = answer
+            self._close(question)
+        return written
+
+    def release_where(self, done: Callable[[Subject, Attempt], bool]) -> None:
+        """A question that nobody waits for any more is withdrawn."""
+        for question in list(self.open.values()):
+            for attempt in [each for each in question.waiting if done(question.subject, each)]:
+                self._release(question, attempt)
+
+    def release_departed(self) -> None:
+        if gone := departed(attempt for question in self.open.values() for attempt in question.waiting):
+            self.release_where(lambda _, attempt: attempt.caller.fd in gone)
+
+    def _release(self, question: Question, attempt: Attempt) -> None:
+        if released := question.waiting.pop(attempt, None):
+            released.set()
+            if not question.waiting:
+                self._close(question)
+
+    def _close(self, question: Question) -> None:
+        del self.open[question.subject]
+        question.share.add(-1)
+        question.timer.cancel()
+        question.closed.set()
+        for released in question.waiting.values():
+            released.set()
+        question.waiting.clear()
+
+
+def departed(attempts: Iterable[Attempt]) -> set[int]:
+    """The sockets whose clients have left. One that has only stopped sending is still sent its refusal."""
+    sockets = select.poll()
+    for attempt in attempts:
+        if attempt.caller.fd is not None:
+            sockets.register(attempt.caller.fd, _PEER_CLOSED)
+    return {fd for fd, _ in sockets.poll(0)}
+
+
+def stamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def _record(event: str, subject: Subject, question: Question | None) -> Record:
+    """An answer that changes an earlier one has no question."""
+    return event_record(
+        event,
+        question=question.id if question else None,
+        client=subject.sandbox.client,
+        sandbox=subject.sandbox.name,
+        peer=question.peer if question else None,
+        host=str(subject.host),
+        port=subject.port,
+    )

@@ -1,0 +1,128 @@
+"""Which client a caller is."""
+
+import hashlib
+import math
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from typing import Final
+
+from egressguard.core.policy.decision import Request
+from egressguard.core.policy.hosts import Address
+from egressguard.core.policy.model import DEFAULT_CLIENT, Callers, Client, Policy, Scope
+from egressguard.core.policy.problems import Problem
+from egressguard.core.policy.reasons import Reason
+from egressguard.core.policy.signers import TokenHosts
+
+
+class Source:
+    """Where a connection came from. A Unix socket's callers have no address."""
+
+    __slots__ = ("_hash", "address", "listener")
+
+    def __init__(self, listener: str, address: Address | None) -> None:
+        self.listener: Final = listener
+        self.address: Final = address
+        # An address is slow to hash, and each connection looks its source up several times.
+        self._hash: Final = hash((listener, address))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Source) and (self.listener, self.address) == (other.listener, other.address)
+
+
+class Identity:
+    """A caller that is known: a client or, with a signed token, one of a client's sandboxes."""
+
+    __slots__ = ("account", "client", "expires", "hosts", "sandbox")
+
+    def __init__(
+        self,
+        client: str,
+        account: str,
+        sandbox: str | None = None,
+        expires: float = math.inf,
+        hosts: TokenHosts | None = None,
+    ) -> None:
+        self.client: Final = client
+        # Whom limits and shares count for: the client's name, or CLIENT/SANDBOX.
+        self.account: Final = account
+        self.sandbox: Final = sandbox
+        self.expires: Final = expires
+        self.hosts: Final = hosts
+
+    def scope(self, policy: Policy, request: Request) -> Scope:
+        """The entries that decide this request."""
+        if self.hosts and self.hosts.cover(request.host, request.port):
+            client = policy.clients[self.client]
+            return client.widest_scope or client.scope
+        return policy.scope(self.client)
+
+
+@lru_cache(maxsize=4096)
+def whole_client(name: str) -> Identity:
+    """A caller with no sandbox of its own. All of a client's connections share one."""
+    return Identity(name, name)
+
+
+def identify(policy: Policy, source: Source, token: bytes | None) -> str | Reason:
+    """The client's name, or why the caller is refused. Signed tokens are left to tokens/identities.py."""
+    if not policy.clients:
+        return DEFAULT_CLIENT
+    callers = policy.callers
+    if token:
+        # The time of this look-up can tell something about a hash, but nothing about a token.
+        holder = callers.by_token.get(hashlib.sha256(token).digest())
+        if holder and comes_from(holder, source):
+            return holder.name
+        return Reason.CLIENT_NOT_ALLOWED
+
+    sharing = [] if source.address is None else callers.by_address.covering(source.address)
+    if source.listener in callers.by_listener:
+        sharing.append(callers.by_listener[source.listener])
+    # Only clients with tokens may share a source, so the first speaks for the rest.
+    at_source = {clients[0].name: clients[0] for clients in sharing}
+    for client in at_source.values():
+        if not client.needs_token:
+            # One client by its listener and another by its range: we cannot tell which is meant.
+            return client.name if len(at_source) == 1 else Reason.CLIENT_NOT_ALLOWED
+    # A caller from a token client's own source must not become `default` by keeping its token back.
+    if DEFAULT_CLIENT in policy.clients and not at_source:
+        return DEFAULT_CLIENT
+    return Reason.AUTHENTICATION_REQUIRED if policy.has_tokens else Reason.CLIENT_NOT_ALLOWED
+
+
+def comes_from(client: Client, source: Source) -> bool:
+    """Whether the client's token counts from there. Without `from`, it counts from anywhere."""
+    if not (client.networks or client.listeners) or source.listener in client.listeners:
+        return True
+    return source.address is not None and any(source.address in network for network in client.networks)
+
+
+def clashes(clients: Collection[Client], callers: Callers) -> Iterator[Problem]:
+    """Pairs of clients that one caller could match."""
+    position = {client.name: number for number, client in enumerate(clients)}
+    reported = set()
+    for client in clients:
+        for other, shared in _rivals(client, callers):
+            first, second = sorted((client, other), key=lambda each: position[each.name])
+            if (first.name, second.name) not in reported:
+                reported.add((first.name, second.name))
+                pair = f"the clients {first.name} and {second.name}"
+                message = f"{pair} share {shared}, so one caller could match both"
+                yield Problem(second.place, message, "Give each its own")
+
+
+def _rivals(client: Client, callers: Callers) -> Iterator[tuple[Client, str]]:
+    if client.token_sha256 and (holder := callers.by_token[client.token_sha256]) is not client:
+        yield holder, "a token"
+    sharing = [(callers.by_listener[listener], "a listener") for listener in sorted(client.listeners)]
+    for network in client.networks:
+        for same in (callers.by_network[network], *callers.by_address.wider_than(network)):
+            sharing.append((same, "an address"))
+    for same, shared in sharing:
+        # If there is a rival, one is among the first two: those without a token come first.
+        for other in same[:2]:
+            if other is not client and not (client.needs_token and other.needs_token):
+                yield other, shared

@@ -1,0 +1,85 @@
+"""Finding the patterns that cover a host, at a cost that does not grow with the policy."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
+
+from egressguard.core.policy.hosts import Host
+from egressguard.core.policy.patterns import Pattern, Wildcard
+
+# A name; a wildcard without its star; or a range as its IP version, number of host bits and prefix.
+type _Key = str | tuple[int, int, int]
+
+
+class HostIndex[T]:
+    """With a `base`, it also finds that index's values, without a copy. Its own values win."""
+
+    def __init__(self, values: Mapping[Pattern, T], base: "HostIndex[T] | None" = None) -> None:
+        self._own: dict[_Key, T] = {}
+        self._base: dict[_Key, T] = base._own if base else {}
+        self._has_wildcards: bool = base is not None and base._has_wildcards
+        sizes = set(base._range_sizes if base else ())
+        for pattern, value in values.items():
+            if isinstance(pattern, str):
+                self._own[pattern.removeprefix("*")] = value
+                self._has_wildcards |= isinstance(pattern, Wildcard)
+            else:
+                host_bits = pattern.max_prefixlen - pattern.prefixlen
+                self._own[pattern.version, host_bits, int(pattern.network_address) >> host_bits] = value
+                sizes.add((pattern.version, host_bits))
+        self._range_sizes: list[tuple[int, int]] = sorted(sizes)
+
+    def covering(self, host: Host) -> list[T]:
+        """The values of every pattern that matches `host`, the most specific first."""
+        if isinstance(host, str):
+            return self._values([host, *self._wildcards_over(host)])
+        return self._values(self._ranges_over(host.version, int(host), 0))
+
+    def wider_than(self, pattern: Pattern) -> list[T]:
+        """The values of every other pattern that matches all that `pattern` does, the most specific first."""
+        if isinstance(pattern, str):
+            return self._values(self._wildcards_over(pattern.removeprefix("*.")))
+        host_bits = pattern.max_prefixlen - pattern.prefixlen
+        return self._values(self._ranges_over(pattern.version, int(pattern.network_address), host_bits + 1))
+
+    def _values(self, keys: list[_Key]) -> list[T]:
+        own, base = self._own, self._base
+        return [own[key] if key in own else base[key] for key in keys if key in own or key in base]
+
+    def _wildcards_over(self, name: str) -> list[_Key]:
+        keys: list[_Key] = []
+        dot = 0
+        while self._has_wildcards and (dot := name.find(".", dot + 1)) > 0:
+            keys.append(name[dot:])
+        return keys
+
+    def _ranges_over(self, version: int, number: int, least_host_bits: int) -> list[_Key]:
+        return [
+            (version, host_bits, number >> host_bits)
+            for range_version, host_bits in self._range_sizes
+            if range_version == version and host_bits >= least_host_bits
+        ]
+
+
+class SortedPatterns:
+    """The reverse question: which patterns lie under a wildcard or a range."""
+
+    def __init__(self, patterns: Iterable[Pattern]) -> None:
+        self._patterns = sorted(patterns, key=_widest_part_first)
+
+    def under(self, wide: Pattern) -> list[Pattern]:
+        if isinstance(wide, str) and not isinstance(wide, Wildcard):
+            return []
+        prefix = _widest_part_first(wide).removesuffix("*")
+        # "~" sorts after every character of a name.
+        start, end = (
+            bisect_left(self._patterns, at, key=_widest_part_first) for at in (prefix, f"{prefix}~")
+        )
+        return self._patterns[start:end]
+
+
+def _widest_part_first(pattern: Pattern) -> str:
+    """A name backwards, or a range's prefix in bits. What lies under a pattern then starts like it."""
+    if isinstance(pattern, str):
+        return pattern[::-1]
+    bits = f"{int(pattern.network_address):0{pattern.max_prefixlen}b}"
+    return f"/{pattern.version}/{bits[: pattern.prefixlen]}"

@@ -1,0 +1,179 @@
+"""A whole policy, ready to decide."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+
+from egressguard.core.policy.addresses import Network
+from egressguard.core.policy.hosts import Hostname
+from egressguard.core.policy.index import HostIndex
+from egressguard.core.policy.overlaps import Group, Groups
+from egressguard.core.policy.patterns import Pattern, Wildcard
+from egressguard.core.policy.problems import Findings, Place, Problem
+from egressguard.core.policy.rules import DenyRule, Limit, Origin, Rule
+from egressguard.core.policy.secrets import Secret
+from egressguard.core.policy.signers import Signer
+
+DEFAULT_CLIENT = "default"
+
+
+class Mode(StrEnum):
+    ENFORCE = "enforce"
+    REPORT = "report"
+
+
+class Scope:
+    """All that applies to one client.
+
+    A client's scope holds only what the client adds, and refers to the `shared` top level for the rest.
+    So `written`, `allow` and `deny` build their lists anew: to visit every client, use what each adds.
+    """
+
+    def __init__(
+        self,
+        mode: Mode,
+        allow: Iterable[Rule],
+        deny: Iterable[DenyRule],
+        treat_as_public: tuple[Network, ...],
+        findings: Findings,
+        shared: "Scope | None" = None,
+    ) -> None:
+        self.mode = mode
+        self.treat_as_public = treat_as_public
+        self.shared = shared
+        self.own_allow = tuple(allow)
+        self.own_deny = tuple(deny)
+        self.own_groups: Groups = Groups(self.own_allow, findings, shared.own_groups if shared else None)
+        self.allow_index = self.own_groups.index
+        self.denies: bool = bool(self.own_deny or (shared and shared.denies))
+        self._denied: dict[Pattern, list[DenyRule]] = {}
+        for rule in self.own_deny:
+            self._denied.setdefault(rule.pattern, []).append(rule)
+            if isinstance(rule.pattern, Hostname):
+                self._denied.setdefault(Wildcard(f"*.{rule.pattern}"), []).append(rule)
+        if shared:
+            for pattern, own in self._denied.items():
+                own[:0] = shared._denied.get(pattern, ())
+                findings.count_comparisons(sum(1 + len(rule.ports or ()) // 4 for rule in own), own[-1].place)
+        self.deny_index: HostIndex[list[DenyRule]] = HostIndex(
+            self._denied, shared.deny_index if shared else None
+        )
+
+    @property
+    def groups(self) -> Mapping[Pattern, Group]:
+        own = self.own_groups.by_pattern
+        return ChainMap(own, self.shared.own_groups.by_pattern) if self.shared else own
+
+    @property
+    def written(self) -> tuple[Rule, ...]:
+        """The presets' entries, then the others as written, with any that others replace or repeat."""
+        if not self.shared:
+            return self.own_allow
+        rules = self.shared.own_allow + self.own_allow
+        return tuple(sorted(rules, key=lambda rule: rule.origin is not Origin.PRESET))
+
+    @property
+    def allow(self) -> list[Rule]:
+        """The entries in force."""
+        groups = self.groups
+        patterns = dict.fromkeys(rule.pattern for rule in self.written)
+        return [rule for pattern in patterns for rule in groups[pattern].rules]
+
+    @property
+    def own_in_force(self) -> list[Rule]:
+        """The entries in force for the patterns that this scope adds or changes."""
+        return [rule for group in self.own_groups.by_pattern.values() for rule in group.rules]
+
+    @property
+    def deny(self) -> tuple[DenyRule, ...]:
+        return self.shared.own_deny + self.own_deny if self.shared else self.own_deny
+
+
+@dataclass(frozen=True, slots=True)
+class Client:
+    name: str
+    place: Place
+    scope: Scope
+    networks: tuple[Network, ...] = ()
+    listeners: frozenset[str] = frozenset()
+    token_sha256: bytes | None = None
+    signer: Signer | None = None
+    # Its entries and all of `may_grant`: what decides for a host that a token names.
+    widest_scope: Scope | None = None
+    upload_limit: Limit | None = None
+    rate_limit: Limit | None = None
+
+    @property
+    def needs_token(self) -> bool:
+        return self.token_sha256 is not None or self.signer is not None
+
+
+class Callers:
+    """The clients, by what a caller is known by. Under each source, those without a token come first."""
+
+    def __init__(self, clients: Iterable[Client]) -> None:
+        self.by_token: dict[bytes, Client] = {}
+        self.by_listener: dict[str, list[Client]] = {}
+        self.by_network: dict[Pattern, list[Client]] = {}
+        # Every client's `signed_by`.
+        self.key_files: set[str] = set()
+        for client in sorted(clients, key=lambda client: client.needs_token):
+            if client.signer:
+                self.key_files.add(client.signer.key_file)
+            if client.token_sha256:
+                self.by_token.setdefault(client.token_sha256, client)
+            for listener in client.listeners:
+                self.by_listener.setdefault(listener, []).append(client)
+            for network in set(client.networks):
+                self.by_network.setdefault(network, []).append(client)
+        self.by_address = HostIndex(self.by_network)
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    top: Scope
+    # Empty when the file has no `clients`: then every caller is `default`.
+    clients: Mapping[str, Client]
+    callers: Callers
+    presets: tuple[str, ...]
+    sha256: str
+    # The rules in force for any client, and facts about them that the guard needs at once.
+    rules: tuple[Rule, ...]
+    expiries: tuple[float, ...]
+    decrypts: bool
+    tests_run: int = 0
+    # Failed `allow` tests. They fail `check` but must not keep a removed host open in the guard.
+    failed_tests: tuple[Problem, ...] = ()
+    # What must not leave. Credentials are among them only if the file has a `secrets` key.
+    secrets: tuple[Secret, ...] = ()
+    # Whether some entry has a rule for operations.
+    reads_requests: bool = False
+    # Whether the file has a `secrets` key. With an empty one, the parent proxy's login is searched for.
+    searches_requests: bool = False
+
+    @property
+    def mode(self) -> Mode:
+        return self.top.mode
+
+    @property
+    def has_tokens(self) -> bool:
+        """Whether some client is known by a token."""
+        return bool(self.callers.by_token or self.callers.key_files)
+
+    @property
+    def scopes(self) -> list[Scope]:
+        """The top level's scope, then that of each client that adds to it."""
+        return list(dict.fromkeys([self.top, *(client.scope for client in self.clients.values())]))
+
+    @property
+    def written(self) -> list[Rule]:
+        """Every client's `allow` and `may_grant` entries, in force or not."""
+        grantable = (rule for each in self.clients.values() if each.signer for rule in each.signer.may_grant)
+        return [*(rule for scope in self.scopes for rule in scope.own_allow), *grantable]
+
+    def scope(self, client: str = DEFAULT_CLIENT) -> Scope:
+        """Raises KeyError for an undeclared client, except `default`, which then means the top level."""
+        if client == DEFAULT_CLIENT and client not in self.clients:
+            return self.top
+        return self.clients[client].scope

@@ -1,0 +1,116 @@
+"""The entries of a policy, once read."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from egressguard.core.policy.addresses import Network
+from egressguard.core.policy.operations import ModelApiRule, OperationRule, ProtocolRule
+from egressguard.core.policy.paths import PathSet
+from egressguard.core.policy.patterns import Pattern, show
+from egressguard.core.policy.problems import Place
+from egressguard.core.policy.secrets import DEFAULT_TTL, Source
+
+WEB_PORTS = frozenset({80, 443})
+
+
+class Origin(IntEnum):
+    """Where an entry came from. A later origin may not loosen an earlier one unless it says `override`."""
+
+    PRESET = 0
+    FILE = 1
+    CLIENT = 2
+    FLAG = 3
+    MAY_GRANT = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Limit:
+    """So many bytes, or requests, in a sliding window."""
+
+    size: int
+    seconds: int
+
+
+@dataclass(frozen=True, slots=True)
+class Credential:
+    """Where a secret is kept and how it is sent. Never the secret itself."""
+
+    header: str
+    format: str
+    from_env: str | None = None
+    from_file: str | None = None
+    # With a user name, the secret is sent as the password of HTTP Basic.
+    username: str | None = None
+    strip: frozenset[str] = frozenset()
+    from_command: tuple[str, ...] | None = None
+    ttl: float = DEFAULT_TTL
+    placeholder_env: str | None = None
+
+    @property
+    def source(self) -> Source:
+        return Source(self.from_env, self.from_file, self.from_command, self.ttl)
+
+    @property
+    def variable(self) -> str | None:
+        """The variable that holds a placeholder in the sandbox."""
+        return self.placeholder_env or self.from_env
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """An `allow` entry. Two rules are equal if they grant the same."""
+
+    pattern: Pattern
+    place: Place = field(compare=False)
+    origin: Origin = field(default=Origin.FILE, compare=False)
+    ports: frozenset[int] = WEB_PORTS
+    raw_tcp: bool = False
+    addresses: tuple[Network, ...] | None = None
+    expires: float | None = None
+    methods: frozenset[str] | None = None
+    paths: PathSet | None = None
+    websocket: bool = False
+    inspect: bool = False
+    credential: Credential | None = None
+    upload_limit: Limit | None = None
+    override: bool = False
+    note: str | None = field(default=None, compare=False)
+    # Its `git`, `graphql` and `mcp`. An entry with any allows only their requests.
+    protocols: tuple[ProtocolRule, ...] = ()
+    model_api: ModelApiRule | None = None
+    rate_limit: Limit | None = None
+
+    @property
+    def label(self) -> str:
+        """The entry's name in the log and the metrics."""
+        return show(self.pattern)
+
+    @property
+    def operation_rules(self) -> tuple[OperationRule, ...]:
+        return (self.model_api,) if self.model_api else self.protocols
+
+    @property
+    def filters_requests(self) -> bool:
+        return bool(self.methods or self.paths or self.credential or self.protocols or self.model_api)
+
+    @property
+    def restricted(self) -> bool:
+        return self.filters_requests or self.upload_limit is not None or self.rate_limit is not None
+
+    @property
+    def decrypts(self) -> bool:
+        return self.inspect or self.filters_requests
+
+
+@dataclass(frozen=True, slots=True)
+class DenyRule:
+    """A `deny` entry. A name covers its subdomains too; no ports means every port."""
+
+    pattern: Pattern
+    place: Place = field(compare=False)
+    ports: frozenset[int] | None = None
+    note: str | None = field(default=None, compare=False)
+
+    @property
+    def label(self) -> str:
+        return f"deny {show(self.pattern)}"

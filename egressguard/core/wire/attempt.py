@@ -1,0 +1,138 @@
+"""What a client asked for, and the exception that says no to it."""
+
+from collections.abc import Callable
+from random import getrandbits
+from typing import Any, Final, NamedTuple
+
+from egressguard.core.policy.decision import Request
+from egressguard.core.policy.identity import Source
+from egressguard.core.policy.reasons import Reason
+
+
+class Refusal(Exception):
+    """Any no. `detail` is shown to the client and logged; `advice` replaces the reason's usual advice."""
+
+    def __init__(
+        self, reason: Reason, detail: str | None = None, status: int | None = None, advice: str | None = None
+    ) -> None:
+        self.reason = reason
+        self.detail = detail
+        self.status = status or reason.status
+        self.advice = advice
+        # In seconds, where that is known.
+        self.retry_after: int | None = None
+
+
+class RawBytes(Refusal):
+    """A tunnel holds what only `protocol: tcp` allows. Its record says so in the field `protocol`."""
+
+    def __init__(self) -> None:
+        super().__init__(Reason.PROTOCOL_NOT_ALLOWED, "the tunnel holds neither TLS nor HTTP/1")
+
+
+class RateLimited(Refusal):
+    def __init__(self, seconds: int) -> None:
+        super().__init__(Reason.RATE_LIMIT_EXCEEDED, f"try again in {seconds} s")
+        self.retry_after = seconds
+
+
+def invalid(detail: str, status: int = 400) -> Refusal:
+    return Refusal(Reason.INVALID_REQUEST, detail, status)
+
+
+def too_slow() -> Refusal:
+    return invalid("it was not complete within head_timeout", 408)
+
+
+def too_large() -> Refusal:
+    return invalid("it is larger than head_size", 431)
+
+
+class Reply(NamedTuple):
+    """A refusal in the form of the protocol that the client speaks over HTTP."""
+
+    status: int
+    content_type: str
+    body: bytes
+
+
+class Caller:
+    """One connection from a sandbox."""
+
+    __slots__ = ("fd", "may_use_credentials", "peer", "source")
+
+    def __init__(self, source: Source, peer: str) -> None:
+        self.source: Final = source
+        self.peer: Final = peer
+        # Its socket. Under --ask, a request that is held must notice that the client has left.
+        self.fd: int | None = None
+        # Set on a listener that the operator did not choose, which other users of the machine can reach.
+        self.may_use_credentials: Callable[[], bool] | None = None
+
+
+class Sandbox(NamedTuple):
+    """The callers that we cannot tell apart. They share their questions and approvals."""
+
+    client: str
+    source: Source
+    # From its signed token.
+    name: str | None = None
+
+
+class Attempt:
+    """One tunnel or HTTP request that a client asks for. None of it is trusted.
+
+    The readers in this package fill it in as they go, so that the record of a malformed request still has
+    whatever could be read.
+    """
+
+    def __init__(self, caller: Caller, record_id: str | None = None) -> None:
+        self.caller = caller
+        self.id: str = record_id or getrandbits(64).to_bytes(8).hex()
+        self.token: bytes | None = None
+        self.method: str | None = None
+        # The host as the client spelled it.
+        self.asked: str | None = None
+        # The path with its query. The query is never logged.
+        self.target = b""
+        self.request: Request | None = None
+        self.http_version: str | None = None
+        # The number of its HTTP/2 stream.
+        self.stream: int | None = None
+        self.in_tunnel = False
+        # It came inside TLS that the guard ended.
+        self.decrypted = False
+        self.wants_json = False
+        # A size, or UNKNOWN_SIZE.
+        self.body_size = 0
+        # Raised only once the host is known to be allowed, so that a forged Host header cannot keep the real
+        # destination out of the log.
+        self.deferred_refusal: Refusal | None = None
+        # Words a refusal for the client of git, GraphQL, MCP or a model API, given its message and fields.
+        self.format_refusal: Callable[[str, dict[str, object]], Reply | None] | None = None
+        # Set by the gate: the sandbox that a verified token names, and the rate limits that counted this.
+        self.sandbox: str | None = None
+        self.counted: tuple[str, ...] = ()
+        # Set by the recorder: the latest decision record.
+        self.record: dict[str, Any] | None = None
+        # Also set by the recorder: it was let through in a flood, and counted in a record with others.
+        self.is_repeat = False
+
+    def sandbox_as(self, client: str) -> Sandbox:
+        return Sandbox(client, self.caller.source, self.sandbox)
+
+    def nested(self, *, decrypted: bool) -> "Attempt":
+        """A request inside this tunnel. It has the tunnel's id, token and destination."""
+        inner = Attempt(self.caller, self.id)
+        inner.token, inner.asked, inner.request = self.token, self.asked, self.request
+        inner.in_tunnel, inner.decrypted = True, decrypted
+        return inner
+
+
+class RecordedRefusal(Refusal):
+    """A refusal that is in the log. Only now may the client be told."""
+
+    def __init__(self, attempt: Attempt, refusal: Refusal) -> None:
+        super().__init__(refusal.reason, refusal.detail, refusal.status, refusal.advice)
+        self.attempt = attempt
+        self.retry_after = refusal.retry_after

@@ -1,0 +1,1 @@
+"""Looking into traffic: TLS, the CA, HTTP/2, credentials, secrets and the readers of operations."""

@@ -1,0 +1,354 @@
+"""HTTP/2 towards the client or towards the origin: one connection, and its streams.
+
+A stream's data is acknowledged only once it has been written onward. So a stream whose reader stalls stops
+at its window, while its siblings go on. The connection's own window is never the limit.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from h2 import events
+from h2.config import H2Configuration
+from h2.errors import ErrorCodes
+from h2.exceptions import ProtocolError, StreamClosedError
+from h2.settings import SettingCodes, Settings
+from hyperframe.frame import GoAwayFrame
+
+from egressguard.core.net.pacing import pacer_of
+from egressguard.core.net.quota import Share
+from egressguard.core.net.stream import LARGE_READ, Disconnected
+from egressguard.core.proxy.channel import Body
+from egressguard.core.wire.attempt import Refusal, invalid, too_large
+from egressguard.core.wire.messages import UNKNOWN_SIZE, Headers, RequestHead, ResponseHead, cleaned_headers
+from egressguard.core.wire.refusals import unreadable_response
+from egressguard.decrypt.http2 import heads as http2
+from egressguard.decrypt.http2.bounded_h2 import BoundedH2Connection
+from egressguard.decrypt.http2.frames import Flood, FrameReader
+from egressguard.decrypt.tls import TlsStream
+
+MOST_STREAMS = 100
+_FIRST_WINDOW = 65535
+_LARGEST_WINDOW = 4 * 1024 * 1024
+_CONNECTION_WINDOW = 2**30
+_SMALL_PIECE = 4096
+# What HTTP/2 adds for each header, when it counts the size of a head.
+_HEADER_OVERHEAD = 32
+# What a client may send in answer to one frame of ours: two window updates, a ping and a reset.
+_ANSWERS_TO_A_FRAME = 4
+# Past this, a peer that makes us write without reading the answers is no longer read either.
+_MOST_UNSENT = 256 * 1024
+
+
+class StreamReset(Disconnected):
+    def __init__(self, code: int) -> None:
+        self.code = code
+
+
+class Http2Connection:
+    def __init__(self, stream: TlsStream, head_size: int, windows: Share, *, to_origin: bool) -> None:
+        self.stream = stream
+        self.windows = windows
+        self.to_origin = to_origin
+        self.head_size = head_size
+        self.streams: dict[int, Http2Stream] = {}
+        # Why it can take no new streams.
+        self.closed: Exception | None = None
+        self._went_away = False
+        # Heads are checked by decrypt/http2/heads.py.
+        configuration = H2Configuration(
+            client_side=to_origin,
+            validate_inbound_headers=False,
+            validate_outbound_headers=False,
+            normalize_inbound_headers=False,
+            normalize_outbound_headers=False,
+        )
+        self.h2 = BoundedH2Connection(configuration)
+        settings = {
+            SettingCodes.MAX_CONCURRENT_STREAMS: MOST_STREAMS,
+            SettingCodes.MAX_HEADER_LIST_SIZE: head_size,
+        }
+        self.h2.local_settings = Settings(to_origin, settings | {SettingCodes.ENABLE_PUSH: 0})
+        # A head that is too large must still be decoded, or the headers of later streams could not be.
+        # So only one of twice that size ends the connection.
+        self.h2.decoder.max_header_list_size = 2 * head_size
+        self.h2.initiate_connection()
+        self.h2.increment_flow_control_window(_CONNECTION_WINDOW)
+        self.flush()
+        self._room_for_streams = asyncio.Event()
+        self.frames = FrameReader(2 * head_size, time.monotonic, from_client=not to_origin)
+
+    async def run(self, on_request: Callable[["Http2Stream"], None], on_goaway: Callable[[], None]) -> None:
+        """Reads until the peer closes. Raises Disconnected, or Refusal if the peer breaks the protocol."""
+        pacer = pacer_of(self.stream.raw.account)
+        while data := await self.stream.read():
+            try:
+                for frame in self.frames.feed(data):
+                    await pacer.wait()
+                    began = time.perf_counter()
+                    self._receive(frame, on_request, on_goaway)
+                    pacer.spent += time.perf_counter() - began
+            except Flood:
+                self.go_away(ErrorCodes.ENHANCE_YOUR_CALM)
+                raise invalid("it sent a flood of HTTP/2 control frames") from None
+            del data
+            if self.h2.inbound_flow_control_window < _CONNECTION_WINDOW // 2:
+                self.h2.increment_flow_control_window(_CONNECTION_WINDOW // 2)
+            self.flush()
+            if len(self.stream.raw.unsent) > _MOST_UNSENT:
+                await self.stream.drain()
+
+    def _receive(
+        self, frame: bytes, on_request: Callable[["Http2Stream"], None], on_goaway: Callable[[], None]
+    ) -> None:
+        newest = self.h2.highest_inbound_stream_id
+        try:
+            received = self.h2.receive_data(frame)
+        except ProtocolError as error:
+            self.flush()
+            raise invalid(f"it breaks the HTTP/2 protocol: {type(error).__name__}") from None
+        request = None
+        if self.h2.highest_inbound_stream_id > newest:
+            request = Http2Stream(self)
+            request.id = self.h2.highest_inbound_stream_id
+            self.streams[request.id] = request
+        for event in received:
+            if stream := self.streams.get(getattr(event, "stream_id", 0)):
+                stream.handle(event)
+            elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
+                self._room_for_streams.set()
+                for stream in self.streams.values():
+                    stream.changed.set()
+            elif isinstance(event, events.ConnectionTerminated) and self.to_origin:
+                self.close(StreamReset(ErrorCodes.REFUSED_STREAM), event.last_stream_id or 0)
+                on_goaway()
+        if request:
+            on_request(request)
+
+    async def open(self, stream: "Http2Stream") -> None:
+        """Give a stream its number, once the origin has room. Its head must be sent with no wait between."""
+        while not self.closed and len(self.streams) >= self.h2.remote_settings.max_concurrent_streams:
+            self._room_for_streams.clear()
+            await self._room_for_streams.wait()
+        if self.closed:
+            raise self.closed
+        stream.id = self.h2.get_next_available_stream_id()
+        self.streams[stream.id] = stream
+
+    def forget(self, stream: "Http2Stream") -> None:
+        self.streams.pop(stream.id, None)
+        self._room_for_streams.set()
+
+    def flush(self) -> None:
+        if data := self.h2.data_to_send():
+            self.stream.write(data)
+
+    def go_away(self, code: int = ErrorCodes.NO_ERROR) -> None:
+        """Tell the client to open no more streams. Written by hand, as h2 would stop the open ones too."""
+        if not self._went_away:
+            self._went_away = True
+            self.flush()
+            self.stream.write(GoAwayFrame(0, self.h2.highest_inbound_stream_id, code).serialize())
+
+    def close(self, error: Exception, after: int = 0) -> None:
+        """Fail the streams with numbers above `after`, and any that are still to come."""
+        self.closed = self.closed or error
+        self._room_for_streams.set()
+        for stream in list(self.streams.values()):
+            if stream.id > after:
+                stream.fail(error)
+
+
+class Http2Stream(Body):
+    """Reading it gives the body that the peer sends."""
+
+    def __init__(self, connection: Http2Connection) -> None:
+        super().__init__()
+        self.id = 0
+        self.size = UNKNOWN_SIZE
+        # Header blocks that have not been taken yet, each with whether it ended the stream.
+        self.heads: list[tuple[Headers, bool]] = []
+        self.error: Exception | None = None
+        self.on_error: Callable[[Exception], object] | None = None
+        self.changed = asyncio.Event()
+        self.connection = connection
+        # One buffer would be copied whole as it grew and shrank, which doubles what a full window takes.
+        self._received: deque[bytes] = deque()
+        self._body_size = 0
+        self._raw_trailers: Headers = []
+        self.peer_ended = False
+        # We have sent all of our message.
+        self.finished = False
+        self._window = _FIRST_WINDOW
+        # Bytes passed on and not yet acknowledged, and bytes passed on since the window last grew.
+        self._unacknowledged = self._since_growth = 0
+
+    def handle(self, event: events.Event) -> None:
+        if isinstance(event, events.DataReceived):
+            self._keep(event.data)
+            self._unacknowledged += event.flow_controlled_length - len(event.data)
+        elif isinstance(event, events.StreamEnded):
+            # Trailers that were refused must not count as the end of a whole message.
+            self.peer_ended = not self.error
+        elif isinstance(event, events.StreamReset):
+            if event.remote_reset:
+                self.fail(StreamReset(event.error_code))
+            elif event.error_code == ErrorCodes.REFUSED_STREAM:
+                self._fail_for(invalid(f"it is past the limit of {MOST_STREAMS} streams at once"))
+            else:
+                self._fail_for(invalid("it breaks the HTTP/2 protocol"))
+        elif fields := getattr(event, "headers", None):
+            self._keep_fields([(name, value) for name, value in fields], event)
+        self.changed.set()
+
+    def _keep_fields(self, fields: Headers, event: events.Event) -> None:
+        if (
+            sum([len(name) + len(value) + _HEADER_OVERHEAD for name, value in fields])
+            > self.connection.head_size
+        ):
+            self._reset_for(too_large())
+        elif len(self.heads) > MOST_STREAMS:
+            self._reset_for(invalid("it sent too many interim responses"))
+        elif isinstance(event, events.TrailersReceived):
+            self._raw_trailers = fields
+        else:
+            self.heads.append((fields, bool(getattr(event, "stream_ended", None))))
+
+    def _reset_for(self, fault: Refusal) -> None:
+        # If the faulty frame has ended the stream on both sides, there is nothing left to reset.
+        with suppress(StreamClosedError):
+            self.connection.h2.reset_stream(self.id, ErrorCodes.PROTOCOL_ERROR)
+        self._fail_for(fault)
+
+    def _fail_for(self, fault: Refusal) -> None:
+        """The stream has been reset for the peer's error. Raises Flood if a client makes too many."""
+        self.fail(self._blame(fault))
+        self.connection.frames.count_stream_error()
+
+    def _blame(self, fault: Refusal) -> Refusal:
+        return unreadable_response(fault.detail) if self.connection.to_origin else fault
+
+    def _keep(self, data: bytes) -> None:
+        """Small frames are joined, since each piece costs far more than a byte."""
+        if self._received and len(self._received[-1]) < _SMALL_PIECE:
+            self._received[-1] += data
+        elif data:
+            self._received.append(data)
+
+    def fail(self, error: Exception) -> None:
+        if not self.error:
+            self.error = error
+            self.changed.set()
+            if self.on_error:
+                self.on_error(error)
+
+    async def wait(self) -> None:
+        """For the next event on this stream. Raises once it has failed."""
+        if self.error:
+            raise self.error
+        self.changed.clear()
+        await self.changed.wait()
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._received)
+
+    async def turns_out_empty(self, seconds: float) -> bool:
+        """Whether the peer ends the stream within that time, with neither data nor trailers."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not self._received and not self.peer_ended:
+                    await self.wait()
+        return self.peer_ended and not self._received and not self._raw_trailers
+
+    async def read(self) -> bytes:
+        # The caller is back for more, so the last piece has been written onward.
+        self._acknowledge()
+        while not self._received and not self.peer_ended:
+            await self.wait()
+            self._acknowledge()
+        pieces, size = [], 0
+        while self._received and size < LARGE_READ:
+            pieces.append(self._received.popleft())
+            size += len(pieces[-1])
+        data = b"".join(pieces)
+        self._unacknowledged += len(data)
+        self._body_size += len(data)
+        # Behind an HTTP/1 hop, a body of the wrong length would run into the next request.
+        if 0 <= self.size < self._body_size:
+            raise self._blame(invalid("its body is longer than its Content-Length"))
+        if not data:
+            if self._body_size < self.size:
+                raise self._blame(invalid("its body is shorter than its Content-Length"))
+            read_fields = cleaned_headers if self.connection.to_origin else http2.read_request_fields
+            self.trailers = read_fields(self._raw_trailers)
+        return data
+
+    def _acknowledge(self) -> None:
+        if self._unacknowledged < self._window // 4 or self.peer_ended or self.error:
+            return
+        increment, self._unacknowledged = self._unacknowledged, 0
+        # A small window is slow over a long round trip, so it doubles while data keeps moving.
+        self._since_growth += increment
+        growing = self._since_growth >= self._window and 2 * self._window <= _LARGEST_WINDOW
+        if growing and self.connection.windows.take(self._window):
+            increment, self._window, self._since_growth = increment + self._window, 2 * self._window, 0
+        self.connection.h2.increment_flow_control_window(increment, self.id)
+        self.connection.flush()
+
+    async def send(self, head: RequestHead | ResponseHead, body: Body) -> None:
+        connection = self.connection
+        await connection.stream.drain()
+        if not self.id:
+            await connection.open(self)
+        final = isinstance(head, RequestHead) or head.status >= 200
+        self.send_fields(http2.write_head(head), end=final and body.size == 0, flush=not body.ready)
+        if body.size == 0:
+            return
+        while data := await body.read():
+            await self._send_data(data)
+        self.send_fields(http2.lower_case(body.trailers), end=True)
+
+    def send_fields(self, fields: Headers, *, end: bool, flush: bool = True) -> None:
+        if self.error:
+            raise self.error
+        if fields:
+            self.connection.h2.send_headers(self.id, fields, end_stream=end)
+        else:
+            self.connection.h2.end_stream(self.id)
+        self.connection.frames.earn(_ANSWERS_TO_A_FRAME)
+        self.finished = end
+        if flush:
+            self.connection.flush()
+
+    async def _send_data(self, data: bytes) -> None:
+        h2, at = self.connection.h2, 0
+        while at < len(data):
+            await self.connection.stream.drain()
+            if self.error:
+                raise self.error
+            while (
+                size := min(len(data) - at, h2.local_flow_control_window(self.id), h2.max_outbound_frame_size)
+            ) > 0:
+                h2.send_data(self.id, data[at : at + size])
+                self.connection.frames.earn(_ANSWERS_TO_A_FRAME)
+                at += size
+            self.connection.flush()
+            if at < len(data):
+                await self.wait()
+
+    def close(self, code: int) -> None:
+        """Reset it with `code`, unless both sides have ended it."""
+        connection = self.connection
+        if self.id and not self.error and not (self.finished and self.peer_ended):
+            connection.h2.reset_stream(
+                self.id, ErrorCodes.NO_ERROR if self.finished and not connection.to_origin else code
+            )
+            connection.flush()
+        self.on_error = None
+        self.fail(StreamReset(code))
+        connection.windows.add(_FIRST_WINDOW - self._window)
+        self._window = _FIRST_WINDOW
+        connection.forget(self)

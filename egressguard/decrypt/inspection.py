@@ -1,0 +1,155 @@
+"""Looking into a request for the gate: searching it for secrets, and reading what it would do.
+
+The gate asks for this only once the request has passed its cheap checks, and before it makes a grant. So a
+refused request gets no connection and no credential. All of it runs through the request's `Work`.
+"""
+
+from contextlib import suppress
+from functools import partial
+
+from egressguard.asking.questions import departed
+from egressguard.core.net.stream import Disconnected
+from egressguard.core.policy.decision import Request, Verdict, first_refused
+from egressguard.core.policy.identity import Identity
+from egressguard.core.proxy.channel import Body, Client
+from egressguard.core.proxy.context import Context
+from egressguard.core.wire import forwarding
+from egressguard.core.wire.attempt import Attempt, Refusal, invalid
+from egressguard.core.wire.messages import RequestHead, ResponseHead
+from egressguard.core.wire.refusals import costly_request
+from egressguard.decrypt.bodies import (
+    Allowance,
+    EarningBody,
+    HeldBody,
+    WatchedBody,
+    discard,
+    header_text,
+    refuse_if_found,
+)
+from egressguard.decrypt.checkpoints import with_checkpoints
+from egressguard.decrypt.operations import reader_for
+from egressguard.decrypt.operations.git import GitReader
+from egressguard.decrypt.operations.mcp import McpReader
+from egressguard.decrypt.operations.reader import Reader
+from egressguard.decrypt.secrets.search import SecretSet
+from egressguard.decrypt.work import Work
+
+# A body that declares no more than this is searched whole before any of it is sent.
+_SEARCHED_FIRST = 1024 * 1024
+# The gate judges these again, outside the `Work`, whenever the policy changes. So there must be few.
+_MOST_OPERATIONS_KEPT = 8
+# A client that has closed its side may be gone, or may still wait for its answer: we cannot tell. Its request
+# gets this part of the usual bound on work, which is enough for an ordinary one.
+_PART_AFTER_CLOSE = 1 / 30
+
+
+class RequestInspection:
+    def __init__(
+        self, context: Context, client: Client, attempt: Attempt, head: RequestHead, body: Body
+    ) -> None:
+        # What is to be sent, once `read` has returned.
+        self.body = body
+        self._unread = body
+        self._context = context
+        self._client = client
+        self._attempt = attempt
+        self._head = head
+        self._account = ""
+        self._verdict = Verdict()
+        self._work: Work | None = None
+        self._reader: Reader | None = None
+        self._held: HeldBody | None = None
+        self._allowances: list[Allowance] = []
+        self._judged = False
+
+    @property
+    def may_list_tools(self) -> bool:
+        return isinstance(self._reader, McpReader) and self._reader.may_list_tools
+
+    def prepare(self, identity: Identity, verdict: Verdict) -> None:
+        self._account, self._verdict = identity.account, verdict
+        if verdict.read_for:
+            # As the origin will get it: `Connection: content-type` takes that header away.
+            outgoing = forwarding.request_head(self._head, self.body.size, verdict.matching_rules[0])
+            self._reader = reader_for(verdict.read_for[0], outgoing, self._context.limits.body_size)
+            self._attempt.format_refusal = self._reader.refusal
+
+    async def read(self, secrets: SecretSet | None) -> None:
+        request, reader, head, size = self._attempt.request, self._reader, self._head, self.body.size
+        if request is None or not (secrets or reader):
+            return
+        work = self._work = self._context.work_for(self._account, costly_request, self._check_wanted)
+        self.body = EarningBody(self.body, work)
+        if secrets:
+            text = b"%b %b\0%b" % (head.method.encode(), head.target, header_text(head.headers))
+            refuse_if_found(await work.run(partial(secrets.find, text)))
+            if size:
+                self.body = WatchedBody(head, self.body, secrets, work, self._allowance())
+        if reader:
+            if not reader.is_too_long(size):
+                await self._feed(reader, work)
+            await work.run(partial(self._find_operations, reader, request))
+        if secrets and 0 < size <= _SEARCHED_FIRST:
+            held = await self._hold()
+            while await held.hold():
+                pass
+        self._judged = True
+
+    async def _hold(self) -> HeldBody:
+        if not self._held:
+            head = self._head
+            if self._expects_continue():
+                await self._client.send(ResponseHead(head.version, [], 100, b"Continue"), Body())
+                head.drop(b"expect")
+            self.body = self._held = HeldBody(self.body, self._allowance())
+        return self._held
+
+    def _expects_continue(self) -> bool:
+        head = self._head
+        return head.tokens(b"expect") == [b"100-continue"] and self.body.size != 0 and head.version != "1.0"
+
+    async def _feed(self, reader: Reader, work: Work) -> None:
+        held, reader.on_growth = await self._hold(), self._allowance().resize
+        while (data := await held.hold()) and not await work.run(partial(reader.feed, data)):
+            pass
+
+    def _find_operations(self, reader: Reader, request: Request) -> None:
+        rules, operations = self._verdict.read_for, reader.finish()
+        reader.on_growth(0)
+        many = len(operations) > _MOST_OPERATIONS_KEPT
+        request.operations = first_refused(rules, with_checkpoints(operations)) if many else operations
+        request.read_as, request.judged_by = rules[0].key, rules if many else None
+
+    def _check_wanted(self, work: Work) -> None:
+        """Once there is a grant, a revocation ends the whole exchange."""
+        if not self._judged:
+            self._context.gate.recheck_unread(self._attempt)
+        if work.spent > work.allowed * _PART_AFTER_CLOSE and departed([self._attempt]):
+            raise invalid("the client closed while it was being read")
+
+    async def refused(self, refusal: Refusal) -> None:
+        """git reads no answer until it has sent its whole pack, and shows only one that names its refs."""
+        if not (isinstance(self._reader, GitReader) and refusal.status == 403) or self._expects_continue():
+            return
+        with suppress(Refusal, Disconnected):
+            if not self._work:
+                await self.read(None)
+            self.close()
+            await discard(self._unread)
+
+    def close(self) -> None:
+        if self._work:
+            self._work.close()
+        # The work refers back to this object, and that cycle would keep the bodies in memory.
+        self._work, self.body = None, self._unread
+        if self._held:
+            self._held.forget()
+            self._held = None
+        if self._reader:
+            self._reader.forget()
+        for allowance in self._allowances:
+            allowance.resize(0)
+
+    def _allowance(self) -> Allowance:
+        self._allowances.append(Allowance(self._context.bodies.share(self._account)))
+        return self._allowances[-1]

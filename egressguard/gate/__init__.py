@@ -1,1 +1,0 @@
-"""The only place that says yes, and the only place that dials."""

@@ -1,0 +1,91 @@
+"""The command's variables: a few harmless ones of the caller's, those asked for, and the guard's."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from egressguard.config.variables import client_variables
+from egressguard.core.policy.model import Policy
+from egressguard.core.policy.rules import Credential
+from egressguard.core.policy.secrets import PLACEHOLDER
+from egressguard.decrypt.secrets.reading import secret_file
+from egressguard.jail import PROGRAM, PROXY, TRUST
+from egressguard.jail.mirrors import mirror_variables
+from egressguard.jail.plan import Plan
+from egressguard.jail.view import homes
+
+_HARMLESS = re.compile(
+    r"USER|LOGNAME|SHELL|TERM|COLORTERM|NO_COLOR|TZ|LANG|LANGUAGE|LC_[A-Z]+|GIT_(?:AUTHOR|COMMITTER)_(?:NAME|EMAIL)"
+)
+# A shorter secret would be found in other values by chance.
+_SHORTEST_SOUGHT = 8
+
+
+def credentials(policy: Policy) -> set[Credential]:
+    """Of every client, and of entries that are not in force too."""
+    return {rule.credential for rule in policy.written if rule.credential}
+
+
+def secret_files(policy: Policy, policy_folder: Path) -> list[Path]:
+    return sorted({path for each in credentials(policy) if (path := secret_file(each, policy_folder))})
+
+
+def command_files(policy: Policy, policy_folder: Path, ask_command: str | None) -> list[Path]:
+    """The files that are named in the commands which the guard runs outside the jail."""
+    words = [word for each in credentials(policy) for word in each.from_command or ()]
+    paths = [policy_folder / os.path.expanduser(word) for word in words]
+    with suppress(ValueError):
+        shell = shlex.shlex(ask_command or "", posix=True, punctuation_chars=True)
+        shell.whitespace_split = True
+        paths += (Path("/", os.path.expanduser(os.path.expandvars(word))) for word in shell)
+    return list(filter(os.path.isfile, paths))
+
+
+def _secrets(names: Iterable[str], files: Iterable[Path]) -> set[str]:
+    values = {os.environ.get(name, "") for name in names}
+    for path in filter(os.path.isfile, files):
+        if os.access(path, os.R_OK):
+            with path.open("rb") as file:
+                values.add(os.fsdecode(file.read(16 * 1024).removeprefix(b"\xef\xbb\xbf").strip()))
+    return values - {""}
+
+
+def _holds(value: str, secrets: Iterable[str]) -> bool:
+    return any(value == secret or (len(secret) >= _SHORTEST_SOUGHT and secret in value) for secret in secrets)
+
+
+def environment(
+    plan: Plan,
+    policy: Policy,
+    files: Iterable[Path],
+    asked: Sequence[tuple[str, str | None]],
+    say: Callable[[str], None],
+) -> dict[str, str]:
+    names = {each.from_env for each in credentials(policy) if each.from_env}
+    variables = {name: os.environ[name] for name in os.environ.keys() - names if _HARMLESS.fullmatch(name)}
+    variables |= {each.variable: PLACEHOLDER for each in credentials(policy) if each.variable}
+    variables |= plan.variables | {"HOME": str(homes()[0]), "PWD": str(plan.view.work)}
+    variables["PATH"] = os.environ.get("PATH", os.defpath)
+    variables["EGRESSGUARD_PROTECT"] = os.pathsep.join(dict.fromkeys(map(str, plan.protected())))
+    variables |= client_variables("http://{}:{}".format(*PROXY), TRUST, f"{PROGRAM} relay --stdio")
+
+    secrets = _secrets(names, files)
+    variables |= {name: value for name, value in mirror_variables().items() if not _holds(value, secrets)}
+    for path, content in list(plan.view.files.items()):
+        if _holds(os.fsdecode(content), secrets):
+            del plan.view.files[path]
+            say(f"{path} holds a secret of the policy, so the jail gets no copy.")
+    for name, given in asked:
+        value = os.environ.get(name) if given is None else given
+        if value is None:
+            say(f"--env {name}: it is not set, so it is left out.")
+        elif _holds(value, secrets):
+            variables[name] = PLACEHOLDER
+            say(f"--env {name}: it holds a secret of the policy, so the jail gets a placeholder.")
+        else:
+            variables[name] = value
+    variables["PATH"] = os.path.dirname(PROGRAM) + os.pathsep + variables["PATH"]
+    return variables

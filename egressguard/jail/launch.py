@@ -1,0 +1,108 @@
+"""One run, for the command line and for `egressguard.run`: check what was asked, start the guard, go on."""
+
+import signal
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from egressguard.config.importing import without_collection
+from egressguard.config.places import default_policy
+from egressguard.config.trust import public_folder
+from egressguard.core.policy.model import Policy
+from egressguard.core.policy.problems import PolicyError
+from egressguard.decrypt.secrets.reading import missing_secrets
+from egressguard.guest.layer import LayerError
+from egressguard.jail import CANNOT_BUILD, NEVER_ROTATED, JailError, own_code
+from egressguard.jail.guard import Guard, listener_for
+from egressguard.jail.options import Options, store_file
+from egressguard.jail.streams import check_streams, say
+from egressguard.jail.view import View, holds_home, real
+from egressguard.policy_file.loading import REFUSE_EVERYTHING, load_policy, policy_from
+from egressguard.policy_file.schema import Flags
+
+
+def launch(options: Options) -> int:
+    """The exit status. Raises PolicyError, BadValue, or StartError if the guard does not start.
+
+    It forks and takes over signals, so the process must have no other thread and nothing else to do.
+    """
+    try:
+        with ExitStack() as cleanup:
+            return _launch(options, cleanup)
+    except (JailError, LayerError, OSError) as error:
+        say(str(error))
+        return CANNOT_BUILD
+
+
+def _launch(options: Options, cleanup: ExitStack) -> int:
+    if sys.platform != "linux":
+        raise JailError("the jail needs Linux. Elsewhere, use the Docker set-up or a Linux virtual machine.")
+    check_streams()
+    own_code.narrow_search_path()
+    log, state = options.log, options.state
+    view = View(_working_directory(options.expose_home), options.mount)
+    for written in filter(None, (log, public_folder(state), store_file())):
+        view.refuse_planted_link(written)
+    policy = _load(options.policy, Flags(options.allowed(), options.report))
+    _refuse_open_commands(policy, real(options.policy_file.parent), view)
+    listener, name = listener_for(policy, options.client), options.run_name(view.work)
+    flags = options.guard_flags(name)
+    if view.writable(real(log)):
+        # The jail could take the log's name between two files, or use up the budget with its own.
+        flags += [f"--log-rotate={NEVER_ROTATED}B", "--log-budget=none"]
+    # Before the guard can make it for all to read. If this fails, what needs the folder says why.
+    with suppress(OSError):
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _clean_up_on_signals()
+    # If the caller ignores it, the exit status of each child is lost.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    guard = Guard(listener, flags, options.guard_variables(view))
+    cleanup.callback(guard.stop)
+    # Only now, so that this process and the guard load their own code side by side.
+    with without_collection():
+        from egressguard.jail.running import run_jail
+
+    return run_jail(options, view, policy, guard, name, cleanup)
+
+
+def _refuse_open_commands(policy: Policy, folder: Path, view: View) -> None:
+    """Any other folder of the policy's is made read-only."""
+    has_command = any(rule.credential and rule.credential.from_command for rule in policy.written)
+    if has_command and view.writable(folder) and view.asked_within(folder):
+        raise JailError(
+            f"a `from_command` runs outside the jail, in {folder}, where the jail could plant what it loads. "
+            "Move the policy, and the command's scripts, to a folder of their own."
+        )
+
+
+def _clean_up_on_signals() -> None:
+    """Until the command runs. From then on, signals go to it."""
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+
+
+def _working_directory(expose_home: bool) -> Path:
+    try:
+        work = Path.cwd()
+    except OSError as error:
+        raise JailError(
+            f"the working directory cannot be used ({error.strerror}). Change to another."
+        ) from None
+    if holds_home(work) and not expose_home:
+        raise JailError(
+            f"{work} as the working directory would give the jail your keys and shell start-up files. "
+            "Change to a project's folder, or pass --expose-home."
+        )
+    return work
+
+
+def _load(path: Path | None, flags: Flags) -> Policy:
+    """As the guard will load it. Raises PolicyError."""
+    if path is None and not default_policy().exists():
+        return policy_from(REFUSE_EVERYTHING, str(default_policy()), flags)
+    path = path or default_policy()
+    policy = load_policy(path, flags)
+    if problems := missing_secrets(policy, path.parent):
+        raise PolicyError(problems)
+    return policy

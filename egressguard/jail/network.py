@@ -1,0 +1,122 @@
+"""The jail's network: capture, and the ports that lead in and out.
+
+One process outside the jail enters its network namespace, sets that up, and carries the published ports. It
+must be outside: whoever holds a socket of the host's network can disconnect it and dial anywhere with it.
+"""
+
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from ipaddress import IPv4Network
+from pathlib import Path
+from typing import NoReturn
+
+from egressguard.core.policy.hosts import read_port
+from egressguard.core.policy.problems import BadValue
+from egressguard.guest.relay.links import Pipe, reset_on_close
+from egressguard.guest.relay.loop import End, Loop, listen_on
+from egressguard.guest.relay.redirect import RESOLVER, redirect
+from egressguard.guest.relay.text import explain
+from egressguard.jail import PROXY, JailError
+
+_NFTABLES, _NO_NFTABLES = b"1", b"0"
+# Where a guard that `serve` started has its proxy and its review page.
+_GUARD_PORTS = (3128, 9750)
+_CONNECT_SECONDS = 2
+
+
+def read_published(text: str) -> tuple[int, int]:
+    """`[OUTSIDE:]PORT`."""
+    outside, separator, inside = text.rpartition(":")
+    try:
+        ports = read_port(outside if separator else inside), read_port(inside)
+    except BadValue:
+        fix = "Write it like 3000 or 8080:3000. It is always on 127.0.0.1"
+        raise BadValue(f"{text!r} is not [OUTSIDE:]PORT", fix) from None
+    if ports[1] == PROXY[1]:
+        raise BadValue(f"{PROXY[1]} is the guard's port in the jail", "Give the server another")
+    return ports
+
+
+def read_forwarded(text: str) -> int:
+    if (port := read_port(text)) in _GUARD_PORTS:
+        raise BadValue(f"{port} is one of the guard's own ports", "Give the server another")
+    return port
+
+
+@dataclass(frozen=True, slots=True)
+class Network:
+    # None without capture.
+    stand_ins: IPv4Network | None
+    published: Sequence[tuple[int, int]] = ()
+    forwarded: Sequence[int] = ()
+
+    def start(self, namespace: int) -> tuple[int, bool]:
+        """The helper's process id, and whether the kernel has nftables. Raises JailError."""
+        listeners = [(_listen_outside(outside), inside) for outside, inside in self.published]
+        reader, writer = os.pipe()
+        parent = os.getpid()
+        if not (pid := os.fork()):
+            self._serve(namespace, listeners, parent, writer)
+        os.close(writer)
+        for listener, _ in listeners:
+            listener.close()
+        with open(reader, "rb") as pipe:
+            said = pipe.read()
+        if said not in (_NFTABLES, _NO_NFTABLES):
+            os.waitpid(pid, 0)
+            raise JailError(f"the jail's network cannot be set up ({said.decode()}). Try --no-capture.")
+        return pid, said == _NFTABLES
+
+    def _serve(
+        self, namespace: int, listeners: Sequence[tuple[socket.socket, int]], parent: int, report: int
+    ) -> NoReturn:
+        # It imports only on Linux.
+        from egressguard.jail import kernel
+
+        try:
+            os.setsid()
+            # Without capture, a kernel that forbids the rest still gives a jail.
+            if self.stand_ins or listeners or self.forwarded:
+                kernel.enter(namespace, os.CLONE_NEWNET)
+                kernel.die_with(parent)
+                # The jail has no capability, and its ports are its own. In a container this is read-only.
+                with suppress(OSError):
+                    Path("/proc/sys/net/ipv4/ip_unprivileged_port_start").write_text("0")
+            nftables = not self.stand_ins or redirect(PROXY[1], [RESOLVER])
+            os.write(report, _NFTABLES if nftables else _NO_NFTABLES)
+            os.close(report)
+            if listeners:
+                loop = Loop()
+                for listener, port in listeners:
+                    loop.serve(listener, partial(_pass_in, loop, port))
+                loop.run()
+        except OSError as error:
+            os.write(report, explain(error).encode())
+        finally:
+            os._exit(0)
+
+
+def _listen_outside(port: int) -> socket.socket:
+    try:
+        return listen_on("127.0.0.1", port)
+    except OSError as error:
+        raise JailError(
+            f"cannot publish on 127.0.0.1:{port} ({os.strerror(error.errno or 0)}). "
+            "Choose another port with --publish OUTSIDE:PORT."
+        ) from None
+
+
+def _pass_in(loop: Loop, port: int, client: socket.socket) -> None:
+    """A server that was told `localhost` may listen on either address. Loopback answers at once."""
+    for address in ("127.0.0.1", "::1"):
+        with suppress(OSError):
+            server = socket.create_connection((address, port), _CONNECT_SECONDS)
+            server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            Pipe(loop, End(client), End(server)).copy()
+            return
+    reset_on_close(client)
+    client.close()

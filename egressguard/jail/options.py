@@ -1,0 +1,154 @@
+"""What was asked of one run, and what follows from that for its guard."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from ipaddress import IPv4Network
+from pathlib import Path
+
+from egressguard.config.places import default_log, default_policy, default_state, store_of_runs
+from egressguard.config.settings import read_admin, read_store
+from egressguard.core.policy.problems import BadValue
+from egressguard.core.policy.text import quoted
+from egressguard.guest.relay.names import DEFAULT_RANGE
+from egressguard.jail.network import Network
+from egressguard.jail.view import Mount, View
+from egressguard.log.runs import VERIFY_RUN
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+
+
+def read_name(text: str) -> str:
+    if not _NAME.fullmatch(text):
+        raise BadValue(f"{quoted(text)} cannot be a name", "Use up to 64 letters, digits, dots and hyphens")
+    if VERIFY_RUN.fullmatch(text):
+        raise BadValue("such names are kept for runs of `egressguard verify`", "Choose another")
+    return text
+
+
+def store_file() -> Path | None:
+    """The file that EGRESSGUARD_STORE names, if it names one. Raises BadValue."""
+    store = (text := os.environ.get("EGRESSGUARD_STORE")) and read_store(text)
+    return store if isinstance(store, Path) else None
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """Each is the flag of that name, but for the first three. Raises BadValue."""
+
+    command: Sequence[str] = ()
+    # The profiles that were read, and the files that they put in the jail's home folder.
+    profiles: Sequence[Path] = ()
+    files: Mapping[str, bytes] = field(default_factory=dict)
+
+    policy: Path | None = None
+    allow: Sequence[str] = ()
+    report: bool = False
+    client: str | None = None
+    mount: Sequence[Mount] = ()
+    hide: Sequence[str] = ()
+    env: Sequence[tuple[str, str | None]] = ()
+    home: str | None = None
+    overlay: bool = False
+    expose_home: bool = False
+    name: str | None = None
+    timeout: float | None = None
+    fail_on_refusal: bool = False
+    ask: bool = False
+    ask_command: str | None = None
+    admin: str | None = None
+    publish: Sequence[tuple[int, int]] = ()
+    forward: Sequence[int] = ()
+    no_capture: bool = False
+    capture_range: IPv4Network | None = None
+    log: Path = field(default_factory=default_log)
+    state: Path = field(default_factory=default_state)
+    dns: Sequence[str] = ()
+    limit: Sequence[str] = ()
+    upstream_ca: Path | None = None
+    upstream_proxy: str | None = None
+    upstream_resolves: bool = False
+    upstream_direct: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.no_capture and self.capture_range:
+            raise BadValue("--capture-range has no meaning with --no-capture", "Give only one")
+        if self.admin and (page := read_admin(self.admin)) and page[1] in self.forward:
+            raise BadValue(f"{page[1]} is the guard's own --admin port", "It cannot be forwarded")
+        if both := {port for pair in self.publish for port in pair}.intersection(self.forward):
+            raise BadValue(f"port {min(both)} is both published and forwarded", "Choose one direction")
+
+    @property
+    def policy_file(self) -> Path:
+        return self.policy or default_policy()
+
+    @property
+    def network(self) -> Network:
+        stand_ins = None if self.no_capture else self.capture_range or DEFAULT_RANGE
+        return Network(stand_ins, self.publish, list(dict.fromkeys(self.forward)))
+
+    def allowed(self) -> list[str]:
+        return [*self.allow, *(f"tcp://127.0.0.1:{port}" for port in dict.fromkeys(self.forward))]
+
+    def run_name(self, work: Path) -> str:
+        if self.name:
+            return self.name
+        # In the jail, that name is our own read-only code, unless the home folder can add to Python's path.
+        if list(self.command[:2]) == ["egressguard", "verify"] and not (
+            self.home or self.expose_home or self.files
+        ):
+            return f"verify-{os.urandom(4).hex()}"
+        stem = re.sub(r"[^A-Za-z0-9]+", "-", work.name)[:30].strip("-")
+        return f"{stem or 'run'}-{os.urandom(3).hex()}"
+
+    def guard_flags(self, name: str) -> list[str]:
+        has_parent = self.upstream_proxy or os.environ.get("EGRESSGUARD_UPSTREAM_PROXY")
+        direct = list(self.upstream_direct)
+        # Or a parent proxy would be asked for a forwarded port.
+        direct += ["127.0.0.1"] * bool(self.forward and has_parent)
+        values: dict[str, Sequence[object]] = {
+            "run": [name],
+            "admin": [self.admin or "off"],
+            "ask-command": [self.ask_command],
+            "log": [self.log],
+            "state": [self.state],
+            "policy": [self.policy],
+            "upstream-ca": [self.upstream_ca],
+            "allow": self.allowed(),
+            "upstream-direct": direct,
+            "dns": self.dns,
+            "limit": self.limit,
+        }
+        switches = {"report": self.report, "upstream-resolves": self.upstream_resolves, "ask": self.ask}
+        # Only its banner has the page's URL.
+        switches["quiet"] = not (self.admin and read_admin(self.admin))
+        flags = [
+            f"--{flag}={value}" for flag, given in values.items() for value in given if value is not None
+        ]
+        return flags + [f"--{flag}" for flag, given in switches.items() if given]
+
+    def guard_variables(self, view: View) -> dict[str, str]:
+        # Or the jail could supply the programs that --ask-command and a `from_command` run.
+        folders = [
+            each for each in os.get_exec_path() if os.path.isabs(each) and not view.changeable(Path(each))
+        ]
+        variables = {**os.environ, "PATH": os.pathsep.join(folders) or os.defpath}
+        # The guard does not run in the working directory, so it needs a file's whole path.
+        store = store_file() or os.environ.get("EGRESSGUARD_STORE") or store_of_runs(self.state)
+        variables["EGRESSGUARD_STORE"] = str(store)
+        if self.upstream_proxy:
+            # Its password must not show in `ps`.
+            variables["EGRESSGUARD_UPSTREAM_PROXY"] = self.upstream_proxy
+        return variables
+
+    def allow_command(self) -> str:
+        words = ["egressguard", "allow"]
+        words += ["--policy", str(self.policy)] if self.policy else []
+        return shlex.join([*words, "--client", self.client] if self.client else words)
+
+    def learn_command(self) -> str:
+        words = ["egressguard", "learn"]
+        words += ["--policy", str(self.policy)] if self.policy else []
+        return shlex.join(words if self.log == default_log() else [*words, "--log", str(self.log)])

@@ -1,0 +1,19 @@
+"""The run's own record in the decision log."""
+
+from contextlib import suppress
+from pathlib import Path
+
+# Here, so that it is loaded while the jail is being built, and not at the exit.
+import egressguard.log.keys  # noqa: F401
+from egressguard.jail import NEVER_ROTATED
+from egressguard.log.record import event_record
+from egressguard.log.writer import DecisionLog
+
+
+def record_run(log: Path, state: Path, name: str, program: str, work: Path, status: int) -> None:
+    """Not the arguments, which may hold a prompt or a secret."""
+    with suppress(OSError):
+        if log.is_file():
+            writer = DecisionLog(log, NEVER_ROTATED, None, state, name)
+            writer.write(event_record("run", program=program, folder=str(work), exit_status=status))
+            writer.close()

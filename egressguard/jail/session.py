@@ -1,0 +1,261 @@
+"""One run, from building the jail to the command's exit."""
+
+import math
+import os
+import re
+import select
+import signal
+import socket
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+from egressguard.guest.relay.capture import FALLBACK_NOTICE
+from egressguard.jail import JailError, first, warden
+from egressguard.jail.attention import Attention
+from egressguard.jail.bubblewrap import Bubblewrap, fix
+from egressguard.jail.disk import DiskWatch
+from egressguard.jail.guard import Guard
+from egressguard.jail.keeper import kept
+from egressguard.jail.memory import bound_folders
+from egressguard.jail.options import Options
+from egressguard.jail.pipes import PipeWatch
+from egressguard.jail.plan import Plan
+from egressguard.jail.redirects import piped_files
+from egressguard.jail.refusals import Refusals
+from egressguard.jail.repeating import repeating
+from egressguard.jail.streams import say
+from egressguard.jail.terminal import Terminal, terminal_streams
+from egressguard.jail.trust import Trust, is_settled
+
+TIMED_OUT = 124
+_TICK_SECONDS = 0.2
+_SECONDS_TO_EXIT = 3
+# With --admin, `serve` prints this. Only the page's URL applies to a jail.
+_BANNER = re.compile(r"egressguard \S+\n(?:  .*\n)*?  review +(\S+)\n(?:(?:  |In the sandbox).*\n)*")
+# And this, which `Attention` shows without drawing on the screen.
+_QUESTION = re.compile(r"(?m)^waiting for an answer: .*\n")
+_PASSED_ON = (
+    *(signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP),
+)
+
+
+def _end_child(pid: int) -> None:
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+
+
+class Session:
+    """Raises JailError, StartError or OSError."""
+
+    def __init__(
+        self, options: Options, plan: Plan, guard: Guard, refusals: Refusals, attention: Attention
+    ) -> None:
+        self._options = options
+        self._plan = plan
+        self._guard = guard
+        self._refusals = refusals
+        self._attention = attention
+        self._timed_out = False
+        # What to tell the user once the terminal is theirs again.
+        self.notes: list[str] = []
+        self._terminal: Terminal | None = None
+        self._asked_to_stop = False
+        self._over = False
+        # Made early, since `select` takes only low descriptors, and one is held for each repository.
+        self._signals = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def run(self, bubblewrap: Bubblewrap, decrypts: bool) -> int:
+        """The command's exit status."""
+        with ExitStack() as cleanup:
+            mounts, network, *terminal = self._build(bubblewrap, decrypts, cleanup)
+            bound_folders(self._plan.view.tmpfs_mounts(), mounts)
+            pid, nftables = self._options.network.start(network)
+            cleanup.callback(_end_child, pid)
+            if not nftables:
+                say(FALLBACK_NOTICE)
+            self._guard.wait_until_ready()
+            self._trust.catch_up()
+            self._protect(bubblewrap, mounts, cleanup)
+            self._attention.start()
+            cleanup.callback(self._attention.stop)
+
+            # This starts threads, so it comes after the last fork.
+            pipes = cleanup.enter_context(piped_files())
+            # The pipes are emptied only once nothing can write to them any more.
+            cleanup.callback(self._end_jail)
+            outputs = [Path(f"/proc/self/fd/{number}") for number in pipes if number]
+            self._disks = DiskWatch(
+                [*self._plan.view.written_places(), self._options.state, *outputs], cleanup
+            )
+            streams = [pipes.get(number, number) for number in bubblewrap.streams]
+            if terminal:
+                self._terminal = Terminal(*terminal)
+                cleanup.callback(self._terminal.release_keyboard)
+                cleanup.callback(self._terminal.restore_title)
+                streams = [self._terminal.inner if n in terminal_streams() else n for n in streams]
+            signals = self._catch_signals()
+            if self._terminal:
+                self._terminal.take_keyboard()
+            # The command starts here, and no sooner.
+            socket.send_fds(self._control, [first.GO if nftables else first.GO_WITHOUT_NFTABLES], streams)
+            self._follow(signals)
+            status = self._jail.wait()
+            while self._terminal and self._terminal.show_output():
+                pass
+            while select.select([self._warden], [], [], 0)[0]:
+                self._hear_warden()
+            if self._timed_out:
+                self.notes.append("the command was ended at its --timeout.")
+                return TIMED_OUT
+            return status if status >= 0 else 128 - status
+
+    def _build(self, bubblewrap: Bubblewrap, decrypts: bool, cleanup: ExitStack) -> list[int]:
+        """The jail's mount and network namespaces, and the two ends of its terminal if it has one."""
+        if not is_settled(self._options.state, decrypts):
+            # The jail is built with the CA and the bundles, so the guard must have written them.
+            self._guard.wait_until_ready()
+        self._trust = Trust(self._options.state, self._options.upstream_ca)
+        cleanup.callback(self._trust.remove)
+        self._plan.furnish_home(self._trust.home_files())
+        self._jail, self._control = bubblewrap.start(self._guard.socket, self._trust.folder)
+        assert self._jail.stderr
+        self._errors = self._jail.stderr
+        cleanup.callback(self._end_jail)
+        # Needed only at the end, but now we would just wait.
+        import_module("egressguard.jail.record")
+        message, handles, _, _ = socket.recv_fds(self._control, 1, 4)
+        self._guard.unlink_socket()
+        if message != first.BUILT:
+            said = self._errors.read().decode(errors="replace").strip()
+            raise JailError(f"the jail cannot be built: {said}\n{fix(bubblewrap.program)}")
+        return handles
+
+    def _protect(self, bubblewrap: Bubblewrap, mounts: int, cleanup: ExitStack) -> None:
+        """Returns once every cover is mounted."""
+        pid, self._warden = warden.start(self._plan, mounts, [self._guard.pid, self._jail.pid])
+        cleanup.callback(_end_child, pid)
+        # The covers must outlast the jail.
+        cleanup.callback(self._end_jail)
+        self._hear_warden()
+        if self._plan.layer.facts.direct:
+            cleanup.enter_context(kept(self._plan.layer, bubblewrap.first_process(), self.notes))
+        # Only now: no thread may be running when we fork.
+        pipes = PipeWatch(
+            self._plan.view, mounts, lambda path: self._warden.send(os.fsencode(path), socket.MSG_DONTWAIT)
+        )
+        cleanup.enter_context(repeating(pipes.look, share=0.02))
+
+    def _end_jail(self) -> None:
+        self._jail.kill()
+        self._jail.wait()
+        # Its first process holds this pipe until the end.
+        self._errors.read()
+
+    def _catch_signals(self) -> int:
+        """Returns a pipe that holds the number of each signal that has come."""
+        reader, writer = self._signals
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        for number in (*_PASSED_ON, signal.SIGWINCH):
+            # As under nohup.
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                signal.signal(number, lambda *_: None)
+        return reader
+
+    def _follow(self, signals: int) -> None:
+        readers: dict[int, Callable[[], object]] = {
+            signals: partial(self._pass_signals, signals),
+            self._control.fileno(): self._hear_jail,
+            self._warden.fileno(): self._hear_warden,
+        }
+        guard = self._guard.messages.fileno()
+        readers[guard] = lambda: self._hear_guard() or readers.pop(guard)
+        terminal, due = self._terminal, 0.0
+        deadline = time.monotonic() + (self._options.timeout or math.inf)
+        if terminal:
+            readers[terminal.master] = terminal.show_output
+        while not self._over:
+            reading, writing = dict(readers), []
+            if terminal:
+                terminal.take_keyboard()
+                if terminal.typed:
+                    writing.append(terminal.master)
+                elif terminal.holds_keyboard:
+                    # First, as another handler may suspend us, after which there is nothing left to read.
+                    reading = {0: terminal.read_keys} | reading
+            readable, writable, _ = select.select(list(reading), writing, [], _TICK_SECONDS)
+            for handle in readable:
+                reading[handle]()
+            if terminal and writable:
+                terminal.pass_keys()
+            if time.monotonic() >= due:
+                self._disks.check()
+                self._refusals.catch_up()
+                self._trust.catch_up()
+                for line in self._attention.show(terminal, self._refusals.status()):
+                    say(line)
+                self._keep_deadline(time.monotonic() - deadline)
+                due = time.monotonic() + _TICK_SECONDS
+
+    def _keep_deadline(self, overdue: float) -> None:
+        if overdue >= _SECONDS_TO_EXIT:
+            self._jail.kill()
+        if overdue >= 0 and not self._timed_out:
+            self._timed_out = True
+            self._signal_command(signal.SIGTERM)
+            self._signal_command(signal.SIGCONT)
+
+    def _pass_signals(self, pipe: int) -> None:
+        for number in os.read(pipe, 256):
+            if number != signal.SIGWINCH:
+                self._asked_to_stop |= number == signal.SIGTSTP
+                self._signal_command(number)
+            elif self._terminal:
+                self._terminal.resize()
+
+    def _signal_command(self, number: int) -> None:
+        with suppress(OSError):
+            self._control.send(bytes([number]))
+
+    def _hear_jail(self) -> None:
+        message = b""
+        with suppress(ConnectionError):
+            message = self._control.recv(1)
+        if not message:
+            self._over = True
+        elif self._asked_to_stop or (self._terminal and self._terminal.holds_keyboard):
+            self._suspend()
+
+    def _suspend(self) -> None:
+        """The command has stopped, as by Ctrl-Z. So do we, until the shell's `fg` or `bg`."""
+        if self._terminal:
+            self._terminal.show_output()
+            self._terminal.release_keyboard()
+        handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        # A raw terminal sent the rest of the job no signal.
+        os.kill(os.getpid() if self._asked_to_stop else 0, signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, handler)
+        self._asked_to_stop = False
+        if self._terminal:
+            self._terminal.take_keyboard()
+        self._signal_command(signal.SIGCONT)
+
+    def _hear_warden(self) -> None:
+        message = self._warden.recv(64 * 1024)
+        kind, text = message[:1], os.fsdecode(message[1:])
+        if kind != warden.READY:
+            raise JailError(text or "the process that keeps the guard's files protected has died.")
+
+    def _hear_guard(self) -> bool:
+        """Whether it still runs."""
+        if text := os.read(self._guard.messages.fileno(), 64 * 1024):
+            said = _BANNER.sub(r"the review page is at \1\n", text.decode(errors="replace"))
+            if said := _QUESTION.sub("", said).rstrip("\n"):
+                say(said.replace("\nwarning: ", "\negressguard: warning: "))
+        elif not select.select([self._warden], [], [], 0)[0]:
+            say("the guard has stopped, so the jail has no way out at all.")
+        return bool(text)

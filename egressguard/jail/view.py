@@ -1,0 +1,286 @@
+"""What the jail sees of the host. What is not named here is absent."""
+
+import os
+import pwd
+import shlex
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import lru_cache
+from pathlib import Path
+
+from egressguard.core.policy.problems import BadValue
+from egressguard.guest.layer.places import way_to
+from egressguard.jail import INSIDE, JailError
+
+_SYSTEM = (
+    *("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"),
+    *("/nix/store", "/sys/devices/system/cpu"),
+)
+_SCRATCH = ("/tmp", "/var/tmp", "/run", "/sys")
+
+
+class Access(Enum):
+    WRITE = auto()
+    READ = auto()
+    # The jail's own: empty at the start and gone at exit.
+    FRESH = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Mount:
+    path: Path
+    writable: bool
+    # Where the jail sees it, if not at its own path.
+    place: Path | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """A folder or file of the host's that the jail sees at another path."""
+
+    source: Path
+    writable: bool
+    # The source is then a layer, which takes the writes to what is at that path already.
+    overlay: bool = False
+
+
+def read_mount(text: str) -> Mount:
+    """`PATH[:DEST][:ro]`. A colon in the name of something that exists is part of that name."""
+    name = text[:-3] if text.endswith((":ro", ":rw")) else text
+    place = None
+    if not os.path.exists(os.path.expanduser(name)) and ":" in name:
+        name, _, written = name.rpartition(":")
+        place = Path(os.path.normpath(os.path.expanduser(written)))
+        if not place.is_absolute():
+            raise BadValue(f"{written!r} is not an absolute path, nor `ro`", "Write it like ~/data:/data:ro")
+    path = Path(os.path.expanduser(name)).absolute()
+    if not name or not os.path.exists(path):
+        raise BadValue(f"there is nothing at {name!r}", "Write it like ~/data, ~/data:ro or ~/data:/data")
+    return Mount(path, not text.endswith(":ro"), None if place == path else place)
+
+
+def real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+@lru_cache(maxsize=1024)
+def _parents(path: Path) -> tuple[Path, ...]:
+    """A plan asks about the same few folders hundreds of times, and paths are slow to make."""
+    return () if (parent := path.parent) == path else (parent, *_parents(parent))
+
+
+def entries(folder: Path) -> list[Path]:
+    with suppress(OSError):
+        return list(folder.iterdir())
+    return []
+
+
+def homes() -> list[Path]:
+    """The one in use comes first. The account's own may differ, and is as private."""
+    found = [Path.home().absolute()]
+    with suppress(KeyError):
+        found.append(Path(pwd.getpwuid(os.getuid()).pw_dir).absolute())
+    return found
+
+
+def holds_home(path: Path) -> bool:
+    return any(real(home).is_relative_to(path) for home in homes())
+
+
+def _refuse_special(path: Path) -> None:
+    if path in (Path("/dev"), Path("/run")) or any(map(path.is_relative_to, ("/proc", "/sys", INSIDE))):
+        raise JailError(f"{path} cannot be shared with the jail. Name a narrower folder, or another.")
+
+
+class View:
+    """Raises JailError."""
+
+    def __init__(self, work: Path, asked: Sequence[Mount]) -> None:
+        self.work = work
+        self.mounts = dict.fromkeys(map(Path, (*_SCRATCH, "/proc", "/dev")), Access.FRESH)
+        # The jail's own files, with their content: read-only over a visible one, or else a writable copy.
+        self.files: dict[Path, bytes] = {}
+        # By the path in the jail. All else keeps its own path.
+        self.placed: dict[Path, Placement] = {}
+        # Read-only folders that are shown through an overlay, where no named pipe or socket leads outside.
+        self.isolated: set[Path] = set()
+        # Each --mount that has a place of its own.
+        self._moved = [(m.place, Placement(real(m.path), m.writable)) for m in asked if m.place]
+        self._links: dict[Path, Path] = {}
+        for path in map(Path, _SYSTEM):
+            if os.path.exists(path):
+                self.mounts.setdefault(real(path), Access.READ)
+                self.keep_links(path)
+        self.asked: dict[Path, bool] = {}
+        for mount in (Mount(work, True), *asked):
+            _refuse_special(path := real(mount.path))
+            self.asked[path] = mount.writable
+            if not mount.place:
+                self.mounts[path] = Access.WRITE if mount.writable else Access.READ
+        self.asked = {path: self.writable(path) for path in self.asked}
+        for mount in asked:
+            self.refuse_planted_link(mount.path)
+            if not mount.place:
+                self.keep_links(mount.path)
+        home = homes()[0]
+        if real(home) != Path("/") and not any(
+            real(home).is_relative_to(real(each.path))
+            for each in (Mount(work, True), *asked)
+            if not each.place
+        ):
+            self.mounts[real(home)] = Access.FRESH
+        self.keep_links(home)
+        self._moved = [(self._checked_place(place), moved) for place, moved in self._moved]
+        self.placed |= dict(self._moved)
+
+    def _checked_place(self, written: Path) -> Path:
+        self.refuse_planted_link(written)
+        _refuse_special(place := real(written))
+        self.keep_links(written)
+        if self.work.is_relative_to(place):
+            raise JailError(f"a --mount at {written} would hide the working directory. Choose another place.")
+        if self._access(place) is not Access.FRESH and not os.path.exists(place):
+            raise JailError(
+                f"{written} does not exist, and lies in a folder of the host's. Make it, or choose another."
+            )
+        return place
+
+    def places(self, path: Path) -> list[Path]:
+        """Where the jail sees a path of the host's."""
+        found = [] if self._access(path) is Access.FRESH else [path]
+        return found + [place for place, _ in self._moved_places(path)]
+
+    def _moved_places(self, path: Path) -> Iterator[tuple[Path, bool]]:
+        for place, moved in self._moved:
+            if path.is_relative_to(moved.source):
+                yield place / path.relative_to(moved.source), moved.writable
+
+    def swap(self, path: Path, placement: Placement) -> None:
+        """Shows something else wherever the jail could write to `path`."""
+        if self.placed.get(path, placement).overlay and not placement.overlay:
+            raise JailError(f"{path} is a git folder, and cannot have an overlay. Start in a working tree.")
+        places = [path] * (self._access(path) is Access.WRITE)
+        places += [place for place, writable in self._moved_places(path) if writable]
+        if placement.overlay and places[1:]:
+            # Two overlays on one layer do not see each other's writes, and the kernel does not refuse them.
+            raise JailError(
+                f"with --overlay, the working directory cannot be writable at {places[1]} too. "
+                "Give that --mount no other place, add :ro to it, or pass --no-overlay."
+            )
+        self.placed |= dict.fromkeys(places, placement)
+
+    def in_overlay(self, path: Path) -> bool:
+        """Whether all that the jail writes there goes to the layer."""
+        placement = self.placed.get(self.work)
+        nearest = next((each for each in (path, *path.parents) if each in self.asked), None)
+        return bool(placement and placement.overlay) and nearest == self.work and self.places(path) == [path]
+
+    def refuse_planted_link(self, path: Path) -> None:
+        """An earlier run could have left `./data` pointing at ~/.ssh."""
+        for step in way_to(path):
+            if os.path.islink(step) and self.writable(step):
+                raise JailError(
+                    f"{path} leads through {step}, a link that the jail can rewrite. "
+                    f"If you mean {real(path)}, name that."
+                )
+
+    def refuse_closed(self, folder: Path | str) -> None:
+        """An earlier run could have closed it, to open it again once we have found nothing to protect."""
+        if os.access(folder, os.R_OK | os.X_OK) or not self.writable(Path(folder)):
+            return
+        with suppress(OSError):
+            status = os.lstat(folder)
+            if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid():
+                raise JailError(
+                    f"{folder} cannot be searched for what must be protected, and the jail could open it. "
+                    f"Share it with --mount PATH:ro, or run: chmod u+rx {shlex.quote(str(folder))}"
+                )
+
+    def keep_links(self, path: Path) -> None:
+        self._links |= {step: step.readlink() for step in way_to(path) if os.path.islink(step)}
+
+    def _access(self, path: Path) -> Access:
+        """`path` lies under its real parent, as all paths do from here on."""
+        return self.mounts.get(path) or next(filter(None, map(self.mounts.get, _parents(path))), Access.FRESH)
+
+    def visible(self, path: Path) -> bool:
+        return bool(self.places(path))
+
+    def writable(self, path: Path) -> bool:
+        return self._access(path) is Access.WRITE or any(writable for _, writable in self._moved_places(path))
+
+    def changeable(self, path: Path) -> bool:
+        """Whether the jail, now or in an earlier run, has a say in what `path` leads to."""
+        return any(self.writable(step) for step in way_to(path))
+
+    def asked_within(self, folder: Path) -> Path | None:
+        return next((path for path in self.asked if path.is_relative_to(folder)), None)
+
+    def show(self, path: Path) -> None:
+        """Read-only, unless it is visible already. Never a whole home or scratch folder."""
+        target = real(path)
+        if not os.path.exists(target) or any(map(target.is_relative_to, ("/proc", "/dev", "/sys", INSIDE))):
+            return
+        if self._access(target) is Access.FRESH:
+            if holds_home(target) or any(Path(name).is_relative_to(target) for name in _SCRATCH):
+                return
+            self.mounts[target] = Access.READ
+            if os.path.isdir(target):
+                self.isolated.add(target)
+        self.keep_links(path)
+
+    def blank(self, folder: Path) -> None:
+        """Takes a folder out of what `show` has shown."""
+        if os.path.isdir(folder) and not self.writable(real(folder)):
+            self.mounts.setdefault(real(folder), Access.FRESH)
+
+    def program(self, name: str, first: str = "/usr/bin") -> Path | None:
+        """A program to run outside the jail. The system's first: a jail elsewhere may write to PATH too."""
+        folders = map(Path, (first, "/usr/bin", "/bin", *os.get_exec_path()))
+        for path in (folder / name for folder in folders if folder.is_absolute()):
+            if os.path.isfile(path) and os.access(path, os.X_OK) and not self.changeable(path):
+                return path
+        return None
+
+    def arguments(self) -> Iterator[str]:
+        """For bubblewrap."""
+        for path in sorted(self.mounts):
+            name, access = str(path), self.mounts[path]
+            if access is not Access.FRESH:
+                device = "--dev-bind" if path.is_relative_to("/dev") else "--bind"
+                yield from (device if access is Access.WRITE else "--ro-bind", name, name)
+            elif name in ("/proc", "/dev"):
+                yield from (f"--{path.name}", name)
+            elif self._needs_tmpfs(path):
+                yield from ("--tmpfs", name)
+            elif self._access(path.parent) is Access.FRESH:
+                # It is part of the tmpfs above it, so that /tmp and the home folder share one size limit.
+                yield from ("--dir", name)
+        for path, target in self.own_links().items():
+            yield from ("--symlink", str(target), str(path))
+
+    def _needs_tmpfs(self, path: Path) -> bool:
+        """Whether a folder of the jail's own has to cover one of the host's."""
+        return self._access(path.parent) is not Access.FRESH and os.path.exists(path)
+
+    def tmpfs_mounts(self) -> list[Path]:
+        """Each tmpfs that bubblewrap makes and the command can write to."""
+        fresh = [path for path, access in self.mounts.items() if access is Access.FRESH]
+        covering = [path for path in fresh if path != Path("/proc") and self._needs_tmpfs(path)]
+        return [path for path in {Path("/"), Path("/dev"), *covering} if self._access(path) is Access.FRESH]
+
+    def written_places(self) -> list[Path]:
+        """The host's files and folders in which the jail's writes end up."""
+        shared = [path for path, access in self.mounts.items() if access is Access.WRITE]
+        placed = [placement.source for placement in self.placed.values() if placement.writable]
+        return [path for path in shared if path not in self.placed] + placed
+
+    def own_links(self) -> dict[Path, Path]:
+        """Links on the way to what is shown, which lie where the host's folders are not."""
+        absent = (
+            path for path in self._links if self._access(path) is Access.FRESH and path not in self.mounts
+        )
+        return {path: self._links[path] for path in absent}

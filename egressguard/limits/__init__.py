@@ -1,0 +1,1 @@
+"""Limits on connections, requests and uploads, and the stores that keep their counts."""

@@ -1,0 +1,45 @@
+"""Which refusals are attempts on metadata or on the inside of the network. `serve` imports this at start."""
+
+from typing import TYPE_CHECKING
+
+from egressguard.log.runs import VERIFY_RUN
+
+if TYPE_CHECKING:
+    from egressguard.log.parsing import DecisionRecord
+
+METADATA = "metadata"
+# A refused name is never looked up, so these have no address class in the log.
+TELLING_NAMES = {
+    "metadata": METADATA,
+    "metadata.google.internal": METADATA,
+    "metadata.goog": METADATA,
+    "instance-data": METADATA,
+    "instance-data.ec2.internal": METADATA,
+    "localhost": "loopback",
+    "host.docker.internal": "private",
+}
+_NOT_PUBLIC = frozenset({"private", "loopback", "link_local", "reserved"})
+# These come after the policy has accepted the address, as it does for a company's mirror.
+_AFTER_THE_ADDRESS = frozenset(
+    {"host_mismatch", "sni_mismatch", "method_not_allowed", "path_not_allowed"}
+    | {"protocol_not_allowed", "upload_limit_exceeded", "operation_not_allowed", "secret_in_request"}
+    | {"rate_limit_exceeded", "store_unavailable"}
+)
+
+
+def alarming_class(
+    decision: str, reason: str | None, host: str | None, address_class: str | None
+) -> str | None:
+    """The class of the address that a client tried to reach, if that should alarm anyone."""
+    kind = address_class or TELLING_NAMES.get(host or "")
+    if decision != "allow" and kind == METADATA:
+        return kind
+    return kind if decision == "deny" and reason not in _AFTER_THE_ADDRESS and kind in _NOT_PUBLIC else None
+
+
+def from_verify(record: "DecisionRecord") -> bool:
+    return bool(record.run and VERIFY_RUN.fullmatch(record.run))
+
+
+def concern(record: "DecisionRecord") -> str | None:
+    return alarming_class(record.decision, record.reason, record.host, record.address_class)

@@ -1,0 +1,193 @@
+"""Keeping a sandbox that floods the log from pushing other sandboxes' records out of its budget.
+
+Each sandbox has an allowance of bytes for each topic, which refills slowly. Once that is spent, only the
+first request of a kind gets a record of its own. Its repeats are counted, and written as one record later.
+"""
+
+import time
+from typing import Final
+
+from egressguard.core.policy.identity import Source
+from egressguard.log.concern import METADATA, TELLING_NAMES, alarming_class
+from egressguard.log.record import MANY_HOSTS, Record
+from egressguard.log.writer import DecisionLog
+
+# The topics. Each has its own allowance, so that no flood of another topic can hide a secret or an attack.
+PASSED: Final = "passed"
+QUESTION: Final = "question"
+SECRET: Final = "secret"
+_INTERNAL: Final = "internal"
+_REFUSED: Final = "refused"
+
+# An allowance starts at this part of the budget, and would take a day to refill by a whole budget.
+_PARTS: Final = 8
+_REFILL_SECONDS: Final = 86_400
+_SLOWEST_REFILL: Final = 100
+# Honest work makes many requests that pass, but few of any other topic.
+_MOST_UNLESS_PASSED: Final = 1_000_000
+# One sandbox may use many addresses, so a client's callers without a token have this many allowances in all.
+_FOR_ALL_ADDRESSES: Final = 3
+# How many hosts a flood is counted by: one for each of so many bytes of the budget, within these bounds.
+_BYTES_FOR_A_HOST: Final = 20_000_000
+_FEWEST_HOSTS: Final = 8
+_MOST_HOSTS: Final = 100
+# Counts are written this often, and after a pause in the flood unless the sandbox is far past its allowance.
+_WRITE_SECONDS: Final = 10
+_PAUSE_SECONDS: Final = 0.5
+_FAR_PAST: Final = -1_000_000
+
+# These are the same in all the requests that one record stands for, so that the metrics equal the log.
+_KIND: Final = ("event", "decision", "reason", "address_class", "rule", "policy", "protocol")
+_SUMMED: Final = ("count", "bytes_up", "bytes_down", "duration_ms")
+
+type Kind = tuple[object, ...]
+
+
+def topic_of(record: Record) -> str:
+    """Of a decision."""
+    decision, reason = record["decision"], record["reason"]
+    if reason is None:
+        return PASSED
+    if reason == "secret_in_request":
+        return SECRET
+    if alarm := alarming_class(decision, reason, record["host"], record["address_class"]):
+        return METADATA if alarm == METADATA else _INTERNAL
+    return PASSED if decision == "would_deny" else _REFUSED
+
+
+class Allowance:
+    def __init__(self, log: DecisionLog, size: float, refill: float, most_hosts: int) -> None:
+        self.left = size
+        # That of all the client's addresses, which is charged too.
+        self.group: Allowance | None = None
+        self._log = log
+        self._size = size
+        self._refill = refill
+        self._most_hosts = most_hosts
+        # For each kind that is being counted, the record of its repeats so far.
+        self._repeats: dict[Kind, Record | None] = {}
+        self._counted_at = 0.0
+        self._write_at = 0.0
+
+    def write(self, record: Record) -> bool:
+        """Whether the record is now in the log."""
+        before = self._log.written
+        written = self._log.write(record)
+        self.left -= self._log.written - before
+        if self.group:
+            self.group.left -= self._log.written - before
+        return written
+
+    def count_if_repeat(self, record: Record) -> bool:
+        """Whether the decision was counted. If not, it must be written."""
+        if (self.left > 0 and not self._repeats) or not self._log.writable:
+            return False
+        kind = self._kind_of(record)
+        if kind in self._repeats:
+            self._count(kind, record)
+            return True
+        if self.left <= 0:
+            self._begin(kind)
+        return False
+
+    def count_close(self, record: Record) -> None:
+        """The end of a connection whose decision was counted."""
+        kind = self._kind_of(record)
+        if kind not in self._repeats:
+            self._begin(kind)
+        self._count(kind, record)
+
+    def _kind_of(self, record: Record) -> Kind:
+        """A flood of names or ports that all differ is counted without them, unless they are telling."""
+        host = record["host"]
+        secret = record["detail"] if record.get("reason") == "secret_in_request" else None
+        general = (*[record.get(name) for name in _KIND], secret, host if host in TELLING_NAMES else None)
+        exact = (*general, host, record.get("port"), record.get("method"))
+        has_room = self.left > 0 or len(self._repeats) < self._most_hosts
+        return exact if has_room or exact in self._repeats else general
+
+    def _begin(self, kind: Kind) -> None:
+        self._counted_at = time.monotonic()
+        if not self._repeats:
+            self._write_at = self._counted_at + _WRITE_SECONDS
+        self._repeats[kind] = None
+
+    def _count(self, kind: Kind, record: Record) -> None:
+        self._counted_at = time.monotonic()
+        one = record | {"count": 1}
+        if (peer := record.get("peer")) and not peer.startswith("unix:"):
+            one["peer"] = peer.rpartition(":")[0]
+        if (total := self._repeats[kind]) is None:
+            self._repeats[kind] = one | {"first_time": record["time"]}
+            return
+        for name, value in one.items():
+            if name in _SUMMED:
+                total[name] += value
+            elif name in ("time", "id"):
+                total[name] = value
+            elif total.get(name) != value:
+                total[name] = MANY_HOSTS if name == "host" else None
+
+    def flush(self) -> bool:
+        """Whether all that was counted is now in the log."""
+        for kind, total in self._repeats.items():
+            if total:
+                if not self.write(total):
+                    return False
+                self._repeats[kind] = None
+        return True
+
+    def tick(self, now: float, elapsed: float) -> bool:
+        """Refill, and write the counts that are due. Returns whether it is as good as new."""
+        self.left = min(self._size, self.left + elapsed * self._refill)
+        pause = now - self._counted_at
+        if self._repeats and (now >= self._write_at or (pause >= _PAUSE_SECONDS and self.left > _FAR_PAST)):
+            self._write_at = now + _WRITE_SECONDS
+            if self.flush() and (self.left > 0 or pause >= _WRITE_SECONDS):
+                self._repeats.clear()
+        return self.left >= self._size and not self._repeats
+
+
+class Allowances:
+    """Workers divide each allowance between them."""
+
+    def __init__(self, log: DecisionLog, workers: int) -> None:
+        self._log = log
+        self._workers = workers
+        # With no budget nothing is deleted, so no allowance is ever spent.
+        self._unlimited = Allowance(log, float("inf"), 0, 0)
+        # By client, topic, and the sandbox's name or source.
+        self._all: dict[tuple[str | None, str, object], Allowance] = {}
+        self._ticked_at = time.monotonic()
+
+    def of(self, client: str | None, source: Source, sandbox: str | None, topic: str) -> Allowance:
+        budget = self._log.budget
+        if budget is None:
+            return self._unlimited
+        key = (client, topic, sandbox or source)
+        own = self._all.get(key)
+        if sandbox:
+            return own or self._new(key, budget, 1)
+        everyone = (client, topic, None)
+        group = self._all.get(everyone) or self._new(everyone, budget, _FOR_ALL_ADDRESSES)
+        if group.left <= 0 and (own is None or own.left > 0):
+            return group
+        own = own or self._new(key, budget, 1)
+        own.group = group
+        return own
+
+    def _new(self, key: tuple[str | None, str, object], budget: int, times: int) -> Allowance:
+        size = budget / _PARTS if key[1] == PASSED else min(budget / _PARTS, _MOST_UNLESS_PASSED)
+        refill, part = max(budget / _REFILL_SECONDS, _SLOWEST_REFILL), times / self._workers
+        hosts = max(_FEWEST_HOSTS, min(budget // _BYTES_FOR_A_HOST, _MOST_HOSTS) // self._workers)
+        allowance = self._all[key] = Allowance(self._log, size * part, refill * part, hosts)
+        return allowance
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        elapsed, self._ticked_at = now - self._ticked_at, now
+        self._all = {key: each for key, each in self._all.items() if not each.tick(now, elapsed)}
+
+    def flush(self) -> None:
+        for allowance in self._all.values():
+            allowance.flush()

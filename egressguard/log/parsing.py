@@ -1,0 +1,144 @@
+"""Lines of the decision log as typed records. Fields and events that we do not know are passed over."""
+
+import json
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import reduce
+from operator import or_
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from egressguard.log.chain import PADDING, RECORD_START
+
+# Summaries keep some records, so their size must have a bound. What is longer is clipped.
+_LONGEST_TEXT = 2048
+_LONGEST_LIST = 64
+
+Text = Annotated[str, Meta(max_length=_LONGEST_TEXT)]
+Texts = Annotated[tuple[Text, ...], Meta(max_length=_LONGEST_LIST)]
+Time = Annotated[datetime, Meta(tz=True)]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+
+
+class DecisionRecord(Struct, tag_field="event", tag="decision", gc=False):
+    time: Time
+    decision: Text
+    id: Text | None = None
+    reason: Text | None = None
+    client: Text | None = None
+    peer: Text | None = None
+    method: Text | None = None
+    asked: Text | None = None
+    host: Text | None = None
+    port: Annotated[int, Meta(ge=0, le=65535)] | None = None
+    path: Text | None = None
+    addresses: Texts | None = None
+    address_class: Text | None = None
+    rule: Text | None = None
+    policy: Text | None = None
+    detail: Text | None = None
+    run: Text | None = None
+    # "tcp" where a tunnel held raw bytes. Older logs lack the field.
+    protocol: Text | UnsetType | None = UNSET
+    sandbox: Text | None = None
+    http_version: Text | None = None
+    stream: Count | None = None
+    # In a flood, one record stands for `count` requests, made from `first_time` to `time`.
+    count: Count = 1
+    first_time: Time | None = None
+
+
+class CloseRecord(Struct, tag_field="event", tag="close", gc=False):
+    time: Time
+    id: Text
+    bytes_up: Count
+    bytes_down: Count
+    run: Text | None = None
+    client: Text | None = None
+    host: Text | None = None
+    count: Count = 1
+    first_time: Time | None = None
+
+
+class LoadRecord(Struct, tag_field="event", tag="policy", gc=False):
+    time: Time
+    result: Text | None = None
+    policy: Text | None = None
+    file: Text | None = None
+    mode: Text | None = None
+    entries: Count | None = None
+    errors: Texts | None = None
+    run: Text | None = None
+
+
+class _Other(Struct, tag_field="event", gc=False):
+    """An event that no reader uses."""
+
+
+LogRecord = DecisionRecord | CloseRecord | LoadRecord
+
+_EVENTS = ("decision", "close", "policy")
+_DECODER = msgspec.json.Decoder(LogRecord)
+# One unknown event would send all the lines around it down the slow path, so the usual ones have types.
+_OTHER_EVENTS = ("start", "seal", "stop", "log", "response", "run", "question", "approval")
+_OTHERS = [msgspec.defstruct(event, [], bases=(_Other,), tag=event) for event in _OTHER_EVENTS]
+_LINES_DECODER: msgspec.json.Decoder[Any] = msgspec.json.Decoder(reduce(or_, _OTHERS, LogRecord))
+_BAD = (ValueError, msgspec.DecodeError, RecursionError)
+
+
+def stamp(moment: datetime) -> str:
+    """A time as the guard writes it."""
+    try:
+        moment = moment.astimezone(UTC)
+    except OverflowError:
+        moment = moment.replace(tzinfo=UTC)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+class Parser:
+    def __init__(self) -> None:
+        self.bad_lines = 0
+
+    def parse(self, lines: bytes) -> list[LogRecord]:
+        try:
+            return [each for each in _LINES_DECODER.decode_lines(lines) if not isinstance(each, _Other)]
+        except _BAD:
+            return [record for line in lines.split(b"\n") if line.strip() for record in self._salvage(line)]
+
+    def _salvage(self, line: bytes) -> list[LogRecord]:
+        try:
+            return _read(line)
+        except _BAD:
+            label, *pieces = line.split(RECORD_START)
+        # Text before the record is the label of `docker compose logs` or the like, unless it is a torn start.
+        damaged = not pieces or b"{" in label or b"\0" in label
+        records = []
+        for piece in pieces:
+            try:
+                records += _read(RECORD_START + piece.rstrip(PADDING))
+            except _BAD:
+                damaged = True
+        self.bad_lines += damaged
+        return records
+
+
+def _read(line: bytes) -> list[LogRecord]:
+    with suppress(*_BAD):
+        return [_DECODER.decode(line)]
+    # This reader takes a lone surrogate or a stray byte, neither of which may make a record vanish.
+    fields = json.loads(line.decode("utf-8-sig", "replace"))
+    if not isinstance(fields, dict) or not isinstance(fields.get("event"), str):
+        raise ValueError("not a record")
+    if fields["event"] not in _EVENTS:
+        return []
+    return [msgspec.convert({name: _clipped(value) for name, value in fields.items()}, LogRecord)]
+
+
+def _clipped(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_clipped(each) for each in value[:_LONGEST_LIST]]
+    return (
+        value.encode(errors="backslashreplace").decode()[:_LONGEST_TEXT] if isinstance(value, str) else value
+    )

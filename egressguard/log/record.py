@@ -1,0 +1,117 @@
+"""The records of the decision log. Their fields are public: add, never rename."""
+
+import time
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, Final
+
+from egressguard.core.policy.decision import Request, Verdict
+from egressguard.core.policy.hosts import Address
+
+type Record = dict[str, Any]
+
+FORMAT_VERSION: Final = 1
+# The host of a record that counts requests for different hosts.
+MANY_HOSTS: Final = "*"
+_LONGEST_ASKED: Final = 256
+LONGEST_PATH: Final = 512
+
+
+@lru_cache(maxsize=1)
+def _second(since_1970: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(since_1970))
+
+
+@lru_cache(maxsize=1)
+def _millisecond(since_1970: int) -> str:
+    return f"{_second(since_1970 // 1000)}.{since_1970 % 1000:03d}Z"
+
+
+def timestamp() -> str:
+    return _millisecond(time.time_ns() // 1_000_000)
+
+
+@lru_cache(maxsize=4096)
+def address_text(address: Address) -> str:
+    return str(address)
+
+
+def _capped(text: str | None, size: int) -> str | None:
+    if text is None or text.isascii():
+        return text and text[:size]
+    return text.encode(errors="backslashreplace")[:size].decode(errors="ignore")
+
+
+def event_record(event: str, **fields: object) -> Record:
+    return {"v": FORMAT_VERSION, "time": timestamp(), "event": event, **fields}
+
+
+def decision_record(
+    verdict: Verdict,
+    request: Request | None,
+    *,
+    record_id: str | None,
+    policy: str,
+    client: str | None,
+    peer: str | None = None,
+    method: str | None = None,
+    asked: str | None = None,
+    detail: str | None = None,
+    http_version: str | None = None,
+    stream: int | None = None,
+    protocol: str | None = None,
+    sandbox: str | None = None,
+) -> Record:
+    """`request` is None where the client's bytes could not be read as one."""
+    addresses: Sequence[str] | None = [address_text(address) for address in verdict.addresses] or None
+    return {
+        "v": FORMAT_VERSION,
+        "time": timestamp(),
+        "event": "decision",
+        "id": record_id,
+        "decision": str(verdict.decision),
+        "reason": verdict.reason and str(verdict.reason),
+        "client": client,
+        "peer": peer,
+        "method": request.method if request else method,
+        "asked": _capped(asked, _LONGEST_ASKED),
+        "host": str(request.host) if request else None,
+        "port": request.port if request else None,
+        "path": _capped(request.path, LONGEST_PATH) if request else None,
+        "addresses": addresses,
+        "address_class": verdict.address_class and str(verdict.address_class),
+        "rule": verdict.rule.label if verdict.rule else None,
+        "policy": policy,
+        "detail": detail,
+        "http_version": http_version,
+        "stream": stream,
+        "protocol": protocol,
+        "sandbox": sandbox,
+    }
+
+
+def close_record(
+    record_id: str,
+    address: Address | None,
+    up: int,
+    down: int,
+    seconds: float,
+    client: str | None = None,
+    host: str | None = None,
+    status: int | None = None,
+    sandbox: str | None = None,
+) -> Record:
+    return {
+        "v": FORMAT_VERSION,
+        "time": timestamp(),
+        "event": "close",
+        "id": record_id,
+        "address": None if address is None else address_text(address),
+        "bytes_up": up,
+        "bytes_down": down,
+        "duration_ms": round(seconds * 1000),
+        "client": client,
+        "host": host,
+        "status": status,
+        "sandbox": sandbox,
+    }

@@ -1,0 +1,174 @@
+"""Writing a decision down: the log first, then the metrics and whoever watches."""
+
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+
+from egressguard.core.grant import Transfer
+from egressguard.core.policy.decision import Verdict
+from egressguard.core.policy.identity import Source
+from egressguard.core.policy.reasons import Decision, Reason
+from egressguard.core.wire.attempt import Attempt, RawBytes, Refusal, Sandbox
+from egressguard.decrypt.secrets.tripwire import Tripwire
+from egressguard.log.floods import PASSED, QUESTION, SECRET, Allowance, Allowances, topic_of
+from egressguard.log.metrics import Metrics
+from egressguard.log.record import Record, close_record, decision_record, event_record
+from egressguard.log.writer import DecisionLog
+
+logger = logging.getLogger(__name__)
+
+_MOST_CALLERS = 256
+_MOST_RECENT = 50
+# What a sandbox may learn of its own refusals: no resolved address and no rule.
+_OWN_FIELDS = ("time", "id", "decision", "reason", "method", "host", "port", "path", "detail")
+
+# A client, where it connects from, and the sandbox that its token names.
+type Refused = tuple[str | None, Source, str | None]
+
+
+class Recorder:
+    def __init__(self, log: DecisionLog, metrics: Metrics, run: str | None, workers: int = 1) -> None:
+        log.run = run
+        self.log = log
+        self.metrics = metrics
+        self.allowances = Allowances(log, workers)
+        # Called with each decision that is not a plain `allow`.
+        self.watchers: list[Callable[[Record], None]] = []
+        self.tripwire: Tripwire | None = None
+        self._recent: dict[Refused, deque[Record]] = {}
+
+    def write(self, record: Record) -> bool:
+        """Whether the record is now in the log."""
+        return self.log.write(record)
+
+    def question(self, record: Record, sandbox: Sandbox) -> bool:
+        """Whether the record is now in the log. A sandbox that floods the log with questions may ask none."""
+        allowance = self.allowances.of(sandbox.client, sandbox.source, sandbox.name, QUESTION)
+        return allowance.left > 0 and allowance.write(record)
+
+    def tick(self) -> None:
+        """Called every half second or so."""
+        self.allowances.tick()
+        self.log.probe()
+
+    def decision(
+        self,
+        attempt: Attempt,
+        client: str | None,
+        verdict: Verdict,
+        policy: str,
+        cause: Refusal | None = None,
+    ) -> bool:
+        """Whether the log has the record or, in a flood, the first of its kind.
+
+        If not, the decision is counted as `log_unavailable` instead.
+        """
+        record = attempt.record = decision_record(
+            verdict,
+            attempt.request,
+            record_id=attempt.id,
+            policy=policy,
+            client=client,
+            peer=attempt.caller.peer,
+            method=attempt.method,
+            asked=attempt.asked,
+            detail=cause.detail if cause else verdict.detail,
+            http_version=attempt.http_version,
+            stream=attempt.stream,
+            protocol="tcp" if isinstance(cause, RawBytes) else None,
+            sandbox=attempt.sandbox,
+        )
+        if self.tripwire:
+            self.tripwire.redact(record, attempt)
+        topic = SECRET if record["reason"] and _was_redacted(attempt, record) else topic_of(record)
+        allowance = self.allowances.of(client, attempt.caller.source, attempt.sandbox, topic)
+        counted = allowance.count_if_repeat(record)
+        if verdict.decision is Decision.ALLOW or verdict.decision is Decision.WOULD_DENY:
+            attempt.is_repeat = counted
+        written = counted or allowance.write(record)
+        if not written:
+            record.update(
+                decision=Decision.DENY, reason=Reason.LOG_UNAVAILABLE, address_class=None, rule=None
+            )
+        self.metrics.count_decision(record)
+        if record["reason"]:
+            self.remember((client, attempt.caller.source, attempt.sandbox), record)
+            for watcher in self.watchers:
+                watcher(record)
+        return written
+
+    def response(self, transfer: Transfer, status: int) -> None:
+        """A request in a tunnel has no `close` record to carry its status, so it gets a record for that."""
+        attempt = transfer.grant.attempt
+        if not attempt.in_tunnel:
+            transfer.status = status
+        elif not attempt.is_repeat:
+            record = event_record("response", id=attempt.id, stream=attempt.stream, status=status)
+            self._allowance_of(transfer).write(record)
+
+    def _allowance_of(self, transfer: Transfer) -> Allowance:
+        attempt = transfer.grant.attempt
+        return self.allowances.of(transfer.grant.client, attempt.caller.source, attempt.sandbox, PASSED)
+
+    def close(self, transfer: Transfer) -> None:
+        """Never raises, because the caller still has sockets to close."""
+        grant, up, down = transfer.grant, transfer.bytes_up, transfer.bytes_down
+        try:
+            self.metrics.count_bytes(grant.client, up, down)
+            address = transfer.addresses[0] if transfer.addresses else None
+            seconds, host = time.monotonic() - transfer.started, str(grant.request.host)
+            record = close_record(
+                grant.attempt.id,
+                address,
+                up,
+                down,
+                seconds,
+                grant.client,
+                host,
+                transfer.status,
+                grant.attempt.sandbox,
+            )
+            if self.tripwire:
+                self.tripwire.redact(record)
+            if grant.attempt.is_repeat:
+                self._allowance_of(transfer).count_close(record)
+            else:
+                self._allowance_of(transfer).write(record)
+        except Exception:
+            logger.exception("a connection's end could not be recorded")
+
+    def remember(self, caller: Refused, record: Record) -> None:
+        """The client with most callers makes room, by forgetting the caller that was refused longest ago."""
+        recent = self._recent.pop(caller) if caller in self._recent else deque(maxlen=_MOST_RECENT)
+        recent.append(record)
+        self._recent[caller] = recent
+        if len(self._recent) > _MOST_CALLERS:
+            client = Counter([each[0] for each in self._recent]).most_common(1)[0][0]
+            del self._recent[next(each for each in self._recent if each[0] == client)]
+
+    def take_recent(self) -> list[tuple[Refused, list[Record]]]:
+        """For the supervisor, which keeps those of all its workers."""
+        recent, self._recent = self._recent, {}
+        return [(caller, [_own_fields(record) for record in records]) for caller, records in recent.items()]
+
+    def recent_refusals(self, client: str | None, source: Source, sandbox: str | None = None) -> list[Record]:
+        """Oldest first."""
+        recent = self._recent.get((client, source, sandbox), ())
+        return sorted([_own_fields(record) for record in recent], key=lambda record: record["time"])
+
+
+def _was_redacted(attempt: Attempt, record: Record) -> bool:
+    """A request that was refused for another reason may still have held a secret."""
+    request = attempt.request
+    sent = {
+        "asked": attempt.asked,
+        "method": attempt.method,
+        "host": request,
+        "path": request and request.path,
+    }
+    return any(value and record[name] is None for name, value in sent.items())
+
+
+def _own_fields(record: Record) -> Record:
+    return {name: record[name] for name in _OWN_FIELDS}

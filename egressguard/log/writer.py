@@ -1,0 +1,217 @@
+"""The decision log: each record chained to the one before, and the log's own records, which are signed.
+
+A writer's first record is `start` and its last is `stop`. Between them, `seal` signs what is new,
+`log continued` opens each further file, and `log deleted` accounts for a file that the budget removed.
+"""
+
+import json
+import logging
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+import orjson
+
+from egressguard.log import rotation
+from egressguard.log.chain import Chain
+from egressguard.log.file import LogFile
+from egressguard.log.record import Record, event_record
+from egressguard.log.stream import Unfinished
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+logger = logging.getLogger(__name__)
+
+SEAL_SECONDS = 10.0
+# A smaller file would hold little but the log's own records.
+_SMALLEST_FILE = 4096
+
+
+def encode(record: Record) -> bytes:
+    """Always ASCII, so that `tail` shows no direction override or control that a client sent."""
+    try:
+        line = orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)
+        if line.isascii() and 0x7F not in line:
+            return line
+    except TypeError:
+        pass
+    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
+
+
+class DecisionLog:
+    """With no path, the log goes to standard output. Raises OSError if it cannot be opened.
+
+    `state` is the folder of the signing key, and `run` a name to put in each record. Each process needs its
+    own. Those of one guard have the same `key`, and the same `shared_line` (see `LineStream`).
+    """
+
+    def __init__(
+        self,
+        path: Path | None,
+        rotate_at: int,
+        budget: int | None,
+        state: Path | None = None,
+        run: str | None = None,
+        key: "Ed25519PrivateKey | None" = None,
+        shared_line: int | None = None,
+    ) -> None:
+        # Imported late: commands that only encode a record need not wait for the cryptography library.
+        from egressguard.log.keys import name_of, signing_key
+
+        self.writable = True
+        self._path = path
+        self.budget = budget
+        self.run = run
+        # How many bytes this writer has put into the log.
+        self.written = 0
+        # Only rotated files can be deleted, so the current one must not fill the budget by itself.
+        self._rotate_at = rotate_at if budget is None else min(rotate_at, max(budget // 2, _SMALLEST_FILE))
+        self._file = LogFile(path, self._rotate_at, self._moved, shared_line)
+        self.key = key or signing_key(state)
+        self._key_name = name_of(self.key.public_key())
+        self._chain = Chain()
+        # The log's own records that have yet to be written. No other record overtakes them.
+        self._due: deque[Record] = deque([{"event": "start"}])
+        self._sealed = 0
+        self._seal_at = 0.0
+        self._lost = 0
+        # Files that the budget deleted while a stopped writer had them open, each with its `deleted` record.
+        self._deleted_in_use: dict[BinaryIO, Record] = {}
+        self._untidy = path is not None and path.is_file()
+
+    def write(self, record: Record) -> bool:
+        """Whether the record is now in the log. It never waits for a reader."""
+        if self._write(record):
+            return True
+        self._lost += 1
+        return False
+
+    def _write(self, record: Record | None) -> bool:
+        """Whatever is due, and then the record."""
+        try:
+            # `start` goes into the opened file even if that is full, so that a chain spans each rotation.
+            if not self._chain.seq:
+                self._write_due()
+            self._file.follow_path(at_once=record is None)
+            if self._due:
+                self._write_due()
+            if record is not None:
+                if self.run:
+                    record["run"] = self.run
+                self._append(self._chain.link(encode(record)))
+        except OSError as error:
+            if self.writable:
+                logger.error("cannot write the decision log (%s): refusing everything new", error.strerror)
+            self.writable = False
+            return False
+        if not self.writable:
+            self.writable = True
+            logger.warning("the decision log can be written again")
+        return True
+
+    def _write_due(self) -> None:
+        while self._due:
+            # Naming another writer's line shows if that writer's end, or all of it, is later removed.
+            last = self._file.last_digest()
+            follows = None if last == self._chain.prev.decode() else last
+            record = event_record(**self._due[0], key=self._key_name, follows=follows)
+            if self.run:
+                record["run"] = self.run
+            seq = self._chain.seq
+            try:
+                self._append(self._chain.link(encode(record), self.key.sign))
+            finally:
+                if self._chain.seq > seq:
+                    self._due.popleft()
+                    self._sealed, self._seal_at = self._chain.seq, time.monotonic() + SEAL_SECONDS
+
+    def _append(self, line: bytes) -> None:
+        """The chain moves on only past a line that the log holds, so a failed write leaves no gap."""
+        try:
+            self._file.append(line + b"\n")
+        except Unfinished:
+            self._chain.advance(line)
+            raise
+        self._chain.advance(line)
+        self.written += len(line) + 1
+
+    def _moved(self, left: str) -> None:
+        self._untidy = True
+        if not self._chain.seq:
+            return
+        # If one is still due, the chain's last line is in the file that it names.
+        if not (self._due and self._due[0].get("action") == "continued"):
+            self._due.appendleft({"event": "log", "action": "continued", "first_line": left})
+        # The stopped writer will name its file when it continues. That looks like tampering unless the record
+        # of the deletion is still in the log, so each new file repeats it.
+        for file, deletion in list(self._deleted_in_use.items()):
+            self._due.append(deletion)
+            if rotation.try_lock(file):
+                del self._deleted_in_use[file]
+                file.close()
+
+    def probe(self) -> None:
+        """Called now and then: to seal, to notice a recovery, and to let go of a rotated file."""
+        if self._lost or not self.writable:
+            if self._write(event_record("log", action="resumed", lost=self._lost)):
+                self._lost = 0
+            return
+        if self._chain.seq > self._sealed and time.monotonic() >= self._seal_at:
+            self._due.append({"event": "seal"})
+        with suppress(OSError):
+            self._file.follow_path(at_once=True)
+        if self._chain.seq and self._due:
+            self._write(None)
+
+    async def tidy(self) -> None:
+        """Compress rotated files and keep to the budget, away from the serving loop."""
+        if not self._untidy or self._path is None:
+            return
+        # Not at the top: `run` writes its own record, and has no other use for asyncio.
+        import asyncio
+
+        self._untidy = False
+        real = self._path.resolve()
+        compressing = True
+        try:
+            if not await asyncio.to_thread(rotation.compress, real):
+                self._untidy = True
+        except OSError as error:
+            compressing = False
+            logger.warning("cannot compress a rotated log (%s)", error.strerror)
+        if self.budget is None:
+            return
+        try:
+            excess = await asyncio.to_thread(
+                rotation.past_budget, real, self.budget, self._rotate_at, compressing
+            )
+            for path, size, digest in excess:
+                # The record comes first, or a kill between the two would look like tampering.
+                deletion = {
+                    "event": "log",
+                    "action": "deleted",
+                    "file": path.name,
+                    "bytes": size,
+                    "first_line": digest,
+                }
+                self._due.append(deletion)
+                self._write(None)
+                if compressing and path.suffix != ".gz":
+                    with suppress(FileNotFoundError):
+                        self._deleted_in_use[open(path, "rb", opener=rotation.open_no_link)] = deletion  # noqa: SIM115
+                await asyncio.to_thread(path.unlink, missing_ok=True)
+        except OSError as error:
+            logger.warning("cannot keep the log to its budget (%s)", error.strerror)
+
+    def close(self) -> None:
+        if self._chain.seq:
+            self._due.append({"event": "stop"})
+            with suppress(OSError):
+                self._write_due()
+        self._file.close()
+        for file in self._deleted_in_use:
+            file.close()
+        self._deleted_in_use.clear()

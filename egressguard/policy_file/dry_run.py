@@ -1,0 +1,135 @@
+"""What the guard would decide for a URL, by the code that decides live. Nothing is looked up or sent."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from urllib.parse import quote
+
+from egressguard.core.policy.addresses import Machine
+from egressguard.core.policy.decision import (
+    Request,
+    Verdict,
+    judge_addresses,
+    judge_literal,
+    judge_name,
+    opens_git_push,
+)
+from egressguard.core.policy.hosts import Address, read_authority, split_authority
+from egressguard.core.policy.model import Client, Scope
+from egressguard.core.policy.operations import Action, Operation
+from egressguard.core.policy.patterns import SCHEME_PORTS
+from egressguard.core.policy.problems import BadValue
+from egressguard.core.policy.rules import DenyRule, Rule
+from egressguard.core.policy.text import quoted
+
+BEFORE_ANY_EXPIRY = -math.inf
+# An operation after the URL, as in "https://git.example.com/acme/app push refs/heads/main".
+_OPERATION = re.compile(
+    r"(?P<url>.*\S)\s+(?P<action>fetch|query|subscription|remote_url|push|delete|mutation|tool|hosted_tool)"
+    r"(?:\s+(?P<name>\S+))?"
+)
+_OTHER_WORDS = re.compile(r"\s[A-Za-z_-]+\s+(?:refs/\S+|[\w-]+)$|\srefs/")
+_NAMED = (Action.PUSH, Action.DELETE, Action.MUTATION, Action.TOOL, Action.HOSTED_TOOL)
+_GIT_SERVICES = {
+    Action.FETCH: "git-upload-pack",
+    Action.PUSH: "git-receive-pack",
+    Action.DELETE: "git-receive-pack",
+}
+_QUESTION = re.compile(
+    r"(?:(?P<method>[A-Za-z_-]+) +)?(?:(?P<scheme>[A-Za-z]+)://)?(?:[^/?#@\s]*@)?(?P<authority>[^/?#\s]+)"
+    r"(?P<path>/[^?#]*)?(?:[?#].*)?"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    # The host as written.
+    asked: str
+    request: Request
+
+
+def read_question(text: str) -> Question:
+    """`[METHOD] URL [OPERATION]`. Without a scheme it is https. A bare `host:port` is a tunnel."""
+    if not (match := _OPERATION.fullmatch(text.strip())):
+        return _read_url(text, "GET")
+    action, name = Action(match["action"]), match["name"] or ""
+    if (action in _NAMED) != bool(name):
+        needs = "needs a name after it" if action in _NAMED else "takes no name"
+        raise BadValue(f"`{action}` {needs}", "Write it like 'URL push refs/heads/main' or 'URL fetch'")
+    if action in _GIT_SERVICES and name and not name.startswith("refs/"):
+        raise BadValue(f"{quoted(name)} is not the full name of a ref", "Write it like refs/heads/main")
+    question = _read_url(match["url"], "POST")
+    request, service = question.request, _GIT_SERVICES.get(action)
+    request.operations = (Operation(action, name),)
+    if service and request.path and not request.path.endswith(service):
+        request.path = f"{request.path.rstrip('/')}/{service}"
+    return question
+
+
+def _read_url(text: str, usual_method: str) -> Question:
+    match = _QUESTION.fullmatch(text.strip())
+    scheme = (match["scheme"] or "https").lower() if match else None
+    if not match or scheme not in SCHEME_PORTS:
+        raise BadValue(
+            f"{quoted(text.rpartition('@')[2].partition('?')[0])} is not a URL that can be judged",
+            "Write https://host/path, 'POST https://host/path' or host:port",
+        )
+    # Taken for part of the path, a misspelt operation would make a `deny` test pass.
+    if _OTHER_WORDS.search(match["path"] or ""):
+        actions = ", ".join(each for each in Action if each is not Action.UNREADABLE)
+        raise BadValue(
+            "what follows the URL is not an operation", f"Use one of {actions}, or %20 for a space"
+        )
+    host, port = read_authority(match["authority"])
+    request = Request(host, port or SCHEME_PORTS[scheme])
+    method = (match["method"] or usual_method).upper()
+    bare = port and not (match["scheme"] or match["path"] or match["method"] or usual_method != "GET")
+    if not bare and method != "CONNECT":
+        request.method = method
+        request.path = quote(match["path"] or "/", safe="/%!$&'()*+,;=:@[]\\^|", errors="replace")
+        request.opens_git_push = opens_git_push(method, text.strip())
+        pushes = request.opens_git_push or request.path.endswith("/git-receive-pack")
+        request.operations = (Operation(Action.PUSH),) if pushes else ()
+        request.secure = scheme in ("https", "wss")
+        request.upgrade = scheme in ("ws", "wss")
+    return Question(split_authority(match["authority"])[0], request)
+
+
+def dry_run(
+    scope: Scope,
+    request: Request,
+    now: float,
+    addresses: Sequence[Address] = (),
+    *,
+    enforce: bool = False,
+    machine: Machine | None = None,
+) -> tuple[Request, Verdict]:
+    """The request that the guard would see, and its verdict. A name's addresses are judged only if given."""
+
+    def judge(seen: Request) -> Verdict:
+        verdict = judge_name(scope, seen, now, enforce=enforce)
+        if not isinstance(seen.host, str):
+            return judge_literal(scope, seen, verdict, machine or Machine())
+        return (
+            judge_addresses(scope, seen, verdict, addresses, machine or Machine()) if addresses else verdict
+        )
+
+    if request.path is not None and request.operations is None:
+        request = replace(request, operations=())
+    if request.secure:
+        tunnel = replace(request, method="CONNECT", path=None, secure=False, upgrade=False)
+        verdict = judge(tunnel)
+        if not (verdict.passes and verdict.matching_rules and verdict.matching_rules[0].decrypts):
+            return tunnel, verdict
+    return request, judge(request)
+
+
+def grant_for(
+    client: Client | None, request: Request, now: float, addresses: Sequence[Address] = ()
+) -> Rule | DenyRule | None:
+    """The entry that allows the request for a token that names its host, if the client has `may_grant`."""
+    if not (client and client.widest_scope):
+        return None
+    _, verdict = dry_run(client.widest_scope, request, now, addresses, enforce=True)
+    return verdict.rule if verdict.passes else None

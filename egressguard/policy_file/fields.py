@@ -1,0 +1,125 @@
+"""Typed values out of a document's nodes, collecting every problem on the way."""
+
+from collections.abc import Callable, Collection, Iterator
+from difflib import get_close_matches
+from functools import cache, lru_cache
+from typing import Any
+
+from egressguard.core.policy.problems import BadValue, Findings, Place, Problem
+from egressguard.core.policy.text import MASKED, quoted
+from egressguard.policy_file.document import Node, Pairs
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def did_you_mean(word: str, known: Collection[str]) -> str:
+    return _did_you_mean(word[:80], tuple(known))
+
+
+@lru_cache(maxsize=1024)
+def _did_you_mean(word: str, known: tuple[str, ...]) -> str:
+    close = get_close_matches(word, known, n=1)
+    return f"Did you mean `{close[0]}`?" if close else f"Use one of: {', '.join(known)}"
+
+
+def read_boolean(text: str) -> bool:
+    if text.lower() not in _BOOLEANS:
+        raise BadValue(f"{quoted(text)} is neither true nor false", "Write true or false")
+    return _BOOLEANS[text.lower()]
+
+
+def one_of(what: str, *choices: str) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if text.lower() not in choices:
+            raise BadValue(f"{quoted(text)} is not a {what}", f"Write {' or '.join(choices)}")
+        return text.lower()
+
+    return read
+
+
+class Reader:
+    """Reads one file. A value that cannot be read comes back as None, and the problem is kept."""
+
+    def __init__(self, file: str, findings: Findings | None = None) -> None:
+        self.file = file
+        self.findings = findings or Findings()
+        self.complaints = 0
+        # Aliases can repeat a list of paths or ranges many times. Each text in it is read once.
+        self._remembering: Callable[[Any], Any] = cache(cache)
+
+    def place(self, node: Node) -> Place:
+        return Place(self.file, node.line)
+
+    def complain(self, node: Node, message: str, fix: str) -> None:
+        self.complaints += 1
+        self.findings.add(Problem(self.place(node), message, fix))
+
+    def mapping(
+        self, node: Node, what: str, known: Collection[str] | None, *, secret: bool = False
+    ) -> dict[str, Node]:
+        """Keys in lower case. With no `known`, any key is taken, as written.
+
+        With `secret`, an unknown key is not repeated in a message: it may be a secret pasted there.
+        """
+        if not isinstance(node.value, Pairs):
+            self.complain(node, f"{what} must be a mapping", "Write it as `key: value` lines")
+            return {}
+        inherited: dict[str, Node] = {}
+        found: dict[str, Node] = {}
+        lines: dict[str, int] = {}
+        for key, value in node.value:
+            written = key.value.strip() if isinstance(key.value, str) else ""
+            name = written.lower()
+            unknown = known is not None and name not in known
+            shown = MASKED if secret and unknown else quoted(written)
+            if name in lines:
+                self.complain(key, f"the key {shown} is repeated from line {lines[name]}", "Merge the two")
+            elif name == "<<":
+                for base in value.value if isinstance(value.value, list) else [value]:
+                    inherited = self.mapping(base, what, known, secret=secret) | inherited
+            elif known is not None and unknown:
+                self.complain(key, f"{shown} is not a key of {what}", did_you_mean(name, known))
+            elif value.value is None:
+                fix = "Give it one (`[]` is an empty list, `{}` an empty mapping), or remove the key"
+                self.complain(key, f"the key {shown} has no value", fix)
+            else:
+                found[written if known is None else name] = value
+            lines.setdefault(name, key.line)
+        return inherited | found
+
+    def items(self, node: Node | None) -> Iterator[Node]:
+        """A list's items. One value is a list of one, and a list inside a list (an alias) is spread."""
+        if node is None:
+            return
+        if isinstance(node.value, list):
+            for child in node.value:
+                yield from self.items(child)
+        elif node.value is None:
+            self.complain(node, "a list item has no value", "Fill it in, or remove the dash")
+        else:
+            yield node
+
+    def value[T](self, node: Node | None, read: Callable[[str], T]) -> T | None:
+        if node is None:
+            return None
+        if not isinstance(node.value, str):
+            self.complain(
+                node, "one value is expected here, not a list or a mapping", "If it is one, quote it"
+            )
+            return None
+        try:
+            return read(node.value.strip())
+        except BadValue as error:
+            self.complain(node, error.message, error.fix)
+            return None
+
+    def values[T](self, node: Node | None, read: Callable[[str], T]) -> list[T]:
+        return [value for item in self.items(node) if (value := self.value(item, read)) is not None]
+
+    def some[T](self, fields: dict[str, Node], key: str, read: Callable[[str], T]) -> list[T] | None:
+        """A list that may be absent but not empty, which could be taken for "anything" or for "nothing"."""
+        if key not in fields:
+            return None
+        if fields[key].value == []:
+            self.complain(fields[key], f"`{key}` is empty", "List at least one, or remove the key")
+        return self.values(fields[key], self._remembering(read))

@@ -1,0 +1,277 @@
+"""Reading a policy file into a `Policy`, or into every error that it has."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from egressguard.core.policy.addresses import Network, classify, needs_exact_entry
+from egressguard.core.policy.decision import Request
+from egressguard.core.policy.identity import clashes
+from egressguard.core.policy.model import DEFAULT_CLIENT, Callers, Client, Mode, Policy, Scope
+from egressguard.core.policy.patterns import read_network
+from egressguard.core.policy.problems import BadValue, Place, PolicyError, Problem
+from egressguard.core.policy.rules import DenyRule, Origin, Rule
+from egressguard.core.policy.text import quoted
+from egressguard.policy_file.clients import (
+    IDENTITY_KEYS,
+    SIGNER_KEYS,
+    check_identity,
+    check_inspection,
+    read_signer,
+    read_source,
+    read_token_hash,
+)
+from egressguard.policy_file.document import MOST_ENTRIES, Node, parse
+from egressguard.policy_file.dry_run import BEFORE_ANY_EXPIRY, dry_run, grant_for, read_question
+from egressguard.policy_file.entries import read_allow, read_deny, read_rate_limit, read_upload_limit
+from egressguard.policy_file.fields import Reader, did_you_mean, one_of
+from egressguard.policy_file.fingerprint import fingerprint
+from egressguard.policy_file.flags import with_flags
+from egressguard.policy_file.secrets import read_secrets, secrets_of_credentials
+
+_SECTION_KEYS = ("mode", "presets", "allow", "deny", "tests")
+_TOP_KEYS = ("$schema", "version", *_SECTION_KEYS, "treat_as_public", "clients", "secrets")
+_CLIENT_KEYS = (*IDENTITY_KEYS, *SIGNER_KEYS, "upload_limit", "rate_limit", *_SECTION_KEYS)
+_PRESET_KEYS = ("version", "about", "allow", "tests")
+_USERINFO = re.compile(r"(?:(?<=://)|^|(?<= ))[^/@ ]*@")
+
+
+@dataclass(frozen=True, slots=True)
+class Flags:
+    """What the command line adds to the file: `--allow` and `--report`."""
+
+    allow: Sequence[str] = ()
+    report: bool = False
+
+
+@dataclass(slots=True)
+class _Section:
+    """The keys that the top level and a client share."""
+
+    mode: Mode | None
+    presets: list[str]
+    allow: list[Rule] = field(default_factory=list)
+    deny: list[DenyRule] = field(default_factory=list)
+    tests: Node | None = None
+
+
+def read_policy(
+    data: bytes, file: str, presets: Mapping[str, bytes] | None = None, flags: Flags | None = None
+) -> Policy:
+    """`file` is only a name for messages. `presets` holds each preset's file by name. Raises PolicyError."""
+    return _PolicyReader(file, presets or {}, flags or Flags()).read(parse(data, file))
+
+
+class _PolicyReader(Reader):
+    def __init__(self, file: str, presets: Mapping[str, bytes], flags: Flags) -> None:
+        super().__init__(file)
+        self._presets = presets
+        self._flags = flags
+        self._read_presets: dict[str, list[Rule]] = {}
+        self._entries = 0
+        self._tests_run = 0
+        self._failed_tests: list[Problem] = []
+
+    def read(self, root: Node) -> Policy:
+        fields = self.mapping(root, "the policy", _TOP_KEYS)
+        self.value(fields.get("version"), _read_version)
+        self.value(fields.get("$schema"), str)
+        public = tuple(self.values(fields.get("treat_as_public"), _read_public_range))
+        base = self._section(fields, Origin.FILE)
+        top = self._scope(base, public)
+        secrets = read_secrets(self, fields["secrets"]) if "secrets" in fields else None
+
+        clients: dict[str, Client] = {}
+        sections: dict[str, _Section] = {}
+        for name, node in self._client_nodes(fields.get("clients")).items():
+            own = self.mapping(node, f"the client {quoted(name)}", _CLIENT_KEYS)
+            section = sections[name] = self._section(own, Origin.CLIENT)
+            section.presets = [preset for preset in section.presets if preset not in base.presets]
+            clients[name] = self._client(name, node, own, section, top)
+        callers = Callers(clients.values())
+        for problem in clashes(clients.values(), callers):
+            self.findings.add(problem)
+
+        # With an entry missing for its errors, failed tests would only mislead.
+        sound = not self.findings.problems
+        self._run_tests(base.tests, top, sound, [each for each in clients.values() if each.widest_scope])
+        for name, section in sections.items():
+            self._run_tests(section.tests, clients[name].scope, sound, [clients[name]])
+        if self.findings.problems:
+            raise PolicyError(self.findings.problems)
+
+        own_scopes = (
+            scope for each in clients.values() for scope in (each.scope, each.widest_scope) if scope
+        )
+        scopes = dict.fromkeys([top, *own_scopes])
+        rules = tuple({id(rule): rule for scope in scopes for rule in scope.own_in_force}.values())
+        return Policy(
+            top,
+            clients,
+            callers,
+            tuple(dict.fromkeys(name for each in (base, *sections.values()) for name in each.presets)),
+            fingerprint(top, clients.values(), secrets),
+            rules,
+            tuple(sorted({rule.expires for rule in rules if rule.expires is not None})),
+            any(rule.decrypts for rule in rules),
+            self._tests_run,
+            tuple(self._failed_tests),
+            () if secrets is None else (*secrets, *secrets_of_credentials(rules)),
+            any(rule.operation_rules for rule in rules),
+            secrets is not None,
+        )
+
+    def _section(self, fields: dict[str, Node], origin: Origin) -> _Section:
+        mode = self.value(fields.get("mode"), one_of("mode", *Mode))
+        presets = list(dict.fromkeys(self.values(fields.get("presets"), self._read_preset_name)))
+        section = _Section(Mode(mode) if mode else None, presets, tests=fields.get("tests"))
+        section.allow = self._allow_entries(fields.get("allow"), origin)
+        for node in self.items(fields.get("deny")):
+            self._count(node)
+            if denial := read_deny(self, node):
+                section.deny.append(denial)
+        return section
+
+    def _allow_entries(self, entries: Node | None, origin: Origin) -> list[Rule]:
+        rules = []
+        for node in self.items(entries):
+            self._count(node)
+            if rule := read_allow(self, node, origin):
+                rules.append(rule)
+        return rules
+
+    def _count(self, node: Node) -> None:
+        self._entries += 1
+        if self._entries > MOST_ENTRIES:
+            message = f"the policy has more than {MOST_ENTRIES:,} entries"
+            raise PolicyError([Problem(self.place(node), message, "Use wildcards or ranges")])
+
+    def _read_preset_name(self, text: str) -> str:
+        if text.lower() not in self._presets:
+            raise BadValue(
+                f"there is no preset {quoted(text)}", did_you_mean(text.lower(), sorted(self._presets))
+            )
+        return text.lower()
+
+    def _preset_rules(self, name: str) -> list[Rule]:
+        if name not in self._read_presets:
+            reader = Reader(f"preset {name}", self.findings)
+            fields = reader.mapping(parse(self._presets[name], reader.file), "a preset", _PRESET_KEYS)
+            rules = (read_allow(reader, node, Origin.PRESET) for node in reader.items(fields.get("allow")))
+            self._read_presets[name] = [rule for rule in rules if rule]
+        return self._read_presets[name]
+
+    def _scope(self, section: _Section, public: tuple[Network, ...], shared: Scope | None = None) -> Scope:
+        mode = (
+            Mode.REPORT if self._flags.report else section.mode or (shared.mode if shared else Mode.ENFORCE)
+        )
+        allow = [rule for name in section.presets for rule in self._preset_rules(name)] + section.allow
+        if not shared:
+            reader = Reader("--allow", self.findings)
+            allow = with_flags(
+                allow,
+                self._flags.allow,
+                reader,
+                lambda name: self._preset_rules(self._read_preset_name(name)),
+            )
+        return Scope(mode, allow, section.deny, public, self.findings, shared)
+
+    def _client_nodes(self, node: Node | None) -> dict[str, Node]:
+        if node is None:
+            return {}
+        if node.value == ():
+            self.complain(node, "`clients` is empty", "Declare a client, or remove the key")
+        nodes = self.mapping(node, "`clients`", None)
+        return {
+            DEFAULT_CLIENT if name.lower() == DEFAULT_CLIENT else name: each for name, each in nodes.items()
+        }
+
+    def _client(
+        self, name: str, node: Node, fields: dict[str, Node], section: _Section, top: Scope
+    ) -> Client:
+        check_identity(self, name, node, fields)
+        adds = section.mode or section.presets or section.allow or section.deny
+        may_grant = self._allow_entries(fields.get("may_grant"), Origin.MAY_GRANT)
+        scope = self._scope(section, top.treat_as_public, top) if adds else top
+        check_inspection(self, may_grant, scope)
+        widest = replace(section, allow=section.allow + may_grant)
+        sources = self.some(fields, "from", read_source) or []
+        return Client(
+            name,
+            self.place(node),
+            scope,
+            tuple(source for source in sources if not isinstance(source, str)),
+            frozenset(source for source in sources if isinstance(source, str)),
+            self.value(fields.get("token_sha256"), read_token_hash),
+            read_signer(self, fields, may_grant),
+            self._scope(widest, top.treat_as_public, top) if may_grant else None,
+            self.value(fields.get("upload_limit"), read_upload_limit),
+            self.value(fields.get("rate_limit"), read_rate_limit),
+        )
+
+    def _run_tests(self, node: Node | None, scope: Scope, sound: bool, clients: Sequence[Client]) -> None:
+        """`clients` are those whose tokens the `deny` tests must hold for."""
+        if node is None:
+            return
+        for expected, tests in self.mapping(node, "`tests`", ("allow", "deny")).items():
+            for test in self.items(tests):
+                question = self.value(test, read_question)
+                if question is None or not sound:
+                    continue
+                self._tests_run += 1
+                for each in filter(None, (scope, *(client.widest_scope for client in clients))):
+                    self.findings.count_comparisons(_work(each, question.request), self.place(test))
+                grant = _granted_by_token(clients, question.request)
+                _, verdict = dry_run(scope, question.request, BEFORE_ANY_EXPIRY, enforce=True)
+                shown = quoted(_USERINFO.sub("", str(test.value).partition("?")[0]), 160)
+                if expected == "deny" and verdict.passes:
+                    by: Place | str = verdict.rule.place if verdict.rule else "the policy"
+                    message = f"the deny test {shown} fails: the entry at {by} allows it"
+                    self.complain(test, message, "Narrow that entry, or remove the test")
+                elif expected == "deny" and grant:
+                    message = (
+                        f"the deny test {shown} fails: `may_grant` at {grant.place} lets a token allow it"
+                    )
+                    self.complain(test, message, "Narrow that entry, deny the host, or remove the test")
+                elif expected == "allow" and not verdict.passes:
+                    message = f"the allow test {shown} fails with {verdict.reason}"
+                    message += f" ({verdict.detail})" if verdict.detail else ""
+                    message += ", unless a token names the host" if grant else ""
+                    self._failed_tests.append(
+                        Problem(self.place(test), message, "Allow it, or remove the test")
+                    )
+
+
+def _granted_by_token(clients: Sequence[Client], request: Request) -> Rule | DenyRule | None:
+    """The entry through which a token would allow a request that its client is otherwise refused."""
+    for client in clients:
+        if rule := grant_for(client, request, BEFORE_ANY_EXPIRY):
+            _, without_token = dry_run(client.scope, request, BEFORE_ANY_EXPIRY, enforce=True)
+            if not without_token.passes:
+                return rule
+    return None
+
+
+def _work(scope: Scope, request: Request) -> int:
+    """About how many comparisons it takes to judge a test."""
+    rules = [rule for group in scope.allow_index.covering(request.host) for rule in group.rules]
+    denials = sum(map(len, scope.deny_index.covering(request.host)))
+    patterns = sum(rule.paths.extra_steps // 16 for rule in rules if rule.paths)
+    return 4 + len(rules) + denials // 8 + patterns + len(request.path or "") // 16
+
+
+def _read_version(text: str) -> int:
+    if text.lower() not in ("1", "1.0", "v1"):
+        raise BadValue(f"this release reads version 1, not {quoted(text)}", "Write `version: 1`, or upgrade")
+    return 1
+
+
+def _read_public_range(text: str) -> Network:
+    network = read_network(text)
+    first, last = network.network_address, network.broadcast_address
+    if needs_exact_entry(first) and needs_exact_entry(last) and classify(first) is classify(last):
+        raise BadValue(
+            f"{quoted(text)} is loopback, link-local or metadata, which is never treated as public",
+            "List the exact address under `addresses` of the entry that needs it",
+        )
+    return network

@@ -1,1 +1,0 @@
-"""The jail, and what runs inside a sandbox."""

@@ -1,0 +1,49 @@
+"""The budgets that the supervisor keeps for its workers: in memory, or in the file that --store names.
+
+Workers do not open that file themselves. One that was stopped in a transaction would lock the others out.
+"""
+
+import asyncio
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from egressguard.config.settings import StoreUrl
+from egressguard.limits.store.claims import TIMEOUT_SECONDS, Answer, Claim, StoreError
+from egressguard.limits.store.memory import Accounts, MemoryStore
+from egressguard.limits.store.threaded import open_store
+
+if TYPE_CHECKING:
+    from egressguard.limits.store.sqlite import SqliteStore
+
+
+class SharedBudgets:
+    """Raises StartError."""
+
+    def __init__(self, where: Path | StoreUrl | None, accounts: Accounts) -> None:
+        self.memory = MemoryStore(accounts)
+        self._file = cast("SqliteStore", open_store(where)) if isinstance(where, Path) else None
+        if isinstance(where, StoreUrl):
+            # Each worker connects to a server by itself. This only reports a mistake at the start.
+            open_store(where).close()
+        # A signal that this thread took just before a restart would be lost.
+        blocked = (signal.SIG_BLOCK, signal.valid_signals())
+        self._thread = ThreadPoolExecutor(1, "store", signal.pthread_sigmask, blocked)
+
+    async def settle(self, worker: str, fields: list[Any]) -> list[Answer] | str:
+        """An answer for each claim, or else why the store failed."""
+        claims = [Claim(*each) for each in fields]
+        if not self._file:
+            return [self.memory.settle(worker, claim) for claim in claims]
+        call = asyncio.wrap_future(self._thread.submit(self._file.settle, claims, worker))
+        try:
+            return (await asyncio.wait_for(call, TIMEOUT_SECONDS)).each
+        except (StoreError, TimeoutError) as error:
+            return str(error)
+
+    def close(self) -> None:
+        """Waits for the workers' last claims."""
+        self._thread.shutdown()
+        if self._file:
+            self._file.close()

@@ -1,0 +1,217 @@
+"""The half of a guard that there is only one of: the policy file, the admin address and the questions.
+
+Making one loads the policy and opens the log and the admin address, so that a mistake stops start-up before
+anything is served. The other half is `Traffic`, which runs in the same process or in workers.
+"""
+
+import asyncio
+import logging
+import signal
+import socket
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from egressguard.asking.desk import Asking, Warnings
+from egressguard.asking.questions import Questions
+from egressguard.asking.socket_server import AskSocket
+from egressguard.config.settings import Settings, StartError
+from egressguard.config.sockets import bound_endpoint, listen_tcp, require_interface_addresses
+from egressguard.core.policy.model import DEFAULT_CLIENT, Policy
+from egressguard.core.policy.problems import PolicyError
+from egressguard.decrypt.decryption import Decryption
+from egressguard.limits.connections import connections_that_fit
+from egressguard.log.metrics import CONTENT_TYPE, NONE, Metrics, Snapshot
+from egressguard.log.record import Record, event_record
+from egressguard.log.recorder import Recorder
+from egressguard.log.writer import DecisionLog
+from egressguard.serve import libraries
+from egressguard.serve.admin import AdminRequest, AdminResponse, AdminServer
+from egressguard.serve.reload import PolicyFile, PolicyText
+from egressguard.serve.upkeep import TICK_SECONDS, repeat
+from egressguard.tokens.keyring import Keyring
+
+logger = logging.getLogger(__name__)
+
+_MOST_ERRORS_LOGGED = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Inherited:
+    """What a supervisor provides, so that it is not read or opened anew."""
+
+    policy: PolicyText | None = None
+    admin_socket: socket.socket | None = None
+    ask_socket: tuple[socket.socket, Path] | None = None
+    # See `LineStream`.
+    shared_line: int | None = None
+
+
+class Control(ABC):
+    """Raises PolicyError or StartError."""
+
+    def __init__(self, settings: Settings, warnings: Warnings, inherited: Inherited) -> None:
+        require_interface_addresses()
+        self.settings = settings
+        self.decryption = Decryption(settings)
+        self.policy_file = PolicyFile(settings, self._prepare, inherited.policy)
+        self.keyring = Keyring(self.policy_file.path.parent)
+        self.policy = self.policy_file.load()
+        self.policy_text = self.policy_file.text
+        self.loaded_at = time.time()
+        # Held while a policy is being put in force.
+        self.applying = asyncio.Lock()
+        self.draining = False
+        self.capacity = connections_that_fit(settings.limits.connections)
+        self.admin_socket = inherited.admin_socket or (
+            listen_tcp(settings.admin, "--admin") if settings.admin else None
+        )
+        self.admin_endpoint = bound_endpoint(self.admin_socket) if self.admin_socket else None
+        self.log = open_log(settings, inherited.shared_line)
+        self.metrics = Metrics(self._snapshot)
+        self.recorder = Recorder(self.log, self.metrics, settings.run)
+        self.admin = AdminServer(settings.admin_host)
+        self.admin.routes.update({"/metrics": self._scrape, "/healthz": self._health})
+        self.asking: Asking | None = None
+        self.ask_socket: AskSocket | None = None
+        if settings.ask:
+            questions = Questions(self.recorder, settings.limits.ask_timeout)
+            self.asking = Asking(settings, questions, lambda: self.policy, self.policy_file.path, warnings)
+            self.ask_socket = AskSocket(self.asking, settings.state, settings.run, inherited.ask_socket)
+        self._upkeep: list[asyncio.Task[None]] = []
+        self._servers: list[asyncio.Task[None]] = []
+
+    @abstractmethod
+    async def _apply(self, adopted: Callable[[], None]) -> None:
+        """Put `policy` in force, and call `adopted` once every new request is judged by it."""
+
+    def _once_adopted(self, action: Callable[[], None]) -> None:
+        """Call `action` after every earlier `adopted`, so that the records of loads keep their order."""
+        action()
+
+    @abstractmethod
+    def _snapshot(self) -> Snapshot: ...
+
+    @abstractmethod
+    async def catch_up(self) -> None:
+        """Return once the metrics and the recent refusals hold all that has happened so far."""
+
+    @property
+    def log_writable(self) -> bool:
+        return self.log.writable
+
+    def _prepare(self, policy: Policy) -> None:
+        libraries.load_for(self.settings, policy)
+        self.decryption.prepare(policy)
+        self.keyring.prepare(policy)
+
+    def _announce(self) -> None:
+        """The first records. They come before anything is served."""
+        self._declare()
+        self._record_policy(self.policy, self._load_facts())
+
+    def _start_control(self) -> None:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self.policy_file.force)
+        self._repeat(self._follow_policy, 0)
+        self._repeat(self.log.tidy, TICK_SECONDS)
+        if self.admin_socket:
+            self._servers.append(asyncio.create_task(self.admin.serve(self.admin_socket)))
+        if self.ask_socket:
+            self._servers.append(asyncio.create_task(self.ask_socket.serve()))
+
+    def _repeat(self, job: Callable[[], Awaitable[None]], pause: float) -> None:
+        self._upkeep.append(asyncio.create_task(repeat(job, pause)))
+
+    def _stop_control(self) -> None:
+        for task in (*self._upkeep, *self._servers):
+            task.cancel()
+        if self.asking and self.ask_socket:
+            self.asking.stop()
+            self.ask_socket.close()
+
+    def _declare(self) -> None:
+        clients = [*self.policy.clients, NONE] if self.policy.clients else [DEFAULT_CLIENT]
+        self.metrics.declare(clients, self.policy_file.rule_labels)
+
+    def _load_facts(self) -> Record:
+        """Of the latest load. Its record may be written only after another load."""
+        return {
+            "policy": self.policy.sha256,
+            "file": None if self.policy_file.absent else str(self.policy_file.path),
+            "file_sha256": self.policy_file.file_sha256,
+        }
+
+    def _record_policy(self, policy: Policy, facts: Record) -> None:
+        self.loaded_at = time.time()
+        self._record_load([], facts | {"mode": policy.mode, "entries": len(policy.rules)})
+        for problem in policy.failed_tests:
+            logger.warning("%s", problem)
+
+    def _record_load(self, errors: list[str], facts: Record) -> None:
+        result = "failed" if errors else "loaded"
+        logged = errors[:_MOST_ERRORS_LOGGED] or None
+        self.recorder.write(event_record("policy", result=result, **facts, errors=logged))
+
+    async def _follow_policy(self) -> None:
+        outcome = await self.policy_file.changed()
+        if isinstance(outcome, PolicyError):
+            errors = [str(problem) for problem in outcome.problems]
+            facts = self._load_facts() | {"mode": None, "entries": None}
+            self._once_adopted(partial(self._record_load, errors, facts))
+            logger.error(
+                "the policy was not reloaded; %s stays in force:\n%s", self.policy.sha256[:12], outcome
+            )
+            return
+        async with self.applying:
+            self.policy, self.policy_text = outcome, self.policy_file.text
+            try:
+                self._declare()
+            finally:
+                # A fault in the metrics must not keep a removed host open.
+                await self._apply(partial(self._reloaded, outcome, self._load_facts()))
+
+    def _reloaded(self, policy: Policy, facts: Record) -> None:
+        self._record_policy(policy, facts)
+        logger.info("reloaded the policy: %s", describe(policy))
+
+    async def _scrape(self, _request: AdminRequest) -> AdminResponse:
+        await self.catch_up()
+        return AdminResponse(await self.metrics.render(), content_type=CONTENT_TYPE)
+
+    async def _health(self, _request: AdminRequest) -> AdminResponse:
+        await self.catch_up()
+        if problem := self._problem():
+            return AdminResponse(f"{problem}\n".encode(), 503)
+        if self.policy_file.error:
+            return AdminResponse(b"ok, on the last good policy: the file on disk is invalid\n")
+        return AdminResponse(b"ok\n")
+
+    def _problem(self) -> str | None:
+        """Why new requests are not served."""
+        if not self.log_writable:
+            return "log_unavailable: the decision log cannot be written"
+        return "draining" if self.draining else None
+
+
+def open_log(settings: Settings, shared_line: int | None, like: DecisionLog | None = None) -> DecisionLog:
+    """Raises StartError. A worker's is `like` its supervisor's, whose key may be a temporary one."""
+    try:
+        return DecisionLog(
+            settings.log,
+            settings.log_rotate,
+            settings.log_budget,
+            settings.state,
+            key=like.key if like else None,
+            shared_line=shared_line,
+        )
+    except OSError as error:
+        message = f"cannot open the decision log {settings.log}: {error.strerror}. Choose another with --log."
+        raise StartError(message) from None
+
+
+def describe(policy: Policy) -> str:
+    entries = f"{len(policy.rules):,} allow {'entry' if len(policy.rules) == 1 else 'entries'}"
+    return f"{entries}, mode {policy.mode}, sha256 {policy.sha256[:12]}"

@@ -1,0 +1,95 @@
+"""Restarting in place: the process executes its own command line again, and keeps its pid and its children.
+
+What must survive goes as JSON in a file in memory, which a variable names. An exec cannot be undone, so a
+child process first tries the new code with the same settings and policy.
+"""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from typing import Any, NoReturn
+
+from egressguard.config.settings import StartError
+from egressguard.jail.kernel import file_in_memory
+from egressguard.serve.link import VERSION
+
+_VARIABLE = "_EGRESSGUARD_HANDOVER"
+# The trial's last output. A program that merely exits with 0 has not passed.
+PASSED = "egressguard can restart"
+_TRIAL_SECONDS = 120
+_MOST_LINES_SHOWN = 20
+
+type State = dict[str, Any]
+
+
+def memory_file() -> int:
+    """It needs no writable folder, except on macOS."""
+    if sys.platform == "linux":
+        return file_in_memory()
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def received() -> State | None:
+    """What the process before us passed on, if this is a restart or its trial. Raises StartError."""
+    if not (fd := os.environ.pop(_VARIABLE, None)):
+        return None
+    with open(int(fd), "rb") as file:
+        state: State = json.load(file)
+    if state["v"] != VERSION:
+        raise StartError("this release cannot take over from the running one. Stop the guard, and start it.")
+    for kept in state.get("descriptors", ()):
+        os.set_inheritable(kept, False)
+    return state
+
+
+def _prepare(state: State) -> tuple[list[str], dict[str, str], int]:
+    fd = memory_file()
+    with open(fd, "wb", closefd=False) as file:
+        file.write(json.dumps({"v": VERSION} | state).encode())
+        file.seek(0)
+    os.set_inheritable(fd, True)
+    return [sys.executable, *sys.orig_argv[1:]], os.environ | {_VARIABLE: str(fd)}, fd
+
+
+async def why_not(state: State) -> str | None:
+    """Why the installed code cannot start, or None if it can."""
+    try:
+        command, variables, fd = _prepare(state | {"trial": True})
+        try:
+            # What the user passed, such as the descriptor of `--log /dev/fd/3`, stays open.
+            trial = await asyncio.create_subprocess_exec(
+                *command,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                close_fds=False,
+            )
+        finally:
+            os.close(fd)
+    except OSError as error:
+        return f"{sys.executable} cannot be run: {error.strerror}"
+    try:
+        output, _ = await asyncio.wait_for(trial.communicate(), _TRIAL_SECONDS)
+    except TimeoutError:
+        return f"it had not started after {_TRIAL_SECONDS} s"
+    finally:
+        if trial.returncode is None:
+            trial.kill()
+            await trial.wait()
+    lines = output.decode(errors="replace").splitlines()
+    if trial.returncode == 0 and PASSED in lines:
+        return None
+    return "\n".join(lines[-_MOST_LINES_SHOWN:]) or f"it ended with status {trial.returncode}"
+
+
+def execute(state: State) -> NoReturn:
+    """Raises OSError."""
+    command, variables, _ = _prepare(state)
+    for kept in state["descriptors"]:
+        os.set_inheritable(kept, True)
+    os.execve(command[0], command, variables)

@@ -1,0 +1,27 @@
+"""Libraries that are slow to load and that not every guard needs.
+
+The code that uses one imports it in a function. It is loaded here first, before the policy that needs it
+comes into force, so that no request waits for it and no tunnel stalls.
+"""
+
+from importlib import import_module
+
+from egressguard.config.settings import Settings
+from egressguard.core.policy.model import Policy
+from egressguard.core.policy.operations import GraphqlRule
+
+
+def load_for(settings: Settings, policy: Policy) -> None:
+    reads_graphql = policy.decrypts and any(
+        isinstance(each, GraphqlRule) for rule in policy.written for each in rule.protocols
+    )
+    needed = {
+        # A run may look nothing up, so there the first look-up waits for it.
+        "egressguard.core.resolver.replies": not settings.run,
+        "h11": settings.admin,
+        "prometheus_client": settings.admin,
+        "egressguard.decrypt.http2.session": policy.decrypts,
+        "egressguard.decrypt.operations.graphql": reads_graphql,
+    }
+    for module in filter(needed.get, needed):
+        import_module(module)

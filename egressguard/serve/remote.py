@@ -1,0 +1,63 @@
+"""A worker's stand-ins for what its supervisor keeps: the questions and the budgets."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Sequence
+
+from egressguard.asking.approvals import Approvals, Subject
+from egressguard.asking.questions import departed
+from egressguard.core.net.tasks import start
+from egressguard.core.wire.attempt import Attempt
+from egressguard.limits.store.claims import Answer, Answers, Claim, StoreError
+from egressguard.serve.link import Link
+from egressguard.serve.messages import write_subject
+
+
+class RemoteQuestions:
+    """`approvals` is a copy. The supervisor sends each answer to all workers before it ends any wait."""
+
+    def __init__(self, link: Link, approvals: Approvals) -> None:
+        self.approvals = approvals
+        self._link = link
+        self._held: dict[Attempt, tuple[Subject, asyncio.Task[None]]] = {}
+
+    async def hold(self, subject: Subject, attempt: Attempt) -> None:
+        if self.approvals.has_answer(subject, time.time()):
+            return
+        is_tunnel = attempt.request is not None and attempt.request.path is None
+        call = start(
+            self._link.call("hold", write_subject(subject), attempt.id, attempt.caller.peer, is_tunnel)
+        )
+        self._held[attempt] = (subject, call)
+        try:
+            await asyncio.gather(call, return_exceptions=True)
+        finally:
+            del self._held[attempt]
+
+    def release_where(self, done: Callable[[Subject, Attempt], bool]) -> None:
+        for attempt, (subject, call) in self._held.items():
+            if done(subject, attempt):
+                call.cancel()
+
+    def release_departed(self) -> None:
+        if gone := departed(self._held):
+            self.release_where(lambda _, attempt: attempt.caller.fd in gone)
+
+
+class RemoteStore:
+    """It has no time-out: a supervisor that restarts answers late, and one that has died ends the worker."""
+
+    def __init__(self, link: Link, name: str) -> None:
+        self.name = name
+        self._link = link
+        self._account = os.urandom(8).hex()
+
+    async def settle(self, claims: Sequence[Claim]) -> Answers:
+        answers = await self._link.call("settle", self._account, claims) if claims else []
+        if isinstance(answers, str):
+            raise StoreError(answers)
+        return Answers(0, True, [Answer(*answer) for answer in answers])
+
+    def close(self, last: Sequence[Claim]) -> None:
+        self._link.tell("settle", self._account, last)

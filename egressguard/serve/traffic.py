@@ -1,0 +1,172 @@
+"""The half of a guard that serves: the gate, its connections, and keeping them to the policy in force."""
+
+import asyncio
+import logging
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from egressguard.asking.approvals import Change
+from egressguard.asking.questions import Holder
+from egressguard.config.settings import Endpoint, Settings
+from egressguard.config.sockets import interface_addresses
+from egressguard.core.gate import Gate
+from egressguard.core.grant import Transfer
+from egressguard.core.policy.addresses import Machine
+from egressguard.core.policy.model import Policy
+from egressguard.core.proxy.context import Context
+from egressguard.decrypt.decryption import Decryption
+from egressguard.decrypt.secrets.store import SecretStore
+from egressguard.limits.budgets import Budgets
+from egressguard.limits.connections import ConnectionLimits
+from egressguard.limits.store.claims import StoreClient
+from egressguard.log.recorder import Recorder
+from egressguard.serve.upkeep import TICK_SECONDS, repeat
+from egressguard.tokens.identities import Identities
+from egressguard.tokens.keyring import Keyring
+
+logger = logging.getLogger(__name__)
+
+# Rechecks pause after this long. By count, they would wait through too many turns of a busy loop.
+_RECHECK_SECONDS = 0.02
+# These two keep a tunnel's stall under 100 ms while 100,000 entries reload (the benchmark `reload-stall`).
+# The loop gives up the GIL at each system call, and by default waits 5 ms to get it back from the parser.
+_SWITCH_SECONDS = 0.0002
+_FREED_AT_ONCE = 2000
+
+
+class Traffic:
+    """Must be made inside the running loop. `decryption` and `keyring` are ready for the policy."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        policy: Policy,
+        *,
+        policy_folder: Path,
+        decryption: Decryption,
+        keyring: Keyring,
+        recorder: Recorder,
+        store: StoreClient | None,
+        connections: ConnectionLimits,
+        questions: Holder | None,
+    ) -> None:
+        secrets, identities, budgets = SecretStore(policy_folder), Identities(keyring), Budgets(store)
+        self.gate = Gate(settings, policy, recorder, secrets, identities, budgets, connections, questions)
+        self.context = Context(self.gate, decryption)
+        # While it is set, no request waits for an answer.
+        self.draining = False
+        self._keyring = keyring
+        self._tasks: list[asyncio.Task[None]] = []
+        connections.share_between(policy)
+        if questions:
+            questions.approvals.watchers.append(self._answered)
+
+    def start(self, own: Iterable[Endpoint]) -> None:
+        self.gate.machine = Machine(interface_addresses())
+        self.listening_on(own)
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        jobs = [
+            repeat(self._follow_log, TICK_SECONDS),
+            repeat(self._follow_expiries, TICK_SECONDS),
+            repeat(self._follow_machine, 2 * TICK_SECONDS),
+            repeat(self._follow_sandboxes, 2 * TICK_SECONDS),
+        ]
+        if self.gate.budgets.leases:
+            jobs.append(self.gate.budgets.leases.run())
+        if self.gate.questions:
+            jobs.append(repeat(self._follow_questions, TICK_SECONDS / 2))
+        self._tasks = [asyncio.create_task(job) for job in jobs]
+
+    def listening_on(self, own: Iterable[Endpoint]) -> None:
+        """No entry unlocks these."""
+        machine = self.gate.machine
+        self.gate.machine = Machine(machine.addresses, frozenset({*machine.listeners, *own}))
+
+    def stop(self) -> None:
+        """Cut what is still open."""
+        for task in self._tasks:
+            task.cancel()
+        for transfer in list(self.gate.transfers):
+            self.gate.close(transfer)
+        self.context.poller.close()
+        self.gate.recorder.allowances.flush()
+        if self.gate.budgets.leases:
+            self.gate.budgets.leases.close()
+
+    async def adopt(self, policy: Policy, adopted: Callable[[], None]) -> None:
+        """`adopted` is called once new requests are judged by it. Then what it forbids is closed."""
+        gate = self.gate
+        retired = [*gate.policy.top.groups.values(), *gate.policy.top.deny]
+        try:
+            gate.adopt(policy)
+            gate.connections.share_between(policy)
+            adopted()
+            if gate.questions:
+                # What the policy now decides by itself waits no longer.
+                gate.questions.release_where(lambda subject, attempt: gate.to_ask(attempt) != subject)
+        finally:
+            await self._recheck(list(gate.transfers))
+        while retired:
+            del retired[-_FREED_AT_ONCE:]
+            await asyncio.sleep(0)
+
+    def in_flight(self) -> Counter[tuple[str, str]]:
+        """Bytes by direction and client, of connections that are still open."""
+        moved: Counter[tuple[str, str]] = Counter()
+        for transfer in self.gate.transfers:
+            moved["up", transfer.grant.client] += transfer.bytes_up
+            moved["down", transfer.grant.client] += transfer.bytes_down
+        return moved
+
+    def _answered(self, change: Change) -> None:
+        """Anything but a yes may take an approval back."""
+        if not (change.answer and change.answer.yes):
+            host = change.subject.host
+            for transfer in [each for each in self.gate.transfers if each.grant.request.host == host]:
+                self.gate.recheck(transfer)
+
+    async def _follow_log(self) -> None:
+        self.gate.recorder.tick()
+
+    async def _follow_expiries(self) -> None:
+        """Looks at each transfer's own entry, so that it does not matter how the clock got here."""
+        if self.gate.policy.expiries or self.gate.policy.callers.key_files or self.gate.questions:
+            now = time.time()
+            await self._recheck([each for each in self.gate.transfers if each.grant.expires <= now])
+
+    async def _follow_questions(self) -> None:
+        if questions := self.gate.questions:
+            questions.release_departed()
+            if self.draining:
+                questions.release_where(lambda *_: True)
+
+    async def _follow_sandboxes(self) -> None:
+        """Let go of what departed sandboxes have left, and follow the files of their keys."""
+        self.gate.budgets.tidy()
+        self.gate.identities.forget_expired()
+        policy = self.gate.policy
+        if not policy.callers.key_files:
+            return
+        if await asyncio.to_thread(self._keyring.refresh, policy):
+            await self._recheck(list(self.gate.transfers))
+
+    async def _follow_machine(self) -> None:
+        self.gate.resolver.refresh()
+        with suppress(OSError):
+            addresses = await asyncio.to_thread(interface_addresses)
+            self.gate.machine = Machine(addresses, self.gate.machine.listeners)
+
+    async def _recheck(self, transfers: list[Transfer]) -> None:
+        pause_at = time.monotonic() + _RECHECK_SECONDS
+        for transfer in transfers:
+            try:
+                self.gate.recheck(transfer)
+            except Exception:
+                logger.exception("a revoked connection could not be closed")
+            if time.monotonic() > pause_at:
+                await asyncio.sleep(0)
+                pause_at = time.monotonic() + _RECHECK_SECONDS

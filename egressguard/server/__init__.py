@@ -1,1 +1,0 @@
-"""The assembled guard: reloading, upkeep and the admin address."""

@@ -1,0 +1,260 @@
+"""Working out the edit that allows one host, and proving that it does nothing else."""
+
+import math
+from dataclasses import dataclass, replace
+
+from egressguard.core.policy.hosts import read_port
+from egressguard.core.policy.model import DEFAULT_CLIENT, Policy, Scope
+from egressguard.core.policy.patterns import Pattern, read_pattern, show
+from egressguard.core.policy.problems import BadValue, Place, PolicyError
+from egressguard.core.policy.rules import WEB_PORTS, Origin, Rule
+from egressguard.core.policy.text import quoted
+from egressguard.policy_file.document import parse
+from egressguard.policy_file.entries import read_time
+from egressguard.policy_file.loading import policy_from
+from egressguard.tools.authoring.editing.source import Source, Span, Uneditable
+from egressguard.tools.authoring.editing.spelling import (
+    Fields,
+    entry_text,
+    shortest,
+    target_fields,
+    time_text,
+)
+from egressguard.tools.authoring.lint.coverage import Denials, ending, groups_over
+
+
+class Impossible(Exception):
+    """The grant cannot be written. The text says why, and what to do."""
+
+
+class Denied(Impossible):
+    """A `deny` entry would defeat it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    pattern: Pattern
+    port: int | None = None
+    raw_tcp: bool = False
+    expires: int | None = None
+    client: str | None = None
+    note: str | None = None
+    override: bool = False
+
+    @property
+    def ports(self) -> frozenset[int]:
+        return frozenset({self.port}) if self.port else WEB_PORTS
+
+    @property
+    def fields(self) -> Fields:
+        more = {
+            "protocol": self.raw_tcp and "tcp",
+            "expires": self.expires and time_text(self.expires),
+            "override": self.override,
+            "note": self.note,
+        }
+        return target_fields(self.pattern, self.port) | {key: value for key, value in more.items() if value}
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    # "added", "renewed" or "unchanged".
+    action: str
+    # The entry that allows the host now, in the policy that `data` holds.
+    rule: Rule
+    data: bytes
+    policy: Policy
+    # What keeps a part of the grant from applying.
+    cautions: tuple[str, ...] = ()
+
+
+def plan(data: bytes, file: str, grant: Grant) -> Outcome:
+    """Raises PolicyError if the policy is invalid as it is, and Impossible."""
+    policy = policy_from(data, file)
+    grant = with_known_client(policy, grant)
+    scope = scope_of(policy, grant)
+    cautions = _check_denials(policy, grant)
+    earlier = _earlier_grant(scope, grant)
+    if standing := _standing_rule(scope, grant, earlier):
+        return Outcome("unchanged", standing, data, policy, cautions)
+    if earlier and earlier.addresses and ending(earlier) < (grant.expires or math.inf):
+        raise Impossible(
+            f"renewing the entry at {earlier.place} would also open its `addresses` for longer. "
+            "To mean that, change its `expires` by hand."
+        )
+
+    # `override` is written only where it is needed, or it would also loosen restrictions added later.
+    try:
+        outcome = _edit(data, file, policy, replace(grant, override=False), earlier)
+    except PolicyError as objection:
+        try:
+            outcome = _edit(data, file, policy, replace(grant, override=True), earlier)
+        except PolicyError as error:
+            raise Impossible(f"with that entry the policy would be invalid:\n{error}") from None
+        if not grant.override:
+            raise Impossible(f"{objection.problems[0].message}. To mean that, add --override.") from None
+    return replace(outcome, cautions=cautions)
+
+
+def with_known_client(policy: Policy, grant: Grant) -> Grant:
+    if grant.client == DEFAULT_CLIENT and not policy.clients:
+        grant = replace(grant, client=None)
+    if grant.client is not None and grant.client not in policy.clients:
+        names = ", ".join(policy.clients) or "none"
+        raise Impossible(f"the policy has no client {quoted(grant.client)}. It has: {names}.")
+    return grant
+
+
+def scope_of(policy: Policy, grant: Grant) -> Scope:
+    return policy.top if grant.client is None else policy.clients[grant.client].scope
+
+
+def _check_denials(policy: Policy, grant: Grant) -> tuple[str, ...]:
+    blocking = Denials(scope_of(policy, grant)).by_port(grant.pattern, grant.ports)
+    if len(blocking) == len(grant.ports):
+        denial = next(iter(blocking.values()))
+        raise Denied(
+            f"{show(grant.pattern)} is refused by `{denial.label}` at {denial.place}, which always wins."
+            " Remove or narrow that entry first."
+        )
+    cautions = [f"port {port} stays refused by `{by.label}` at {by.place}" for port, by in blocking.items()]
+    for client in policy.clients.values() if grant.client is None else ():
+        for port, by in Denials(client.scope).by_port(grant.pattern, grant.ports).items():
+            if port not in blocking:
+                cautions.append(f"for {client.name} it stays refused by `{by.label}` at {by.place}")
+    return tuple(dict.fromkeys(cautions))
+
+
+def _earlier_grant(scope: Scope, grant: Grant) -> Rule | None:
+    """A temporary entry, past or running, for just what is asked."""
+    origin = Origin.FILE if grant.client is None else Origin.CLIENT
+    wanted = (grant.pattern, grant.ports, grant.raw_tcp, origin)
+    same = (
+        rule
+        for rule in scope.written
+        if (rule.pattern, rule.ports, rule.raw_tcp, rule.origin) == wanted
+        and rule.expires is not None
+        and not rule.restricted
+    )
+    return max(same, key=ending, default=None)
+
+
+def _standing_rule(scope: Scope, grant: Grant, earlier: Rule | None) -> Rule | None:
+    """An entry other than `earlier` that gives as much for as long, alone or with others."""
+    enough = [
+        rule
+        for group in groups_over(scope, grant.pattern)
+        for rule in group.rules
+        if rule is not earlier
+        and not rule.restricted
+        and rule.ports & grant.ports
+        and (rule.raw_tcp or not grant.raw_tcp)
+        # An entry that only lets other names resolve inside a network does not speak for this one.
+        and (rule.addresses is None or rule.pattern == grant.pattern)
+        and ending(rule) >= (grant.expires or math.inf)
+    ]
+    return enough[0] if grant.ports <= {port for rule in enough for port in rule.ports} else None
+
+
+def _edit(data: bytes, file: str, before: Policy, grant: Grant, earlier: Rule | None) -> Outcome:
+    try:
+        source = Source(data)
+        section = section_of(source.root, grant.client)
+        if earlier:
+            # Renewing an override loosens a restriction anew, so it has to be asked for anew.
+            wanted = replace(earlier, expires=grant.expires, override=grant.override)
+            _renew(source, _find(section.get("allow"), earlier), earlier, grant)
+        else:
+            wanted = Rule(
+                grant.pattern,
+                Place(file),
+                ports=grant.ports,
+                raw_tcp=grant.raw_tcp,
+                expires=grant.expires,
+                override=grant.override,
+            )
+            source.append(section, "allow", shortest(grant.fields))
+        _check_syntax(changed := source.changed(), file)
+        after = policy_from(changed, file)
+        _verify(before, after, grant, wanted, earlier)
+    except Uneditable:
+        raise Impossible(
+            "that `allow` list is shared through a YAML alias or laid out in a way that cannot be edited "
+            f"safely. Add this entry by hand: {entry_text(grant.fields)}"
+        ) from None
+    rule = next((rule for rule in scope_of(after, grant).allow if rule == wanted), None)
+    if rule is None:
+        raise Impossible(f"a restricted entry for {show(grant.pattern)} would replace it. Edit that entry.")
+    return Outcome("renewed" if earlier else "added", rule, changed, after)
+
+
+def _check_syntax(data: bytes, file: str) -> None:
+    """Broken YAML would be our doing, not an objection of the policy's."""
+    try:
+        parse(data, file)
+    except PolicyError:
+        raise Uneditable from None
+
+
+def section_of(root: Span, client: str | None) -> Span:
+    if client is None:
+        return root
+    clients = root.get("clients")
+    if not clients or not (section := clients.get(client, any_case=client == DEFAULT_CLIENT)):
+        raise Uneditable
+    return section
+
+
+def _find(listed: Span | None, rule: Rule) -> Span:
+    """The mapping that `rule` was read from. In JSON, many share a line."""
+    waiting = [listed] if listed else []
+    while waiting:
+        span = waiting.pop()
+        if span.kind == "list":
+            waiting += span.children
+        elif span.kind == "mapping" and span.line == rule.place.line and _reads_as(span, rule):
+            return span
+    raise Uneditable
+
+
+def _reads_as(entry: Span, rule: Rule) -> bool:
+    host, ports, expires = entry.get("host"), entry.get("ports"), entry.get("expires")
+    if not host or not expires:
+        return False
+    try:
+        pattern, port = read_pattern(host.text)
+        listed = {read_port(each.text.strip()) for each in ports.children or [ports]} if ports else None
+        found = (pattern, {port} if port else listed or WEB_PORTS, read_time(expires.text.strip()))
+    except BadValue:
+        return False
+    return found == (rule.pattern, rule.ports, rule.expires)
+
+
+def _renew(source: Source, entry: Span, earlier: Rule, grant: Grant) -> None:
+    if grant.expires:
+        source.put(entry, "expires", time_text(grant.expires))
+    else:
+        source.remove(entry, "expires")
+    if grant.override != earlier.override:
+        source.put(entry, "override", grant.override)
+    if grant.note:
+        source.put(entry, "note", grant.note)
+
+
+def _verify(before: Policy, after: Policy, grant: Grant, wanted: Rule, earlier: Rule | None) -> None:
+    """With anchors and merge keys, one line of text can speak for several clients."""
+    if before.clients.keys() != after.clients.keys():
+        raise Uneditable
+    for name in (None, *before.clients):
+        (old, old_rest), (new, new_rest) = own_part(before, name), own_part(after, name)
+        intended = {wanted, earlier} if grant.client == name else set()
+        if not set(old) ^ set(new) <= intended or old_rest != new_rest:
+            raise Uneditable
+
+
+def own_part(policy: Policy, client: str | None) -> tuple[tuple[Rule, ...], object]:
+    """The `allow` entries of the top level or of one client alone, and all else that an edit must leave."""
+    scope = policy.top if client is None else policy.clients[client].scope
+    if client is not None and scope is policy.top:
+        return (), (scope.mode, ())
+    return scope.own_allow, (scope.mode, scope.own_deny)

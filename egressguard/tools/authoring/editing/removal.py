@@ -1,0 +1,91 @@
+"""Working out the edit that takes back what `allow` added, and proving that it does nothing else."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from egressguard.core.policy.model import Policy
+from egressguard.core.policy.patterns import read_pattern, show
+from egressguard.core.policy.problems import BadValue, PolicyError
+from egressguard.core.policy.rules import Origin, Rule
+from egressguard.policy_file.loading import policy_from
+from egressguard.tools.authoring.editing.grant import (
+    Grant,
+    Impossible,
+    own_part,
+    scope_of,
+    section_of,
+    with_known_client,
+)
+from egressguard.tools.authoring.editing.source import Source, Span, Uneditable
+
+
+@dataclass(frozen=True, slots=True)
+class Removal:
+    rules: tuple[Rule, ...]
+    data: bytes
+    policy: Policy
+
+
+def plan_removal(data: bytes, file: str, grant: Grant) -> Removal:
+    """Without a port, every plain entry for the host goes. Raises PolicyError and Impossible."""
+    policy = policy_from(data, file)
+    grant = with_known_client(policy, grant)
+    origin = Origin.FILE if grant.client is None else Origin.CLIENT
+    found = [
+        rule
+        for rule in scope_of(policy, grant).written
+        if (rule.pattern, rule.origin) == (grant.pattern, origin)
+        and (not grant.port or grant.port in rule.ports)
+    ]
+    # Without a restricted entry, a wider one would apply, so removing it could allow more.
+    plain = tuple(rule for rule in found if not rule.restricted)
+    if not plain:
+        raise Impossible(
+            f"the entry at {found[0].place} is restricted. Edit it by hand."
+            if found
+            else f"that `allow` list has no entry for {show(grant.pattern)}."
+        )
+    for rule in plain:
+        try:
+            data, policy = _without(data, file, policy, grant, rule)
+        except Uneditable:
+            raise Impossible(f"the entry at {rule.place} cannot be removed safely. Do it by hand.") from None
+    return Removal(plain, data, policy)
+
+
+def _without(data: bytes, file: str, before: Policy, grant: Grant, rule: Rule) -> tuple[bytes, Policy]:
+    """Tries each item that names the host, until the policy is the old one less that entry."""
+    listed = section_of(Source(data).root, grant.client).get("allow")
+    if not listed or listed.kind != "list":
+        raise Uneditable
+    for position, item in enumerate(listed.children):
+        if not _names(item, rule):
+            continue
+        source = Source(data)
+        source.remove_item(listed, position)
+        try:
+            after = policy_from(source.changed(), file)
+        except PolicyError:
+            continue
+        if _lost_only(before, after, grant, rule):
+            return source.changed(), after
+    raise Uneditable
+
+
+def _names(item: Span, rule: Rule) -> bool:
+    host = item.get("host") if item.kind == "mapping" else item
+    try:
+        return bool(host and read_pattern(host.text.removeprefix("tcp://"))[0] == rule.pattern)
+    except BadValue:
+        return False
+
+
+def _lost_only(before: Policy, after: Policy, grant: Grant, rule: Rule) -> bool:
+    """With anchors and merge keys, one line of text can speak for several clients."""
+    if before.clients.keys() != after.clients.keys():
+        return False
+    for name in (None, *before.clients):
+        (old, old_rest), (new, new_rest) = own_part(before, name), own_part(after, name)
+        if Counter(old) != Counter([*new, *[rule] * (grant.client == name)]) or old_rest != new_rest:
+            return False
+    return True

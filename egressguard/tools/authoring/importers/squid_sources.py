@@ -1,0 +1,104 @@
+"""Squid's `src` ACLs, which may overlap, as clients, which may not."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv6Address, ip_network, summarize_address_range
+
+from egressguard.core.policy.addresses import Network
+from egressguard.tools.authoring.importers.squid_config import Acl, Config, Term
+
+# Addresses are numbered in one line: IPv4, then IPv6.
+_IPV6_START = 2**32
+_END = _IPV6_START + 2**128
+_FAMILIES = {"ipv4": (0, _IPV6_START), "ipv6": (_IPV6_START, _END)}
+# The span that holds no address. It stands for the callers that no ACL names.
+UNNAMED = 0
+
+
+def read_span(value: str) -> tuple[int, int]:
+    """The start and end of an address, `address/mask` or `first-last/mask`. Raises ValueError."""
+    if value.lower() in _FAMILIES:
+        return _FAMILIES[value.lower()]
+    addresses, slash, mask = value.partition("/")
+    first, _, last = addresses.partition("-")
+    low, high = (ip_network(f"{each}{slash}{mask}", strict=False) for each in (first, last or first))
+    if low.version != high.version or int(low[0]) > int(high[0]):
+        raise ValueError(value)
+    offset = _IPV6_START if low.version == 6 else 0
+    return offset + int(low[0]), offset + int(high[-1]) + 1
+
+
+def _read_source(value: str) -> tuple[int, int]:
+    """Squid's stock `localnet` starts at 0.0.0.1. No caller is 0.0.0.0, and with it 24 ranges become one."""
+    start, end = read_span(value)
+    return (0 if start == 1 else start), end
+
+
+def networks_in(start: int, end: int) -> Iterator[Network]:
+    found: list[Network] = []
+    if start < _IPV6_START:
+        found += summarize_address_range(IPv4Address(start), IPv4Address(min(end, _IPV6_START) - 1))
+    if end > _IPV6_START:
+        first, last = max(start - _IPV6_START, 0), end - _IPV6_START - 1
+        found += summarize_address_range(IPv6Address(first), IPv6Address(last))
+    for network in found:
+        # A policy takes no /0.
+        yield from network.subnets() if network.prefixlen == 0 else (network,)
+
+
+class Sources:
+    """Cuts the addresses into spans that no ACL divides. A set of callers is a number with a bit for each."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        spans: dict[str, list[tuple[int, int]]] = {}
+        for name, acl in config.acls.items():
+            if acl.kind == "src" and acl in config.used:
+                # An ACL with a host name in it stays unknown.
+                with suppress(ValueError):
+                    spans[name] = [_read_source(value) for _, value in acl.values]
+        edges = {edge for each in spans.values() for span in each for edge in span}
+        self._edges = sorted({-1, 0, _END, *edges})
+        self.everyone = (1 << len(self._edges) - 1) - 1
+        self._callers: dict[Acl, int] = {}
+        # For each span, the narrowest ACL that holds it.
+        self._names: dict[int, str] = {}
+        for name in sorted(spans, key=lambda name: sum(start - end for start, end in spans[name])):
+            acl, callers = config.acls[name], 0
+            config.count_work(len(spans[name]) * len(self._edges) // 10_000, acl.place)
+            for start, end in spans[name]:
+                callers |= (1 << bisect_left(self._edges, end)) - (1 << bisect_left(self._edges, start))
+            self._callers[acl] = callers
+            config.count_work(callers.bit_count() + len(self._edges) // 200, acl.place)
+            self._names |= dict.fromkeys(self.spans(callers), name)
+
+    def knows(self, term: Term) -> bool:
+        return term.acl in self._callers
+
+    def matching(self, terms: Iterable[Term]) -> int:
+        """The callers for whom all of these hold."""
+        callers = self.everyone
+        for term in terms:
+            callers &= ~self._callers[term.acl] if term.negated else self._callers[term.acl]
+        return callers
+
+    def spans(self, callers: int) -> list[int]:
+        return [bit.start() for bit in re.finditer("1", f"{callers:b}"[::-1])]
+
+    def loopback(self) -> int:
+        """The span of 127.0.0.1."""
+        return bisect_left(self._edges, int(IPv4Address("127.0.0.1")) + 1) - 1
+
+    def name(self, spans: list[int]) -> str:
+        widest = max(spans, key=lambda span: self._edges[span + 1] - self._edges[span])
+        return self._names.get(widest, "others")
+
+    def networks(self, spans: list[int]) -> list[Network]:
+        inside = set(spans)
+        starts = (self._edges[span] for span in spans if span - 1 not in inside)
+        ends = (self._edges[span + 1] for span in spans if span + 1 not in inside)
+        return [
+            network for start, end in zip(starts, ends, strict=True) for network in networks_in(start, end)
+        ]

@@ -1,0 +1,133 @@
+"""What one tool says, and the safe ways of asking it."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from egressguard.core.policy.hosts import Host, read_authority
+from egressguard.core.policy.problems import BadValue, PolicyError
+from egressguard.policy_file.document import decode
+from egressguard.policy_file.loading import read_file
+from egressguard.tools.authoring.registries.workspace import Workspace
+
+LEARN = "Use the tool once under `egressguard run --report`, then `egressguard learn`."
+_PATIENCE = 30
+_PORTS = {"http": 80, "https": 443, "ssh": 22, "git": 9418}
+_URL = re.compile(r"(?:[a-z]+\+)?(?P<scheme>[a-z0-9]+)://(?P<authority>[^/?#]*)(?P<rest>.*)", re.I | re.S)
+# What a tool's answer or a settings file raises when it has not the shape that we expect.
+SURPRISES = (ValueError, LookupError, TypeError, AttributeError, SyntaxError, RecursionError)
+
+
+class NoAnswer(Exception):
+    """Never holds the tool's output, which may have a password in it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Registry:
+    """Only the host and port of a URL are kept, so no password or token can reach the policy."""
+
+    tool: str
+    host: Host
+    port: int
+    raw_tcp: bool = False
+    role: str = ""
+    built_in: bool = False
+    # Why a person should look before it is allowed.
+    doubt: str = ""
+
+
+class Survey:
+    def __init__(self, tool: str, workspace: Workspace) -> None:
+        self.tool = tool
+        self.workspace = workspace
+        self.environment = workspace.environment
+        self.registries: list[Registry] = []
+        # What could not be found out.
+        self.gaps: list[str] = []
+
+    def program(self, *names: str) -> str | None:
+        """The first of these that is installed outside the project."""
+        usual = next(
+            filter(None, (shutil.which(name, path=self.workspace.whole_path) for name in names)), None
+        )
+        if usual and (self.workspace.holds(usual) or not os.path.isabs(usual)):
+            self.gaps.append(f"{usual} is in this project, where an agent can write, so it was not run.")
+        found = (shutil.which(name, path=self.environment["PATH"]) for name in names)
+        return next((path for path in found if path and not self.workspace.holds(path)), None)
+
+    def ask(self, *command: str) -> str:
+        """Run from the root folder: tools look for settings in the working directory and those above it."""
+        try:
+            done = subprocess.run(
+                command,
+                cwd="/",
+                env=self.environment,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_PATIENCE,
+                check=True,
+            )
+        except (OSError, subprocess.SubprocessError):
+            raise NoAnswer(f"`{' '.join([Path(command[0]).name, *command[1:3]])}` failed") from None
+        return done.stdout.decode(errors="replace")
+
+    def read(self, path: Path) -> str | None:
+        if not os.path.lexists(path):
+            return None
+        try:
+            return decode(read_file(path), str(path))
+        except PolicyError:
+            self.unreadable(path)
+            return None
+
+    def unreadable(self, path: Path) -> None:
+        self.gaps.append(f"{path} cannot be read. {LEARN}")
+
+    def project_files(self, *patterns: str) -> Iterator[Path]:
+        for folder in self.workspace.folders:
+            for pattern in patterns:
+                yield from sorted(folder.glob(pattern))
+
+    def doubt(self, path: Path, *, in_project: bool = False) -> str:
+        if in_project or self.workspace.holds(path):
+            return f"from {path}, which an agent could have written"
+        return ""
+
+    def doubt_all_if_linked(self, *paths: Path) -> None:
+        """The tool has read these itself. One may be a link into the project."""
+        for doubt in filter(None, map(self.doubt, paths)):
+            self.registries = [
+                each if each.built_in or each.doubt else replace(each, doubt=doubt)
+                for each in self.registries
+            ]
+
+    def add(self, url: str, role: str = "", *, built_in: bool = False, doubt: str = "") -> Registry | None:
+        """A local path is no registry, and is passed over."""
+        match = _URL.fullmatch(url.strip())
+        scheme = match["scheme"].lower() if match else "file"
+        if not match or scheme == "file":
+            return None
+        try:
+            host, port = read_authority(match["authority"].rpartition("@")[2])
+        except BadValue:
+            host = None
+        # With a / or # in a password, a part of it would pass for the host.
+        if host is None or scheme not in _PORTS or re.search(r"[^/]@|^/@[^/]*[.:]", match["rest"]):
+            where = f" ({doubt})" if doubt else ""
+            self.gaps.append(f"no host could be read in one of its addresses{where}. {LEARN}")
+            return None
+        raw_tcp = not scheme.startswith("http")
+        if raw_tcp and not doubt:
+            doubt = "this also lets an agent push there"
+        self.registries.append(
+            Registry(self.tool, host, port or _PORTS[scheme], raw_tcp, role, built_in, doubt)
+        )
+        return self.registries[-1]
+
+    def folder(self, variable: str, fallback: str) -> Path:
+        chosen = Path(self.environment.get(variable, ""))
+        return chosen if chosen.is_absolute() else self.workspace.home / fallback

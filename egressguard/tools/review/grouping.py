@@ -1,0 +1,84 @@
+"""A summary's rows gathered by host, as `log` prints them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from egressguard.log.concern import concern
+from egressguard.log.parsing import stamp
+from egressguard.log.reader import LogReader
+from egressguard.tools.review.display import counted, safe
+from egressguard.tools.review.summary import Summary
+from egressguard.tools.review.table import Row, Table
+
+type Group = dict[str, Any]
+
+GROUP_FIELDS = (
+    *("host", "decision", "count", "ports", "reasons", "clients"),
+    *("address_class", "first_seen", "last_seen"),
+)
+# The record's detail names the ref, mutation, tool or secret.
+_NAMED = ("operation_not_allowed", "secret_in_request")
+OVERFLOW_NOTE = (
+    "There were too many distinct hosts to list. The rest are counted under *.DOMAIN or *, "
+    "so the totals are exact but a single host's count may be too low."
+)
+
+
+def groups(table: Table) -> list[Group]:
+    """One for each host and decision, the most frequent first."""
+    gathered: dict[tuple[str | None, str], list[Row]] = {}
+    for row in table:
+        gathered.setdefault((row.host, row.record.decision), []).append(row)
+    found = [_group(host, decision, rows) for (host, decision), rows in gathered.items()]
+    return sorted(found, key=lambda group: (group["count"], group["last_seen"]), reverse=True)
+
+
+def _group(host: str | None, decision: str, rows: list[Row]) -> Group:
+    latest = max(rows, key=lambda row: row.last)
+    return {
+        "host": host,
+        "decision": decision,
+        "count": sum(row.count for row in rows),
+        "ports": _distinct(row.port for row in rows),
+        "reasons": _distinct(row.record.reason for row in rows),
+        "clients": _distinct(row.record.client for row in rows),
+        "address_class": concern(latest.record) or latest.record.address_class,
+        "first_seen": stamp(min(row.first for row in rows)),
+        "last_seen": stamp(latest.last),
+        **({"detail": latest.record.detail} if latest.record.reason in _NAMED else {}),
+    }
+
+
+def _distinct(values: Iterable[Any]) -> list[Any]:
+    return sorted({value for value in values if value is not None})
+
+
+def uploads(summary: Summary) -> list[Group]:
+    """The most bytes first. The host is None where a connection began before the log does."""
+    by_host: dict[str | None, Group] = {}
+    for row in summary.uploads:
+        group = by_host.setdefault(
+            row.host, {"host": row.host, "connections": 0, "bytes_up": 0, "bytes_down": 0}
+        )
+        group["connections"] += row.count
+        group["bytes_up"] += row.bytes_up
+        group["bytes_down"] += row.bytes_down
+    return sorted(by_host.values(), key=lambda group: -group["bytes_up"])
+
+
+def verify_notes(summary: Summary) -> list[str]:
+    count = sum(row.count for row in summary.verified)
+    note = (
+        f"Set apart: {counted(count, 'refusal')} that `egressguard verify` asked for. `log --all` lists them."
+    )
+    return [note] if count else []
+
+
+def reading_notes(reader: LogReader) -> list[str]:
+    """What could not be read."""
+    notes = [
+        f"{safe(name)} could not be read to its end ({safe(why)})." for name, why in reader.damaged.items()
+    ]
+    if reader.bad_lines:
+        notes.append(f"Skipped {counted(reader.bad_lines, 'bad line')}: torn, or not from a decision log.")
+    return notes

@@ -1,0 +1,151 @@
+"""What a decision log adds up to. Records can be added at any time."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import islice
+from operator import attrgetter
+
+from msgspec.structs import replace
+
+from egressguard.log.concern import METADATA, TELLING_NAMES, concern, from_verify
+from egressguard.log.parsing import CloseRecord, DecisionRecord, LoadRecord, LogRecord
+from egressguard.tools.review.table import Row, Table
+from egressguard.tools.review.timeline import Timeline, step_around
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_HARMLESS = (None, "public")
+# Far more than a guard has open at once. A guard that is killed leaves connections without a close record.
+_MOST_OPEN = 60_000
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    """Empty means any."""
+
+    since: datetime | None = None
+    clients: frozenset[str] = frozenset()
+    reasons: frozenset[str] = frozenset()
+    # Each matches its subdomains too.
+    hosts: tuple[str, ...] = ()
+    runs: frozenset[str] = frozenset()
+
+    def __bool__(self) -> bool:
+        return bool(self.since or self.clients or self.reasons or self.hosts or self.runs)
+
+    def passes(self, record: DecisionRecord) -> bool:
+        if (self.since and record.time < self.since) or (self.reasons and record.reason not in self.reasons):
+            return False
+        if (self.clients and record.client not in self.clients) or (
+            self.runs and record.run not in self.runs
+        ):
+            return False
+        return not self.hosts or any(f".{record.host}".endswith(f".{wanted}") for wanted in self.hosts)
+
+
+class Connections[T](dict[str | None, T]):
+    """Something about each tunnel or request whose close record has not come yet."""
+
+    def keep_small(self) -> None:
+        if len(self) > _MOST_OPEN:
+            for stale in list(islice(self, _MOST_OPEN // 2)):
+                del self[stale]
+
+
+def _opening_of(close: CloseRecord) -> DecisionRecord:
+    """For connections that were counted in a flood, or that began before the log does."""
+    return DecisionRecord(
+        close.time, "allow", client=close.client, host=close.host, run=close.run, count=close.count
+    )
+
+
+class Summary:
+    def __init__(self, wanted: Filter | None = None) -> None:
+        self.wanted = wanted or Filter()
+        self._filtered = bool(wanted)
+        # Each has room of its own, so that no flood of names or of private addresses can hide another kind.
+        self.metadata = Table(2_000)
+        self.internal = Table(2_000)
+        self.refused = Table(10_000)
+        self.failed = Table(2_000)
+        self.verified = Table(2_000)
+        self.allowed = Table(10_000)
+        # Keyed by host, no port, and client.
+        self.uploads = Table(10_000, attrgetter("bytes_up"))
+        self.timeline = Timeline()
+        self.last_load: LoadRecord | None = None
+        self.last_good_load: LoadRecord | None = None
+        self._open: Connections[DecisionRecord] = Connections()
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        """Those of decisions, the most urgent first."""
+        return self.metadata, self.internal, self.refused, self.failed, self.verified, self.allowed
+
+    def rows(self) -> Iterator[Row]:
+        for table in self.tables:
+            yield from table
+
+    @property
+    def overflowed(self) -> bool:
+        return any(table.overflowed for table in (*self.tables, self.uploads))
+
+    def totals(self) -> dict[str, int]:
+        totals = Counter(dict.fromkeys(("allow", "deny", "would_deny", "error"), 0))
+        for row in self.rows():
+            totals[row.record.decision] += row.count
+        return dict(totals)
+
+    def period(self) -> tuple[datetime, datetime] | None:
+        rows = list(self.rows())
+        return (min(row.first for row in rows), max(row.last for row in rows)) if rows else None
+
+    def add(self, records: Iterable[LogRecord]) -> None:
+        """Runs for each of millions of records, so it calls little."""
+        passes = self.wanted.passes if self._filtered else None
+        connections, slots = self._open, self.timeline.slots
+        step, step_from, step_to = step_around(_EPOCH)
+        for record in records:
+            if type(record) is DecisionRecord:
+                decision, reason, host = record.decision, record.reason, record.host
+                if (decision == "allow" or decision == "would_deny") and not record.first_time:
+                    connections[record.id] = record
+                elif reason == "connect_failure":
+                    connections.pop(record.id, None)
+                if passes and not passes(record):
+                    continue
+                key = (host, record.port, decision, reason, record.client, record.address_class)
+                if decision == "allow":
+                    self.allowed.add(key, record)
+                    continue
+                if decision == "deny" and record.run and from_verify(record):
+                    self.verified.add(key, record)
+                    continue
+                table = self.failed if decision == "error" else self.refused
+                if (record.address_class not in _HARMLESS or host in TELLING_NAMES) and (
+                    kind := concern(record)
+                ):
+                    table = self.metadata if kind == METADATA else self.internal
+                row = table.add(key, record)
+                if record.run:
+                    row.count_run(record.run, record.count)
+                if not step_from <= record.time < step_to:
+                    step, step_from, step_to = step_around(record.time)
+                slots[step, decision, reason, record.client, record.run] += record.count
+            elif type(record) is CloseRecord:
+                opened = connections.pop(record.id, None)
+                if record.first_time or not opened:
+                    opened = _opening_of(record)
+                if not passes or passes(replace(opened, time=record.time)):
+                    row = self.uploads.add((opened.host, None, opened.client), opened)
+                    row.bytes_up += record.bytes_up
+                    row.bytes_down += record.bytes_down
+                    if record.time > row.last:
+                        row.last = record.time
+            elif type(record) is LoadRecord:
+                self.last_load = record
+                if record.result == "loaded":
+                    self.last_good_load = record
+        connections.keep_small()
+        self.timeline.keep_small()
