@@ -17,11 +17,11 @@ COMPILED = {
     "asking": "approvals",
     "core": "dial gate grant",
     "core/net": "closing poller quota splice stream tasks",
-    "core/policy": "addresses decision identity index model reasons rules signers",
+    "core/policy": "addresses by_address by_name decision identity index model reasons request rules signers",
     "core/proxy": "channel connection context exchange handshakes http1 http1_session origins tunnel",
     "core/wire": """attempt chunked client_hello forwarding hello_retry http1 messages opening refusals
         requests""",
-    "decrypt": "bodies filtering inspection tls",
+    "decrypt": "decrypter exchange resources bodies filtering inspection tls",
     "decrypt/http2": "connection frames heads session",
     "limits": "budgets connections counts",
     "log": "chain file floods metrics record recorder why writer",

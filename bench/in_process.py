@@ -8,8 +8,9 @@ import time
 import timeit
 from pathlib import Path
 
-from egressguard.core.policy.decision import Request, judge_name
+from egressguard.core.policy.by_name import judge_name
 from egressguard.core.policy.hosts import read_host
+from egressguard.core.policy.request import Request
 from egressguard.log.chain import Chain
 from egressguard.policy_file.loading import policy_from
 

@@ -14,8 +14,9 @@ from datetime import UTC, datetime
 from itertools import batched, chain, islice
 from pathlib import Path
 
-from egressguard.core.policy.decision import Request, Verdict
 from egressguard.core.policy.hosts import read_host
+from egressguard.core.policy.request import Request
+from egressguard.core.policy.verdict import Verdict
 from egressguard.log import rotation
 from egressguard.log.parsing import stamp
 from egressguard.log.record import Record, close_record, decision_record

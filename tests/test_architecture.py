@@ -1,37 +1,38 @@
-"""What an auditor relies on, held by reading the source."""
+"""What an auditor relies on, held by reading the source. import-linter holds the imports between packages."""
 
 import ast
+import inspect
 import re
+import tomllib
 from collections import defaultdict
 
+import pytest
+
+from egressguard.core.grant import Grant
 from tests.lab.guard import ROOT
 
 PACKAGE = ROOT / "egressguard"
-SENDING = {
-    *(
-        "connect",
-        "connect_ex",
-        "sock_connect",
-        "create_connection",
-        "open_connection",
-        "sendto",
-        "sock_sendto",
-    ),
-    *("create_datagram_endpoint", "create_unix_connection", "open_unix_connection"),
-    *("getaddrinfo", "gethostbyname", "urlopen", "HTTPConnection", "HTTPSConnection", "from_url", "Redis"),
+# A module gets one of these powers by importing a library, or by using a name of asyncio, os or a socket.
+SOCKET_LIBRARIES = (
+    *("socket", "_socket", "socketserver", "ssl", "ctypes", "http.client", "urllib.request", "xmlrpc"),
+    *("ftplib", "smtplib", "redis", "dns.resolver", "dns.asyncresolver", "dns.query", "dns.asyncquery"),
+    *("egressguard.core.net.poller.Socket", "logging.handlers"),
+)
+SOCKET_NAMES = {"open_connection", "open_unix_connection", "create_datagram_endpoint"}
+SENDING_NAMES = SOCKET_NAMES | {
+    *("connect", "connect_ex", "sock_connect", "create_connection", "create_unix_connection"),
+    *("sendto", "sendmsg", "sock_sendto", "getaddrinfo", "gethostbyname", "gethostbyaddr", "getnameinfo"),
+    *("urlopen", "HTTPConnection", "HTTPSConnection", "from_url", "Redis"),
 }
-# Every module outside sandbox/ that may start a conversation, and with whom.
-MAY_CONNECT = {
-    "asking/socket_client.py": "guards on this machine, at their Unix sockets in the state folder",
-    "core/dial.py": "origins, and the parent proxy",
-    "core/resolver/servers.py": "nobody: connecting a UDP socket only shows whether there is a route",
-    "core/resolver/sockets.py": "DNS servers",
-    "core/resolver/system.py": "nobody: it gives getaddrinfo only numeric addresses",
-    "limits/store/redis.py": "the Valkey or Redis server that --store names",
-    "limits/store/sqlite.py": "nobody: it opens the file that --store names",
-    "tools/review/live.py": "its own child process, over a socket pair",
-    "serve/listener.py": "its own Unix socket's path, to see whether it is stale",
-}
+PROCESS_LIBRARIES = ("subprocess", "multiprocessing", "pty", "runpy", "webbrowser", "asyncio.subprocess")
+PROCESS_NAMES = re.compile(
+    r"(create_)?subprocess_(exec|shell)|os\.(system|popen|fork|forkpty|exec[lv]p?e?|(posix_)?spawn\w*)"
+)
+
+
+def listed(power):
+    """The modules that tests/powers.toml allows a power."""
+    return set(tomllib.loads((ROOT / "tests" / "powers.toml").read_text())[power])
 
 
 def modules():
@@ -39,66 +40,180 @@ def modules():
         yield str(path.relative_to(PACKAGE)), ast.parse(path.read_text())
 
 
+def imported(tree):
+    """Dotted names, whatever they are bound to. A string that is given to an import function counts too."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and re.search(r"import", ast.unparse(node.func)):
+            yield from (str(each.value) for each in node.args if isinstance(each, ast.Constant))
+
+
+def imports_any(tree, libraries):
+    return any(f"{name}.".startswith(f"{library}.") for name in imported(tree) for library in libraries)
+
+
 def names_used(tree):
     """Whether called or not, so that passing one on as a callback counts too."""
     for node in ast.walk(tree):
-        # `flow.connect` runs other addons' hooks for a CONNECT.
-        if isinstance(node, ast.Attribute) and ast.unparse(node) != "flow.connect":
-            yield node.attr
+        if isinstance(node, ast.Attribute):
+            yield ast.unparse(node)
+            # `flow.connect` runs other addons' hooks for a CONNECT.
+            if ast.unparse(node) != "flow.connect":
+                yield node.attr
         elif isinstance(node, ast.ImportFrom):
-            yield from (alias.name for alias in node.names)
+            yield from (name for each in node.names for name in (each.name, f"{node.module}.{each.name}"))
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "getattr":
+            yield from (str(each.value) for each in node.args if isinstance(each, ast.Constant))
 
 
-def test_only_the_dialer_connects_to_origins():
-    """sandbox/ is left out: it runs inside the sandbox or sets one up, and carries nothing past the guard."""
-    connecting = {name for name, tree in modules() if SENDING & set(names_used(tree))}
-    assert {name for name in connecting if not name.startswith("sandbox/")} == MAY_CONNECT.keys()
+def has_sockets(tree):
+    return imports_any(tree, SOCKET_LIBRARIES) or bool(SOCKET_NAMES & set(names_used(tree)))
 
 
-def imports_the_grant(name):
-    """The policy editor has a class of the same name."""
-    return re.search(
-        r"gate\.grant|gate import .*grant|^class Transfer", (PACKAGE / name).read_text(), re.MULTILINE
-    )
+def connects(tree):
+    return bool(SENDING_NAMES & set(names_used(tree)))
+
+
+def starts_processes(tree):
+    return imports_any(tree, PROCESS_LIBRARIES) or any(map(PROCESS_NAMES.fullmatch, names_used(tree)))
+
+
+POWERS = {"sockets": has_sockets, "connects": connects, "processes": starts_processes}
+
+
+@pytest.mark.parametrize("power", POWERS)
+def test_only_the_listed_modules_have_a_power(power):
+    """guest/ is left out. It runs inside the sandbox, and the guard trusts nothing that it does."""
+    found = {name for name, tree in modules() if not name.startswith("guest/") and POWERS[power](tree)}
+    assert found == listed(power)
+
+
+@pytest.mark.parametrize(
+    ("power", "source"),
+    [
+        ("sockets", "import socket as s"),
+        ("sockets", "from socket import create_connection as harmless"),
+        ("sockets", "def f():\n    from http import client"),
+        ("sockets", "s = __import__('socket')"),
+        ("sockets", "s = importlib.import_module('_socket')"),
+        ("sockets", "from egressguard.core.net.poller import Socket as S"),
+        ("sockets", "opener = asyncio.open_connection"),
+        ("connects", "socket.create_connection(address)"),
+        ("connects", "loop.call_soon(sock.connect_ex, address)"),
+        ("connects", "getattr(sock, 'connect')(address)"),
+        ("processes", "from subprocess import run"),
+        ("processes", "from os import system as harmless"),
+        ("processes", "os.posix_spawnp('curl', [], {})"),
+        ("processes", "await loop.subprocess_exec(factory, 'curl')"),
+    ],
+)
+def test_each_way_to_a_power_is_seen(power, source):
+    assert POWERS[power](ast.parse(source))
+    assert not POWERS[power](ast.parse("import os, asyncio\nfrom urllib.parse import quote"))
+
+
+def ways_to_a_grant(tree):
+    """The functions that could make a grant or change one."""
+    annotations = {
+        id(inner)
+        for node in ast.walk(tree)
+        for part in (getattr(node, "annotation", None), getattr(node, "returns", None))
+        if part
+        for inner in ast.walk(part)
+    }
+
+    def could(node):
+        if isinstance(node, ast.alias):
+            return node.name == "Grant" and node.asname is not None
+        if isinstance(node, ast.Call):
+            # A copy, or a new object of another's class.
+            pattern = (
+                r"(copy\.)?(deep)?copy\(.*grant|type\(.*\)\(|.*__(class|setattr|new)__\(|setattr\(.*grant"
+            )
+            return re.match(pattern, ast.unparse(node))
+        return ast.unparse(node).rpartition(".")[2] == "Grant" if isinstance(node, ast.expr) else False
+
+    def search(node, function):
+        if id(node) not in annotations and could(node):
+            yield function
+        for child in ast.iter_child_nodes(node):
+            is_function = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+            yield from search(child, node.name if is_function else function)
+
+    return set(search(tree, None))
 
 
 def test_only_one_method_of_the_gate_makes_a_grant():
-    makers = [
-        (name, function.name)
+    """tools/ is left out, since nothing that dials imports it."""
+    found = [
+        (name, way)
         for name, tree in modules()
-        for function in ast.walk(tree)
-        if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef)
-        for call in ast.walk(function)
-        if isinstance(call, ast.Call) and re.match(r"(\w+\.)?Grant\(|\S*grant\._replace\(", ast.unparse(call))
+        if not name.startswith("tools/")
+        for way in ways_to_a_grant(tree)
     ]
-    assert [maker for maker in makers if imports_the_grant(maker[0])] == [
-        ("core/gate.py", "_judge_addresses")
+    assert found == [("core/gate.py", "_grant")]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "Grant(*parts)",
+        "Grant._make(parts)",
+        "make = grant_module.Grant",
+        "from egressguard.core.grant import Grant as Permit",
+        "type(permit)(*parts)",
+        "permit.__class__(*parts)",
+        "copy.copy(transfer.grant)",
+        "object.__setattr__(permit, 'addresses', others)",
+    ],
+)
+def test_each_way_to_a_grant_is_seen(source):
+    assert ways_to_a_grant(ast.parse(f"def evade(permit: Grant) -> Grant:\n    {source}")) == {"evade"}
+    assert not ways_to_a_grant(ast.parse("def use(permit: Grant) -> Grant | None:\n    return permit"))
+
+
+def test_a_grant_cannot_be_copied_with_other_addresses_or_changed():
+    """Strict mypy refuses an assignment to a `Final` attribute, and so does the compiled build."""
+    assert not any(
+        hasattr(Grant, name) for name in ("_replace", "_make", "__replace__", "__dataclass_fields__")
+    )
+    tree = ast.parse(inspect.getsource(Grant))
+    final = [
+        node.target.attr
+        for node in ast.walk(tree)
+        if isinstance(node, ast.AnnAssign) and "Final" in ast.unparse(node.annotation)
     ]
+    assert sorted(final) == sorted(Grant.__slots__)
 
 
 def test_no_check_on_the_way_out_is_an_assert():
     """`python -O` removes those."""
     core = [
-        (name, tree) for name, tree in modules() if name.startswith(("gate/", "proxy/", "protocols/", "net/"))
+        (name, tree)
+        for name, tree in modules()
+        if name.startswith(("core/", "decrypt/", "limits/", "tokens/", "asking/"))
     ]
     assert [name for name, tree in core if any(isinstance(node, ast.Assert) for node in ast.walk(tree))] == []
 
 
 def test_the_files_that_the_architecture_page_lists_exist():
-    listed = re.findall(r"`(\w+/[\w/]+\.py)`", (ROOT / "docs" / "architecture.md").read_text())
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", (ROOT / "docs" / "architecture.md").read_text())
     assert (
-        listed
-        and [name for name in listed if not (PACKAGE / name).exists() and not (ROOT / name).exists()] == []
+        named
+        and [name for name in named if not (PACKAGE / name).exists() and not (ROOT / name).exists()] == []
     )
 
 
 def compiled_modules():
-    (listed,) = [
+    (named,) = [
         ast.literal_eval(node.value)
         for node in ast.parse((ROOT / "setup.py").read_text()).body
         if isinstance(node, ast.Assign) and node.targets[0].id == "COMPILED"
     ]
-    wanted = {f"{folder}/{name}.py" for folder, names in listed.items() for name in names.split()}
+    wanted = {f"{folder}/{name}.py" for folder, names in named.items() for name in names.split()}
     found = [(name, tree) for name, tree in modules() if name in wanted]
     assert len(found) == len(wanted)
     return found

@@ -4,25 +4,18 @@ An approval is an entry for one sandbox, name and port, kept in memory. It only 
 is consulted anew at each decision. So a `deny` or a restriction that comes later wins over it.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from egressguard.core.policy.decision import Request, Verdict
-from egressguard.core.policy.hosts import WHY_HOST, Hostname
-from egressguard.core.policy.model import Scope
+from egressguard.core.policy.hosts import Hostname
 from egressguard.core.policy.problems import Place
-from egressguard.core.policy.reasons import Decision, Reason
-from egressguard.core.policy.rules import DenyRule, Rule
-from egressguard.core.wire.attempt import Attempt, Sandbox
+from egressguard.core.policy.rules import ApprovedRule, Rule
+from egressguard.core.wire.attempt import Sandbox
 
 REJECTION_SECONDS = 600
 # Past this, the oldest answer is forgotten, and its sandbox has to ask again.
 _MOST_REMEMBERED = 10_000
-# The guard's own name, and the one that `verify` asks for in order to be refused.
-_NEVER_ASKED = frozenset({WHY_HOST, "egressguard-verify.invalid"})
-_UNLISTED = (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED)
 
 
 class Subject(NamedTuple):
@@ -31,27 +24,6 @@ class Subject(NamedTuple):
     sandbox: Sandbox
     host: Hostname
     port: int
-
-
-def subject_of(sandbox: Sandbox, scope: Scope, request: Request, verdict: Verdict) -> Subject | None:
-    """None unless the policy's `verdict` is a refusal that a person may overrule."""
-    host = request.host
-    if verdict.passes or verdict.reason not in _UNLISTED or isinstance(verdict.rule, DenyRule):
-        return None
-    if not isinstance(host, str) or host in _NEVER_ASKED:
-        return None
-    # Another port, or a fresh entry for an expired one, would be a way round the restriction.
-    if any(group.closed for group in scope.allow_index.covering(host)):
-        return None
-    return Subject(sandbox, host, request.port)
-
-
-class ApprovedRule(Rule):
-    __slots__ = ()
-
-    @property
-    def label(self) -> str:
-        return "approval"
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,17 +84,15 @@ class Approvals:
     def has_answer(self, subject: Subject, now: float) -> bool:
         return subject in self._standing and now < self._standing[subject].until
 
-    def judge(self, subject: Subject, attempt: Attempt, refusal: Verdict, now: float) -> Verdict:
-        """A verdict that passes still needs `judge_addresses`, where it unlocks only public ones."""
-        until, raw_tcp = -math.inf, False
-        for answer in (self._standing.get(subject), self._released.get((subject, attempt.id))):
-            if answer and answer.yes and answer.until > until:
-                until, raw_tcp = answer.until, answer.raw_tcp
-        if now >= until:
-            return refusal
-        ports = frozenset({subject.port})
-        rule = ApprovedRule(subject.host, Place("an approval"), ports=ports, raw_tcp=raw_tcp, expires=until)
-        return Verdict(Decision.ALLOW, None, rule, (rule,))
+    def rule_for(self, subject: Subject, attempt_id: str) -> Rule | None:
+        """The approval that lasts longest, as an entry. Like most entries, it allows public addresses."""
+        answers = (self._standing.get(subject), self._released.get((subject, attempt_id)))
+        if not (approvals := [answer for answer in answers if answer and answer.yes]):
+            return None
+        best, ports = max(approvals, key=lambda answer: answer.until), frozenset({subject.port})
+        return ApprovedRule(
+            subject.host, Place("an approval"), ports=ports, raw_tcp=best.raw_tcp, expires=best.until
+        )
 
 
 def _forget_oldest[K](answers: dict[K, Answer]) -> None:

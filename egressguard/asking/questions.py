@@ -5,15 +5,15 @@ Waiting decides nothing. However it ends, the gate then judges the request, with
 
 import asyncio
 import os
-import select
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Protocol
 
 from egressguard.asking.approvals import REJECTION_SECONDS, Answer, Approvals, Change, Subject
 from egressguard.config.ports import RAW_SERVICES
+from egressguard.core.net.departures import departed
 from egressguard.core.net.quota import Quota, Share
 from egressguard.core.wire.attempt import Attempt, Sandbox
 from egressguard.log.record import Record, event_record, timestamp
@@ -21,8 +21,6 @@ from egressguard.log.recorder import Recorder
 
 MOST_FOR_A_SANDBOX = 20
 _MOST_OPEN = 400
-# Linux reports a peer's close even while its bytes lie unread. Elsewhere poll reports only a hang-up.
-_PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)
 
 
 @dataclass(slots=True, eq=False)
@@ -141,15 +139,6 @@ class Questions:
         for released in question.waiting.values():
             released.set()
         question.waiting.clear()
-
-
-def departed(attempts: Iterable[Attempt]) -> set[int]:
-    """The sockets whose clients have left. One that has only stopped sending is still sent its refusal."""
-    sockets = select.poll()
-    for attempt in attempts:
-        if attempt.caller.fd is not None:
-            sockets.register(attempt.caller.fd, _PEER_CLOSED)
-    return {fd for fd, _ in sockets.poll(0)}
 
 
 def stamp(seconds: float) -> str:

@@ -19,7 +19,7 @@ from egressguard.jail import SOCKET
 from egressguard.policy_file.loading import read_file
 from egressguard.policy_file.units import read_duration
 from egressguard.tools.authoring.editing import saving
-from egressguard.tools.authoring.editing.grant import Denied, Grant, Impossible, Outcome, plan
+from egressguard.tools.authoring.editing.grant import Denied, Impossible, NewEntry, Outcome, plan
 from egressguard.tools.authoring.editing.removal import Removal, plan_removal
 from egressguard.tools.authoring.editing.spelling import time_text
 from egressguard.tools.authoring.effective import describe
@@ -96,7 +96,8 @@ def command(
         fail("this is inside the jail, which cannot change its own policy. Ask the user to run it outside.")
     expires = None if lifetime is None else math.ceil(time.time() + lifetime)
     grants = [
-        Grant(each.pattern, each.port, protocol == "tcp", expires, client, note, override) for each in targets
+        NewEntry(each.pattern, each.port, protocol == "tcp", expires, client, note, override)
+        for each in targets
     ]
     if remove:
         for removal in _edit(path, grants, plan_removal):
@@ -110,7 +111,7 @@ def command(
 
 
 def _edit[T: (Outcome, Removal)](
-    path: Path, grants: list[Grant], change: Callable[[bytes, str, Grant], T]
+    path: Path, grants: list[NewEntry], change: Callable[[bytes, str, NewEntry], T]
 ) -> list[T]:
     """Saves all of the changes, or none."""
     # Replacing a link would cut it, so the file that it points to is edited.
@@ -143,7 +144,7 @@ def _hints(target: Target) -> Iterator[str]:
         yield f"a jail has a loopback of its own. To reach this one, use `egressguard run --forward {port}`."
 
 
-def _report(outcome: Outcome, grant: Grant, file: str) -> None:
+def _report(outcome: Outcome, grant: NewEntry, file: str) -> None:
     rule = outcome.rule
     until = "with no end" if rule.expires is None else f"until {time_text(rule.expires)}"
     if outcome.action == "unchanged":

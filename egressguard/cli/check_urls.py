@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 
 import click
 
-from egressguard.core.policy.decision import Verdict
 from egressguard.core.policy.hosts import Address, Host, read_host
 from egressguard.core.policy.model import Policy
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.reasons import Decision, Reason
 from egressguard.core.policy.text import printable, quoted
+from egressguard.core.policy.verdict import Verdict
 from egressguard.log.record import Record, decision_record
 from egressguard.log.writer import encode
 from egressguard.policy_file.dry_run import read_question

@@ -1,29 +1,13 @@
 """The limits that `--limit NAME=VALUE` changes."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.text import quoted
+from egressguard.core.settings import Limits
 from egressguard.policy_file.fields import did_you_mean
 from egressguard.policy_file.units import read_duration, read_size
-
-
-@dataclass(frozen=True, slots=True)
-class Limits:
-    head_size: int = 64 * 1024
-    head_timeout: float = 10
-    body_size: int = 32 * 1024 * 1024
-    work_time: float = 1
-    connections: int = 16_384
-    client_connections: int = 12_288
-    dns_timeout: float = 10
-    connect_timeout: float = 10
-    idle_timeout: float = 1800
-    drain_timeout: float = 5
-    handover_timeout: float = 3600
-    ask_timeout: float = 60
 
 
 def _read_count(text: str) -> int:

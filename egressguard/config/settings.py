@@ -6,8 +6,7 @@ From that come `serve`'s flag (--log-budget), its variable (EGRESSGUARD_LOG_BUDG
 
 import os
 import re
-from base64 import b64encode
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from ipaddress import IPv4Address
@@ -15,21 +14,20 @@ from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 from urllib.parse import unquote_to_bytes
 
-from egressguard.config.limits import Limits, read_limits
+from egressguard.config.limits import read_limits
 from egressguard.config.places import default_log, default_state
 from egressguard.core.policy.hosts import (
-    Address,
+    Endpoint,
     Host,
-    authority,
     read_authority,
     read_host,
     read_port,
     split_authority,
 )
-from egressguard.core.policy.index import HostIndex
 from egressguard.core.policy.patterns import Pattern, read_pattern
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.text import quoted
+from egressguard.core.settings import Limits, Parent, Upstream
 from egressguard.policy_file.schema import Flags
 from egressguard.policy_file.units import read_size
 
@@ -37,37 +35,9 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _RUN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _MOST_WORKERS = 256
 
-type Endpoint = tuple[Address, int]
-
 
 class StartError(Exception):
     """The guard cannot start. The message says why and what to do."""
-
-
-@dataclass(frozen=True, slots=True)
-class Parent:
-    """The upstream proxy."""
-
-    host: Host
-    port: int
-    # user:password
-    login: bytes | None = field(repr=False)
-    resolves: bool = False
-
-    @property
-    def headers(self) -> list[tuple[bytes, bytes]]:
-        return [(b"Proxy-Authorization", b"Basic " + b64encode(self.login))] if self.login else []
-
-    @property
-    def secrets(self) -> list[bytes]:
-        """The forms in which its password can turn up: alone, in the login, and as it is sent."""
-        if not self.login:
-            return []
-        password = self.login.partition(b":")[2]
-        return list(filter(None, (password, self.login, b64encode(self.login), self.headers[0][1])))
-
-    def __str__(self) -> str:
-        return authority(self.host, self.port)
 
 
 @dataclass(frozen=True, slots=True)
@@ -290,18 +260,9 @@ class Settings:
     def flags(self) -> Flags:
         return Flags(self.allow, self.report)
 
-    @cached_property
-    def _direct(self) -> HostIndex[bool]:
-        return HostIndex(dict.fromkeys(self.upstream_direct, True))
-
-    def parent_resolves(self, name: Host) -> bool:
-        return self.upstream_resolves and not self._direct.covering(name)
-
-    def parent_for(self, host: Host, addresses: Sequence[Address]) -> Parent | None:
-        """None if the host, or every one of its addresses, is to be reached directly."""
-        if not self.upstream_proxy or self._direct.covering(host):
-            return None
-        return None if addresses and all(map(self._direct.covering, addresses)) else self.upstream_proxy
+    @property
+    def upstream(self) -> Upstream:
+        return Upstream(self.upstream_proxy, self.upstream_direct)
 
 
 def declared() -> Iterator[tuple[str, Setting]]:

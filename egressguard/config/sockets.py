@@ -1,12 +1,11 @@
 """Opening the guard's listening sockets, and knowing the machine's own addresses."""
 
 import socket
-from ipaddress import ip_address
 
 import ifaddr
 
-from egressguard.config.settings import Endpoint, StartError
-from egressguard.core.policy.hosts import Address, authority, unmapped
+from egressguard.config.settings import StartError
+from egressguard.core.policy.hosts import Address, Endpoint, authority, socket_address
 
 BACKLOG = 4096
 
@@ -28,10 +27,6 @@ def listen_tcp(endpoint: Endpoint, flag: str) -> socket.socket:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     listener.setblocking(False)
     return listener
-
-
-def socket_address(text: str) -> Address:
-    return unmapped(ip_address(text.partition("%")[0]))
 
 
 def bound_endpoint(listener: socket.socket) -> Endpoint:

@@ -19,21 +19,21 @@ from functools import partial
 from ipaddress import IPv4Address
 from typing import Any, Final
 
-from egressguard.config.settings import Parent
+from egressguard.core.features import Names
 from egressguard.core.grant import Grant
 from egressguard.core.net.poller import READ, WRITE, Poller, Socket
 from egressguard.core.net.quota import Quota
 from egressguard.core.net.tasks import start
-from egressguard.core.policy.hosts import Address, Host, authority
+from egressguard.core.policy.hosts import Address, Host, address_text, authority
 from egressguard.core.policy.reasons import Reason
-from egressguard.core.resolver import LookupFailed, Resolver
+from egressguard.core.resolver import LookupFailed
+from egressguard.core.settings import Parent
 from egressguard.core.wire.attempt import Refusal
 from egressguard.core.wire.http1 import assemble
 from egressguard.core.wire.refusals import parent_refusal
-from egressguard.limits.connections import RACING_DIALS
-from egressguard.log.metrics import Histogram
-from egressguard.log.record import address_text
 
+# Spare descriptors, for trying several of a name's addresses at once.
+RACING_DIALS: Final = 24
 _STAGGER_SECONDS: Final = 0.25
 # How long an address is tried when there is no spare descriptor for trying the next one beside it.
 _ALONE_SECONDS: Final = 1.5
@@ -45,11 +45,13 @@ _STATUS: Final = re.compile(rb"HTTP/1\.[01] ([0-9]{3})[ \r\n]")
 
 
 class Dialer:
-    def __init__(self, poller: Poller, resolver: Resolver, timeout: float, seconds: Histogram) -> None:
+    def __init__(
+        self, poller: Poller, resolver: Names, timeout: float, observe: Callable[[float], None]
+    ) -> None:
         self._poller = poller
         self._resolver = resolver
         self._timeout = timeout
-        self._seconds = seconds
+        self._observe = observe
         self._spare_sockets = Quota(RACING_DIALS)
 
     async def dial(self, grant: Grant) -> tuple[Socket, Sequence[Address]]:
@@ -72,7 +74,7 @@ class Dialer:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 raise Refusal(Reason.TOO_MANY_CONNECTIONS, "the guard is out of file descriptors") from None
             raise Refusal(Reason.CONNECT_FAILURE, error.strerror) from None
-        self._seconds.observe(time.monotonic() - began)
+        self._observe(time.monotonic() - began)
         return sock, grant.addresses if len(grant.addresses) < 2 or isinstance(target, str) else (target,)
 
     async def _race[T](

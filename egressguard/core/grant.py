@@ -1,33 +1,64 @@
-"""The gate's yes, and a yes in use."""
+"""A Grant permits a connection. A Transfer is a connection that uses one."""
 
+import asyncio
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Final, Protocol, final
 
-from egressguard.config.settings import Parent
-from egressguard.core.policy.decision import Request, Verdict
 from egressguard.core.policy.hosts import Address
 from egressguard.core.policy.identity import Identity
+from egressguard.core.policy.request import Content, Request
 from egressguard.core.policy.rules import Rule
+from egressguard.core.policy.verdict import Verdict
+from egressguard.core.settings import Parent
 from egressguard.core.wire.attempt import Attempt, RecordedRefusal
-from egressguard.core.wire.opening import Content
-from egressguard.limits.budgets import Budget, Renewal
+
+# A part of a budget that must first come from the store. Wait for it and repeat the call: nothing was spent.
+type Renewal = asyncio.Future[None]
 
 
-class Grant(NamedTuple):
-    """The only thing that can be dialled. Only the gate makes one, and a test holds that."""
+class Budget(Protocol):
+    """The rate and upload limits that a request counts against. Past one, these methods raise Refusal."""
 
-    attempt: Attempt
-    identity: Identity
-    request: Request
-    verdict: Verdict
-    # The entry that allows it. None for a destination that only report mode lets through.
-    rule: Rule | None
-    # All that may be dialled. Empty only where the parent proxy resolves the name.
-    addresses: tuple[Address, ...]
-    parent: Parent | None
-    budget: Budget | None
+    @property
+    def limits_upload(self) -> bool: ...
+
+    def admit(self, attempt: Attempt) -> Renewal | None: ...
+
+    async def admit_lookup(self, attempt: Attempt, name: str) -> None: ...
+
+    def charge(self, size: int, *, whole: bool) -> int | Renewal: ...
+
+
+@final
+class Grant:
+    """The only thing that can be dialled. Only the gate makes one, and nothing changes one.
+
+    It is no named tuple or dataclass, since those can be copied with other addresses.
+    """
+
+    __slots__ = ("addresses", "attempt", "budget", "identity", "parent", "request", "rule", "verdict")
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        identity: Identity,
+        request: Request,
+        verdict: Verdict,
+        parent: Parent | None,
+        budget: Budget | None,
+    ) -> None:
+        self.attempt: Final = attempt
+        self.identity: Final = identity
+        self.request: Final = request
+        self.verdict: Final = verdict
+        # The entry that allows it. None for a destination that only report mode lets through.
+        self.rule: Final[Rule | None] = verdict.allowing_rule
+        # All that may be dialled. Empty only where the parent proxy resolves the name.
+        self.addresses: Final[tuple[Address, ...]] = tuple(verdict.addresses)
+        self.parent: Final = parent
+        self.budget: Final = budget
 
     @property
     def client(self) -> str:
@@ -39,7 +70,7 @@ class Grant(NamedTuple):
 
     @property
     def limits_upload(self) -> bool:
-        return bool(self.budget and self.budget.uploads)
+        return self.budget is not None and self.budget.limits_upload
 
     @property
     def expires(self) -> float:
@@ -51,6 +82,11 @@ class Grant(NamedTuple):
     def allows_raw_bytes(self) -> bool:
         """If so, the origin may speak first, and the client need not speak at all."""
         return self.rule.raw_tcp if self.rule else True
+
+    @property
+    def sends_credential(self) -> bool:
+        """A tunnel gets no credential. Each request inside it has a grant of its own."""
+        return self.rule is not None and self.rule.credential is not None and self.request.path is not None
 
     @property
     def parent_takes_request(self) -> bool:

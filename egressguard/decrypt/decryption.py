@@ -12,7 +12,6 @@ from egressguard.core.net.stream import Stream
 from egressguard.core.policy.hosts import Host
 from egressguard.core.policy.model import Policy
 from egressguard.core.policy.problems import Place, PolicyError, Problem
-from egressguard.decrypt.spares import Spares
 
 if TYPE_CHECKING:
     from egressguard.decrypt.ca import Authority
@@ -28,7 +27,6 @@ class Decryption:
         self._loaded: TlsEnds | None = None
         self._authority: Authority | None = None
         self._published = False
-        self.spares = Spares()
 
     def _ends(self) -> TlsEnds:
         if not self._loaded:

@@ -10,19 +10,20 @@ from dataclasses import replace
 from functools import lru_cache, partial
 
 from egressguard.core.grant import Grant
-from egressguard.core.policy.decision import Request, judge_name
-from egressguard.core.policy.model import Scope
+from egressguard.core.policy.decision import Known, decide
+from egressguard.core.policy.model import Policy, Scope
 from egressguard.core.policy.operations import Action, Operation
 from egressguard.core.policy.reasons import Reason
+from egressguard.core.policy.request import Request
 from egressguard.core.policy.secrets import SHORTEST
 from egressguard.core.proxy.channel import Body
-from egressguard.core.proxy.context import Context
 from egressguard.core.wire.attempt import Refusal
 from egressguard.core.wire.messages import UNKNOWN_SIZE, UNTIL_CLOSE, Headers, RequestHead, ResponseHead
 from egressguard.core.wire.refusals import costly_response, unreadable_response
 from egressguard.decrypt.bodies import Allowance, EarningBody, Filter, FilteredBody
 from egressguard.decrypt.codings import BadCoding, Decoder, decoder_for_all
 from egressguard.decrypt.operations.mcp import ToolListFilter
+from egressguard.decrypt.resources import Resources
 from egressguard.decrypt.secrets.masking import Masker
 from egressguard.decrypt.secrets.reading import as_sent
 from egressguard.decrypt.secrets.search import Scanner, SecretSet
@@ -31,7 +32,7 @@ from egressguard.decrypt.secrets.search import Scanner, SecretSet
 class ResponseFiltering:
     def __init__(
         self,
-        context: Context,
+        resources: Resources,
         account: str,
         credentials: set[bytes],
         login: list[bytes],
@@ -40,10 +41,10 @@ class ResponseFiltering:
         self._credentials = credentials
         self._login = login
         self._permits_tool = permits_tool
-        self._most = context.limits.body_size
-        self._work = context.work_for(account, costly_response)
-        self._window = Allowance(context.bodies.share(account))
-        self._listing = Allowance(context.bodies.share(account))
+        self._most = resources.limits.body_size
+        self._work = resources.work_for(account, costly_response)
+        self._window = Allowance(resources.bodies.share(account))
+        self._listing = Allowance(resources.bodies.share(account))
 
     async def apply(self, request: RequestHead, head: ResponseHead, body: Body) -> tuple[ResponseHead, Body]:
         """Raises Refusal."""
@@ -81,17 +82,22 @@ class ResponseFiltering:
 
 
 def filtering_for(
-    context: Context, grant: Grant, outgoing: RequestHead, sent: bytes | None, lists_tools: bool
+    resources: Resources,
+    policy: Policy,
+    grant: Grant,
+    outgoing: RequestHead,
+    sent: bytes | None,
+    lists_tools: bool,
 ) -> ResponseFiltering | None:
     """None if the response may pass as it is. `sent` is the secret that goes with `outgoing`."""
-    gate, request = context.gate, grant.request
-    scope = grant.identity.scope(gate.policy, request)
+    request = grant.request
+    scope = grant.identity.scope(policy, request)
     credentials = {
         form
         for group in scope.allow_index.covering(request.host)
         for rule in group.rules
         if rule.credential
-        for secret in gate.secrets.known(rule.credential.source)
+        for secret in resources.secrets.known(rule.credential.source)
         for form in (secret, as_sent(rule.credential, secret))
     }
     if sent and grant.rule and grant.rule.credential:
@@ -104,12 +110,12 @@ def filtering_for(
         outgoing.drop(b"accept-encoding")
         outgoing.set_headers([*outgoing.headers, (b"Accept-Encoding", b"identity")])
     permits_tool = partial(_permits_tool, scope, request) if lists_tools else None
-    return ResponseFiltering(context, grant.account, credentials, login, permits_tool)
+    return ResponseFiltering(resources, grant.account, credentials, login, permits_tool)
 
 
 def _permits_tool(scope: Scope, request: Request, tool: str) -> bool:
     call = replace(request, operations=(Operation(Action.TOOL, tool),), judged_by=None)
-    return judge_name(scope, call, time.time()).passes
+    return decide(scope, call, time.time(), Known()).passes
 
 
 def _masked(masker: Masker, headers: Headers) -> Headers:

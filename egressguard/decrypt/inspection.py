@@ -4,15 +4,19 @@ The gate asks for this only once the request has passed its cheap checks, and be
 refused request gets no connection and no credential. All of it runs through the request's `Work`.
 """
 
+import asyncio
 from contextlib import suppress
 from functools import partial
 
-from egressguard.asking.questions import departed
-from egressguard.core.net.stream import Disconnected
-from egressguard.core.policy.decision import Request, Verdict, first_refused
+from egressguard.core.gate import Gate
+from egressguard.core.grant import Transfer
+from egressguard.core.net.departures import departed
+from egressguard.core.net.stream import Disconnected, Idle
+from egressguard.core.policy.by_name import first_refused
 from egressguard.core.policy.identity import Identity
+from egressguard.core.policy.request import Request
+from egressguard.core.policy.verdict import Verdict
 from egressguard.core.proxy.channel import Body, Client
-from egressguard.core.proxy.context import Context
 from egressguard.core.wire import forwarding
 from egressguard.core.wire.attempt import Attempt, Refusal, invalid
 from egressguard.core.wire.messages import RequestHead, ResponseHead
@@ -31,6 +35,7 @@ from egressguard.decrypt.operations import reader_for
 from egressguard.decrypt.operations.git import GitReader
 from egressguard.decrypt.operations.mcp import McpReader
 from egressguard.decrypt.operations.reader import Reader
+from egressguard.decrypt.resources import Resources
 from egressguard.decrypt.secrets.search import SecretSet
 from egressguard.decrypt.work import Work
 
@@ -45,12 +50,21 @@ _PART_AFTER_CLOSE = 1 / 30
 
 class RequestInspection:
     def __init__(
-        self, context: Context, client: Client, attempt: Attempt, head: RequestHead, body: Body
+        self,
+        gate: Gate,
+        resources: Resources,
+        client: Client,
+        attempt: Attempt,
+        tunnel: Transfer | None,
+        head: RequestHead,
+        body: Body,
     ) -> None:
         # What is to be sent, once `read` has returned.
         self.body = body
         self._unread = body
-        self._context = context
+        self._gate = gate
+        self._resources = resources
+        self._tunnel = tunnel
         self._client = client
         self._attempt = attempt
         self._head = head
@@ -71,14 +85,26 @@ class RequestInspection:
         if verdict.read_for:
             # As the origin will get it: `Connection: content-type` takes that header away.
             outgoing = forwarding.request_head(self._head, self.body.size, verdict.matching_rules[0])
-            self._reader = reader_for(verdict.read_for[0], outgoing, self._context.limits.body_size)
+            self._reader = reader_for(verdict.read_for[0], outgoing, self._resources.limits.body_size)
             self._attempt.format_refusal = self._reader.refusal
 
-    async def read(self, secrets: SecretSet | None) -> None:
+    async def read(self) -> None:
+        tripwire, request = self._resources.tripwire, self._attempt.request
+        try:
+            await self._read(tripwire.watched_at(request.host) if tripwire and request else None)
+        except (Disconnected, asyncio.CancelledError) as error:
+            # Work was done for it, so it gets a record. A timeout and a revocation make their own.
+            if not (isinstance(error, Idle) or (self._tunnel and self._tunnel.revoked)):
+                self._gate.refuse(
+                    self._attempt, invalid("the client left before it was judged"), self._verdict
+                )
+            raise
+
+    async def _read(self, secrets: SecretSet | None) -> None:
         request, reader, head, size = self._attempt.request, self._reader, self._head, self.body.size
         if request is None or not (secrets or reader):
             return
-        work = self._work = self._context.work_for(self._account, costly_request, self._check_wanted)
+        work = self._work = self._resources.work_for(self._account, costly_request, self._check_wanted)
         self.body = EarningBody(self.body, work)
         if secrets:
             text = b"%b %b\0%b" % (head.method.encode(), head.target, header_text(head.headers))
@@ -123,7 +149,7 @@ class RequestInspection:
     def _check_wanted(self, work: Work) -> None:
         """Once there is a grant, a revocation ends the whole exchange."""
         if not self._judged:
-            self._context.gate.recheck_unread(self._attempt)
+            self._gate.recheck_waiting(self._attempt)
         if work.spent > work.allowed * _PART_AFTER_CLOSE and departed([self._attempt]):
             raise invalid("the client closed while it was being read")
 
@@ -133,7 +159,7 @@ class RequestInspection:
             return
         with suppress(Refusal, Disconnected):
             if not self._work:
-                await self.read(None)
+                await self._read(None)
             self.close()
             await discard(self._unread)
 
@@ -151,5 +177,5 @@ class RequestInspection:
             allowance.resize(0)
 
     def _allowance(self) -> Allowance:
-        self._allowances.append(Allowance(self._context.bodies.share(self._account)))
+        self._allowances.append(Allowance(self._resources.bodies.share(self._account)))
         return self._allowances[-1]

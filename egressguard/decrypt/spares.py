@@ -9,16 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from egressguard.core.net.stream import Disconnected
-from egressguard.core.policy.reasons import Reason
-from egressguard.core.wire.attempt import Refusal
-
-
-class Unused(Refusal):
-    """The client closed a decrypted connection before its first request, and gave no reason."""
-
-    def __init__(self) -> None:
-        detail = "the client closed without a request; it may not trust the guard's CA"
-        super().__init__(Reason.CLIENT_TLS_FAILURE, detail)
+from egressguard.core.wire.attempt import Unused
 
 
 @dataclass(slots=True)

@@ -7,7 +7,7 @@ from typing import Final
 
 from OpenSSL import SSL
 
-from egressguard.core.net.stream import LARGE_READ, Disconnected, Stream
+from egressguard.core.net.stream import LARGE_READ, ByteStream, Disconnected, Stream
 from egressguard.core.policy.reasons import Reason
 from egressguard.core.wire.attempt import Refusal
 
@@ -25,9 +25,9 @@ _BUFFER: Final = SSL._ffi.new("char[]", _BUFFER_SIZE)  # type: ignore[attr-defin
 _BUFFER_BYTES: Final = SSL._ffi.buffer(_BUFFER)  # type: ignore[attr-defined]
 
 
-class TlsStream:
+class TlsStream(ByteStream):
     def __init__(self, raw: Stream, connection: SSL.Connection, *, to_client: bool) -> None:
-        self.raw = raw
+        self._raw = raw
         self._tls = connection
         # These live as long as `connection` does.
         self._ssl: object = connection._ssl
@@ -40,10 +40,14 @@ class TlsStream:
         self._ended = False
         self._broken = False
 
+    @property
+    def raw(self) -> Stream:
+        return self._raw
+
     async def handshake(self, deadline: float) -> None:
         """Raises SSL.Error, Disconnected or TimeoutError."""
         while not self._shake():
-            if not (data := await self.raw.read(deadline, _PIECE)):
+            if not (data := await self._raw.read(deadline, _PIECE)):
                 raise Disconnected
             self._tls.bio_write(data)
         self._unread = self._decrypt_pending()
@@ -71,11 +75,11 @@ class TlsStream:
 
     async def read(self, deadline: float = math.inf, most: int = LARGE_READ) -> bytes:
         while not self.has_unread:
-            self._take(await self.raw.read(deadline, most))
+            self._take(await self._raw.read(deadline, most))
         return self._next()
 
-    def read_now(self) -> bytes | None:
-        if not self.has_unread and (data := self.raw.read_now()) is not None:
+    def read_now(self, most: int = LARGE_READ) -> bytes | None:
+        if not self.has_unread and (data := self._raw.read_now(most)) is not None:
             self._take(data)
         return self._next() if self.has_unread else None
 
@@ -97,10 +101,10 @@ class TlsStream:
                 pieces.append(self._decrypt_pending())
         self._unread = b"".join(pieces)
         if not data:
-            self._ended = self.raw.truncated = True
+            self._ended = self._raw.truncated = True
         if not self._unread:
             self._flush()
-        if len(self.raw.unsent) > _MOST_UNSENT:
+        if len(self._raw.unsent) > _MOST_UNSENT:
             raise Disconnected
 
     def _decrypt_pending(self) -> bytes:
@@ -110,7 +114,7 @@ class TlsStream:
             _openssl.ERR_clear_error()
             self._ended = True
             if error != _openssl.SSL_ERROR_ZERO_RETURN:
-                self._broken = self.raw.truncated = True
+                self._broken = self._raw.truncated = True
         return data
 
     def write(self, data: bytes) -> None:
@@ -120,30 +124,30 @@ class TlsStream:
             written: int = _openssl.SSL_write(self._ssl, record, len(record))
             if written <= 0:
                 _openssl.ERR_clear_error()
-                self.raw.write_failed = True
+                self._raw.write_failed = True
                 break
             at += written
             if at == len(data) or at % _PIECE == 0:
                 pieces.append(self._encrypted())
-        self.raw.write(b"".join(pieces))
+        self._raw.write(b"".join(pieces))
 
     async def drain(self) -> None:
-        await self.raw.drain()
+        await self._raw.drain()
 
     def notify_close(self) -> None:
         """close_notify tells a whole stream from a cut one, so it is not sent if the other side was cut."""
-        if not (self.raw.partner and self.raw.partner.truncated):
+        if not (self._raw.partner and self._raw.partner.truncated):
             with suppress(SSL.Error):
                 self._tls.shutdown()
             self._flush()
 
     def write_eof(self) -> None:
         self.notify_close()
-        self.raw.write_eof()
+        self._raw.write_eof()
 
     def _flush(self) -> None:
         if data := self._encrypted():
-            self.raw.write(data)
+            self._raw.write(data)
 
     def _encrypted(self) -> bytes:
         return _read_all(_openssl.BIO_read, self._from_ssl)[0]

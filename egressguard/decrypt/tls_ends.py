@@ -16,11 +16,10 @@ from egressguard.core.net.stream import Disconnected, Stream
 from egressguard.core.policy.hosts import Host
 from egressguard.core.policy.problems import Place, PolicyError, Problem
 from egressguard.core.policy.reasons import Reason
-from egressguard.core.wire.attempt import Refusal, too_slow
+from egressguard.core.wire.attempt import Refusal, Unused, too_slow
 from egressguard.core.wire.refusals import lasting
 from egressguard.decrypt.ca import Authority
 from egressguard.decrypt.decryption import HTTP1, HTTP2
-from egressguard.decrypt.spares import Unused
 from egressguard.decrypt.tls import TlsStream
 
 _DISTRUST = re.compile(r"unknown ca|bad certificate|certificate unknown|decrypt error")

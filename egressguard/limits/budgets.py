@@ -1,12 +1,12 @@
 """Which limits a request counts against: its entry's and its client's, for each sandbox on its own."""
 
-import asyncio
 import math
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
+from egressguard.core.grant import Renewal
 from egressguard.core.policy.identity import Identity
 from egressguard.core.policy.model import Client, Policy
 from egressguard.core.policy.reasons import Reason
@@ -18,9 +18,6 @@ from egressguard.limits.store.leases import LeasedMeter, Leases
 
 _TIDIED_AT_ONCE = 2000
 
-# A lease that must first come from the store. Wait for it, then repeat the call: nothing was spent.
-type Renewal = asyncio.Future[None]
-
 
 @dataclass(slots=True)
 class Budget:
@@ -29,6 +26,10 @@ class Budget:
     uploads: list[Meter]
     rates: list[Meter]
     _keep: Callable[[Meter], None]
+
+    @property
+    def limits_upload(self) -> bool:
+        return bool(self.uploads)
 
     def admit(self, attempt: Attempt) -> Renewal | None:
         """Count the request, once however often it is judged, and see that its body would fit."""

@@ -4,18 +4,18 @@ import resource
 from collections.abc import Callable
 from contextlib import suppress
 
-from egressguard.config.limits import Limits
 from egressguard.core import resolver
+from egressguard.core.dial import RACING_DIALS
 from egressguard.core.net.quota import share_of
 from egressguard.core.policy.identity import Identity, Source, identify, whole_client
 from egressguard.core.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.core.policy.reasons import Reason
+from egressguard.core.proxy.context import REFUSED_CONNECTIONS
+from egressguard.core.settings import Limits
 from egressguard.core.wire.attempt import Caller, Refusal
 from egressguard.limits.counts import Row
 
 # File descriptors beside the two of each connection. Each use has its own, so none can starve another.
-RACING_DIALS = 24
-REFUSED_CONNECTIONS = 16
 _ADMIN_CONNECTIONS = 64
 # The log, the policy and its watch, secrets, listeners and the event loop.
 _OWN_FILES = 48

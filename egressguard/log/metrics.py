@@ -11,7 +11,7 @@ from itertools import accumulate, batched, chain
 from typing import TYPE_CHECKING, Any
 
 from egressguard.core.policy.addresses import AddressClass
-from egressguard.core.policy.decision import REPORTABLE
+from egressguard.core.policy.by_name import REPORTABLE
 from egressguard.core.policy.reasons import Decision, Reason
 from egressguard.log.record import Record
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Final
 
-from egressguard.core.policy.decision import Request, Verdict
-from egressguard.core.policy.hosts import Address
+from egressguard.core.policy.hosts import Address, address_text
+from egressguard.core.policy.request import Request
+from egressguard.core.policy.verdict import Verdict
 
 type Record = dict[str, Any]
 
@@ -29,11 +30,6 @@ def _millisecond(since_1970: int) -> str:
 
 def timestamp() -> str:
     return _millisecond(time.time_ns() // 1_000_000)
-
-
-@lru_cache(maxsize=4096)
-def address_text(address: Address) -> str:
-    return str(address)
 
 
 def _capped(text: str | None, size: int) -> str | None:

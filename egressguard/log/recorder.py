@@ -4,13 +4,13 @@ import logging
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from typing import Protocol
 
 from egressguard.core.grant import Transfer
-from egressguard.core.policy.decision import Verdict
 from egressguard.core.policy.identity import Source
 from egressguard.core.policy.reasons import Decision, Reason
+from egressguard.core.policy.verdict import Verdict
 from egressguard.core.wire.attempt import Attempt, RawBytes, Refusal, Sandbox
-from egressguard.decrypt.secrets.tripwire import Tripwire
 from egressguard.log.floods import PASSED, QUESTION, SECRET, Allowance, Allowances, topic_of
 from egressguard.log.metrics import Metrics
 from egressguard.log.record import Record, close_record, decision_record, event_record
@@ -27,6 +27,11 @@ _OWN_FIELDS = ("time", "id", "decision", "reason", "method", "host", "port", "pa
 type Refused = tuple[str | None, Source, str | None]
 
 
+class Redactor(Protocol):
+    def redact(self, record: Record, attempt: Attempt | None = None) -> None:
+        """Take each field that holds one of the policy's secrets out of the record."""
+
+
 class Recorder:
     def __init__(self, log: DecisionLog, metrics: Metrics, run: str | None, workers: int = 1) -> None:
         log.run = run
@@ -35,8 +40,12 @@ class Recorder:
         self.allowances = Allowances(log, workers)
         # Called with each decision that is not a plain `allow`.
         self.watchers: list[Callable[[Record], None]] = []
-        self.tripwire: Tripwire | None = None
+        self.redactor: Redactor | None = None
         self._recent: dict[Refused, deque[Record]] = {}
+
+    @property
+    def writable(self) -> bool:
+        return self.log.writable
 
     def write(self, record: Record) -> bool:
         """Whether the record is now in the log."""
@@ -79,8 +88,8 @@ class Recorder:
             protocol="tcp" if isinstance(cause, RawBytes) else None,
             sandbox=attempt.sandbox,
         )
-        if self.tripwire:
-            self.tripwire.redact(record, attempt)
+        if self.redactor:
+            self.redactor.redact(record, attempt)
         topic = SECRET if record["reason"] and _was_redacted(attempt, record) else topic_of(record)
         allowance = self.allowances.of(client, attempt.caller.source, attempt.sandbox, topic)
         counted = allowance.count_if_repeat(record)
@@ -129,8 +138,8 @@ class Recorder:
                 transfer.status,
                 grant.attempt.sandbox,
             )
-            if self.tripwire:
-                self.tripwire.redact(record)
+            if self.redactor:
+                self.redactor.redact(record)
             if grant.attempt.is_repeat:
                 self._allowance_of(transfer).count_close(record)
             else:

@@ -1,37 +1,30 @@
 """`http://egressguard.internal/why`: a sandbox's own recent refusals, for clients that hide the reason."""
 
 import json
+from collections.abc import Awaitable, Callable
 
-from egressguard.core.gate import Gate
-from egressguard.core.policy.decision import Verdict
-from egressguard.core.policy.hosts import WHY_HOST
-from egressguard.core.policy.reasons import Decision
 from egressguard.core.policy.text import printable
 from egressguard.core.proxy.channel import Body
-from egressguard.core.proxy.context import Context
 from egressguard.core.wire.attempt import Attempt
 from egressguard.core.wire.messages import ResponseHead
+from egressguard.log.record import Record
+from egressguard.log.recorder import Recorder, Refused
 
 
-def asks_why(gate: Gate, attempt: Attempt) -> bool:
-    request = attempt.request
-    return (
-        request is not None
-        and request.host == WHY_HOST
-        and (request.port, request.method, request.path) == (80, "GET", "/why")
-        and not (attempt.deferred_refusal or gate.settings.no_why)
-    )
+class Why:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        # Set in a worker, whose supervisor has the refusals of all the workers.
+        self.all_refusals: Callable[[Refused], Awaitable[list[Record]]] | None = None
+
+    async def answer(self, attempt: Attempt, client: str) -> tuple[ResponseHead, Body]:
+        caller = (client, attempt.caller.source, attempt.sandbox)
+        if self.all_refusals:
+            return _response(attempt, await self.all_refusals(caller))
+        return _response(attempt, self._recorder.recent_refusals(*caller))
 
 
-async def answer_why(context: Context, attempt: Attempt) -> tuple[ResponseHead, Body]:
-    """It is recorded like any request, but nothing is dialled for it. Raises Refusal."""
-    gate = context.gate
-    client = gate.identify(attempt).client
-    caller = (client, attempt.caller.source, attempt.sandbox)
-    refusals = (
-        await context.all_refusals(caller) if context.all_refusals else gate.recorder.recent_refusals(*caller)
-    )
-    gate.record(attempt, client, Verdict(Decision.ALLOW, None))
+def _response(attempt: Attempt, refusals: list[Record]) -> tuple[ResponseHead, Body]:
     if attempt.wants_json:
         kind, text = b"application/json", json.dumps({"refusals": refusals})
     else:

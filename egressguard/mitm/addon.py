@@ -24,9 +24,10 @@ from mitmproxy.addons import clientplayback
 from mitmproxy.connection import ConnectionState
 from mitmproxy.proxy import events, mode_servers, mode_specs, server, server_hooks
 
-from egressguard.config.settings import Endpoint, StartError
-from egressguard.config.sockets import BACKLOG, socket_address
+from egressguard.config.settings import StartError
+from egressguard.config.sockets import BACKLOG
 from egressguard.core.net.quota import Quota
+from egressguard.core.policy.hosts import Endpoint, socket_address
 from egressguard.core.policy.problems import BadValue, PolicyError
 from egressguard.core.proxy.connection import Connection
 from egressguard.mitm import options
@@ -178,7 +179,7 @@ class GuardAddon:
                 sock.close()
                 closed()
                 return
-            flows = partial(HookedFlow, self._held, guard.context, client)
+            flows = partial(HookedFlow, self._held, guard.traffic.resources, client)
             connection = Connection(guard.context, caller, flows, closed)
             connection.start(sock, early, original)
         except BaseException:
@@ -187,7 +188,7 @@ class GuardAddon:
 
     def replay(self, flow: Any) -> Replay:
         caller = caller_at(LISTENER_NAME, flow.client_conn.peername)
-        return Replay(self._running_guard().context, caller, self._held, flow)
+        return Replay(self._running_guard().traffic, caller, self._held, flow)
 
     def done(self) -> None:
         if self._guard:

@@ -18,12 +18,12 @@ from mitmproxy.utils import asyncio_utils
 
 from egressguard.core.net.quota import Quota
 from egressguard.core.proxy.channel import Body, Killed
-from egressguard.core.proxy.context import Context
 from egressguard.core.wire import refusals
 from egressguard.core.wire.attempt import Attempt, RecordedRefusal
 from egressguard.core.wire.http1 import write_response_head
 from egressguard.core.wire.messages import RequestHead, ResponseHead
 from egressguard.decrypt.codings import BadCoding
+from egressguard.decrypt.resources import Resources
 from egressguard.mitm import messages
 from egressguard.mitm.bodies import FlowBody
 from egressguard.mitm.withholding import Withheld
@@ -57,7 +57,7 @@ class HookedFlow:
     def __init__(
         self,
         held: Quota,
-        context: Context,
+        resources: Resources,
         client: Client,
         attempt: Attempt,
         head: RequestHead | None,
@@ -65,7 +65,7 @@ class HookedFlow:
     ) -> None:
         """A replay brings its own `flow`."""
         self._held = held
-        self._context = context
+        self._resources = resources
         self._attempt = attempt
         self._head = head
         self._flow = flow or http.HTTPFlow(client, Server(address=None))
@@ -95,7 +95,7 @@ class HookedFlow:
         if event:
             await ctx.master.addons.handle_lifecycle(event)
         # `wait_for_resume` is not woken by a kill.
-        give_up_at = time.monotonic() + self._context.limits.idle_timeout
+        give_up_at = time.monotonic() + self._resources.limits.idle_timeout
         while self._flow.intercepted:
             if time.monotonic() > give_up_at:
                 raise Killed
@@ -110,11 +110,11 @@ class HookedFlow:
 
     def _withhold(self, message: http.Message, url: bytes = b"") -> Withheld | None:
         """Takes the policy's secrets out of a head, if the policy has any."""
-        if not (tripwire := self._context.gate.tripwire):
+        if not (tripwire := self._resources.tripwire):
             return None
         # A body that takes too long to search is left out, like one that cannot be decoded.
-        new_work = partial(self._context.work_for, self._account, BadCoding)
-        withheld = Withheld(tripwire.all_secrets(), new_work, self._context.bodies.share(self._account))
+        new_work = partial(self._resources.work_for, self._account, BadCoding)
+        withheld = Withheld(tripwire.all_secrets(), new_work, self._resources.bodies.share(self._account))
         withheld.hide(message, url)
         return withheld
 

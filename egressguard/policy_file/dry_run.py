@@ -7,21 +7,16 @@ from dataclasses import dataclass, replace
 from urllib.parse import quote
 
 from egressguard.core.policy.addresses import Machine
-from egressguard.core.policy.decision import (
-    Request,
-    Verdict,
-    judge_addresses,
-    judge_literal,
-    judge_name,
-    opens_git_push,
-)
+from egressguard.core.policy.decision import Known, decide
 from egressguard.core.policy.hosts import Address, read_authority, split_authority
 from egressguard.core.policy.model import Client, Scope
 from egressguard.core.policy.operations import Action, Operation
 from egressguard.core.policy.patterns import SCHEME_PORTS
 from egressguard.core.policy.problems import BadValue
+from egressguard.core.policy.request import Content, Request, opens_git_push
 from egressguard.core.policy.rules import DenyRule, Rule
 from egressguard.core.policy.text import quoted
+from egressguard.core.policy.verdict import Verdict
 
 BEFORE_ANY_EXPIRY = -math.inf
 # An operation after the URL, as in "https://git.example.com/acme/app push refs/heads/main".
@@ -104,23 +99,21 @@ def dry_run(
     *,
     enforce: bool = False,
     machine: Machine | None = None,
+    content: Content = Content.UNKNOWN,
 ) -> tuple[Request, Verdict]:
     """The request that the guard would see, and its verdict. A name's addresses are judged only if given."""
 
+    known = Known(machine or Machine(), addresses or None, content=content)
+
     def judge(seen: Request) -> Verdict:
-        verdict = judge_name(scope, seen, now, enforce=enforce)
-        if not isinstance(seen.host, str):
-            return judge_literal(scope, seen, verdict, machine or Machine())
-        return (
-            judge_addresses(scope, seen, verdict, addresses, machine or Machine()) if addresses else verdict
-        )
+        return decide(scope, seen, now, known, enforce=enforce)
 
     if request.path is not None and request.operations is None:
         request = replace(request, operations=())
     if request.secure:
         tunnel = replace(request, method="CONNECT", path=None, secure=False, upgrade=False)
         verdict = judge(tunnel)
-        if not (verdict.passes and verdict.matching_rules and verdict.matching_rules[0].decrypts):
+        if not (verdict.passes and verdict.allowing_rule and verdict.allowing_rule.decrypts):
             return tunnel, verdict
     return request, judge(request)
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from egressguard.core.policy.addresses import Network, classify, needs_exact_entry
-from egressguard.core.policy.decision import Request
 from egressguard.core.policy.identity import clashes
 from egressguard.core.policy.model import DEFAULT_CLIENT, Callers, Client, Mode, Policy, Scope
 from egressguard.core.policy.patterns import read_network
 from egressguard.core.policy.problems import BadValue, Place, PolicyError, Problem
+from egressguard.core.policy.request import Request
 from egressguard.core.policy.rules import DenyRule, Origin, Rule
 from egressguard.core.policy.text import quoted
 from egressguard.policy_file.clients import (

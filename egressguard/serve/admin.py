@@ -10,8 +10,7 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING
 from urllib.parse import parse_qsl
 
-from egressguard.config.sockets import socket_address
-from egressguard.core.policy.hosts import Host, read_authority
+from egressguard.core.policy.hosts import Host, read_authority, socket_address
 from egressguard.core.policy.problems import BadValue
 
 if TYPE_CHECKING:

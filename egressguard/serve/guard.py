@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 
 from egressguard.asking.desk import Warnings
 from egressguard.config.places import store_of_runs
-from egressguard.config.settings import Endpoint, Settings
+from egressguard.config.settings import Settings
+from egressguard.core.policy.hosts import Endpoint
 from egressguard.limits.connections import ConnectionLimits
 from egressguard.limits.store.threaded import ThreadedStore
 from egressguard.log.metrics import Snapshot
@@ -51,5 +52,5 @@ class Guard(Control):
         self.recorder.allowances.flush()
 
     def _snapshot(self) -> Snapshot:
-        policy, valid, taken = self.policy, self.policy_file.error is None, self.gate.connections.taken
+        policy, valid, taken = self.policy, self.policy_file.error is None, self.traffic.connections.taken
         return Snapshot(taken, self.traffic.in_flight(), policy.sha256, policy.mode, valid, self.log_writable)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from egressguard import __version__
 from egressguard.config import trust
-from egressguard.config.settings import Endpoint, Settings
-from egressguard.core.policy.hosts import authority
+from egressguard.config.settings import Settings
+from egressguard.core.policy.hosts import Endpoint, authority
 from egressguard.serve.control import Control, describe
 from egressguard.serve.listener import Listener, ListenSpec
 from egressguard.serve.notices import notices

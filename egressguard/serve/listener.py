@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 
-from egressguard.config.settings import Endpoint, StartError, read_endpoint
-from egressguard.config.sockets import BACKLOG, bound_endpoint, listen_tcp, socket_address
+from egressguard.config.settings import StartError, read_endpoint
+from egressguard.config.sockets import BACKLOG, bound_endpoint, listen_tcp
 from egressguard.core.net.poller import READ, Socket
-from egressguard.core.policy.hosts import authority
+from egressguard.core.policy.hosts import Endpoint, authority, socket_address
 from egressguard.core.policy.identity import Source
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.reasons import Reason

@@ -8,7 +8,7 @@ import os
 import socket
 import struct
 
-from egressguard.config.sockets import socket_address
+from egressguard.core.policy.hosts import socket_address
 
 # These follow the manual page sock_diag(7).
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from egressguard.asking.approvals import Approvals, Subject
-from egressguard.asking.questions import departed
+from egressguard.core.net.departures import departed
 from egressguard.core.net.tasks import start
 from egressguard.core.wire.attempt import Attempt
 from egressguard.limits.store.claims import Answer, Answers, Claim, StoreError

@@ -53,7 +53,7 @@ async def _run_alone(launch: Launch, terminal: Terminal, cleanup: ExitStack) -> 
     seconds = guard.settings.limits.drain_timeout
     deadline = loop.time() + seconds
     say_waiting(seconds, len(guard.gate.transfers))
-    while guard.gate.connections.taken and signals.empty() and loop.time() < deadline:
+    while guard.traffic.connections.taken and signals.empty() and loop.time() < deadline:
         await asyncio.sleep(0.02)
     if page:
         page.close()

@@ -14,7 +14,7 @@ from typing import Any
 
 from egressguard.config.settings import Settings, StartError
 from egressguard.core.net.tasks import start
-from egressguard.core.policy.decision import Request
+from egressguard.core.policy.request import Request
 from egressguard.core.wire.attempt import Attempt, Caller
 from egressguard.limits.counts import Table, size_table
 from egressguard.log.metrics import Snapshot

@@ -10,20 +10,28 @@ from contextlib import suppress
 from pathlib import Path
 
 from egressguard.asking.approvals import Change
+from egressguard.asking.plugin import GateQuestions
 from egressguard.asking.questions import Holder
-from egressguard.config.settings import Endpoint, Settings
+from egressguard.config.settings import Settings
 from egressguard.config.sockets import interface_addresses
+from egressguard.core.features import Features
 from egressguard.core.gate import Gate
 from egressguard.core.grant import Transfer
 from egressguard.core.policy.addresses import Machine
+from egressguard.core.policy.hosts import Endpoint
 from egressguard.core.policy.model import Policy
 from egressguard.core.proxy.context import Context
+from egressguard.core.resolver import Resolver
+from egressguard.decrypt.decrypter import Decrypter
 from egressguard.decrypt.decryption import Decryption
+from egressguard.decrypt.resources import Resources
 from egressguard.decrypt.secrets.store import SecretStore
+from egressguard.decrypt.secrets.tripwire import Tripwire
 from egressguard.limits.budgets import Budgets
 from egressguard.limits.connections import ConnectionLimits
 from egressguard.limits.store.claims import StoreClient
 from egressguard.log.recorder import Recorder
+from egressguard.log.why import Why
 from egressguard.serve.upkeep import TICK_SECONDS, repeat
 from egressguard.tokens.identities import Identities
 from egressguard.tokens.keyring import Keyring
@@ -54,14 +62,32 @@ class Traffic:
         connections: ConnectionLimits,
         questions: Holder | None,
     ) -> None:
-        secrets, identities, budgets = SecretStore(policy_folder), Identities(keyring), Budgets(store)
-        self.gate = Gate(settings, policy, recorder, secrets, identities, budgets, connections, questions)
-        self.context = Context(self.gate, decryption)
+        self.connections = connections
+        self.why = Why(recorder)
+        self.resources = Resources(settings.limits, SecretStore(policy_folder))
+        self._settings = settings
+        self._recorder = recorder
+        self._questions = questions
+        self._identities = Identities(keyring)
+        self._budgets = Budgets(store)
+        self._resolver = Resolver(
+            settings.dns, settings.limits.dns_timeout, recorder.metrics.dns_seconds.observe
+        )
+        asking = GateQuestions(questions) if questions else None
+        features = Features(self._identities, recorder, connections, self._budgets, asking)
+        self.gate = Gate(policy, self._resolver, time.time, settings.upstream, features)
+        self.context = Context(
+            self.gate,
+            settings.limits,
+            Decrypter(decryption, self.resources),
+            None if settings.no_why else self.why,
+            recorder.metrics.connect_seconds.observe,
+        )
         # While it is set, no request waits for an answer.
         self.draining = False
         self._keyring = keyring
         self._tasks: list[asyncio.Task[None]] = []
-        connections.share_between(policy)
+        self._put_in_force(policy)
         if questions:
             questions.approvals.watchers.append(self._answered)
 
@@ -75,9 +101,9 @@ class Traffic:
             repeat(self._follow_machine, 2 * TICK_SECONDS),
             repeat(self._follow_sandboxes, 2 * TICK_SECONDS),
         ]
-        if self.gate.budgets.leases:
-            jobs.append(self.gate.budgets.leases.run())
-        if self.gate.questions:
+        if self._budgets.leases:
+            jobs.append(self._budgets.leases.run())
+        if self._questions:
             jobs.append(repeat(self._follow_questions, TICK_SECONDS / 2))
         self._tasks = [asyncio.create_task(job) for job in jobs]
 
@@ -93,26 +119,35 @@ class Traffic:
         for transfer in list(self.gate.transfers):
             self.gate.close(transfer)
         self.context.poller.close()
-        self.gate.recorder.allowances.flush()
-        if self.gate.budgets.leases:
-            self.gate.budgets.leases.close()
+        self._recorder.allowances.flush()
+        if self._budgets.leases:
+            self._budgets.leases.close()
 
     async def adopt(self, policy: Policy, adopted: Callable[[], None]) -> None:
         """`adopted` is called once new requests are judged by it. Then what it forbids is closed."""
         gate = self.gate
         retired = [*gate.policy.top.groups.values(), *gate.policy.top.deny]
         try:
-            gate.adopt(policy)
-            gate.connections.share_between(policy)
+            self._put_in_force(policy)
             adopted()
-            if gate.questions:
+            if self._questions:
                 # What the policy now decides by itself waits no longer.
-                gate.questions.release_where(lambda subject, attempt: gate.to_ask(attempt) != subject)
+                self._questions.release_where(
+                    lambda subject, attempt: not gate.still_needs_approval(attempt, subject.sandbox.client)
+                )
         finally:
             await self._recheck(list(gate.transfers))
         while retired:
             del retired[-_FREED_AT_ONCE:]
             await asyncio.sleep(0)
+
+    def _put_in_force(self, policy: Policy) -> None:
+        tripwire = None
+        if policy.searches_requests:
+            tripwire = Tripwire(policy.secrets, self.resources.secrets, self._settings.upstream_proxy)
+        self.gate.policy = policy
+        self.gate.features.tripwire = self.resources.tripwire = self._recorder.redactor = tripwire
+        self.connections.share_between(policy)
 
     def in_flight(self) -> Counter[tuple[str, str]]:
         """Bytes by direction and client, of connections that are still open."""
@@ -123,31 +158,31 @@ class Traffic:
         return moved
 
     def _answered(self, change: Change) -> None:
-        """Anything but a yes may take an approval back."""
+        """Any answer that is not an approval may take an earlier approval back."""
         if not (change.answer and change.answer.yes):
             host = change.subject.host
             for transfer in [each for each in self.gate.transfers if each.grant.request.host == host]:
                 self.gate.recheck(transfer)
 
     async def _follow_log(self) -> None:
-        self.gate.recorder.tick()
+        self._recorder.tick()
 
     async def _follow_expiries(self) -> None:
         """Looks at each transfer's own entry, so that it does not matter how the clock got here."""
-        if self.gate.policy.expiries or self.gate.policy.callers.key_files or self.gate.questions:
+        if self.gate.policy.expiries or self.gate.policy.callers.key_files or self._questions:
             now = time.time()
             await self._recheck([each for each in self.gate.transfers if each.grant.expires <= now])
 
     async def _follow_questions(self) -> None:
-        if questions := self.gate.questions:
+        if questions := self._questions:
             questions.release_departed()
             if self.draining:
                 questions.release_where(lambda *_: True)
 
     async def _follow_sandboxes(self) -> None:
         """Let go of what departed sandboxes have left, and follow the files of their keys."""
-        self.gate.budgets.tidy()
-        self.gate.identities.forget_expired()
+        self._budgets.tidy()
+        self._identities.forget_expired()
         policy = self.gate.policy
         if not policy.callers.key_files:
             return
@@ -155,7 +190,7 @@ class Traffic:
             await self._recheck(list(self.gate.transfers))
 
     async def _follow_machine(self) -> None:
-        self.gate.resolver.refresh()
+        self._resolver.refresh()
         with suppress(OSError):
             addresses = await asyncio.to_thread(interface_addresses)
             self.gate.machine = Machine(addresses, self.gate.machine.listeners)

@@ -94,7 +94,7 @@ class Worker:
             connections=ConnectionLimits(settings.limits, row, assignment.workers),
             questions=RemoteQuestions(self._link, self._approvals) if settings.ask else None,
         )
-        self._traffic.context.all_refusals = self._all_refusals
+        self._traffic.why.all_refusals = self._all_refusals
 
     def _handlers(self) -> Handlers:
         return {
@@ -227,6 +227,6 @@ class Worker:
             self._keep(self._end_when_empty())
 
     async def _end_when_empty(self) -> None:
-        while self._traffic.gate.connections.taken and time.monotonic() < self._end_at:
+        while self._traffic.connections.taken and time.monotonic() < self._end_at:
             await asyncio.sleep(_LOOK_SECONDS if self._traffic.draining else 10 * _LOOK_SECONDS)
         self._ended.set()

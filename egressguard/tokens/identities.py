@@ -14,7 +14,7 @@ from egressguard.core.policy.model import Policy
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.reasons import Reason
 from egressguard.core.policy.signers import AUDIENCE, LONGEST_TOKEN, TokenHosts, read_sandbox
-from egressguard.core.wire.attempt import Refusal
+from egressguard.core.wire.attempt import Refusal, TokenRefused
 from egressguard.tokens.key_files import Key
 from egressguard.tokens.keyring import Keyring
 
@@ -27,13 +27,6 @@ _MOST_REMEMBERED_BYTES = 4 * 1024 * 1024
 _CLOCK_SKEW = 60
 # `exp` is judged at each use, and `iat` restricts nothing.
 _CHECKS: "Options" = {"require": ["exp", "sub", "aud"], "verify_exp": False, "verify_iat": False}
-
-
-class TokenRefused(Refusal):
-    def __init__(self, detail: str, identity: Identity | None = None) -> None:
-        super().__init__(Reason.CLIENT_NOT_ALLOWED, detail)
-        # Known if the signature is good.
-        self.identity = identity
 
 
 class Identities:

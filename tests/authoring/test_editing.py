@@ -4,7 +4,7 @@ import json
 import pytest
 
 from egressguard.core.policy.patterns import read_pattern
-from egressguard.tools.authoring.editing.grant import Denied, Grant, Impossible, plan
+from egressguard.tools.authoring.editing.grant import Denied, Impossible, NewEntry, plan
 
 SOON, SOON_TEXT = 4_000_000_000, "2096-10-02T07:06:40Z"
 OLD = "2020-01-01T00:00:00Z"
@@ -12,7 +12,7 @@ OLD = "2020-01-01T00:00:00Z"
 
 def planned(text, target="new.test", **options):
     data = text if isinstance(text, bytes) else text.encode()
-    return plan(data, "p", Grant(*read_pattern(target), **options))
+    return plan(data, "p", NewEntry(*read_pattern(target), **options))
 
 
 def edited(text, *arguments, **options):

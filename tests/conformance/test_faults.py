@@ -29,16 +29,17 @@ DECISION_STEPS = [
     "core.wire.http1:HeadBuffer.feed",
     "core.wire.http1:read_fields",
     "core.wire.requests:read_authority",
-    "core.gate:judge_name",
-    "core.policy.decision:_denial",
+    "core.gate:decide",
+    "core.policy.decision:judge_name",
+    "core.policy.by_name:deny_rule_for",
     "core.policy.index:HostIndex.covering",
     "core.resolver:Resolver.known",
     "core.resolver:Resolver.look_up",
     "core.resolver:Resolver._ask",
     "core.resolver:Resolver._conclude",
-    "core.gate:judge_addresses",
-    "core.policy.decision:classify",
-    "core.policy.decision:_unlocks",
+    "core.policy.decision:judge_addresses",
+    "core.policy.by_address:classify",
+    "core.policy.by_address:_unlocks",
     "limits.budgets:Budgets.of",
     "log.recorder:decision_record",
     "log.writer:encode",
@@ -66,9 +67,9 @@ CARRIER_STEPS = [
     ("decrypt.decryption:Decryption.to_client", "https://a.read.test/"),
     ("decrypt.decryption:Decryption.to_origin", "https://a.read.test/"),
     ("decrypt.tls:TlsStream.handshake", "https://a.read.test/"),
-    ("core.policy.decision:path_allowed", "https://a.read.test/"),
+    ("core.policy.by_name:path_allowed", "https://a.read.test/"),
     ("limits.meters:Meter.spend", "https://a.read.test/"),
-    ("core.proxy.exchange:header_value", "https://key.test/"),
+    ("decrypt.exchange:header_value", "https://key.test/"),
 ]
 # Every connection or flow meets these.
 ADDON_STEPS = [
@@ -166,7 +167,7 @@ def test_a_fault_in_the_addon_does_not_leave_mitmdump_an_open_proxy(guard, lab, 
 
 def test_a_fault_while_rechecking_closes_the_connection(guard, lab):
     sock = guard.tls("a.example.com:443")
-    with broken(guard, "config.settings:Settings.parent_resolves"):
+    with broken(guard, "core.settings:Upstream.parent_resolves"):
         guard.set_policy(POLICY + "# edited\n")
         assert wire.read_to_end(sock) == b""
 

@@ -4,11 +4,11 @@ import ssl
 from contextlib import suppress
 from itertools import chain
 
-from egressguard.core.policy.decision import Request
 from egressguard.core.policy.hosts import read_host
+from egressguard.core.policy.request import Content, Request
 from egressguard.core.wire.attempt import Refusal
 from egressguard.core.wire.client_hello import HelloReader
-from egressguard.core.wire.opening import Content, Opening
+from egressguard.core.wire.opening import Opening
 from egressguard.core.wire.socks5 import SUCCEEDED, SocksHandshake
 from tests.fuzz.cutting import WAITING, one_verdict
 from tests.fuzz.http_targets import assert_clean_refusal, new_attempt

@@ -6,10 +6,10 @@ import re
 import h11
 from h2.utilities import HeaderValidationFlags, validate_outbound_headers
 
-from egressguard.core.policy.decision import Request
 from egressguard.core.policy.hosts import read_authority, read_host
 from egressguard.core.policy.identity import Source
 from egressguard.core.policy.reasons import Reason
+from egressguard.core.policy.request import Request
 from egressguard.core.wire import forwarding
 from egressguard.core.wire.attempt import Attempt, Caller, RecordedRefusal, Refusal
 from egressguard.core.wire.chunked import ChunkDecoder, chunk, last_chunk

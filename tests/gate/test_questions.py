@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from egressguard.asking.approvals import Answer, Approvals, Change, Subject
 from egressguard.asking.questions import Questions
 from egressguard.core.net.tasks import start
-from egressguard.core.policy.decision import Verdict
 from egressguard.core.policy.hosts import Hostname
 from egressguard.core.policy.identity import Source
 from egressguard.core.wire.attempt import Attempt, Caller
@@ -27,7 +26,7 @@ def test_without_its_record_no_question_opens_and_no_yes_counts():
         log.write = lambda _: False
         assert not questions.answer(subject, Answer(True, "page", time.time() + 60))
         await held
-        assert not questions.approvals.judge(subject, attempt, Verdict(), time.time()).passes
+        assert questions.approvals.rule_for(subject, attempt.id) is None
         assert start(questions.hold(subject, attempt)).done()
         assert not questions.open
 

@@ -22,7 +22,8 @@ def test_one_search_serves_a_hundred_hosts_with_their_own_credentials(tmp_path, 
         wire = tripwire.Tripwire(tuple(secrets), SecretStore(tmp_path), None)
         built.clear()
         for number in [*range(100)] * 2:
-            watched = await wire.watched_at(read_host(f"host{number}.test"))
+            await wire.check_name(host := read_host(f"host{number}.test"))
+            watched = wire.watched_at(host)
             assert watched.find(b"credential-number-%03d" % number) is None
             assert watched.find(b"credential-number-%03d" % ((number + 1) % 100))
 

@@ -6,8 +6,9 @@ import pytest
 from click.testing import CliRunner
 
 from egressguard.cli import check, env
-from egressguard.core.policy.decision import Request, judge_name
+from egressguard.core.policy.by_name import judge_name
 from egressguard.core.policy.problems import PolicyError
+from egressguard.core.policy.request import Request
 from egressguard.policy_file.dry_run import dry_run, read_question
 from egressguard.policy_file.loading import policy_from
 

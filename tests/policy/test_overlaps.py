@@ -6,9 +6,10 @@ import random
 
 import pytest
 
-from egressguard.core.policy.decision import Request, judge_name
+from egressguard.core.policy.by_name import judge_name
 from egressguard.core.policy.hosts import Hostname
 from egressguard.core.policy.problems import PolicyError
+from egressguard.core.policy.request import Request
 from egressguard.policy_file.schema import Flags, read_policy
 
 GET_ONLY = "{host: code.test, methods: [GET]}"

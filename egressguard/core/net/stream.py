@@ -7,6 +7,7 @@ slows the sender at the other, and the guard holds one read's worth in between.
 import asyncio
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Final, Protocol
 
@@ -31,7 +32,42 @@ class ByteCounts(Protocol):
     bytes_down: int
 
 
-class Stream:
+class ByteStream(ABC):
+    """What HTTP/1 is read from and written to: a `Stream`, or TLS over one."""
+
+    @property
+    @abstractmethod
+    def raw(self) -> "Stream":
+        """The stream that has the socket."""
+
+    @property
+    @abstractmethod
+    def has_unread(self) -> bool: ...
+
+    @abstractmethod
+    def unread(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    async def read(self, deadline: float = math.inf, most: int = LARGE_READ) -> bytes: ...
+
+    @abstractmethod
+    def read_now(self, most: int = LARGE_READ) -> bytes | None: ...
+
+    @abstractmethod
+    def write(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    async def drain(self) -> None: ...
+
+    @abstractmethod
+    def write_eof(self) -> None: ...
+
+    @abstractmethod
+    def notify_close(self) -> None:
+        """Tell the peer that all has been sent, if the protocol has a message for that."""
+
+
+class Stream(ByteStream):
     def __init__(self, poller: Poller, sock: Socket, idle_timeout: float) -> None:
         self.sock = sock
         self.unsent = b""
@@ -64,7 +100,6 @@ class Stream:
 
     @property
     def raw(self) -> "Stream":
-        """A TlsStream has the stream beneath it here."""
         return self
 
     @property
@@ -120,6 +155,9 @@ class Stream:
     def write_eof(self) -> None:
         self._shut_when_sent = True
         self._send(self.unsent)
+
+    def notify_close(self) -> None:
+        """Only TLS has such a message."""
 
     def _send(self, data: bytes) -> None:
         before = len(self.unsent)

@@ -1,1 +1,1 @@
-"""What a policy says and what it decides. Pure: no sockets, files or clocks."""
+"""What a policy is, and the decision. Nothing here does I/O or reads a clock."""

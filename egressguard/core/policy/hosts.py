@@ -2,7 +2,7 @@
 
 import re
 from functools import lru_cache
-from ipaddress import IPv4Address, IPv6Address
+from ipaddress import IPv4Address, IPv6Address, ip_address
 
 import idna
 
@@ -18,6 +18,7 @@ class Hostname(str):
 
 type Address = IPv4Address | IPv6Address
 type Host = Hostname | Address
+type Endpoint = tuple[Address, int]
 
 # The guard answers `/why` under this name itself.
 WHY_HOST = "egressguard.internal"
@@ -88,6 +89,15 @@ def _read_ipv6(literal: str, text: str) -> Address:
     except ValueError:
         pass
     raise _bad_host(text, "brackets and colons belong to an IPv6 address, without a zone")
+
+
+def socket_address(text: str) -> Address:
+    return unmapped(ip_address(text.partition("%")[0]))
+
+
+@lru_cache(maxsize=4096)
+def address_text(address: Address) -> str:
+    return str(address)
 
 
 def unmapped(address: Address) -> Address:

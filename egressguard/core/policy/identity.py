@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import Final
 
-from egressguard.core.policy.decision import Request
 from egressguard.core.policy.hosts import Address
 from egressguard.core.policy.model import DEFAULT_CLIENT, Callers, Client, Policy, Scope
 from egressguard.core.policy.problems import Problem
 from egressguard.core.policy.reasons import Reason
+from egressguard.core.policy.request import Request
 from egressguard.core.policy.signers import TokenHosts
 
 

@@ -102,6 +102,16 @@ class Rule:
         return self.inspect or self.filters_requests
 
 
+class ApprovedRule(Rule):
+    """A person's approval under --ask, which counts like an entry."""
+
+    __slots__ = ()
+
+    @property
+    def label(self) -> str:
+        return "approval"
+
+
 @dataclass(frozen=True, slots=True)
 class DenyRule:
     """A `deny` entry. A name covers its subdomains too; no ports means every port."""

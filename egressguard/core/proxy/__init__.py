@@ -1,1 +1,1 @@
-"""Carrying connections: the listener, the ways in, the tunnel, and HTTP in both its versions."""
+"""A connection from a sandbox: reading what it asks for, asking the gate, and carrying what is granted."""

@@ -8,14 +8,15 @@
 """
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from egressguard.core.grant import Grant, Transfer
+from egressguard.core.grant import Transfer
 from egressguard.core.net.stream import Disconnected, Idle
 from egressguard.core.net.tasks import Interrupter, start
-from egressguard.core.policy.reasons import Reason
+from egressguard.core.policy.hosts import WHY_HOST
+from egressguard.core.policy.reasons import Decision, Reason
+from egressguard.core.policy.verdict import Verdict
 from egressguard.core.proxy.channel import Body, Client, Flow, Flows, Origin
 from egressguard.core.proxy.context import Context
 from egressguard.core.wire import forwarding
@@ -23,12 +24,6 @@ from egressguard.core.wire.attempt import Attempt, Refusal
 from egressguard.core.wire.messages import UNTIL_CLOSE, Headers, RequestHead, ResponseHead
 from egressguard.core.wire.refusals import unreadable_response
 from egressguard.core.wire.requests import read_request
-from egressguard.decrypt.filtering import ResponseFiltering, filtering_for
-from egressguard.decrypt.inspection import RequestInspection
-from egressguard.decrypt.secrets.reading import MissingSecret, header_value
-from egressguard.log.why import answer_why, asks_why
-
-logger = logging.getLogger(__name__)
 
 # Python's own client gives up at one more, and would then miss our refusal.
 _MOST_INTERIM_RESPONSES = 99
@@ -54,11 +49,7 @@ class Exchange:
         self._flow: Flow | None = None
         self._transfer: Transfer | None = None
         self._interrupter = Interrupter()
-        # The request's, and one more if an addon changes the request.
-        self._inspections: list[RequestInspection] = []
-        self._filtering: ResponseFiltering | None = None
-        # The secret that was sent as the credential.
-        self._secret: bytes | None = None
+        self._hooks = context.decrypter.hooks_for(context, client, attempt, tunnel)
         self._answered = False
 
     async def run(self, head: RequestHead) -> None:
@@ -71,15 +62,12 @@ class Exchange:
                     await self._serve(head)
             except BaseException as error:
                 failure = self._recorded(error)
-            if isinstance(failure, Refusal) and not self._transfer and self._inspections:
-                await self._inspections[-1].refused(failure)
+            if isinstance(failure, Refusal) and not self._transfer:
+                await self._hooks.refused(failure)
             if failure:
                 raise failure from None
         finally:
-            for inspection in self._inspections:
-                inspection.close()
-            if self._filtering:
-                self._filtering.close()
+            self._hooks.close()
             if self._transfer:
                 self._gate.close(self._transfer)
             if self._flow:
@@ -96,8 +84,12 @@ class Exchange:
 
     async def _serve(self, head: RequestHead) -> None:
         head = read_request(self._attempt, head)
-        if asks_why(self._gate, self._attempt):
-            await self._respond(head, *await answer_why(self._context, self._attempt))
+        if self._context.why and _asks_why(self._attempt):
+            # It is recorded like any request, but nothing is dialled for it.
+            client = self._gate.identify(self._attempt).client
+            refusals = await self._context.why.answer(self._attempt, client)
+            self._gate.record(self._attempt, client, Verdict(Decision.ALLOW, None))
+            await self._respond(head, *refusals)
             return
         transfer, body = await self._admit(head, self._client.body(self._attempt.body_size))
 
@@ -120,10 +112,7 @@ class Exchange:
 
     async def _admit(self, head: RequestHead, body: Body) -> tuple[Transfer, Body]:
         """Also returns the body to send, which gives out again what the inspection has read."""
-        inspection = None
-        if self._gate.inspects:
-            inspection = RequestInspection(self._context, self._client, self._attempt, head, body)
-            self._inspections.append(inspection)
+        inspection = self._hooks.inspection(head, body)
         grant = await self._gate.admit(self._attempt, self._tunnel, inspection)
         self._transfer = self._gate.open(grant, self._interrupter.interrupt)
         return self._transfer, inspection.body if inspection else body
@@ -132,9 +121,7 @@ class Exchange:
         outgoing = forwarding.request_head(head, body.size, transfer.grant.rule)
         # The credential is not charged, or the limit would give away its length.
         await transfer.spend(len(head.method) + len(head.target) + _size(outgoing.headers), whole=True)
-        outgoing.credential = await self._credential(transfer.grant, origin)
-        lists_tools = bool(self._inspections) and self._inspections[-1].may_list_tools
-        self._filtering = filtering_for(self._context, transfer.grant, outgoing, self._secret, lists_tools)
+        await self._hooks.outgoing(transfer, origin, outgoing)
 
         upload: asyncio.Task[None] | None = None
         try:
@@ -143,7 +130,7 @@ class Exchange:
             else:
                 await self._upload(origin, outgoing, _ChargedBody(body, transfer))
             response, content = await self._receive(origin, head)
-            self._gate.recorder.response(transfer, response.status)
+            self._gate.features.log.response(transfer, response.status)
             if response.status == 101:
                 if not (outgoing.is_websocket and response.is_websocket) or (upload and not upload.done()):
                     detail = "the origin switched to a protocol that was not offered"
@@ -160,25 +147,6 @@ class Exchange:
         finally:
             if upload:
                 upload.cancel()
-
-    async def _credential(self, grant: Grant, origin: Origin) -> tuple[bytes, bytes] | None:
-        if not (grant.rule and grant.rule.credential):
-            return None
-        # The decision has seen to this already. A secret is worth a second check.
-        if not (grant.request.secure and origin.verified):
-            raise Refusal(Reason.INTERNAL_ERROR, "a credential goes only over verified TLS")
-        credential = grant.rule.credential
-        try:
-            secret = await self._gate.secrets.current(credential.source)
-        except MissingSecret as error:
-            logger.error("the secret for %s is missing: %s", grant.rule.label, error)
-            raise Refusal(Reason.INTERNAL_ERROR, "the secret for this host is missing") from None
-        # A command takes time, in which a reload can take the credential away and leave the entry.
-        rule = self._transfer.grant.rule if self._transfer else None
-        if not rule or rule.credential != credential:
-            raise Refusal(Reason.INTERNAL_ERROR, "the policy's credential for this host has just changed")
-        self._secret = secret
-        return credential.header.encode(), header_value(credential, secret)
 
     def _start_upload(self, origin: Origin, head: RequestHead | None, body: Body) -> asyncio.Task[None]:
         task = start(self._upload(origin, head, body))
@@ -200,9 +168,7 @@ class Exchange:
         """The final response. Interim ones are passed on as they come."""
         interim = 0
         while True:
-            response, content = await origin.receive(request.method)
-            if self._filtering:
-                response, content = await self._filtering.apply(request, response, content)
+            response, content = await self._hooks.response(request, *await origin.receive(request.method))
             if response.status >= 200 or response.status == 101:
                 return response, content
             if (interim := interim + 1) > _MOST_INTERIM_RESPONSES:
@@ -241,6 +207,16 @@ class _ChargedBody(Body):
             self.trailers = forwarding.request_trailers(self._body.trailers, self._transfer.grant.rule)
             await self._transfer.spend(_size(self.trailers), whole=True)
         return b""
+
+
+def _asks_why(attempt: Attempt) -> bool:
+    request = attempt.request
+    return (
+        request is not None
+        and request.host == WHY_HOST
+        and (request.port, request.method, request.path) == (80, "GET", "/why")
+        and not attempt.deferred_refusal
+    )
 
 
 def _size(headers: Headers) -> int:

@@ -3,10 +3,9 @@
 import time
 from contextlib import suppress
 
-from egressguard.config.settings import Endpoint
 from egressguard.core.net.stream import Stream
-from egressguard.core.policy.decision import Request
-from egressguard.core.policy.hosts import read_host, split_authority
+from egressguard.core.policy.hosts import Endpoint, read_host, split_authority
+from egressguard.core.policy.request import Request
 from egressguard.core.wire import socks5
 from egressguard.core.wire.attempt import Attempt, RecordedRefusal, invalid, too_slow
 from egressguard.core.wire.client_hello import HANDSHAKE, HelloReader

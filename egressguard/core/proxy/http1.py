@@ -1,35 +1,26 @@
 """HTTP/1 towards the client and towards the origin: one exchange at a time on a stream."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
-from egressguard.config.limits import Limits
-from egressguard.config.settings import Parent
 from egressguard.core.net.pacing import Pacer, pacer_of
-from egressguard.core.net.stream import Disconnected, Idle, Stream
+from egressguard.core.net.stream import ByteStream, Disconnected, Idle, Stream
 from egressguard.core.policy.reasons import Reason
 from egressguard.core.proxy.channel import Body
+from egressguard.core.settings import Limits, Parent
 from egressguard.core.wire import chunked, http1
 from egressguard.core.wire.attempt import Refusal, invalid, too_slow
 from egressguard.core.wire.messages import UNKNOWN_SIZE, UNTIL_CLOSE, RequestHead, ResponseHead
 from egressguard.core.wire.refusals import parent_refusal, unreadable_response
 
-if TYPE_CHECKING:
-    from egressguard.decrypt.tls import TlsStream
-
 # A read that is full of one-byte chunks is slow to decode, and all other connections wait meanwhile.
 _CHUNKED_READ = 32 * 1024
 
 
-async def read_request_head(
-    stream: Stream | TlsStream, limits: Limits, deadline: float
-) -> RequestHead | None:
+async def read_request_head(stream: ByteStream, limits: Limits, deadline: float) -> RequestHead | None:
     """None if the client closes instead. Once a head has begun, it must be whole within head_timeout."""
     buffer = http1.HeadBuffer(limits.head_size)
     try:
@@ -54,7 +45,7 @@ async def read_request_head(
 class _Body(Body):
     """A body as it comes from a stream. What follows it is left there."""
 
-    def __init__(self, stream: Stream | TlsStream, size: int, limits: Limits, *, from_origin: bool) -> None:
+    def __init__(self, stream: ByteStream, size: int, limits: Limits, *, from_origin: bool) -> None:
         super().__init__()
         self.size = self._left = size
         self.done = size == 0
@@ -125,7 +116,7 @@ def _framed(data: bytes, body: Body) -> bytes:
     return chunked.chunk(data) if body.size == UNKNOWN_SIZE else data
 
 
-async def _send(stream: Stream | TlsStream, head: bytes, body: Body) -> None:
+async def _send(stream: ByteStream, head: bytes, body: Body) -> None:
     stream.write(head + _framed(await body.read(), body) if body.ready else head)
     await stream.drain()
     while data := await body.read():
@@ -141,7 +132,7 @@ async def _send(stream: Stream | TlsStream, head: bytes, body: Body) -> None:
 class _NextInput:
     """Calls back once with what comes next: bytes (left unread), none at the end, or None for a reset."""
 
-    def __init__(self, stream: Stream | TlsStream, callback: Callable[[bytes | None], object]) -> None:
+    def __init__(self, stream: ByteStream, callback: Callable[[bytes | None], object]) -> None:
         self._stream = stream
         self._callback = callback
         stream.raw.on_input = self
@@ -176,7 +167,7 @@ def _tell_of_input(callback: Callable[[], object], _data: bytes | None) -> None:
 
 class Http1Client:
     def __init__(
-        self, stream: Stream | TlsStream, request: RequestHead, limits: Limits, tunnel: Http1Origin | None
+        self, stream: ByteStream, request: RequestHead, limits: Limits, tunnel: "Http1Origin | None"
     ) -> None:
         """`tunnel` is a tunnel's one origin connection. When that cannot go on, neither can this one."""
         self._tunnel = tunnel
@@ -207,7 +198,7 @@ class Http1Client:
 
 class Http1Origin:
     def __init__(
-        self, stream: Stream | TlsStream, limits: Limits, parent: Parent | None = None, authority: str = ""
+        self, stream: ByteStream, limits: Limits, parent: Parent | None = None, authority: str = ""
     ) -> None:
         """With `parent`, it leads to that proxy, which is asked for URLs at the judged `authority`."""
         self._url = b"http://" + authority.encode()

@@ -1,26 +1,19 @@
 """A client's HTTP/1 requests, one after another: on the proxy port, in a tunnel, or in decrypted TLS."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
-from typing import TYPE_CHECKING
 
 from egressguard.core.grant import Transfer
-from egressguard.core.net.stream import Disconnected, Stream
+from egressguard.core.net.stream import ByteStream, Disconnected
 from egressguard.core.net.tasks import Interrupter
 from egressguard.core.proxy.channel import Flows
 from egressguard.core.proxy.context import Context
 from egressguard.core.proxy.exchange import Exchange
 from egressguard.core.proxy.http1 import Http1Client, Http1Origin, read_request_head
 from egressguard.core.proxy.origins import OriginPool
-from egressguard.core.wire.attempt import Attempt, RecordedRefusal
+from egressguard.core.wire.attempt import Attempt, RecordedRefusal, Unused
 from egressguard.core.wire.refusals import http1_response
 from egressguard.core.wire.requests import read_connect
-from egressguard.decrypt.spares import Unused
-
-if TYPE_CHECKING:
-    from egressguard.decrypt.tls import TlsStream
 
 
 class Http1Session:
@@ -29,7 +22,7 @@ class Http1Session:
     def __init__(
         self,
         context: Context,
-        stream: Stream | TlsStream,
+        stream: ByteStream,
         attempt: Attempt,
         flows: Flows | None,
         tunnel: Transfer | None = None,

@@ -40,7 +40,7 @@ class OriginPool:
         stream = self._context.origin_stream(sock, self._client, transfer)
         limits, parent = self._context.limits, grant.parent if grant.parent_takes_request else None
         if request.secure:
-            self.origin = Http1Origin(await self._context.decryption.to_origin(stream, transfer), limits)
+            self.origin = Http1Origin(await self._context.decrypter.to_origin(stream, transfer), limits)
         else:
             judged = authority(request.host, None if request.port == 80 else request.port)
             self.origin = Http1Origin(stream, limits, parent, judged)

@@ -17,11 +17,12 @@ from egressguard.core.net.quota import Share
 from egressguard.core.net.splice import LARGE_STEP
 from egressguard.core.net.stream import SMALL_READ
 from egressguard.core.policy.reasons import Decision, Reason
+from egressguard.core.policy.request import Content
 from egressguard.core.proxy.context import Context
 from egressguard.core.wire.attempt import RawBytes, RecordedRefusal, too_slow
 from egressguard.core.wire.client_hello import HANDSHAKE
 from egressguard.core.wire.hello_retry import HelloRetryCheck
-from egressguard.core.wire.opening import Content, Opening
+from egressguard.core.wire.opening import Opening
 from egressguard.core.wire.refusals import TLS_ALERT, http1_response
 
 

@@ -11,8 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from egressguard.config.settings import Endpoint
-from egressguard.core.policy.hosts import Address, Hostname
+from egressguard.core.policy.hosts import Address, Endpoint, Hostname
 from egressguard.core.resolver.messages import Answer
 from egressguard.core.resolver.servers import LookupFailed, Servers
 from egressguard.core.resolver.shares import Shares
@@ -29,7 +28,6 @@ MOST_CACHED = 4096
 SHORTEST_TTL = 1
 LONGEST_TTL = 300
 _TOO_MANY = "too many look-ups are under way"
-_NO_ADDRESS = "the name has no address"
 
 type _Lookup = asyncio.Future[Sequence[Address]]
 
@@ -69,15 +67,11 @@ class Resolver:
         return None if self._files[path] == before else self._files[path].decode("utf-8-sig", "replace")
 
     def known(self, name: Hostname) -> Sequence[Address] | None:
-        """The answer, if it needs no query. Raises LookupFailed."""
+        """The addresses, if that needs no query. They are empty for a name that is known to have none."""
         if addresses := self._hosts.get(name):
             return addresses
         expires, addresses = self._cache.get(name, (0.0, ()))
-        if expires <= time.monotonic():
-            return None
-        if not addresses:
-            raise LookupFailed(_NO_ADDRESS, lasting=True)
-        return addresses
+        return addresses if time.monotonic() < expires else None
 
     def look_up(self, name: Hostname, entry: str, client: str = "") -> _Lookup:
         """A query that all who ask for the name share, so never cancel it. Raises LookupFailed."""
@@ -126,5 +120,5 @@ class Resolver:
         ttl = max(SHORTEST_TTL, min(answer.ttl, LONGEST_TTL))
         self._cache[name] = (time.monotonic() + ttl, answer.addresses)
         if not answer.addresses:
-            raise LookupFailed(_NO_ADDRESS, lasting=True)
+            raise LookupFailed.no_address()
         return answer.addresses

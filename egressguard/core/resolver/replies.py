@@ -7,7 +7,7 @@ import dns.flags
 import dns.message
 import dns.rcode
 
-from egressguard.config.sockets import socket_address
+from egressguard.core.policy.hosts import socket_address
 from egressguard.core.resolver.messages import Answer
 
 _MOST_ADDRESSES_OF_A_FAMILY = 16

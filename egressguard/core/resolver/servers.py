@@ -32,6 +32,10 @@ class LookupFailed(Exception):
         self.timed_out = timed_out
         self.lasting = lasting
 
+    @classmethod
+    def no_address(cls) -> "LookupFailed":
+        return cls("the name has no address", lasting=True)
+
 
 # None is a server's failure.
 type _Asking = asyncio.Task[Answer | None]

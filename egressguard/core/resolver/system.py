@@ -5,8 +5,7 @@ import socket
 from contextlib import suppress
 from dataclasses import dataclass
 
-from egressguard.config.sockets import socket_address
-from egressguard.core.policy.hosts import Address
+from egressguard.core.policy.hosts import Address, socket_address
 
 # An address, which may end in `%interface`, and a port.
 type ServerAddress = tuple[str, int]

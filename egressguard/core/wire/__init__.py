@@ -1,1 +1,1 @@
-"""Readers and writers of wire formats. They do no I/O."""
+"""Readers and writers of HTTP/1, SOCKS5 and the ClientHello, and the text of refusals. They do no I/O."""

@@ -1,16 +1,16 @@
-"""What a client asked for, and the exception that says no to it."""
+"""What a client asked for, and the exceptions that refuse it."""
 
 from collections.abc import Callable
 from random import getrandbits
 from typing import Any, Final, NamedTuple
 
-from egressguard.core.policy.decision import Request
-from egressguard.core.policy.identity import Source
+from egressguard.core.policy.identity import Identity, Source
 from egressguard.core.policy.reasons import Reason
+from egressguard.core.policy.request import Request
 
 
 class Refusal(Exception):
-    """Any no. `detail` is shown to the client and logged; `advice` replaces the reason's usual advice."""
+    """Any refusal. `detail` is shown to the client and logged. `advice` replaces the usual advice."""
 
     def __init__(
         self, reason: Reason, detail: str | None = None, status: int | None = None, advice: str | None = None
@@ -34,6 +34,23 @@ class RateLimited(Refusal):
     def __init__(self, seconds: int) -> None:
         super().__init__(Reason.RATE_LIMIT_EXCEEDED, f"try again in {seconds} s")
         self.retry_after = seconds
+
+
+class TokenRefused(Refusal):
+    """A signed token that does not count."""
+
+    def __init__(self, detail: str, identity: Identity | None = None) -> None:
+        super().__init__(Reason.CLIENT_NOT_ALLOWED, detail)
+        # Known if the signature is good.
+        self.identity = identity
+
+
+class Unused(Refusal):
+    """The client closed a decrypted connection before its first request, and gave no reason."""
+
+    def __init__(self) -> None:
+        detail = "the client closed without a request; it may not trust the guard's CA"
+        super().__init__(Reason.CLIENT_TLS_FAILURE, detail)
 
 
 def invalid(detail: str, status: int = 400) -> Refusal:

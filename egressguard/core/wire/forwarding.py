@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from egressguard.core.policy.decision import BODILESS_METHODS, METHOD_OVERRIDES, PATH_OVERRIDES
+from egressguard.core.policy.request import BODILESS_METHODS, METHOD_OVERRIDES, PATH_OVERRIDES
 from egressguard.core.policy.rules import Rule
 from egressguard.core.wire.messages import LOWER_CASE, Headers, RequestHead, ResponseHead, folded
 

@@ -1,28 +1,16 @@
 """The check on a tunnel's first bytes, before any of them go to the origin."""
 
-from enum import Enum, auto
 from functools import partial
 
 from egressguard.core.policy.hosts import Host, read_host
 from egressguard.core.policy.reasons import Reason
+from egressguard.core.policy.request import Content
 from egressguard.core.policy.rules import Rule
 from egressguard.core.policy.text import quoted
 from egressguard.core.wire.attempt import Refusal, invalid, too_large
 from egressguard.core.wire.client_hello import HANDSHAKE, HelloReader
 from egressguard.core.wire.hello_retry import HelloRetryCheck
 from egressguard.core.wire.http1 import starts_like_request
-
-
-class Content(Enum):
-    """What a tunnel holds."""
-
-    UNKNOWN = auto()
-    HTTP = auto()
-    # TLS that the guard must end, and TLS that passes unread.
-    DECRYPTED = auto()
-    TLS = auto()
-    # Anything else. It needs `protocol: tcp`.
-    RAW = auto()
 
 
 class Opening:

@@ -4,11 +4,11 @@ import binascii
 import re
 from typing import Final
 
-from egressguard.core.policy.decision import Request, opens_git_push
 from egressguard.core.policy.hosts import Host, authority, read_authority, split_authority
 from egressguard.core.policy.patterns import SCHEME_PORTS
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.reasons import Reason
+from egressguard.core.policy.request import Request, opens_git_push
 from egressguard.core.wire.attempt import Attempt, Refusal, invalid
 from egressguard.core.wire.messages import RequestHead, folded
 

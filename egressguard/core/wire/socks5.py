@@ -3,10 +3,10 @@
 from collections.abc import Generator
 from ipaddress import ip_address
 
-from egressguard.core.policy.decision import Request
 from egressguard.core.policy.hosts import read_host
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.reasons import Decision, Reason
+from egressguard.core.policy.request import Request
 from egressguard.core.wire.attempt import Attempt, Refusal, invalid
 
 VERSION = 5

@@ -13,17 +13,17 @@ from h2.errors import ErrorCodes
 from egressguard.core.grant import Transfer
 from egressguard.core.net.stream import Disconnected, Idle
 from egressguard.core.net.tasks import Interrupter, drop_tracebacks, start
-from egressguard.core.policy.decision import BODILESS_METHODS
 from egressguard.core.policy.reasons import Reason
+from egressguard.core.policy.request import BODILESS_METHODS
 from egressguard.core.proxy.channel import Body, Flows
 from egressguard.core.proxy.context import Context
 from egressguard.core.proxy.exchange import Exchange
 from egressguard.core.wire import refusals
-from egressguard.core.wire.attempt import Attempt, RecordedRefusal, Refusal, invalid
+from egressguard.core.wire.attempt import Attempt, RecordedRefusal, Refusal, Unused, invalid
 from egressguard.core.wire.messages import UNKNOWN_SIZE, RequestHead, ResponseHead
 from egressguard.decrypt.http2 import heads as http2
 from egressguard.decrypt.http2.connection import Http2Connection, Http2Stream, StreamReset
-from egressguard.decrypt.spares import Unused
+from egressguard.decrypt.resources import Resources
 from egressguard.decrypt.tls import TlsStream
 
 logger = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ class Http2Session:
     def __init__(
         self,
         context: Context,
+        resources: Resources,
         client: TlsStream,
         origin: TlsStream | None,
         blank: Attempt,
@@ -44,8 +45,8 @@ class Http2Session:
         self._blank = blank
         self._flows = flows
         self._tunnel = tunnel
-        self._share = context.streams.share(tunnel.grant.account)
-        windows, head_size = context.windows.share(tunnel.grant.account), context.limits.head_size
+        self._share = resources.streams.share(tunnel.grant.account)
+        windows, head_size = resources.windows.share(tunnel.grant.account), context.limits.head_size
         self._client = Http2Connection(client, head_size, windows, to_origin=False)
         self._origin = Http2Connection(origin, head_size, windows, to_origin=True) if origin else None
         self._tasks: set[asyncio.Task[None]] = set()

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
+from typing import cast
 
 from egressguard.core.policy.secrets import Source
 from egressguard.decrypt.secrets.reading import (
@@ -108,11 +109,11 @@ class SecretStore:
             )
         except OSError as error:
             raise MissingSecret(f"{source} cannot be started ({error.strerror})") from None
-        assert process.stdout
+        output = cast(asyncio.StreamReader, process.stdout)
         try:
             async with asyncio.timeout(_COMMAND_SECONDS):
                 try:
-                    return await process.stdout.readexactly(LONGEST)
+                    return await output.readexactly(LONGEST)
                 except asyncio.IncompleteReadError as ended:
                     if status := await process.wait():
                         raise MissingSecret(f"{source} exited with {status}") from None

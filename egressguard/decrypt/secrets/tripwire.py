@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Iterator
 
-from egressguard.config.settings import Parent
 from egressguard.core.policy.hosts import Host
 from egressguard.core.policy.index import HostIndex
 from egressguard.core.policy.patterns import Pattern
 from egressguard.core.policy.reasons import Reason
 from egressguard.core.policy.secrets import SHORTEST, Secret, Source
 from egressguard.core.policy.text import MASKED, SHORTENED
+from egressguard.core.settings import Parent
 from egressguard.core.wire.attempt import Attempt, Refusal
 from egressguard.decrypt.secrets.search import SecretSet
 from egressguard.decrypt.secrets.store import SecretStore
@@ -45,11 +45,18 @@ class Tripwire:
             asyncio.create_task(asyncio.wait(runs, timeout=_COMMAND_PATIENCE_SECONDS)) if runs else None
         )
 
-    async def watched_at(self, host: Host) -> SecretSet:
-        """The secrets that may not go to `host`, as they are now. Raises Refusal if one cannot be read."""
+    async def check_name(self, host: Host) -> None:
+        """Each request begins here, so this also reads the secrets afresh. Raises Refusal."""
         if self._commands and not self._commands.done():
             await asyncio.wait([self._commands])
         self._refresh()
+        if source := self.watched_at(host).find_in_name(str(host)):
+            raise Refusal(Reason.SECRET_IN_REQUEST, source)
+
+    def watched_at(self, host: Host) -> SecretSet:
+        """The secrets that may not go to `host`. Raises Refusal if one cannot be read."""
+        if self._values is None:
+            self._refresh()
         if self._unreadable:
             raise Refusal(Reason.INTERNAL_ERROR, "one of the policy's secrets cannot be read")
         # By value, because one token is often the credential of several hosts.

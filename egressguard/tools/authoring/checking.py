@@ -3,11 +3,12 @@
 import time
 from collections.abc import Sequence
 
-from egressguard.core.policy.decision import Request, Verdict
 from egressguard.core.policy.hosts import Address
 from egressguard.core.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.core.policy.problems import BadValue
+from egressguard.core.policy.request import Request
 from egressguard.core.policy.text import quoted
+from egressguard.core.policy.verdict import Verdict
 from egressguard.log.record import Record, decision_record
 from egressguard.policy_file.dry_run import Question, dry_run, grant_for
 
@@ -27,7 +28,7 @@ def check_url(
     request, verdict = dry_run(policy.scope(client), question.request, now, addresses)
     if verdict.reason and (rule := grant_for(policy.clients.get(client), question.request, now, addresses)):
         lifted = f"a token that names this host is allowed, by `may_grant` at {rule.place}"
-        verdict.detail = "; ".join(filter(None, (verdict.detail, lifted)))
+        verdict = verdict._replace(detail="; ".join(filter(None, (verdict.detail, lifted))))
     record = decision_record(
         verdict,
         request,

@@ -5,12 +5,12 @@ import shlex
 from dataclasses import dataclass
 
 from egressguard.config.ports import RAW_SERVICES
-from egressguard.core.policy.decision import Verdict
 from egressguard.core.policy.hosts import Host, authority, read_host
 from egressguard.core.policy.model import Policy
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.reasons import Reason
 from egressguard.core.policy.rules import WEB_PORTS, DenyRule, Rule
+from egressguard.core.policy.verdict import Verdict
 from egressguard.log.concern import METADATA, concern
 from egressguard.log.parsing import DecisionRecord
 from egressguard.policy_file.clients import NAME

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from egressguard.core.policy.decision import Verdict
 from egressguard.core.policy.model import Policy
 from egressguard.core.policy.problems import PolicyError
 from egressguard.core.policy.reasons import Reason
 from egressguard.core.policy.rules import WEB_PORTS, Rule
+from egressguard.core.policy.verdict import Verdict
 from egressguard.log.concern import METADATA, concern, from_verify
 from egressguard.log.parsing import DecisionRecord, LogRecord, stamp
 from egressguard.policy_file.document import Node, Pairs, parse

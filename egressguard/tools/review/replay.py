@@ -7,11 +7,13 @@ from functools import lru_cache
 from msgspec import UNSET
 
 from egressguard.core.policy.addresses import AddressClass, Machine, classify
-from egressguard.core.policy.decision import REPORTABLE, Request, Verdict
+from egressguard.core.policy.by_name import REPORTABLE
 from egressguard.core.policy.hosts import WHY_HOST, read_host
 from egressguard.core.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.reasons import Decision, Reason
+from egressguard.core.policy.request import Content, Request
+from egressguard.core.policy.verdict import Verdict
 from egressguard.log.concern import concern
 from egressguard.log.parsing import CloseRecord, DecisionRecord, LogRecord
 from egressguard.log.record import MANY_HOSTS
@@ -109,10 +111,10 @@ class Judge:
         if was_allowed and client and client in clients:
             # The log does not have a token's hosts. What was allowed may have been among them.
             scope = clients[client].widest_scope or scope
-        _, verdict = dry_run(scope, request, self._now, addresses, enforce=self._enforce, machine=machine)
-        if raw and verdict.passes and verdict.matching_rules and not verdict.matching_rules[0].raw_tcp:
-            return verdict.overruled(Decision.DENY, Reason.PROTOCOL_NOT_ALLOWED)
-        return verdict
+        content = Content.RAW if raw else Content.UNKNOWN
+        return dry_run(
+            scope, request, self._now, addresses, enforce=self._enforce, machine=machine, content=content
+        )[1]
 
 
 class Replay:

@@ -32,7 +32,7 @@ class Denied(Impossible):
 
 
 @dataclass(frozen=True, slots=True)
-class Grant:
+class NewEntry:
     pattern: Pattern
     port: int | None = None
     raw_tcp: bool = False
@@ -68,7 +68,7 @@ class Outcome:
     cautions: tuple[str, ...] = ()
 
 
-def plan(data: bytes, file: str, grant: Grant) -> Outcome:
+def plan(data: bytes, file: str, grant: NewEntry) -> Outcome:
     """Raises PolicyError if the policy is invalid as it is, and Impossible."""
     policy = policy_from(data, file)
     grant = with_known_client(policy, grant)
@@ -96,7 +96,7 @@ def plan(data: bytes, file: str, grant: Grant) -> Outcome:
     return replace(outcome, cautions=cautions)
 
 
-def with_known_client(policy: Policy, grant: Grant) -> Grant:
+def with_known_client(policy: Policy, grant: NewEntry) -> NewEntry:
     if grant.client == DEFAULT_CLIENT and not policy.clients:
         grant = replace(grant, client=None)
     if grant.client is not None and grant.client not in policy.clients:
@@ -105,11 +105,11 @@ def with_known_client(policy: Policy, grant: Grant) -> Grant:
     return grant
 
 
-def scope_of(policy: Policy, grant: Grant) -> Scope:
+def scope_of(policy: Policy, grant: NewEntry) -> Scope:
     return policy.top if grant.client is None else policy.clients[grant.client].scope
 
 
-def _check_denials(policy: Policy, grant: Grant) -> tuple[str, ...]:
+def _check_denials(policy: Policy, grant: NewEntry) -> tuple[str, ...]:
     blocking = Denials(scope_of(policy, grant)).by_port(grant.pattern, grant.ports)
     if len(blocking) == len(grant.ports):
         denial = next(iter(blocking.values()))
@@ -125,7 +125,7 @@ def _check_denials(policy: Policy, grant: Grant) -> tuple[str, ...]:
     return tuple(dict.fromkeys(cautions))
 
 
-def _earlier_grant(scope: Scope, grant: Grant) -> Rule | None:
+def _earlier_grant(scope: Scope, grant: NewEntry) -> Rule | None:
     """A temporary entry, past or running, for just what is asked."""
     origin = Origin.FILE if grant.client is None else Origin.CLIENT
     wanted = (grant.pattern, grant.ports, grant.raw_tcp, origin)
@@ -139,7 +139,7 @@ def _earlier_grant(scope: Scope, grant: Grant) -> Rule | None:
     return max(same, key=ending, default=None)
 
 
-def _standing_rule(scope: Scope, grant: Grant, earlier: Rule | None) -> Rule | None:
+def _standing_rule(scope: Scope, grant: NewEntry, earlier: Rule | None) -> Rule | None:
     """An entry other than `earlier` that gives as much for as long, alone or with others."""
     enough = [
         rule
@@ -156,7 +156,7 @@ def _standing_rule(scope: Scope, grant: Grant, earlier: Rule | None) -> Rule | N
     return enough[0] if grant.ports <= {port for rule in enough for port in rule.ports} else None
 
 
-def _edit(data: bytes, file: str, before: Policy, grant: Grant, earlier: Rule | None) -> Outcome:
+def _edit(data: bytes, file: str, before: Policy, grant: NewEntry, earlier: Rule | None) -> Outcome:
     try:
         source = Source(data)
         section = section_of(source.root, grant.client)
@@ -230,7 +230,7 @@ def _reads_as(entry: Span, rule: Rule) -> bool:
     return found == (rule.pattern, rule.ports, rule.expires)
 
 
-def _renew(source: Source, entry: Span, earlier: Rule, grant: Grant) -> None:
+def _renew(source: Source, entry: Span, earlier: Rule, grant: NewEntry) -> None:
     if grant.expires:
         source.put(entry, "expires", time_text(grant.expires))
     else:
@@ -241,7 +241,7 @@ def _renew(source: Source, entry: Span, earlier: Rule, grant: Grant) -> None:
         source.put(entry, "note", grant.note)
 
 
-def _verify(before: Policy, after: Policy, grant: Grant, wanted: Rule, earlier: Rule | None) -> None:
+def _verify(before: Policy, after: Policy, grant: NewEntry, wanted: Rule, earlier: Rule | None) -> None:
     """With anchors and merge keys, one line of text can speak for several clients."""
     if before.clients.keys() != after.clients.keys():
         raise Uneditable

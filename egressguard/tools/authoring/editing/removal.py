@@ -9,8 +9,8 @@ from egressguard.core.policy.problems import BadValue, PolicyError
 from egressguard.core.policy.rules import Origin, Rule
 from egressguard.policy_file.loading import policy_from
 from egressguard.tools.authoring.editing.grant import (
-    Grant,
     Impossible,
+    NewEntry,
     own_part,
     scope_of,
     section_of,
@@ -26,7 +26,7 @@ class Removal:
     policy: Policy
 
 
-def plan_removal(data: bytes, file: str, grant: Grant) -> Removal:
+def plan_removal(data: bytes, file: str, grant: NewEntry) -> Removal:
     """Without a port, every plain entry for the host goes. Raises PolicyError and Impossible."""
     policy = policy_from(data, file)
     grant = with_known_client(policy, grant)
@@ -53,7 +53,7 @@ def plan_removal(data: bytes, file: str, grant: Grant) -> Removal:
     return Removal(plain, data, policy)
 
 
-def _without(data: bytes, file: str, before: Policy, grant: Grant, rule: Rule) -> tuple[bytes, Policy]:
+def _without(data: bytes, file: str, before: Policy, grant: NewEntry, rule: Rule) -> tuple[bytes, Policy]:
     """Tries each item that names the host, until the policy is the old one less that entry."""
     listed = section_of(Source(data).root, grant.client).get("allow")
     if not listed or listed.kind != "list":
@@ -80,7 +80,7 @@ def _names(item: Span, rule: Rule) -> bool:
         return False
 
 
-def _lost_only(before: Policy, after: Policy, grant: Grant, rule: Rule) -> bool:
+def _lost_only(before: Policy, after: Policy, grant: NewEntry, rule: Rule) -> bool:
     """With anchors and merge keys, one line of text can speak for several clients."""
     if before.clients.keys() != after.clients.keys():
         return False

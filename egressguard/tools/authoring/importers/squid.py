@@ -21,7 +21,7 @@ from egressguard.tools.authoring.importers.common import (
     WIDER,
     deny_entry,
 )
-from egressguard.tools.authoring.importers.squid_clients import Grant, write_entries, write_grants
+from egressguard.tools.authoring.importers.squid_clients import NewEntry, write_entries, write_grants
 from egressguard.tools.authoring.importers.squid_config import NAMES, Access, Config, Term
 from egressguard.tools.authoring.importers.squid_hosts import HostLists, Hosts, TlsFilter
 from egressguard.tools.authoring.importers.squid_sources import Sources
@@ -55,8 +55,8 @@ class _Converter:
         # Why the allow lines below are commented out, if they are.
         self._obstacle = ""
         # Each grant with its callers, and those that are commented out with the reason.
-        self._grants: dict[Grant, int] = {}
-        self._held: dict[Grant, str] = {}
+        self._grants: dict[NewEntry, int] = {}
+        self._held: dict[NewEntry, str] = {}
         # The number of the `http_access` line at hand, and the first and last that allow each list.
         self._number = 0
         self._allowed: dict[Hosts, tuple[int, int]] = {}
@@ -95,7 +95,7 @@ class _Converter:
         for name, acl in config.acls.items():
             if acl.kind in NAMES and acl not in used and not acl.unreadable:
                 objection = f"no `http_access` line uses {quoted(name)}, so it granted nothing"
-                write_entries(draft, config, draft.top, [Grant(self._lists.of(acl), ())], objection)
+                write_entries(draft, config, draft.top, [NewEntry(self._lists.of(acl), ())], objection)
         for directive, place in config.others.items():
             if directive == "ssl_bump" and filters_tls and not self._tls.decrypts:
                 draft.remark(CHANGED, place, "the hosts that `ssl_bump` lets through are now entries.")
@@ -170,7 +170,7 @@ class _Converter:
             objection = objection or "the deny lines above it leave it no source"
         for grant in self._limited_by_tls(hosts, ports):
             if self._names_only:
-                grant = Grant(grant.hosts.names, grant.ports)
+                grant = NewEntry(grant.hosts.names, grant.ports)
             if objection:
                 self._held.setdefault(grant, objection)
             else:
@@ -190,14 +190,14 @@ class _Converter:
                 objection = objection or f"the condition {term} ({kind}) at {place} cannot be carried over"
         return objection
 
-    def _limited_by_tls(self, hosts: Hosts | None, ports: list[int]) -> list[Grant]:
+    def _limited_by_tls(self, hosts: Hosts | None, ports: list[int]) -> list[NewEntry]:
         """`ssl_bump` judges tunnels, so plain HTTP on port 80 is left to `http_access` alone."""
         if self._tls.only is None:
-            return [Grant(hosts, tuple(ports))] if hosts else []
-        grants = [Grant(hosts, (80,))] if hosts and 80 in ports else []
+            return [NewEntry(hosts, tuple(ports))] if hosts else []
+        grants = [NewEntry(hosts, (80,))] if hosts and 80 in ports else []
         if ports != [80]:
             tunnels = tuple(port for port in ports if port != 80)
-            grants.append(Grant(self._lists.common(self._tls.only, hosts), tunnels))
+            grants.append(NewEntry(self._lists.common(self._tls.only, hosts), tunnels))
         return grants
 
     def _write_denials(self) -> None:

@@ -18,13 +18,13 @@ _JAIL = "run"
 
 
 @dataclass(frozen=True, slots=True)
-class Grant:
+class NewEntry:
     hosts: Hosts
     ports: tuple[int, ...]
 
 
 def write_entries(
-    draft: Draft, config: Config, section: Section, grants: Iterable[Grant], objection: str = ""
+    draft: Draft, config: Config, section: Section, grants: Iterable[NewEntry], objection: str = ""
 ) -> None:
     """One entry for each host, with the ports of all its grants."""
     found: dict[Pattern, tuple[Place, set[int]]] = {}
@@ -37,14 +37,14 @@ def write_entries(
         allow_entry(draft, section, place, pattern, fields, objection)
 
 
-def write_grants(draft: Draft, config: Config, sources: Sources, callers_of: dict[Grant, int]) -> None:
+def write_grants(draft: Draft, config: Config, sources: Sources, callers_of: dict[NewEntry, int]) -> None:
     """Callers that get the same grants become one client, so no caller matches two."""
-    grants_of: dict[int, list[Grant]] = {span: [] for span in sources.spans(sources.everyone)}
+    grants_of: dict[int, list[NewEntry]] = {span: [] for span in sources.spans(sources.everyone)}
     for grant, callers in callers_of.items():
         config.count_work(callers.bit_count() // 4, Place(config.file))
         for span in sources.spans(callers):
             grants_of[span].append(grant)
-    clients: dict[tuple[Grant, ...], list[int]] = {}
+    clients: dict[tuple[NewEntry, ...], list[int]] = {}
     for span, granted in grants_of.items():
         clients.setdefault(tuple(granted), []).append(span)
     # Callers that get nothing need no client, unless `default` would take them in.

@@ -1,10 +1,10 @@
 """Model APIs and code hosts that nothing narrows. This is advice: it does not fail `check --strict`."""
 
-from egressguard.core.policy.decision import Request
 from egressguard.core.policy.hosts import Hostname
 from egressguard.core.policy.model import Policy
 from egressguard.core.policy.operations import Action, Operation
 from egressguard.core.policy.problems import Problem
+from egressguard.core.policy.request import Request
 from egressguard.core.policy.rules import Origin, Rule
 from egressguard.policy_file.dry_run import dry_run
 from egressguard.tools.authoring.lint.coverage import scopes_with_origin

@@ -1,0 +1,28 @@
+"""Where this package plugs into the gate."""
+
+from egressguard.asking.approvals import Subject
+from egressguard.asking.questions import Holder
+from egressguard.core.policy.identity import Identity
+from egressguard.core.policy.rules import Rule
+from egressguard.core.wire.attempt import Attempt
+
+
+class GateQuestions:
+    def __init__(self, questions: Holder) -> None:
+        self._questions = questions
+
+    def approval_of(self, attempt: Attempt, identity: Identity) -> Rule | None:
+        subject = _subject(attempt, identity)
+        return self._questions.approvals.rule_for(subject, attempt.id) if subject else None
+
+    async def ask(self, attempt: Attempt, identity: Identity) -> None:
+        if subject := _subject(attempt, identity):
+            await self._questions.hold(subject, attempt)
+
+
+def _subject(attempt: Attempt, identity: Identity) -> Subject | None:
+    """Nobody is asked about a bare address."""
+    request = attempt.request
+    if request is None or not isinstance(request.host, str):
+        return None
+    return Subject(attempt.sandbox_as(identity.client), request.host, request.port)

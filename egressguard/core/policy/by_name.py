@@ -1,0 +1,203 @@
+"""The first half of the decision: all that can be judged without a look-up."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import islice
+
+from egressguard.core.policy.addresses import (
+    embedded,
+    needs_exact_entry,
+)
+from egressguard.core.policy.hosts import WHY_HOST, Host
+from egressguard.core.policy.model import Mode, Scope
+from egressguard.core.policy.operations import Operation, OperationRule, might_match, repository
+from egressguard.core.policy.overlaps import Group
+from egressguard.core.policy.paths import RequestPath, path_allowed
+from egressguard.core.policy.reasons import Decision, Reason
+from egressguard.core.policy.request import (
+    BODILESS_METHODS,
+    ECHOING_METHODS,
+    METHOD_OVERRIDES,
+    PATH_OVERRIDES,
+    Request,
+)
+from egressguard.core.policy.rules import DenyRule, Rule
+from egressguard.core.policy.text import quoted
+from egressguard.core.policy.verdict import Verdict
+
+_MOST_NAMED = 3
+REPORTABLE = frozenset(
+    {Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED, Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED}
+)
+# Report mode lets this through too. It stands apart because a log does not hold enough to judge it again.
+_REPORTED = REPORTABLE | {Reason.OPERATION_NOT_ALLOWED}
+# Where several entries refuse a request, the one that came nearest explains it best.
+_NEAREST_FIRST = (
+    Reason.PROTOCOL_NOT_ALLOWED,
+    Reason.PATH_NOT_ALLOWED,
+    Reason.METHOD_NOT_ALLOWED,
+    Reason.OPERATION_NOT_ALLOWED,
+)
+_UNLISTED = (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED)
+# The guard's own name, and the one that `verify` asks for in order to be refused.
+_NEVER_APPROVED = frozenset({WHY_HOST, "egressguard-verify.invalid"})
+
+
+def judge_name(scope: Scope, request: Request, now: float, *, enforce: bool = False) -> Verdict:
+    """Judge the name, the port and the HTTP request. The addresses are still to be judged."""
+    # git shows the reason for a refusal only at a push's first request, so the POST to come is judged now.
+    if request.opens_git_push and request.path:
+        path = request.path.removesuffix("info/refs") + "git-receive-pack"
+        push = replace(request, method="POST", path=path, opens_git_push=False)
+        if not (foreseen := judge_name(scope, push, now, enforce=enforce)).passes:
+            return foreseen
+
+    host = request.host
+    if denial := deny_rule_for(scope, host, request.port):
+        return Verdict(Decision.DENY, Reason.HOST_NOT_ALLOWED, denial)
+
+    listed = _listed(scope.allow_index.covering(host), host)
+    live = [rule for rule in listed if rule.expires is None or now < rule.expires]
+    on_port = [rule for rule in live if request.port in rule.ports]
+    if not on_port:
+        verdict = Verdict(Decision.DENY, Reason.PORT_NOT_ALLOWED if live else Reason.HOST_NOT_ALLOWED)
+    elif request.path is None:
+        if len(on_port) > 1 and any(rule.protocols for rule in on_port):
+            # An entry with only an `upload_limit` would pass the tunnel unread, and skip the other rules.
+            on_port = [rule for rule in on_port if rule.decrypts or rule.override]
+        return Verdict(Decision.ALLOW, None, on_port[0], on_port)
+    elif (verdict := _judge_request(on_port, request, request.path)).passes:
+        return verdict
+
+    verdict = verdict._replace(rule=verdict.rule or next(iter(on_port or live or listed), None))
+    reporting = scope.mode is Mode.REPORT and not enforce
+    if reporting and verdict.reason in _REPORTED and not any(rule.credential for rule in listed):
+        return verdict._replace(decision=Decision.WOULD_DENY, matching_rules=on_port)
+    return verdict
+
+
+def can_be_approved(scope: Scope, request: Request, verdict: Verdict) -> bool:
+    """Whether `verdict` is a refusal that a person may overrule. Approvals only fill gaps in the policy."""
+    if verdict.passes or verdict.reason not in _UNLISTED or isinstance(verdict.rule, DenyRule):
+        return False
+    if not isinstance(request.host, str) or request.host in _NEVER_APPROVED:
+        return False
+    # Another port, or a fresh entry for an expired one, would be a way round the host's restrictions.
+    return not any(group.closed for group in scope.allow_index.covering(request.host))
+
+
+def _judge_request(rules: list[Rule], request: Request, path: str) -> Verdict:
+    """`rules` are those for the request's host and port."""
+    # A path that a `git`, `graphql` or `mcp` rule covers must pass that rule, whatever a wider entry says.
+    covering = [(rule, each) for rule in rules for each in rule.protocols if each.covers(path)]
+    if covering:
+        # With two protocols at one path, we cannot tell which of them the origin will speak.
+        in_doubt = len({each.key for _, each in covering}) > 1
+        owners = [(rule, each) for rule, each in covering if not in_doubt and each.owns(path)]
+        if not owners:
+            name = repository(path)
+            return _refused_operation(
+                f"repository {quoted(name)}" if name else "another spelling of the path"
+            )
+        rules = [rule for rule, _ in owners]
+
+    request_path = RequestPath(path) if any(rule.paths for rule in rules) else None
+    objections = [
+        Reason.OPERATION_NOT_ALLOWED
+        if rule.protocols and not covering
+        else _objection(rule, request, request_path)
+        for rule in rules
+    ]
+    willing = [rule for rule, objection in zip(rules, objections, strict=True) if not objection]
+    if not willing:
+        return Verdict(Decision.DENY, next(reason for reason in _NEAREST_FIRST if reason in objections))
+    if request.header_names & PATH_OVERRIDES and any(rule.operation_rules for rule in rules):
+        return _refused_operation("a header names another path")
+
+    checks: list[OperationRule]
+    if covering:
+        # Entries add up only if they send the same credential, or one's token would serve another's rule.
+        willing = [rule for rule in willing if rule.credential == willing[0].credential]
+        checks = [each for rule, each in owners if rule in willing]
+    else:
+        checks = [rule.model_api for rule in willing if rule.model_api]
+        # Another spelling of a model's request must not slip under a wider entry.
+        checks = checks or [r.model_api for r in rules if r.model_api and _might_allow(r, request, path)]
+    if checks and (detail := _unpermitted(checks, request)):
+        return _refused_operation(detail, willing[0])
+    return Verdict(Decision.ALLOW, None, willing[0], willing, read_for=checks)
+
+
+def _might_allow(rule: Rule, request: Request, path: str) -> bool:
+    """Whether some server could take the request for one that `rule` allows."""
+    any_method = rule.methods is None or request.header_names & METHOD_OVERRIDES
+    if not (any_method or request.method.upper() in (rule.methods or ())):
+        return False
+    return rule.paths is None or might_match(rule.paths, path)
+
+
+def _unpermitted(checks: list[OperationRule], request: Request) -> str | None:
+    if request.upgrade:
+        return "an upgrade, whose messages would not be judged"
+    if request.header_names & METHOD_OVERRIDES:
+        return "a header names another method"
+    read = request.read_as in (None, checks[0].key) and request.judged_by in (None, checks)
+    if request.operations is None or not read:
+        return "the request began before this rule"
+    return ", ".join(map(str, first_refused(checks, request.operations))) or None
+
+
+def first_refused(checks: Sequence[OperationRule], operations: Iterable[Operation]) -> tuple[Operation, ...]:
+    refused = (each for each in operations if not any(check.permits(each) for check in checks))
+    return tuple(islice(refused, _MOST_NAMED))
+
+
+def _refused_operation(detail: str, rule: Rule | None = None) -> Verdict:
+    return Verdict(Decision.DENY, Reason.OPERATION_NOT_ALLOWED, rule, detail=detail)
+
+
+def _listed(groups: list[Group], host: Host) -> list[Rule]:
+    """The entries for a host, the most specific first. A restricted entry hides all wider ones."""
+    rules: list[Rule] = []
+    for group in groups:
+        rules += group.rules
+        if group.closed:
+            break
+    if not isinstance(host, str) and needs_exact_entry(host):
+        return [
+            rule for rule in rules if not isinstance(rule.pattern, str) and rule.pattern.num_addresses == 1
+        ]
+    return rules
+
+
+def deny_rule_for(scope: Scope, host: Host, port: int) -> DenyRule | None:
+    if not scope.denies:
+        return None
+    covering = scope.deny_index.covering(host)
+    if not isinstance(host, str) and (inner := embedded(host)) is not None:
+        covering += scope.deny_index.covering(inner)
+    return next((rule for rules in covering for rule in rules if not rule.ports or port in rule.ports), None)
+
+
+def _objection(rule: Rule, request: Request, path: RequestPath | None) -> Reason | None:
+    if not rule.decrypts:
+        return None
+    if rule.credential and not request.secure:
+        return Reason.PROTOCOL_NOT_ALLOWED
+    if rule.credential and request.method.upper() in ECHOING_METHODS:
+        return Reason.METHOD_NOT_ALLOWED
+    if rule.methods is not None and (
+        request.method not in rule.methods or request.header_names & METHOD_OVERRIDES
+    ):
+        return Reason.METHOD_NOT_ALLOWED
+    # A server that ignores the body of a GET would read it as the next request, which nobody has judged.
+    restricted = rule.methods or rule.paths or rule.operation_rules
+    if restricted and request.has_body and request.method.upper() in BODILESS_METHODS:
+        return Reason.METHOD_NOT_ALLOWED
+    if rule.paths is not None and (
+        path is None or not path_allowed(rule.paths, path) or request.header_names & PATH_OVERRIDES
+    ):
+        return Reason.PATH_NOT_ALLOWED
+    if request.upgrade and not (rule.websocket or rule.operation_rules):
+        return Reason.PROTOCOL_NOT_ALLOWED
+    return None

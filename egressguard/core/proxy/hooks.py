@@ -1,0 +1,66 @@
+"""What the proxy asks of the packages outside `core`. None of them is given a way to dial."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, Protocol
+
+from egressguard.core.features import Inspection
+from egressguard.core.grant import Transfer
+from egressguard.core.net.stream import ByteStream, Stream
+from egressguard.core.proxy.channel import Body, Client, Origin
+from egressguard.core.wire.attempt import Attempt, Refusal
+from egressguard.core.wire.client_hello import HelloReader
+from egressguard.core.wire.messages import RequestHead, ResponseHead
+
+if TYPE_CHECKING:
+    from egressguard.core.proxy.connection import Connection
+    from egressguard.core.proxy.context import Context
+
+
+class RequestInspection(Inspection, Protocol):
+    # What is to be sent once the gate has granted the request. It gives out again what has been read.
+    body: Body
+
+
+class ExchangeHooks(Protocol):
+    """From `decrypt`. It looks into one request and its response."""
+
+    def inspection(self, head: RequestHead, body: Body) -> RequestInspection | None:
+        """None if the policy looks into no request."""
+
+    async def outgoing(self, transfer: Transfer, origin: Origin, head: RequestHead) -> None:
+        """Add the entry's credential to a request that is about to leave."""
+
+    async def response(
+        self, request: RequestHead, head: ResponseHead, body: Body
+    ) -> tuple[ResponseHead, Body]:
+        """The response as the client may see it."""
+
+    async def refused(self, refusal: Refusal) -> None:
+        """Called before the client is told that the gate has refused its request."""
+
+    def close(self) -> None: ...
+
+
+class Decrypter(Protocol):
+    """From `decrypt`."""
+
+    def hooks_for(
+        self, context: Context, client: Client, attempt: Attempt, tunnel: Transfer | None
+    ) -> ExchangeHooks: ...
+
+    def to_origin(self, stream: Stream, transfer: Transfer) -> Awaitable[ByteStream]:
+        """Start TLS on a connection that has been dialled, and verify it against the granted host."""
+
+    async def serve_tunnel(
+        self, connection: Connection, client: Stream, origin: Stream, tunnel: Transfer, hello: HelloReader
+    ) -> None:
+        """End the client's TLS, and serve each request inside it as an `Exchange`."""
+
+
+class Why(Protocol):
+    """From `log`."""
+
+    async def answer(self, attempt: Attempt, client: str) -> tuple[ResponseHead, Body]:
+        """The caller's own recent refusals."""

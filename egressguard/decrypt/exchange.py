@@ -1,0 +1,83 @@
+"""This package's part in an exchange: inspect the request, add a credential and filter the response."""
+
+import logging
+
+from egressguard.core.gate import Gate
+from egressguard.core.grant import Transfer
+from egressguard.core.policy.reasons import Reason
+from egressguard.core.policy.rules import Credential
+from egressguard.core.proxy.channel import Body, Client, Origin
+from egressguard.core.wire.attempt import Attempt, Refusal
+from egressguard.core.wire.messages import RequestHead, ResponseHead
+from egressguard.decrypt.filtering import ResponseFiltering, filtering_for
+from egressguard.decrypt.inspection import RequestInspection
+from egressguard.decrypt.resources import Resources
+from egressguard.decrypt.secrets.reading import MissingSecret, header_value
+
+logger = logging.getLogger(__name__)
+
+
+class ExchangeHooks:
+    def __init__(
+        self, gate: Gate, resources: Resources, client: Client, attempt: Attempt, tunnel: Transfer | None
+    ) -> None:
+        self._gate = gate
+        self._resources = resources
+        self._client = client
+        self._attempt = attempt
+        self._tunnel = tunnel
+        # The request's, and one more if an addon changes the request.
+        self._inspections: list[RequestInspection] = []
+        self._filtering: ResponseFiltering | None = None
+
+    def inspection(self, head: RequestHead, body: Body) -> RequestInspection | None:
+        gate = self._gate
+        # Under --ask, a reload may add `secrets` while the request waits.
+        if not (self._resources.tripwire or gate.policy.reads_requests or gate.features.questions):
+            return None
+        self._inspections.append(
+            RequestInspection(
+                self._gate, self._resources, self._client, self._attempt, self._tunnel, head, body
+            )
+        )
+        return self._inspections[-1]
+
+    async def outgoing(self, transfer: Transfer, origin: Origin, head: RequestHead) -> None:
+        secret = None
+        if transfer.grant.rule and (credential := transfer.grant.rule.credential):
+            secret = await self._secret(credential, transfer, origin)
+            head.credential = credential.header.encode(), header_value(credential, secret)
+        lists_tools = bool(self._inspections) and self._inspections[-1].may_list_tools
+        self._filtering = filtering_for(
+            self._resources, self._gate.policy, transfer.grant, head, secret, lists_tools
+        )
+
+    async def _secret(self, credential: Credential, transfer: Transfer, origin: Origin) -> bytes:
+        # The decision has seen to this already. A secret is worth a second check.
+        if not (transfer.grant.request.secure and origin.verified):
+            raise Refusal(Reason.INTERNAL_ERROR, "a credential goes only over verified TLS")
+        try:
+            secret = await self._resources.secrets.current(credential.source)
+        except MissingSecret as error:
+            logger.error("the secret for %s is missing: %s", transfer.grant.request.host, error)
+            raise Refusal(Reason.INTERNAL_ERROR, "the secret for this host is missing") from None
+        # A command takes time, in which a reload can take the credential away and leave the entry.
+        rule = transfer.grant.rule
+        if not rule or rule.credential != credential:
+            raise Refusal(Reason.INTERNAL_ERROR, "the policy's credential for this host has just changed")
+        return secret
+
+    async def response(
+        self, request: RequestHead, head: ResponseHead, body: Body
+    ) -> tuple[ResponseHead, Body]:
+        return await self._filtering.apply(request, head, body) if self._filtering else (head, body)
+
+    async def refused(self, refusal: Refusal) -> None:
+        if self._inspections:
+            await self._inspections[-1].refused(refusal)
+
+    def close(self) -> None:
+        for inspection in self._inspections:
+            inspection.close()
+        if self._filtering:
+            self._filtering.close()
