@@ -46,9 +46,16 @@ def run(
     log: StrPath | None = None,
     **flags: object,
 ) -> RunResult:
-    """`flags` are those of `egressguard run`: `overlay=True`, `mount=["/data:ro"]`. Raises Error."""
+    """`flags` are those of `egressguard run`: `apply=True`, `mount=["/data:ro"]`. Raises Error.
+
+    The command gets a fresh workspace, unless `fresh=False`, or `overlay=True` with a `name`, continues one.
+    """
     if isinstance(command, str | bytes) or not command:
         raise TypeError('the command must be a list of words, such as ["sh", "-c", "make test"]')
+    if flags.get("overlay") is False:
+        flags["no_overlay"] = True
+    if not flags.get("no_overlay"):
+        flags.setdefault("fresh", not (name and flags.get("overlay")))
     name, began = name or f"api-{os.urandom(6).hex()}", time.time()
     # As with Guard, only the arguments count: EGRESSGUARD_ALLOW must not widen the caller's list.
     ours = {f"EGRESSGUARD_{setting.upper()}" for setting, _ in declared()}

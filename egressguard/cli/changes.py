@@ -1,9 +1,10 @@
-"""`egressguard changes`: list, show, apply or discard what a run left in its layer."""
+"""`egressguard changes`: list, show, apply, deliver or discard the work that waits in a workspace."""
 
 import json
 import os
-import shlex
 import sys
+import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import click
@@ -11,11 +12,28 @@ import click
 from egressguard.cli.options import FAILED_CHECK, fail, json_option, path_type
 from egressguard.config.places import default_state
 from egressguard.policy.text import printable, quoted
-from egressguard.review.display import counted
-from egressguard.sandbox.layer import LayerError, showing
-from egressguard.sandbox.layer.changes import Change, Outcome, apply, waiting
-from egressguard.sandbox.layer.finishing import finish, remove_if_done
-from egressguard.sandbox.layer.store import Layer, layer_names, layers
+from egressguard.sandbox.jail import JailError
+from egressguard.sandbox.jail.seccomp import compile_filter
+from egressguard.sandbox.jail.streams import say
+from egressguard.sandbox.jail.view import holds_home
+from egressguard.workspace import BadName, Conflict, WorkspaceError, showing
+from egressguard.workspace.applying import Outcome, apply
+from egressguard.workspace.branches import deliver
+from egressguard.workspace.discarding import discard, last_acted_on, prune, undo
+from egressguard.workspace.folders import Workspace, Workspaces
+from egressguard.workspace.migration import migrate
+from egressguard.workspace.review import Work
+
+_ACTIONS = {
+    "diff": "Show the changes, or those at each PATH, as a diff.",
+    "apply": "Take the work, or what is at each PATH. Marked and ignored files come only if they are named.",
+    "branch": "Deliver the work as a branch, named by the next word or egressguard/RUN. No file is touched.",
+    "discard": "Drop the work.",
+    "undo": "Take back this folder's last --apply or --discard, within seven days.",
+    "runs": "List the workspaces, with their age and size.",
+    "prune": "Remove the workspaces that have nothing waiting.",
+}
+_NOTHING_WAITS = "No run in this folder has changes waiting."
 
 
 class _Command(click.Command):
@@ -25,177 +43,204 @@ class _Command(click.Command):
         return super().parse_args(ctx, args)
 
 
-@click.command(cls=_Command, epilog="Exits with 1 if a change could not be applied.")
-@click.argument("words", metavar="[RUN] [PATH]...", nargs=-1)
-@click.option("--diff", is_flag=True, help="Show the changes, or those at each PATH, as a diff.")
-@click.option(
-    "--apply", "applying", is_flag=True, help="Apply them. Marked ones only if each is named as a PATH."
+@click.command(
+    cls=_Command,
+    params=[click.Option([f"--{name}"], is_flag=True, help=meaning) for name, meaning in _ACTIONS.items()],
+    epilog="Exits with 1 if the work conflicts with yours, or if commits could not be applied.",
 )
-@click.option("--discard", is_flag=True, help="Throw away all that has not been applied.")
-@click.option("--runs", is_flag=True, help="List the runs that have a layer.")
+@click.argument("words", metavar="[RUN] [PATH]...", nargs=-1)
 @click.option("--state", type=path_type("DIR"), envvar="EGRESSGUARD_STATE", help="The run's state folder.")
 @json_option
-def command(
-    words: tuple[str, ...],
-    diff: bool,
-    applying: bool,
-    discard: bool,
-    runs: bool,
-    state: Path | None,
-    as_json: bool,
-) -> None:
-    """List what a run changed that has not reached your files.
+def command(words: tuple[str, ...], state: Path | None, as_json: bool, **actions: bool) -> None:
+    """List the commits and changed files that wait in a run's workspace.
 
-    Without RUN it is the latest run in this folder, or else, only to look at, the latest of all.
+    Without RUN, it is the latest run in this folder that has work waiting.
     """
-    if diff + applying + discard + runs > 1 or (as_json and (diff or discard)):
-        raise click.UsageError("Give only one of --diff, --apply, --discard and --runs. A diff is not JSON.")
+    action, *others = [name for name, given in actions.items() if given] or ["list"]
+    if others:
+        raise click.UsageError(f"Give only one of --{action} and --{others[0]}.")
+    if as_json and action not in ("list", "apply", "runs"):
+        raise click.UsageError(f"--{action} does not print JSON.")
+    if words and action in ("runs", "prune"):
+        raise click.UsageError(f"--{action} covers every workspace, and takes no name.")
     if sys.platform != "linux":
         fail("only `egressguard run` makes changes to review, and it needs Linux.")
-    state = state or default_state()
     try:
-        if runs:
-            _list_runs(state, as_json)
-            return
-        takes_paths = (diff or applying) and not click.get_current_context().meta["run_first"]
-        has_name = bool(words) and (words[0] in layer_names(state) or not takes_paths)
-        layer, paths = _find(state, words[0] if has_name else None, applying or discard), words[has_name:]
-        if not layer:
-            if applying or discard or paths:
-                fail("no run has changes waiting.")
-            click.echo(json.dumps(showing.as_json(None, [])) if as_json else "No run has changes waiting.")
-        elif discard:
-            _discard(layer, paths)
-        elif applying:
-            _apply(layer, paths, as_json)
-        else:
-            _show(layer, paths, diff, as_json)
+        _act(Workspaces(state or default_state(), compile_filter), action, words, as_json)
     except BrokenPipeError:
         # As after `| head`. Click ends quietly.
         raise
-    except (LayerError, OSError) as error:
+    except Conflict as error:
+        fail(printable(f"nothing was changed, because {error}."), FAILED_CHECK)
+    except (WorkspaceError, JailError, OSError) as error:
         fail(printable(str(error)))
 
 
-def _find(state: Path, name: str | None, only_here: bool) -> Layer | None:
-    if name is None:
-        found = [layer for layer in layers(state) if layer.facts.overlay or not layer.in_use()]
-        here = [layer for layer in found if Path.cwd().is_relative_to(layer.work)]
-        if only_here and found and not here:
-            raise LayerError(
-                "no run in this folder has changes waiting. Name one of those that --runs lists."
-            )
-        # One that was cut off comes first, as git may obey what it left.
-        cut_off = [layer for layer in here if _is_unswept(layer) and not layer.in_use()]
-        return min(cut_off or here or found, key=lambda layer: not layer.facts.overlay, default=None)
-    if name not in layer_names(state):
-        known = ", ".join(layer.name for layer in layers(state)[:10]) or "none"
-        raise LayerError(f"no run named {quoted(name)} has changes waiting. These have: {known}.")
-    return Layer.load(state, name)
+def _act(workspaces: Workspaces, action: str, words: Sequence[str], as_json: bool) -> None:
+    here = Path.cwd()
 
-
-def _is_unswept(layer: Layer) -> bool:
-    return bool(layer.facts.direct) and not layer.facts.swept
-
-
-def _list_runs(state: Path, as_json: bool) -> None:
-    rows = [{"run": each.name, "folder": str(each.work), "running": each.in_use()} for each in layers(state)]
-    lines = [
-        printable(f"{row['run']}  {row['folder']}{'  (running)' if row['running'] else ''}") for row in rows
-    ]
-    click.echo(json.dumps(rows) if as_json else "\n".join(lines) or "No run has changes waiting.")
-
-
-def _named(layer: Layer, changes: list[Change], words: tuple[str, ...]) -> list[Path]:
-    """A path counts from here, or else from the run's folder, as the list shows it."""
-    places = {place for change in changes for place in (change.path, *change.path.parents)}
-    named = []
-    for word in words:
-        tried = (Path(os.path.normpath(start / word)) for start in (Path.cwd(), layer.work))
-        if not word or not (path := next((each for each in tried if each in places), None)):
-            raise LayerError(f"the run {layer.name} has no change at {quoted(word)}. Nothing was done.")
-        named.append(path)
-    return named
-
-
-def _show(layer: Layer, words: tuple[str, ...], diff: bool, as_json: bool) -> None:
-    changes = waiting(layer)
-    if named := _named(layer, changes, words):
-        changes = [change for change in changes if any(map(change.path.is_relative_to, named))]
-    if as_json:
-        click.echo(json.dumps(showing.as_json(layer, changes)))
-    elif diff:
-        for change in changes:
-            for line in showing.diff(layer, change):
-                click.secho(line, fg={"+": "green", "-": "red", "@": "cyan"}.get(line[:1]), color=_colour())
-    else:
-        running = " (still running)" * layer.in_use()
-        click.echo(printable(f"Run {layer.name}{running} in {layer.work}: {counted(len(changes), 'change')}"))
-        for change, line in showing.lines(layer, changes):
-            click.secho(line, fg="yellow" if change.mark or change.clash else None, color=_colour())
-        if changes:
-            click.echo("Next: --diff to read them, then --apply or --discard.")
-        if any(change.mark for change in changes):
-            click.echo("What is marked with ! is applied only if you name it: --apply PATH.")
-
-
-def _colour() -> bool | None:
-    return False if os.environ.get("NO_COLOR") else None
-
-
-def _discard(layer: Layer, words: tuple[str, ...]) -> None:
-    layer.lock()
-    if _is_unswept(layer):
-        fail(f"the run {layer.name} did not end cleanly, and may have left git hooks. First use --apply.")
-    # Your files were changed in place, so even work of your own that the jail stashed may be only there.
-    held = (
-        []
-        if layer.facts.overlay
-        else [showing.name(layer, each) for each in waiting(layer) if each.repository]
-    )
-    if words and not held:
-        fail("--discard takes no paths. Apply what you want to keep, and then discard the rest.")
-    if set(words) != set(held):
-        start, names = f"egressguard changes {layer.name}", shlex.join(held)
-        raise LayerError(
-            "the run's commits and stashes exist nowhere else. "
-            f"Keep them with `{start} --apply {names}`, or lose them with `{start} --discard {names}`."
+    def is_asked_about(name: str, folder: Path) -> bool:
+        return (
+            action == "runs"
+            or name in words[:1]
+            or here.is_relative_to(folder)
+            or folder.is_relative_to(here)
         )
-    layer.remove()
-    click.echo(f"Discarded what was left of the run {layer.name}.")
+
+    migrate(workspaces, is_asked_about, holds_home, say)
+    workspaces.empty_trash()
+    if action == "runs":
+        _list_runs(workspaces, as_json)
+        return
+    if action == "prune":
+        _prune(workspaces)
+        return
+    takes_words = action in ("diff", "apply", "branch") and not click.get_current_context().meta["run_first"]
+    has_name = bool(words) and (not takes_words or words[0] in workspaces.names())
+    name, rest = words[0] if has_name else None, words[has_name:]
+    if len(rest) > (action == "branch") and action in ("branch", "discard", "undo"):
+        raise click.UsageError(
+            f"--{action} takes all of the work, so {quoted(rest[-1])} has no meaning here."
+        )
+    if not (workspace := _find(workspaces, name, action)):
+        if action not in ("list", "diff") or rest:
+            fail(
+                "no run in this folder has "
+                + ("anything to undo." if action == "undo" else "changes waiting.")
+            )
+        nothing: dict[str, object] = {"run": None, "folder": None, "changes": [], "commits": [], "ignored": 0}
+        click.echo(json.dumps(nothing) if as_json else _NOTHING_WAITS)
+        return
+    if action in ("apply", "discard", "undo"):
+        workspace.claim()
+    # Nothing is printed under the lock, since a pager could then keep a run from ending.
+    with workspace.locked():
+        lines, status = _carry_out(workspace, action, rest, as_json)
+    _print(lines, is_diff=action == "diff")
+    if action == "list" and not name and not as_json:
+        for other in _in_this_folder(workspaces):
+            if other.record.waiting and not other.in_trash and other.name != workspace.name:
+                _print([f"Another run here may have work waiting: {other.command()}"])
+    sys.exit(status)
 
 
-def _apply(layer: Layer, words: tuple[str, ...], as_json: bool) -> None:
-    layer.lock()
-    notes = list(finish(layer))
-    changes = waiting(layer)
-    outcome = apply(layer, changes, _named(layer, changes, words))
-    outcome.notes += notes
-    done = remove_if_done(layer)
-    if as_json:
-        click.echo(json.dumps(showing.outcome_as_json(layer, outcome)))
+def _carry_out(
+    workspace: Workspace, action: str, words: Sequence[str], as_json: bool
+) -> tuple[list[str], int]:
+    """The lines to print, and the exit status."""
+    if action == "apply":
+        return _apply(workspace, words, as_json)
+    if action == "undo":
+        return undo(workspace), 0
+    if action == "discard":
+        return _discard(workspace), 0
+    work = Work(workspace)
+    if action == "branch":
+        lines = deliver(work, words[0] if words else None)
+    elif action == "diff":
+        lines = list(showing.diff(work, words))
     else:
-        _report(layer, outcome, done)
-    if outcome.clashes or outcome.failed:
-        sys.exit(FAILED_CHECK)
+        lines = [json.dumps(showing.as_json(work, words))] if as_json else list(showing.listing(work, words))
+    if not workspace.in_use():
+        work.note_whether_waiting()
+    return lines, 0
 
 
-def _report(layer: Layer, outcome: Outcome, done: bool) -> None:
-    click.echo(printable(f"Applied {counted(len(outcome.applied), 'change')} to {layer.work}."))
-    for note in outcome.notes:
-        click.echo(printable(f"note: {note}"))
-    if outcome.held:
-        click.echo(f"Held back. Read each, then: egressguard changes {layer.name} --apply PATH")
-        for _, line in showing.lines(layer, sorted(outcome.held, key=lambda change: change.path)):
-            click.echo(line)
-    for change in outcome.clashes:
-        version = f" The run's version is {change.what.copy}" if change.what.new else ""
-        what = "the rest of its folder" if change.operation and not change.clash else "it"
-        line = f"Not applied, as {what} changed outside: {showing.name(layer, change)}.{version}"
-        click.echo(printable(line), err=True)
-    for change, why in outcome.failed:
-        click.echo(printable(f"Could not apply {showing.name(layer, change)}: {why}."), err=True)
-    if outcome.failed:
-        click.echo("Nothing is lost. Mend that, and apply again.", err=True)
-    elif not done:
-        click.echo(f"The rest waits until: egressguard changes {layer.name} --discard")
+def _in_this_folder(workspaces: Workspaces) -> list[Workspace]:
+    """Those of the innermost project that holds the current folder, with the discarded ones."""
+    around = [each for each in workspaces.listed(with_trash=True) if Path.cwd().is_relative_to(each.project)]
+    nearest = max((each.project for each in around), default=None)
+    return [each for each in around if each.project == nearest]
+
+
+def _find(workspaces: Workspaces, name: str | None, action: str) -> Workspace | None:
+    if action == "undo":
+        listed = workspaces.listed(with_trash=True)
+        return last_acted_on(
+            [each for each in listed if each.name == name] if name else _in_this_folder(workspaces)
+        )
+    if name:
+        if name not in workspaces.names():
+            known = ", ".join(each.name for each in workspaces.listed()[:10]) or "none"
+            raise WorkspaceError(f"no run named {quoted(name)} has a workspace. These have: {known}.")
+        return workspaces.load(name)
+    here = _in_this_folder(workspaces)
+    live = [each for each in here if not each.in_trash and each.record.base]
+    found = min(live, key=lambda each: not each.record.waiting, default=None)
+    # The same command, typed again by mistake, must not reach back to an older run.
+    if found and action == "discard" and found is not here[0]:
+        raise WorkspaceError(
+            f"the latest run here has nothing left to discard. To drop the older run {found.name}, name it: "
+            + found.command("--discard")
+        )
+    return found
+
+
+def _print(lines: Iterable[str], *, is_diff: bool = False) -> None:
+    colours = {"+": "green", "-": "red", "@": "cyan"} if is_diff else {"!": "yellow"}
+    use_colour = False if os.environ.get("NO_COLOR") else None
+    for line in lines:
+        click.secho(showing.safe(line), fg=colours.get(line[:1]), color=use_colour)
+
+
+def _apply(workspace: Workspace, words: Sequence[str], as_json: bool) -> tuple[list[str], int]:
+    try:
+        outcome = apply(workspace, words)
+    except Conflict as conflict:
+        if as_json:
+            return [json.dumps(showing.outcome_as_json(workspace, Outcome(), conflict))], FAILED_CHECK
+        for line in showing.conflict_report(workspace, conflict):
+            click.echo(showing.safe(line), err=True)
+        return [], FAILED_CHECK
+    except BadName:
+        raise
+    except (WorkspaceError, OSError) as error:
+        fail(printable(showing.failure_report(workspace, error)), FAILED_CHECK)
+    lines = (
+        [json.dumps(showing.outcome_as_json(workspace, outcome))]
+        if as_json
+        else showing.report(workspace, outcome)
+    )
+    return list(lines), FAILED_CHECK if outcome.failed or outcome.held_commits else 0
+
+
+def _discard(workspace: Workspace) -> list[str]:
+    try:
+        work = Work(workspace)
+        lines = [f"Discarded {showing.summary(work)} of the run {workspace.name}.", *showing.contents(work)]
+    except (WorkspaceError, OSError) as error:
+        lines = [f"Discarded the run {workspace.name}, whose work could not be read: {error}"]
+    discard(workspace)
+    return [*lines, f"For seven days, you can get it back with: {workspace.command('--undo')}"]
+
+
+def _age(seconds: float) -> str:
+    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if seconds >= length:
+            return f"{showing.counted(int(seconds // length), unit)} ago"
+    return "just now"
+
+
+def _list_runs(workspaces: Workspaces, as_json: bool) -> None:
+    rows, lines = [], []
+    for each in workspaces.listed():
+        running, age, size = each.in_use(), time.time() - each.record.used, each.size()
+        row = {
+            "run": each.name,
+            "folder": str(each.project),
+            "running": running,
+            "waiting": each.record.waiting,
+        }
+        rows.append(row | {"age_seconds": int(age), "size_bytes": size})
+        state = "running" if running else "work waiting" if each.record.waiting else "nothing waiting"
+        lines.append(f"{each.name}  {each.project}  {_age(age)}  {size / 1e6:,.1f} MB  ({state})")
+    _print([json.dumps(rows)] if as_json else lines or ["There are no workspaces."])
+
+
+def _prune(workspaces: Workspaces) -> None:
+    lines = [
+        f"Removed {each.name}, of {each.project}."
+        + " Its space is freed once its apply is too old for --undo." * each.folder.exists()
+        for each in prune(workspaces)
+    ]
+    _print(lines or ["Every workspace has work waiting or is in use, or there is none."])

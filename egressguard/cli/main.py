@@ -15,7 +15,7 @@ COMMANDS = {
     "serve": "Run the guard.",
     "run": "Run a command in a jail whose only way out is the guard.",
     "addon": "Print the path of the script that makes mitmproxy the guard.",
-    "changes": "Review, apply or discard what a run changed.",
+    "changes": "Review a run's work, and apply it, put it on a branch or drop it.",
     "init": "Write a first policy, or convert another tool's list.",
     "check": "Validate a policy, and explain what it decides for URLs.",
     "allow": "Add a host to the policy, for good or for a while.",

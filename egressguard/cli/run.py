@@ -52,13 +52,13 @@ def _given(context: click.Context, values: dict[str, Any], source: ParameterSour
 def command(context: click.Context, /, arguments: tuple[str, ...], **values: Any) -> None:
     """Run a command in a jail whose only way out is the guard.
 
-    The working directory is writable, the system and the toolchains on PATH are read-only, and your home
-    folder, sockets and variables are absent.
+    It works in a private copy of the project, whose changes wait for `egressguard changes`. The system and
+    the toolchains on PATH are read-only, and your home folder, sockets and variables are absent.
     """
     on_the_line = list(_given(context, values, ParameterSource.COMMANDLINE))
     from_variables = _given(context, values, ParameterSource.ENVIRONMENT)
     try:
-        sys.exit(launch(read_options(arguments, on_the_line, from_variables)))
+        sys.exit(launch(read_options(arguments, on_the_line, from_variables), may_ask=True))
     except PolicyError as error:
         fail(error)
     except BadValue as error:

@@ -1,6 +1,5 @@
 # aider: egressguard run --profile aider -- aider
 version: 1
-overlay: true
 home: aider
 presets: [anthropic-strict, openai-strict, gemini-strict]
 credentials:

@@ -1,6 +1,5 @@
 # Claude Code: egressguard run --profile claude -- claude
 version: 1
-overlay: true
 home: claude
 presets: [anthropic-strict]
 credentials:

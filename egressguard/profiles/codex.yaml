@@ -1,6 +1,5 @@
 # Codex: egressguard run --profile codex -- codex
 version: 1
-overlay: true
 home: codex
 presets: [openai-strict]
 credentials:

@@ -1,6 +1,5 @@
 # Gemini CLI: egressguard run --profile gemini -- gemini
 version: 1
-overlay: true
 home: gemini
 presets: [gemini-strict]
 credentials:

@@ -72,7 +72,9 @@ class Jail:
             )
 
     def command(self, *arguments, action="run"):
-        command = [*self.program, action, *arguments]
+        return self.as_user(*self.program, action, *arguments)
+
+    def as_user(self, *command):
         if self.user != "root":
             reach = (self.folder, ROOT, sys.prefix, sys.base_prefix)
             command = [sys.executable, jail_user.__file__, *reach, "--", *command]
@@ -95,6 +97,14 @@ class Jail:
         self.give_to_user(self.folder)
         command = self.command(*arguments, action="changes")
         return subprocess.run(command, cwd=self.work, env=self.environment, capture_output=True, text=True)
+
+    def outside(self, script):
+        """The output of a script that the user runs in their own folder."""
+        self.give_to_user(self.folder)
+        command = self.as_user("/bin/sh", "-ec", script)
+        done = subprocess.run(command, cwd=self.work, env=self.environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout.strip()
 
     def open(self, *flags, **options):
         """Returns at once. The first `sh` waits."""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from egressguard.sandbox.jail.commands import files_of_command
+from egressguard.workspace.git_commands import files_of_command
 
 
 def found(command, folder):

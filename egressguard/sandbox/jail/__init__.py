@@ -4,21 +4,20 @@ Read it in this order. These decide what the jail can reach:
 
 1. `launch` checks what was asked (`flags`, `options`) and forks the `guard`. `running` does the rest.
 2. `view` says what is visible, with `toolchains`, `own_code`, `etc`, `home` and `trust` adding to it.
-3. `plan` lists the `covers`: what is read-only or hidden within the view. `survey` finds their hard links and
-   the repositories, which `git` swaps for private copies. `environment` chooses the variables.
+   `workspaces` adds the private copy of the project: go on with `egressguard.workspace`.
+3. `plan` lists the `covers`: what is read-only or hidden within the view, such as the guard's `own_files`.
+   `survey` finds their hard links, and git's folders. `environment` chooses the variables.
 4. `session` holds the order of the start. `bubblewrap` builds the namespaces, with the `seccomp` filter, and
-   starts `first`, which holds the command back until the guard serves and the next two are done.
-5. `network` sets up capture. The `warden` mounts the copies (`placing`) and the covers, and puts back a cover
-   that a save from outside removes. `pipes` names more for it to hide.
-6. The `keeper` sees to the folders without an overlay, also if `run` is killed. Go on with `sandbox.layer`.
+   starts `first`, which holds the command back until the guard serves and the next step is done.
+5. `network` sets up capture, and `mounting` mounts the workspace and the covers.
 
 `memory` and `disk` keep a runaway command from filling either.
 `redirects` puts pipes in place of files on the standard streams.
 `terminal` joins the jail's terminal to the user's. `attention`, `refusals` and `record` only report.
-`embedded` is the entry for `egressguard.run`. `kernel`, `repeating` and `streams` are plumbing.
+`embedded` is the entry for `egressguard.run`. `kernel` and `streams` are plumbing.
 
-Outside the jail are `run` and its children: the guard, bubblewrap, the network helper, the warden and the
-keeper. Each but the keeper dies with `run`.
+Outside the jail are `run` and its children: the guard, bubblewrap and the network helper. Each dies with
+`run`.
 """
 
 INSIDE = "/run/egressguard"

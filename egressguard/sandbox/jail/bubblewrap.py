@@ -1,6 +1,5 @@
 """Starting bubblewrap with the jail's first process in it, and explaining why it would not start."""
 
-import json
 import marshal
 import os
 import re
@@ -14,8 +13,8 @@ from pathlib import Path
 
 from egressguard.sandbox import jail
 from egressguard.sandbox.jail import JailError, kernel, own_code, seccomp
+from egressguard.sandbox.jail.mounting import staging_arguments
 from egressguard.sandbox.jail.network import Network
-from egressguard.sandbox.jail.placing import staging_arguments
 from egressguard.sandbox.jail.view import View, homes
 
 # Each flag here and below is in bubblewrap 0.5.
@@ -106,7 +105,6 @@ class Bubblewrap:
         if os.geteuid() == 0:
             # Root needs no capability to write /proc/sys/kernel/core_pattern, which the host then runs.
             self._arguments += ["--remount-ro", "/proc"]
-        self._info = _in_memory(b"")
         self._filter = seccomp.compile_filter()
         encoded = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
         orders = (list(map(os.fsencode, command)), encoded, os.fsencode(view.work), terminal, self.streams)
@@ -126,13 +124,12 @@ class Bubblewrap:
             handles.append(_in_memory(content))
             how = "--ro-bind-data" if self._view.visible(path) else "--file"
             arguments += ["--perms", "0644", how, str(handles[-1]), str(path)]
-        arguments += ["--info-fd", str(self._info)]
         process = subprocess.Popen(
             [str(self.program), *arguments, "--seccomp", str(self._filter), "--", *first],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
-            pass_fds=[*handles, self._info],
+            pass_fds=handles,
             env={"HOME": str(homes()[0])},
             cwd="/",
             start_new_session=True,
@@ -140,7 +137,3 @@ class Bubblewrap:
         for handle in handles:
             os.close(handle)
         return process, control
-
-    def first_process(self) -> int:
-        """Its id outside, once the jail is built."""
-        return int(json.loads(os.pread(self._info, 4096, 0))["child-pid"])

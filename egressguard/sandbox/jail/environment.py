@@ -2,16 +2,13 @@
 
 import os
 import re
-import shlex
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
-from egressguard.config.secrets import secret_file
 from egressguard.policy.model import Policy
-from egressguard.policy.rules import Credential
 from egressguard.policy.secrets import PLACEHOLDER
 from egressguard.sandbox.jail import PROGRAM, PROXY, TRUST
+from egressguard.sandbox.jail.own_files import credentials
 from egressguard.sandbox.jail.plan import Plan
 from egressguard.sandbox.jail.view import homes
 from egressguard.sandbox.mirrors import mirror_variables
@@ -22,26 +19,6 @@ _HARMLESS = re.compile(
 )
 # A shorter secret would be found in other values by chance.
 _SHORTEST_SOUGHT = 8
-
-
-def credentials(policy: Policy) -> set[Credential]:
-    """Of every client, and of entries that are not in force too."""
-    return {rule.credential for rule in policy.written if rule.credential}
-
-
-def secret_files(policy: Policy, policy_folder: Path) -> list[Path]:
-    return sorted({path for each in credentials(policy) if (path := secret_file(each, policy_folder))})
-
-
-def command_files(policy: Policy, policy_folder: Path, ask_command: str | None) -> list[Path]:
-    """The files that are named in the commands which the guard runs outside the jail."""
-    words = [word for each in credentials(policy) for word in each.from_command or ()]
-    paths = [policy_folder / os.path.expanduser(word) for word in words]
-    with suppress(ValueError):
-        shell = shlex.shlex(ask_command or "", posix=True, punctuation_chars=True)
-        shell.whitespace_split = True
-        paths += (Path("/", os.path.expanduser(os.path.expandvars(word))) for word in shell)
-    return list(filter(os.path.isfile, paths))
 
 
 def _secrets(names: Iterable[str], files: Iterable[Path]) -> set[str]:

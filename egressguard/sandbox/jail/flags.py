@@ -70,10 +70,13 @@ FLAGS = {
     "profile": Flag(
         "Saved flags: your own, or claude, codex, gemini or aider.", "NAME", str, repeatable=True
     ),
-    "overlay": Flag("Keep writes to the working directory for `egressguard changes`."),
-    "no-overlay": Flag("Undo a profile's --overlay."),
+    "overlay": Flag("Work in a private copy of the project (the default), or in the real folder."),
+    "no-overlay": Flag("Share the real folder, with git's folders read-only."),
+    "include": _several("Give the workspace a file or folder that git ignores.", "PATH", str),
+    "fresh": Flag("Start a new workspace, without the work that waits in the last one."),
+    "apply": Flag("If CMD succeeds, apply its unmarked changes, or exit with 1. It implies --fresh."),
     "home": Flag("A private home folder that lasts between runs.", "NAME", read_name),
-    "name": Flag("The run's name in the log and in `changes`.", "NAME", read_name),
+    "name": Flag("The run's name in the log, and the workspace to use.", "NAME", read_name),
     "timeout": Flag("End the command after 90s, 10m, 8h...", "DURATION", _read_timeout),
     "fail-on-refusal": Flag("Exit with 1 if CMD succeeds but something was refused."),
     "ask": Flag("Hold a request for an unlisted host until you answer, with `egressguard asks`."),
@@ -89,7 +92,7 @@ FLAGS = {
     "allow": _several("Allow a host beside the policy's.", "HOST", str),
     "report": Flag("Let unlisted public hosts through, and log them as would_deny."),
     "mount": _several("Share a folder, file or socket; with :ro, read-only.", "PATH[:DEST][:ro]", read_mount),
-    "hide": _several("Make a file, folder or glob look empty.", "PATH", str),
+    "hide": _several("Keep a file, folder or glob from the jail.", "PATH", str),
     "env": _several("Pass a variable in.", "NAME[=VALUE]", _read_variable),
     "publish": _several(
         "Make a server in the jail reachable on this machine's 127.0.0.1.", "[OUTSIDE:]PORT", read_published
@@ -144,8 +147,8 @@ def _by_flag(given: Iterable[Given]) -> dict[str, list[str | None]]:
             raise BadValue(
                 f"--{flag} takes {'a' if text is None else 'no'} value", "See `egressguard run --help`"
             )
-        if flag == "no-overlay":
-            texts.pop("overlay", None)
+        if flag == "overlay":
+            texts.pop("no-overlay", None)
         else:
             texts.setdefault(flag, []).append(text)
     return texts

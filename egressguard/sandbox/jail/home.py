@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from egressguard.sandbox.jail.view import View, homes, real
-from egressguard.sandbox.layer import files
+from egressguard.workspace import files
 
 # Who commits, and habits. Nothing that names a program, a key or a password.
 _GIT_SETTINGS = (

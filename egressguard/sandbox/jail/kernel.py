@@ -6,7 +6,7 @@ import os
 import select
 import signal
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -18,17 +18,13 @@ _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _FSCONFIG, _FSPICK = 431, 433
 _FSPICK_CLOEXEC, _FSCONFIG_SET_STRING, _FSCONFIG_CMD_RECONFIGURE = 1, 1, 7
 _MFD_CLOEXEC = 1
-_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x100, 0x1000, 0x8000
+_AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
 _OPEN_TREE_CLONE = 1
 _MOVE_MOUNT_BOTH_EMPTY_PATH = 0x04 | 0x40
 _MOUNT_ATTR_RDONLY = 1
 _MS_RDONLY, _MS_NOSUID, _MS_NODEV, _MNT_DETACH = 1, 2, 4, 2
-_STATX_ATTR_MOUNT_ROOT = 0x2000
 _NS_GET_USERNS = 0xB701
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE = 1, 4
-
-MODIFY, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x8, 0x40, 0x80, 0x100, 0x200
-_EVENT = struct.Struct("iIII")
 
 
 def _call(name: str, *arguments: int | bytes | ctypes.Array[ctypes.c_char]) -> int:
@@ -80,6 +76,12 @@ def bind(source: int, target: int, *, read_only: bool) -> None:
         _call("syscall", _MOVE_MOUNT, tree, b"", target, b"", _MOVE_MOUNT_BOTH_EMPTY_PATH)
 
 
+def make_read_only(mount: Path) -> None:
+    """The mounts below it stay as they are."""
+    change = struct.pack("4Q", _MOUNT_ATTR_RDONLY, 0, 0, 0)
+    _call("syscall", _MOUNT_SETATTR, _AT_FDCWD, os.fsencode(mount), 0, change, len(change))
+
+
 def mount_overlay(target: int, layers: str, *, read_only: bool = False) -> None:
     flags = _MS_NOSUID | _MS_NODEV | (_MS_RDONLY if read_only else 0)
     options = f"{layers},userxattr,index=off,xino=off".encode()
@@ -99,37 +101,6 @@ def reconfigure(mount: Path, **options: int) -> None:
 
 def unmount(path: str) -> None:
     _call("umount2", os.fsencode(path), _MNT_DETACH)
-
-
-def is_mount_point(path: Path) -> bool:
-    status = ctypes.create_string_buffer(256)
-    _call("statx", _AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, 0, status)
-    return bool(struct.unpack_from("Q", status, 8)[0] & _STATX_ATTR_MOUNT_ROOT)
-
-
-class Inotify:
-    def __init__(self) -> None:
-        self.fd = _call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
-        self._folders: dict[int, Path] = {}
-
-    def watch(self, folder: Path, events: int) -> None:
-        self._folders[_call("inotify_add_watch", self.fd, os.fsencode(folder), events)] = folder
-
-    def events(self) -> Iterator[tuple[Path, int]]:
-        """One read's worth, so that a flood cannot hold the caller."""
-        try:
-            data = os.read(self.fd, 1024 * 1024)
-        except BlockingIOError:
-            return
-        position = 0
-        while position < len(data):
-            watch, event, _, size = _EVENT.unpack_from(data, position)
-            position += _EVENT.size + size
-            if size and watch in self._folders:
-                yield (
-                    self._folders[watch] / os.fsdecode(data[position - size : position].rstrip(b"\0")),
-                    event,
-                )
 
 
 # Python has these three only if it was built against a recent C library, and conda-forge's is not.

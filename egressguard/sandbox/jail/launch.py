@@ -16,63 +16,70 @@ from egressguard.policy.problems import PolicyError
 from egressguard.sandbox.jail import CANNOT_BUILD, NEVER_ROTATED, JailError, own_code
 from egressguard.sandbox.jail.guard import Guard, listener_for
 from egressguard.sandbox.jail.options import Options, store_file
+from egressguard.sandbox.jail.own_files import OwnFiles
+from egressguard.sandbox.jail.seccomp import compile_filter
 from egressguard.sandbox.jail.streams import check_streams, say
 from egressguard.sandbox.jail.view import View, holds_home, real
-from egressguard.sandbox.layer import LayerError
+from egressguard.sandbox.jail.workspaces import choose_workspace, close_workspace
+from egressguard.workspace import WorkspaceError
+from egressguard.workspace.folders import Workspaces
+from egressguard.workspace.project import find_project
 
 
-def launch(options: Options) -> int:
+def launch(options: Options, *, may_ask: bool = False) -> int:
     """The exit status. Raises PolicyError, BadValue, or StartError if the guard does not start.
 
+    With `may_ask`, a user at a terminal is asked at the end what to do with the work.
     It forks and takes over signals, so the process must have no other thread and nothing else to do.
     """
     try:
         with ExitStack() as cleanup:
-            return _launch(options, cleanup)
-    except (JailError, LayerError, OSError) as error:
+            return _launch(options, may_ask, cleanup)
+    except (JailError, WorkspaceError, OSError) as error:
         say(str(error))
         return CANNOT_BUILD
 
 
-def _launch(options: Options, cleanup: ExitStack) -> int:
+def _launch(options: Options, may_ask: bool, cleanup: ExitStack) -> int:
     if sys.platform != "linux":
         raise JailError("the jail needs Linux. Elsewhere, use the Docker set-up or a Linux virtual machine.")
     check_streams()
     own_code.narrow_search_path()
     log, state = options.log, options.state
-    view = View(_working_directory(options.expose_home), options.mount)
+    # If the caller ignores it, the exit status of each child is lost.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    work = _working_directory(options.expose_home)
+    workspaces = Workspaces(
+        state, compile_filter, (real(each.path) for each in options.mount if each.writable)
+    )
+    project = None if options.no_overlay else find_project(work, workspaces.git_for, holds_home)
+    view = View(work, options.mount, project)
     for written in filter(None, (log, public_folder(state), store_file())):
         view.refuse_planted_link(written)
     policy = _load(options.policy, Flags(options.allowed(), options.report))
-    _refuse_open_commands(policy, real(options.policy_file.parent), view)
-    listener, name = listener_for(policy, options.client), options.run_name(view.work)
+    own = OwnFiles(options, work, policy)
+    own.refuse_loose(view)
+    listener, name = listener_for(policy, options.client), options.run_name(project or work)
+    _clean_up_on_signals()
+    workspace = None
+    if project:
+        workspace = choose_workspace(workspaces, options, project, name)
+        cleanup.callback(close_workspace, workspace)
+        name = options.name or workspace.name
     flags = options.guard_flags(name)
-    if view.writable(real(log)):
-        # The jail could take the log's name between two files, or use up the budget with its own.
+    if view.visible(own.log) and not own.log.is_relative_to(real(state)):
+        # A rotated log would appear where the jail sees it, or be copied into the next workspace.
         flags += [f"--log-rotate={NEVER_ROTATED}B", "--log-budget=none"]
     # Before the guard can make it for all to read. If this fails, what needs the folder says why.
     with suppress(OSError):
         state.mkdir(mode=0o700, parents=True, exist_ok=True)
-    _clean_up_on_signals()
-    # If the caller ignores it, the exit status of each child is lost.
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     guard = Guard(listener, flags, options.guard_variables(view))
     cleanup.callback(guard.stop)
     # Only now, so that this process and the guard load their own code side by side.
     with without_collection():
         from egressguard.sandbox.jail.running import run_jail
 
-    return run_jail(options, view, policy, guard, name, cleanup)
-
-
-def _refuse_open_commands(policy: Policy, folder: Path, view: View) -> None:
-    """Any other folder of the policy's is made read-only."""
-    has_command = any(rule.credential and rule.credential.from_command for rule in policy.written)
-    if has_command and view.writable(folder) and view.asked_within(folder):
-        raise JailError(
-            f"a `from_command` runs outside the jail, in {folder}, where the jail could plant what it loads. "
-            "Move the policy, and the command's scripts, to a folder of their own."
-        )
+    return run_jail(options, view, policy, own, guard, name, workspace, may_ask, cleanup)
 
 
 def _clean_up_on_signals() -> None:

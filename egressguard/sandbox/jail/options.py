@@ -51,7 +51,10 @@ class Options:
     hide: Sequence[str] = ()
     env: Sequence[tuple[str, str | None]] = ()
     home: str | None = None
-    overlay: bool = False
+    no_overlay: bool = False
+    include: Sequence[str] = ()
+    fresh: bool = False
+    apply: bool = False
     expose_home: bool = False
     name: str | None = None
     timeout: float | None = None
@@ -73,6 +76,10 @@ class Options:
     upstream_direct: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        if self.no_overlay and (self.apply or self.include):
+            raise BadValue(
+                "--apply and --include have no meaning with --no-overlay", "It shares the real folder"
+            )
         if self.no_capture and self.capture_range:
             raise BadValue("--capture-range has no meaning with --no-capture", "Give only one")
         if self.admin and (page := read_admin(self.admin)) and page[1] in self.forward:
@@ -92,13 +99,16 @@ class Options:
     def allowed(self) -> list[str]:
         return [*self.allow, *(f"tcp://127.0.0.1:{port}" for port in dict.fromkeys(self.forward))]
 
+    @property
+    def only_verifies(self) -> bool:
+        """In a fresh jail that name is our own code, unless the home folder can add to Python's path."""
+        is_plain = not (self.name or self.home or self.expose_home or self.files)
+        return is_plain and list(self.command[:2]) == ["egressguard", "verify"]
+
     def run_name(self, work: Path) -> str:
         if self.name:
             return self.name
-        # In the jail, that name is our own read-only code, unless the home folder can add to Python's path.
-        if list(self.command[:2]) == ["egressguard", "verify"] and not (
-            self.home or self.expose_home or self.files
-        ):
+        if self.only_verifies:
             return f"verify-{os.urandom(4).hex()}"
         stem = re.sub(r"[^A-Za-z0-9]+", "-", work.name)[:30].strip("-")
         return f"{stem or 'run'}-{os.urandom(3).hex()}"

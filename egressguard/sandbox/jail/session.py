@@ -13,19 +13,17 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from egressguard.sandbox.jail import JailError, first, warden
+from egressguard.sandbox.jail import JailError, first
 from egressguard.sandbox.jail.attention import Attention
 from egressguard.sandbox.jail.bubblewrap import Bubblewrap, mend
 from egressguard.sandbox.jail.disk import DiskWatch
 from egressguard.sandbox.jail.guard import Guard
-from egressguard.sandbox.jail.keeper import kept
 from egressguard.sandbox.jail.memory import bound_folders
+from egressguard.sandbox.jail.mounting import mount_all
 from egressguard.sandbox.jail.options import Options
-from egressguard.sandbox.jail.pipes import PipeWatch
 from egressguard.sandbox.jail.plan import Plan
 from egressguard.sandbox.jail.redirects import piped_files
 from egressguard.sandbox.jail.refusals import Refusals
-from egressguard.sandbox.jail.repeating import repeating
 from egressguard.sandbox.jail.streams import say
 from egressguard.sandbox.jail.terminal import Terminal, terminal_streams
 from egressguard.sandbox.jail.trust import Trust, is_settled
@@ -66,7 +64,6 @@ class Session:
         self._terminal: Terminal | None = None
         self._asked_to_stop = False
         self._over = False
-        # Made early, since `select` takes only low descriptors, and one is held for each repository.
         self._signals = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def run(self, bubblewrap: Bubblewrap, decrypts: bool) -> int:
@@ -80,7 +77,7 @@ class Session:
                 say(FALLBACK_NOTICE)
             self._guard.wait_until_ready()
             self._trust.catch_up()
-            self._protect(bubblewrap, mounts, cleanup)
+            mount_all(self._plan, mounts)
             self._attention.start()
             cleanup.callback(self._attention.stop)
 
@@ -107,8 +104,6 @@ class Session:
             status = self._jail.wait()
             while self._terminal and self._terminal.show_output():
                 pass
-            while select.select([self._warden], [], [], 0)[0]:
-                self._hear_warden()
             if self._timed_out:
                 self.notes.append("the command was ended at its --timeout.")
                 return TIMED_OUT
@@ -135,21 +130,6 @@ class Session:
             raise JailError(f"the jail cannot be built: {said}\n{mend(bubblewrap.program)}")
         return handles
 
-    def _protect(self, bubblewrap: Bubblewrap, mounts: int, cleanup: ExitStack) -> None:
-        """Returns once every cover is mounted."""
-        pid, self._warden = warden.start(self._plan, mounts, [self._guard.pid, self._jail.pid])
-        cleanup.callback(_end_child, pid)
-        # The covers must outlast the jail.
-        cleanup.callback(self._end_jail)
-        self._hear_warden()
-        if self._plan.layer.facts.direct:
-            cleanup.enter_context(kept(self._plan.layer, bubblewrap.first_process(), self.notes))
-        # Only now: no thread may be running when we fork.
-        pipes = PipeWatch(
-            self._plan.view, mounts, lambda path: self._warden.send(os.fsencode(path), socket.MSG_DONTWAIT)
-        )
-        cleanup.enter_context(repeating(pipes.look, share=0.02))
-
     def _end_jail(self) -> None:
         self._jail.kill()
         self._jail.wait()
@@ -170,7 +150,6 @@ class Session:
         readers: dict[int, Callable[[], object]] = {
             signals: partial(self._pass_signals, signals),
             self._control.fileno(): self._hear_jail,
-            self._warden.fileno(): self._hear_warden,
         }
         guard = self._guard.messages.fileno()
         readers[guard] = lambda: self._hear_guard() or readers.pop(guard)
@@ -244,18 +223,12 @@ class Session:
             self._terminal.take_keyboard()
         self._signal_command(signal.SIGCONT)
 
-    def _hear_warden(self) -> None:
-        message = self._warden.recv(64 * 1024)
-        kind, text = message[:1], os.fsdecode(message[1:])
-        if kind != warden.READY:
-            raise JailError(text or "the process that keeps the guard's files protected has died.")
-
     def _hear_guard(self) -> bool:
         """Whether it still runs."""
         if text := os.read(self._guard.messages.fileno(), 64 * 1024):
             said = _BANNER.sub(r"the review page is at \1\n", text.decode(errors="replace"))
             if said := _QUESTION.sub("", said).rstrip("\n"):
                 say(said.replace("\nwarning: ", "\negressguard: warning: "))
-        elif not select.select([self._warden], [], [], 0)[0]:
+        else:
             say("the guard has stopped, so the jail has no way out at all.")
         return bool(text)

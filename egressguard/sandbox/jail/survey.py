@@ -10,9 +10,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from egressguard.sandbox.jail.covers import Cover, Covers, Kind
+from egressguard.sandbox.jail.covers import Covers, Kind
 from egressguard.sandbox.jail.view import View, real
-from egressguard.sandbox.layer.git.names import is_repository
 
 MOST_ENTRIES = 500_000
 _SETTINGS_FOLDERS = (Path("/etc"), Path("/usr/local/etc"))
@@ -54,11 +53,11 @@ def hide_private_settings(covers: Covers) -> None:
             if not entry.stat(follow_symlinks=False).st_mode & stat.S_IROTH:
                 path = Path(entry.path)
                 if os.access(path, os.R_OK) and view.visible(path) and not view.asked_within(path):
-                    covers.add(path, Cover(Kind.HIDDEN))
+                    covers.add(path, Kind.HIDDEN)
 
 
 class Survey:
-    """One pass over the working directory and each `--mount`."""
+    """One pass over the real folders that the jail is given. A workspace holds only what we put there."""
 
     def __init__(self, covers: Covers, code: Iterable[Path], files: dict[Path, Kind]) -> None:
         """`code` holds folders of the guard's code, and `files` its single files."""
@@ -67,7 +66,6 @@ class Survey:
         # Each `.git`, and each bare repository.
         self.repositories: list[Path] = []
         self.sockets: list[Path] = []
-        self.is_complete = True
         self._links: dict[Path, Kind] = {}
         self._unlisted_code = _within_reach(view, code)
         # Through a second mount, even a file with one name can be the guard's.
@@ -79,14 +77,13 @@ class Survey:
                 inodes[path.stat().st_ino] = (str(path), kind)
         for root in view.asked:
             view.refuse_closed(root)
-        closed = [path for path, cover in covers.paths.items() if cover.kind is Kind.HIDDEN]
+        closed = [path for path, kind in covers.paths.items() if kind is Kind.HIDDEN]
         closed += (path for path in view.mounts if not view.writable(path))
-        for count, entry in enumerate(walk(view.asked, [*view.asked, *closed])):
+        for count, entry in enumerate(walk(view.asked.keys() - {view.project}, [*view.asked, *closed])):
             if count == MOST_ENTRIES:
                 covers.notices.append(
                     f"only the first {MOST_ENTRIES:,} files were searched for sockets and repositories."
                 )
-                self.is_complete = False
                 break
             with suppress(OSError):
                 self._look_at(entry, inodes)
@@ -117,7 +114,8 @@ class Survey:
         """What lies in a `.git` goes with that, unless the `.git` is above the shared folder."""
         asked = self._covers.view.asked
         top = next(each for each in (folder, *folder.parents) if each.name == ".git" or each in asked)
-        return top.name != ".git" and is_repository(folder)
+        names = {name for name in ("commondir", "objects", "refs") if os.path.lexists(folder / name)}
+        return top.name != ".git" and ("commondir" in names or names == {"objects", "refs"})
 
     def _may_have_another_name(self, entry: os.DirEntry[str]) -> bool:
         self._left_to_count -= 1
@@ -132,9 +130,7 @@ class Survey:
             folder = path.parent
             whole = many and kind is Kind.READ_ONLY and folder.name not in ("site-packages", "bin")
             # No pins: a mount moves along with a renamed parent, and only the content matters here.
-            covers.add(
-                folder if whole and not view.asked_within(folder) else path, Cover(kind, watched=False)
-            )
+            covers.add(folder if whole and not view.asked_within(folder) else path, kind)
         if links:
             covers.notices.append(
                 f"hard links to protected files are covered too: {min(links)} ({len(links):,} in all)."

@@ -22,7 +22,7 @@ def terminal_streams() -> list[int]:
     return [number for number in range(3) if os.isatty(number)]
 
 
-def _in_foreground(stream: int) -> bool:
+def in_foreground(stream: int) -> bool:
     try:
         return os.tcgetpgrp(stream) == os.getpgrp()
     except OSError:
@@ -53,7 +53,7 @@ class Terminal:
                 # The caller's terminal goes on translating line ends.
                 modes[tty.OFLAG] &= ~termios.OPOST
             # In the background, the modes that we see are those of the shell's line editor.
-            if _in_foreground(self._streams[0]):
+            if in_foreground(self._streams[0]):
                 termios.tcsetattr(inner, termios.TCSANOW, modes)
         self.resize()
 
@@ -70,7 +70,7 @@ class Terminal:
         """Called often, since a shell's `fg` sends no signal to a job that is running."""
         if not self._has_keyboard:
             return
-        if not _in_foreground(0):
+        if not in_foreground(0):
             self._saved = None
         elif self._saved is None:
             with suppress(termios.error):
@@ -87,7 +87,7 @@ class Terminal:
 
     def release_keyboard(self) -> None:
         saved, self._saved = self._saved, None
-        if saved and self._changed and _in_foreground(0):
+        if saved and self._changed and in_foreground(0):
             with suppress(termios.error):
                 # Drops unread input: it may be the terminal's answer to something that the jail printed.
                 termios.tcsetattr(0, termios.TCSAFLUSH, saved)
@@ -125,7 +125,7 @@ class Terminal:
             return
         if not title:
             self.restore_title()
-        elif (title != self._title or self._title_was_replaced) and _in_foreground(self._screen):
+        elif (title != self._title or self._title_was_replaced) and in_foreground(self._screen):
             text = b"\x1b]2;%b\x1b\\" % title.encode("ascii", "backslashreplace")
             self._write(_SAVE_TITLE * (not self._title) + text + _BELL * (ring and title != self._title))
             self._title, self._title_was_replaced = title, False

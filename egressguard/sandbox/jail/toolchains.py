@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from egressguard.sandbox.jail.view import View, holds_home, homes, real
-from egressguard.sandbox.layer.places import way_to
+from egressguard.workspace.files import way_to
 
 _PROGRAM_FOLDERS = ("bin", "sbin", "shims", "condabin")
 # What is shown of the folder above a `bin`. A list of what may be seen, because the rest includes

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from egressguard.policy.problems import BadValue
 from egressguard.sandbox.jail import INSIDE, JailError
-from egressguard.sandbox.layer.places import way_to
+from egressguard.workspace.files import way_to
 
 _SYSTEM = (
     *("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"),
@@ -43,7 +43,7 @@ class Placement:
 
     source: Path
     writable: bool
-    # The source is then a layer, which takes the writes to what is at that path already.
+    # The source then takes the writes to the host's folder at that path, through a kernel overlay.
     overlay: bool = False
 
 
@@ -96,10 +96,11 @@ def _refuse_special(path: Path) -> None:
 
 
 class View:
-    """Raises JailError."""
+    """With a `project`, the jail sees a workspace in place of that folder. Raises JailError."""
 
-    def __init__(self, work: Path, asked: Sequence[Mount]) -> None:
-        self.work = work
+    def __init__(self, work: Path, asked: Sequence[Mount], project: Path | None = None) -> None:
+        self.work, self.project = work, project
+        self.copy_is_writable = all(m.writable for m in asked if not m.place and real(m.path) == project)
         self.mounts = dict.fromkeys(map(Path, (*_SCRATCH, "/proc", "/dev")), Access.FRESH)
         # The jail's own files, with their content: read-only over a visible one, or else a writable copy.
         self.files: dict[Path, bytes] = {}
@@ -115,7 +116,9 @@ class View:
                 self.mounts.setdefault(real(path), Access.READ)
                 self.keep_links(path)
         self.asked: dict[Path, bool] = {}
-        for mount in (Mount(work, True), *asked):
+        # The real project is there, read-only, only until the workspace is mounted over it.
+        given = [*asked, Mount(project, False)] if project else [Mount(work, True), *asked]
+        for mount in given:
             _refuse_special(path := real(mount.path))
             self.asked[path] = mount.writable
             if not mount.place:
@@ -127,14 +130,17 @@ class View:
                 self.keep_links(mount.path)
         home = homes()[0]
         if real(home) != Path("/") and not any(
-            real(home).is_relative_to(real(each.path))
-            for each in (Mount(work, True), *asked)
-            if not each.place
+            real(home).is_relative_to(real(each.path)) for each in given if not each.place
         ):
             self.mounts[real(home)] = Access.FRESH
         self.keep_links(home)
         self._moved = [(self._checked_place(place), moved) for place, moved in self._moved]
         self.placed |= dict(self._moved)
+        if project and self.writable(project):
+            raise JailError(
+                f"a --mount would make the real {project} writable at another place. "
+                "Add :ro to it, or pass --no-overlay."
+            )
 
     def _checked_place(self, written: Path) -> Path:
         self.refuse_planted_link(written)
@@ -158,30 +164,33 @@ class View:
             if path.is_relative_to(moved.source):
                 yield place / path.relative_to(moved.source), moved.writable
 
-    def swap(self, path: Path, placement: Placement) -> None:
-        """Shows something else wherever the jail could write to `path`."""
-        if self.placed.get(path, placement).overlay and not placement.overlay:
-            raise JailError(f"{path} is a git folder, and cannot have an overlay. Start in a working tree.")
-        places = [path] * (self._access(path) is Access.WRITE)
-        places += [place for place, writable in self._moved_places(path) if writable]
-        if placement.overlay and places[1:]:
-            # Two overlays on one layer do not see each other's writes, and the kernel does not refuse them.
-            raise JailError(
-                f"with --overlay, the working directory cannot be writable at {places[1]} too. "
-                "Give that --mount no other place, add :ro to it, or pass --no-overlay."
-            )
-        self.placed |= dict.fromkeys(places, placement)
+    def asked_places(self) -> list[Path]:
+        """Where each --mount is in the jail."""
+        return [path for path in self.asked if path in self.mounts] + [place for place, _ in self._moved]
 
-    def in_overlay(self, path: Path) -> bool:
-        """Whether all that the jail writes there goes to the layer."""
-        placement = self.placed.get(self.work)
-        nearest = next((each for each in (path, *path.parents) if each in self.asked), None)
-        return bool(placement and placement.overlay) and nearest == self.work and self.places(path) == [path]
+    def in_workspace(self, path: Path) -> bool:
+        """Whether the jail has a private copy at that path, whose changes the user may apply later."""
+        nearest = next((each for each in (path, *_parents(path)) if each in self.mounts), None)
+        return self.project is not None and nearest == self.project
+
+    def shows_real(self, path: Path) -> bool:
+        return len(self.places(path)) > self.in_workspace(path)
+
+    def takes_writes(self, path: Path) -> bool:
+        return self.writable(path) or self.in_workspace(path)
+
+    def scratch_folders(self) -> list[Path]:
+        """The jail's own folders that programs expect to write to."""
+        return [
+            path
+            for path in (*map(Path, _SCRATCH), real(homes()[0]))
+            if self.mounts.get(path) is Access.FRESH and not self.visible(path.parent)
+        ]
 
     def refuse_planted_link(self, path: Path) -> None:
         """An earlier run could have left `./data` pointing at ~/.ssh."""
         for step in way_to(path):
-            if os.path.islink(step) and self.writable(step):
+            if os.path.islink(step) and self.takes_writes(step):
                 raise JailError(
                     f"{path} leads through {step}, a link that the jail can rewrite. "
                     f"If you mean {real(path)}, name that."
@@ -214,7 +223,7 @@ class View:
 
     def changeable(self, path: Path) -> bool:
         """Whether the jail, now or in an earlier run, has a say in what `path` leads to."""
-        return any(self.writable(step) for step in way_to(path))
+        return any(self.takes_writes(step) for step in way_to(path))
 
     def asked_within(self, folder: Path) -> Path | None:
         return next((path for path in self.asked if path.is_relative_to(folder)), None)

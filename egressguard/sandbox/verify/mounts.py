@@ -35,7 +35,7 @@ class Mount(NamedTuple):
         if self.point in _ENGINE_FILES and re.search("containers/|/pods/|/sandboxes/", self.root):
             return False
         # bubblewrap builds its root in a folder of a tmpfs of its own.
-        whole = self.root == "/" or (self.point, self.root) == ("/", "/newroot")
+        whole = self.root == "/" or self.root == os.path.normpath("/newroot" + self.point)
         return not (whole and self.kind in _SCRATCH)
 
     def source_of(self, path: str) -> str:

@@ -1,0 +1,159 @@
+"""A run's workspace: choosing it, showing it to the jail, and what happens to its work afterwards."""
+
+import os
+import signal
+import termios
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import click
+
+from egressguard.sandbox.jail import JailError, own_code
+from egressguard.sandbox.jail.options import Options
+from egressguard.sandbox.jail.own_files import OwnFiles
+from egressguard.sandbox.jail.streams import say
+from egressguard.sandbox.jail.terminal import in_foreground, terminal_streams
+from egressguard.sandbox.jail.view import Placement, View, holds_home, real
+from egressguard.workspace import HISTORY_INSIDE, Conflict, WorkspaceError, files, showing
+from egressguard.workspace.applying import apply
+from egressguard.workspace.discarding import prune
+from egressguard.workspace.folders import Workspace, Workspaces
+from egressguard.workspace.migration import migrate
+from egressguard.workspace.review import Work
+from egressguard.workspace.starting import Request, choices, choose, prepare
+
+
+def choose_workspace(workspaces: Workspaces, options: Options, project: Path, name: str) -> Workspace:
+    if project.is_relative_to(workspaces.state):
+        raise JailError(
+            f"{project} lies in the state folder, which the jail must not see. Choose another --state."
+        )
+    migrate(workspaces, lambda each, folder: each == name or folder.is_relative_to(project), holds_home, say)
+    list(prune(workspaces, only_disposable_in=project))
+    fresh = options.fresh or options.apply or options.only_verifies
+    return choose(workspaces, project, name, say, named=bool(options.name), fresh=fresh)
+
+
+def _within(project: Path, paths: Iterable[Path]) -> list[str]:
+    return [str(path.relative_to(project)) for path in paths if project in path.parents]
+
+
+def open_workspace(
+    workspace: Workspace, options: Options, view: View, own: OwnFiles, cleanup: ExitStack
+) -> Workspace:
+    """Fills it or brings it up to date, and adds it to the view. Returns the workspace that the run gets."""
+    project = workspace.project
+    excluded = set(_within(project, (*own.kept_from_workspace(), *view.asked_places())))
+    included = [real(view.work / os.path.expanduser(each)) for each in options.include]
+    for path in included:
+        if project not in path.parents or not path.exists():
+            raise JailError(f"--include {path}: there is nothing of that name in {project}. See --mount.")
+        if files.is_within(_within(project, [path])[0], excluded):
+            raise JailError(
+                f"--include {path}: it is hidden, mounted or the guard's own, and is never copied."
+            )
+    # So that `egressguard` works inside, if it is installed in an ignored folder of the project.
+    included += map(real, own_code.prefixes())
+    request = Request(
+        excluded, _within(project, included), insist=bool(options.name) and workspace.record.waiting
+    )
+    if project != view.work:
+        say(f"the workspace is a copy of all of {project}.")
+    try:
+        prepare(workspace, request, say)
+    except Conflict as conflict:
+        if workspace.record.waiting:
+            raise JailError(choices(workspace, conflict)) from None
+        # Its work is on a branch already, so nothing is lost by starting anew.
+        name = workspace.name
+        workspace.rename(f"{name[:57]}-{os.urandom(3).hex()}")
+        workspace = workspace.all.create(name, project)
+        cleanup.callback(close_workspace, workspace)
+        prepare(workspace, request, say)
+    with suppress(OSError):
+        files.make_folder(workspace.copy / view.work.relative_to(project))
+    view.placed[project] = Placement(workspace.copy, writable=view.copy_is_writable)
+    view.placed[Path(HISTORY_INSIDE)] = Placement(workspace.folder / "history", writable=False)
+    for folder in workspace.record.overlays:
+        source = workspace.overlay(folder)
+        view.placed[project / folder] = Placement(source, writable=view.copy_is_writable, overlay=True)
+    return workspace
+
+
+def close_workspace(workspace: Workspace) -> None:
+    """One whose first copy failed holds nothing."""
+    with suppress(OSError):
+        if not workspace.record.base:
+            workspace.remove()
+    workspace.release()
+
+
+def _apply(workspace: Workspace) -> bool:
+    """Whether all of the unmarked work is now in the user's files."""
+    try:
+        outcome = apply(workspace, ())
+    except Conflict as conflict:
+        say("\n".join(map(showing.safe, showing.conflict_report(workspace, conflict))))
+        return False
+    except (WorkspaceError, OSError) as error:
+        say(showing.safe(showing.failure_report(workspace, error)))
+        return False
+    say("\n".join(map(showing.safe, showing.report(workspace, outcome))))
+    return not (outcome.failed or outcome.held_commits or outcome.as_branch)
+
+
+def conclude(workspace: Workspace, *, applying: bool) -> bool:
+    """Once the jail has ended, says what waits or applies it. Returns False if it could not be applied."""
+    # The handlers that passed signals on to the command would now swallow Ctrl-C.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+    try:
+        with workspace.locked():
+            work = Work(workspace)
+            work.note_end_of_run()
+            for tree in work.lost_worktrees()[:5]:
+                say(showing.safe(f"the working tree {tree} was temporary. Only its commits are kept."))
+            if applying and not work.is_empty:
+                return _apply(workspace)
+            if workspace.record.waiting:
+                summary = showing.summary(work)
+                say(f"waiting for you: {summary}. Your files are as they were. Review: {workspace.command()}")
+            elif count := work.left_behind():
+                say(
+                    f"only ignored files changed ({count:,}). To take one: {workspace.command('--apply')} PATH"
+                )
+            elif workspace.record.disposable and not workspace.can_undo():
+                workspace.remove()
+            return True
+    except (WorkspaceError, OSError) as error:
+        say(showing.safe(f"the run's work cannot be read ({error}). It is still in {workspace.copy}."))
+        return not applying
+
+
+def offer(workspace: Workspace) -> None:
+    """On a terminal, asks what to do with the work."""
+    if len(terminal_streams()) < 3 or not in_foreground(0):
+        return
+    while workspace.record.waiting:
+        try:
+            # What was typed before now, or what the terminal said in answer to the jail, is no answer.
+            termios.tcflush(0, termios.TCIFLUSH)
+            os.write(2, b"egressguard: [s]how the work, [a]pply it, or [k]eep it for later? [k] ")
+            answer = os.read(0, 1024).strip().lower()
+            if answer in (b"", b"k", b"keep"):
+                return
+            with workspace.locked():
+                if answer in (b"a", b"apply"):
+                    _apply(workspace)
+                    return
+                work = Work(workspace)
+                lines = (
+                    [*showing.contents(work), *showing.diff(work, ())] if answer in (b"s", b"show") else []
+                )
+            for line in lines:
+                click.echo(showing.safe(line))
+        except (WorkspaceError, OSError, termios.error) as error:
+            say(showing.safe(f"{error}. The work is kept. See: {workspace.command()}"))
+            return
