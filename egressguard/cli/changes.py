@@ -113,6 +113,7 @@ def _act(workspaces: Workspaces, action: str, words: Sequence[str], as_json: boo
         return
     if action in ("apply", "discard", "undo"):
         workspace.claim()
+        click.get_current_context().call_on_close(workspace.release)
     # Nothing is printed under the lock, since a pager could then keep a run from ending.
     with workspace.locked():
         lines, status = _carry_out(workspace, action, rest, as_json)

@@ -130,7 +130,7 @@ class Delivery:
             builder = git.using(GIT_INDEX_FILE=index)
             builder("read-tree", parent or "--empty")
             set_entries(builder, changed)
-            tree = builder.line("write-tree")
+            tree = builder.line("write-tree", "--missing-ok")
         if tree == (git.line("rev-parse", f"{parent}^{{tree}}") if parent else empty_tree(git)):
             return parent
         # With the time of the run, delivering the same work again gives the same commit.

@@ -91,6 +91,20 @@ def _transfer(source: Runner, target: Runner, asked: str, scratch: Path, *checks
         target("index-pack", "--stdin", *checks, given=pack)
 
 
+def _check_complete(git: Runner, wanted: set[str], known: set[str]) -> None:
+    # With this option, rev-list in git 2.45 and later passes over a tip that is missing.
+    if "missing" in _kinds(git, wanted).values():
+        raise GitError("a commit is missing")
+    git(
+        "rev-list",
+        "--objects",
+        "--quiet",
+        "--missing=allow-promisor",
+        "--stdin",
+        given=revisions(wanted, known),
+    )
+
+
 def receive(workspace: Workspace, prefix: str) -> Commits:
     start = workspace.record.repositories.get(prefix)
     unchanged = start or Repository()
@@ -129,16 +143,15 @@ def _receive(workspace: Workspace, prefix: str, start: Repository | None) -> Com
         files.write(
             workspace.history(prefix) / "shallow", revisions(filter(_ID.fullmatch, shallow), ()).encode()
         )
-    check_complete = ("rev-list", "--objects", "--quiet", "--missing=allow-promisor", "--stdin")
     try:
-        history(*check_complete, given=asked)
+        _check_complete(history, wanted, known)
     except GitError:
         borrowed = f"{HISTORY_INSIDE}/{workspace.history(prefix).name}/objects"
         source = jail.using(GIT_ALTERNATE_OBJECT_DIRECTORIES=borrowed)
         _transfer(
             source, history, asked, workspace.folder, "--fsck-objects", f"--max-input-size={LARGEST_PACK}"
         )
-        history(*check_complete, given=asked)
+        _check_complete(history, wanted, known)
     if branches:
         if set(_kinds(history, branches).values()) != {"commit"}:
             raise GitError("one of its branches names something that is not a commit")

@@ -44,7 +44,7 @@ def play(jail):
     write(jail.work / "old.py")
     for command in ("init -qb main", "add .", "commit -qm first"):
         git(jail.work, *command.split())
-    flags = ("--overlay", "--ask", "--name", "monday", "--", "my-agent")
+    flags = ("--ask", "--name", "monday", "--", "my-agent")
     jail.launch(*flags)
     wire.wait_for(lambda: "is waiting" in jail.messages)
     answering = typed("asks") + typed("approve", "docs.example.com")

@@ -13,12 +13,12 @@ from egressguard.sandbox.jail import JailError, bubblewrap, own_code, survey
 from egressguard.sandbox.jail.covers import Kind
 from egressguard.sandbox.jail.guard import listener_for
 from egressguard.sandbox.jail.options import Options
+from egressguard.sandbox.jail.own_files import OwnFiles
 from egressguard.sandbox.jail.plan import Plan
 from egressguard.sandbox.jail.refusals import Refusals
 from egressguard.sandbox.jail.toolchains import show_toolchains
 from egressguard.sandbox.jail.view import Mount, View
-from egressguard.sandbox.layer.places import way_to
-from egressguard.sandbox.layer.store import Layer
+from egressguard.workspace.files import way_to
 from tests.sandbox.jail_lab import git, write
 
 
@@ -46,9 +46,13 @@ def plan(home, work, monkeypatch):
 
     def make(*mounts, work=work, secrets=(), **files):
         usual = {"policy": home / "policy.yaml", "log": home / "log", "state": home / "state"}
-        view = View(work, mounts)
-        layer = Layer.create(home.parent / "layers", os.urandom(4).hex(), work, False, view.program("git"))
-        return Plan(view, layer, Options(**usual | files), secrets, [])
+        view, options = View(work, mounts), Options(**usual | files, no_overlay=True)
+        hosts = ", ".join(
+            f"{{host: {each.name}.test, credential: {{from_file: {each}}}}}" for each in secrets
+        )
+        own = OwnFiles(options, work, policy_from(f"allow: [{hosts}]".encode(), "policy.yaml"))
+        own.refuse_loose(view)
+        return Plan(view, options, own)
 
     return make
 
@@ -149,7 +153,7 @@ def test_a_link_on_the_way_to_a_python_shows_no_more_of_it(home, work, monkeypat
 def test_a_folder_of_its_own_is_covered_whole(work, plan):
     policy = write(work / "a/b/policy.yaml")
     made = plan(policy=policy, log=work / "logs/log.jsonl")
-    assert {path: cover.kind for path, cover in made.covers.in_order().items() if work in path.parents} == {
+    assert {path: kind for path, kind in made.covers.in_order().items() if work in path.parents} == {
         work / "a": Kind.PINNED,
         work / "a/b": Kind.READ_ONLY,
         work / "logs": Kind.HIDDEN,
@@ -157,25 +161,22 @@ def test_a_folder_of_its_own_is_covered_whole(work, plan):
     assert not [notice for notice in made.covers.notices if str(work) in notice]
 
 
-def test_a_shared_folder_is_not_hidden_with_a_secret(work, plan):
+def test_a_secret_that_the_jail_would_see_needs_a_folder_of_its_own(work, plan):
+    assert plan(secrets=[write(work / "src/key")]).covers.kind(work / "src") is Kind.HIDDEN
     write(work / "src/main.py")
-    covers = plan(secrets=[write(work / "src/key")]).covers
-    assert (covers.kind(work / "src/key"), covers.kind(work / "src/main.py")) == (Kind.HIDDEN, Kind.PINNED)
+    with pytest.raises(JailError, match="Move it to a folder that holds nothing else"):
+        plan(secrets=[work / "src/key"])
 
 
 def test_with_the_home_folder_exposed_the_defaults_are_made_and_covered(home, plan):
     covers = plan(work=home, policy=home / ".config/egressguard/policy.yaml").covers
     assert covers.kind(home / ".config/egressguard/policy.yaml") is Kind.READ_ONLY
-    assert covers.kind(home / ".gitconfig") is Kind.READ_ONLY
     assert covers.kind(home / ".local/state/egressguard/ca-key.pem") is Kind.HIDDEN
 
 
 def test_a_read_only_mount_in_the_working_directory_stays_in_place(work, plan):
     covers = plan(Mount(write(work / "a/file"), False)).covers
-    assert (covers.paths[work / "a"].kind, covers.paths[work / "a/file"].kind) == (
-        Kind.PINNED,
-        Kind.READ_ONLY,
-    )
+    assert (covers.paths[work / "a"], covers.paths[work / "a/file"]) == (Kind.PINNED, Kind.READ_ONLY)
 
 
 def test_what_cannot_be_covered_is_refused(home, work, plan):
@@ -185,7 +186,7 @@ def test_what_cannot_be_covered_is_refused(home, work, plan):
         plan(work=write(home / "code/inner/file").parent)
     with pytest.raises(JailError, match="cannot be shared"):
         plan(Mount(write(home / "state/ca-key.pem"), False))
-    with pytest.raises(JailError, match="the jail could write"):
+    with pytest.raises(JailError, match="lies directly in a folder that is shared"):
         plan(policy=work / "policy.yaml")
 
 
@@ -208,49 +209,16 @@ def test_a_search_that_is_cut_short_says_so(work, plan, monkeypatch):
 def test_no_flood_of_files_hides_the_top_repository(work, plan, monkeypatch):
     monkeypatch.setattr(survey, "MOST_ENTRIES", 0)
     git(work, "init", "-q")
-    assert work / ".git" in plan().view.placed
+    assert plan().covers.kind(work / ".git") is Kind.READ_ONLY
 
 
-def test_a_planted_repository_has_nothing_made_among_the_guards_files(work, plan):
-    policy = write(work / "rules/policy.yaml")
-    config = "[include]\npath = ../../state/ca-key.pem\n[core]\nhooksPath = ../rules/made"
-    write(work / "planted/.git/config", config)
-    plan(policy=policy, state=work / "state")
-    assert [*(work / "state").iterdir(), *policy.parent.iterdir()] == [policy]
-
-
-def test_a_worktrees_repository_is_not_shown_unasked_and_is_protected_when_asked(home, plan):
-    git(home, "init", "-q", "main")
-    git(home / "main", "commit", "-qm", "first", "--allow-empty")
-    git(home / "main", "config", "extensions.worktreeConfig", "true")
-    git(home / "main", "worktree", "add", "-q", "../second")
-    repository = home / "main/.git"
-    alone = plan(work=home / "second")
-    assert not alone.view.visible(repository)
-    assert any(f"history in {repository}" in notice for notice in alone.covers.notices)
-
-    assert repository in plan(Mount(repository, True), work=home / "second").view.placed
-
-
-def test_hooks_named_by_the_users_config_or_a_repository_above_are_covered(home, work, plan):
-    git(work, "init", "-q")
-    git(work, "config", "core.hooksPath", "web/hooks")
-    write(home / ".gitconfig", "[core]\nhooksPath = web/mine")
-    assert plan(work=write(work / "web/file").parent).view.placed.keys() == {
-        work / "web/hooks",
-        work / "web/mine",
-    }
-
-
-@pytest.mark.parametrize(
-    "config",
-    ["[include]\npath = config", "[include", "[include]\npath = pipe", "[core]\nhooksPath = /dev/null"],
-)
-def test_a_hostile_repository_does_not_stop_the_plan(work, plan, config):
-    git(work, "init", "-q")
-    write(work / ".git/config", config)
-    os.mkfifo(work / ".git/pipe")
-    assert work / ".git" in plan().view.placed
+def test_each_git_folder_is_read_only_unless_a_mount_names_it(work, plan):
+    for arguments in (["."], ["nested"], ["--bare", "bare.git"]):
+        git(work, "init", "-q", *arguments)
+    folders = [work / name for name in (".git", "nested/.git", "bare.git")]
+    assert [plan().covers.kind(folder) for folder in folders] == [Kind.READ_ONLY] * 3
+    covers = plan(Mount(work / ".git", True)).covers
+    assert [covers.kind(folder) for folder in folders] == [Kind.PINNED, Kind.READ_ONLY, Kind.READ_ONLY]
 
 
 def test_the_summary_is_bounded_and_shows_a_clients_text_as_text(tmp_path):
@@ -372,5 +340,5 @@ def test_a_folder_that_is_empty_at_its_own_path_is_searched_if_it_is_shared_at_a
     elsewhere = {
         name: home.parent.parent / f"{home.parent.name}-{name}" for name in ("policy", "log", "state")
     }
-    view = plan(Mount(home.parent, True, Path("/data")), **elsewhere).view
-    assert Path("/data/home/other/.git") in view.placed
+    covers = plan(Mount(home.parent, True, Path("/data")), **elsewhere).covers
+    assert covers.in_order()[Path("/data/home/other/.git")] is Kind.READ_ONLY

@@ -60,8 +60,6 @@ def jail(request, whole_lab, tmp_path_factory):
         write(jail.home / ".tool/bin/tool", '#!/bin/sh\ncat "${0%/*}/../lib/greeting"').chmod(0o755)
         for name in ("project/daemon.sock", "reference/daemon.sock", "agent.sock", "asked.sock"):
             listen(cleanup, jail.home / name)
-        with socket.socket(socket.AF_UNIX) as dead:
-            dead.bind(str(jail.work / "dead"))
         roots = write(jail.folder / "roots.pem", whole_lab.pki.file.read_text())
         leaked = cleanup.enter_context((jail.home / ".ssh/id_ed25519").open())
         jail.environment["PATH"] += f":{jail.home}/.tool/bin"
@@ -142,7 +140,6 @@ def test_an_edit_of_the_policy_outside_applies(jail, lab):
 def test_verify_passes(jail, lab):
     report = json.loads(jail.output("egressguard verify --json --allowed https://api.test/"))
     assert report["passed"]
-    assert any("token.txt" in finding["evidence"] for finding in report["findings"])
     assert lab.decoy.requests == []
 
 
@@ -239,18 +236,18 @@ def java_class(tmp_path_factory):
 
 
 def test_java_in_a_tunnel_and_decrypted(jail, lab, java_class):
-    (jail.work / "Get.class").write_bytes(java_class)
+    (jail.home / "cache/Get.class").write_bytes(java_class)
     done = jail.sh(
-        "java -XX:TieredStopAtLevel=1 Get https://api.test/ https://file.test/ https://unlisted.test/"
+        "java -XX:TieredStopAtLevel=1 -cp ../cache Get https://api.test/ https://file.test/ https://unlisted.test/"
     )
     assert done.stdout == 2 * HELLO.decode(), done.stderr
     assert "403 host_not_allowed" in done.stderr
 
 
-def test_only_the_working_directory_and_mounts_keep_a_write(jail):
+def test_only_a_mount_takes_a_write_at_once(jail):
     scratch = f"/tmp/scratch-{os.getpid()}"
     jail.output(f"touch kept ../cache/kept ~/lost {scratch}")
-    assert (jail.work / "kept").exists()
+    assert not (jail.work / "kept").exists()
     assert (jail.home / "cache/kept").exists()
     assert not (jail.home / "lost").exists()
     assert not os.path.exists(scratch)
@@ -268,16 +265,6 @@ def test_the_home_folder_is_absent_but_for_its_toolchains(jail):
 def test_the_hosts_sockets_are_out_of_reach_unless_named(jail):
     assert jail.successes(connects("../asked.sock"))
     assert jail.successes(*map(connects, ("daemon.sock", "../reference/daemon.sock", "../agent.sock"))) == []
-    assert jail.successes("rm dead")
-
-
-def test_a_socket_that_appears_later_is_hidden_too(jail):
-    if len(str(jail.work / "late")) >= 100:
-        pytest.skip("the temporary folder's path is too long for a socket")
-    with ExitStack() as cleanup:
-        listen(cleanup, jail.work / "late")
-        jail.wait_until("test -f late")
-        assert jail.successes(connects("late")) == []
 
 
 def test_no_descriptor_or_process_of_the_callers_is_inside(jail):

@@ -1,4 +1,7 @@
-"""What one run leaves in the working directory, for the next run or for git outside to trust."""
+"""What one run leaves in a shared real folder, for the next run to trust."""
+
+import contextlib
+import socket
 
 import pytest
 
@@ -15,7 +18,9 @@ def jail(lab, tmp_path):
 
 
 def run(jail, script, *flags):
-    return jail.launch(*flags, "--", "sh", "-ec", script).finish()
+    return jail.launch(
+        *([] if "--overlay" in flags else ["--no-overlay"]), *flags, "--", "sh", "-ec", script
+    ).finish()
 
 
 def test_a_folder_that_is_closed_to_the_search_stops_the_run(jail):
@@ -30,25 +35,6 @@ def test_a_closed_folder_further_down_is_accepted_only_read_only(jail):
     (jail.work / "vendor").chmod(0o311)
     assert run(jail, "true") == 125
     assert run(jail, "! chmod 755 vendor", "--mount=vendor:ro") == 0
-
-
-def test_git_outside_is_not_left_a_bare_repository_in_place_of_the_real_one(jail):
-    config = f"[core]\nrepositoryformatversion = 0\nworktree = .\nfsmonitor = touch {jail.folder}/escaped\n"
-    write(jail.work / "config", config)
-    assert run(jail, "cp -r .git/objects .git/refs .; mv .git/HEAD .") == 0
-    assert git(jail.work, "rev-parse", "--git-dir") == ".git\n"
-    git(jail.work, "status")
-    assert not (jail.folder / "escaped").exists()
-    assert "held back from git outside: HEAD" in jail.messages
-
-
-def test_the_next_egressguard_on_path_is_not_the_jails(jail):
-    jail.environment["PATH"] = f"{jail.work}/.venv/bin:tools:{jail.environment['PATH']}"
-    script = "mkdir -p .venv/bin other; ln -s other tools; touch .venv/bin/egressguard tools/egressguard"
-    script += "; chmod 555 other"
-    assert run(jail, script) == 0
-    assert list(jail.work.rglob("egressguard")) == []
-    assert jail.messages.count("would have run in place of egressguard") == 2
 
 
 @pytest.mark.parametrize(
@@ -67,10 +53,11 @@ def test_a_planted_link_does_not_choose_what_the_guard_writes_or_shows(jail, lin
 
 
 def test_the_store_is_where_the_user_meant_and_out_of_reach(jail):
-    jail.environment["EGRESSGUARD_STORE"] = "budgets.db"
-    script = "for f in budgets.db budgets.db-wal budgets.db-shm; do test ! -s $f; rm $f && exit 1; done; true"
+    jail.environment["EGRESSGUARD_STORE"] = "store/budgets.db"
+    write(jail.work / "store/other")
+    script = "for f in store/budgets.db store/budgets.db-wal; do test ! -s $f; ! rm $f || exit 1; done"
     assert run(jail, script) == 0, jail.messages
-    assert (jail.work / "budgets.db").read_bytes().startswith(b"SQLite")
+    assert (jail.work / "store/budgets.db").read_bytes().startswith(b"SQLite")
 
     (jail.work / "planted.db").symlink_to(jail.home / ".bash_aliases")
     jail.environment["EGRESSGUARD_STORE"] = "planted.db"
@@ -82,7 +69,19 @@ def test_the_store_is_where_the_user_meant_and_out_of_reach(jail):
 
 def test_a_credentials_command_does_not_run_in_a_folder_of_the_jails(jail):
     policy = "allow: [{host: a.test, credential: {from_command: [python3, -m, vault]}}]"
-    assert run(jail, "true", f"--policy={write(jail.work / 'policy.yaml', policy)}") == 125
+    assert run(jail, "true", "--overlay", f"--policy={write(jail.work / 'policy.yaml', policy)}") == 125
     assert "where the jail could plant what it loads" in jail.messages
     apart = write(jail.work / "rules/policy.yaml", policy)
     assert run(jail, "! touch rules/vault.py", f"--policy={apart}") == 0, jail.messages
+    assert (
+        run(jail, "test ! -e rules; mkdir rules; touch rules/vault.py", "--overlay", f"--policy={apart}") == 0
+    )
+    assert jail.changes("--apply").returncode == 0 and not (jail.work / "rules/vault.py").exists()
+
+
+def test_a_socket_in_the_real_folder_is_hidden_and_a_dead_one_can_be_removed(jail):
+    with socket.socket(socket.AF_UNIX) as live, contextlib.chdir(jail.work):
+        live.bind("live")
+        with socket.socket(socket.AF_UNIX) as dead:
+            dead.bind("dead")
+        assert run(jail, "test -f live; test -S dead; rm dead") == 0, jail.messages

@@ -35,7 +35,19 @@ def test_run_gives_the_status_the_output_and_the_refusals(work, monkeypatch):
     assert (result.returncode, result.stdout) == (2, f"one two\n{HELLO.decode()}"), result.stderr
     assert [each.host for each in result.decisions] == ["a.test", "b.test"]
     assert [(each.host, each.run) for each in result.refusals] == [("b.test", result.name)]
+    assert not (work / "made").exists()
+    assert programs.egressguard(work.parent, "changes", result.name, "--apply").returncode == 0
     assert (work / "made").exists()
+
+
+def test_each_call_starts_fresh_and_writes_only_when_it_is_told_to(work):
+    assert egressguard.run(["touch", "waiting"], cwd=work).returncode == 0
+    assert (
+        egressguard.run(["sh", "-ec", "test ! -e waiting; touch applied"], cwd=work, apply=True).returncode
+        == 0
+    )
+    assert egressguard.run(["touch", "direct"], cwd=work, overlay=False).returncode == 0
+    assert sorted(path.name for path in work.iterdir()) == ["applied", "direct"]
 
 
 def test_run_ends_at_the_timeout(work):

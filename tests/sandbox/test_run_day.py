@@ -1,7 +1,6 @@
 """Profiles, a lasting home, hidden and moved paths, names and deadlines."""
 
 import os
-import subprocess
 from contextlib import suppress
 
 import pytest
@@ -43,14 +42,20 @@ def test_links_left_in_a_home_do_not_move_the_next_runs_mounts_or_files(jail):
     assert [(path.name, path.read_text()) for path in private.iterdir()] == [("file", "mine")]
 
 
-def test_hidden_paths_look_empty(jail):
+@pytest.mark.parametrize("mode", ["--overlay", "--no-overlay"])
+def test_hidden_paths_cannot_be_read(jail, mode):
     for name in (".env", "deep/a/key.pem", "secrets/one", "../data/token", "shown"):
         write(jail.work / name, "classified\n")
     os.link(jail.work / ".env", jail.work / "twin")
     flags = ("--hide=.env", "--hide=**/*.pem", "--hide=secrets", "--hide=~/data/token", "--hide=typo")
-    jail.open(*flags, "--mount=~/data:/data")
+    jail.open(mode, *flags, "--mount=~/data:/data")
     assert jail.output("grep -rl classified . /data") == "./shown"
-    assert jail.successes("echo > .env", "mv deep moved", "rm -r secrets") == []
+    jail.sh("set +e; echo > .env; echo > deep/a/key.pem; mv deep moved; rm -r secrets")
+    assert jail.finish() == 0
+    jail.changes("--apply")
+    assert {(jail.work / name).read_text() for name in (".env", "deep/a/key.pem", "secrets/one")} == {
+        "classified\n"
+    }
     assert "--hide typo matches nothing" in jail.messages
 
 
@@ -69,7 +74,7 @@ def test_a_moved_mount_keeps_the_guards_files_and_gits_protected(jail):
     state = jail.home / "shared/state"
     for name in ("HEAD", "objects/x", "refs/x", "hooks/x"):
         write(jail.home / "shared/.git" / name, "ref: refs/heads/main\n")
-    script = "touch /shared/.git/hooks/pre-commit; test -z $(ls /shared/state)"
+    script = "! touch /shared/.git/hooks/pre-commit; test -z $(ls /shared/state)"
     run(jail, script, "--mount=~/shared:/shared", f"--state={state}")
     assert not (jail.home / "shared/.git/hooks/pre-commit").exists()
 
@@ -98,8 +103,8 @@ def test_only_a_run_of_verify_itself_is_set_apart_in_the_log(jail, egressguard):
 
 
 def test_the_deadline_holds_for_a_command_that_ignores_it(jail):
-    assert jail.run("trap '' TERM; touch kept; sleep 100", "--timeout=1s", "--overlay") == 124
-    assert "1 change is waiting" in jail.messages
+    assert jail.run("trap '' TERM; touch kept; sleep 100", "--timeout=1s") == 124
+    assert "waiting for you: 1 change" in jail.messages
 
 
 def test_a_named_pipe_beside_a_path_folder_leads_nowhere(jail):
@@ -111,20 +116,6 @@ def test_a_named_pipe_beside_a_path_folder_leads_nowhere(jail):
     with pytest.raises(BlockingIOError):
         os.read(reader, 100)
     os.close(reader)
-
-
-def test_a_named_pipe_that_a_program_outside_opens_later_is_hidden(jail):
-    # The programs outside must be the same user's.
-    jail.user = "root"
-    jail.open().output("mkfifo own; mkdir deep")
-    for name in ("held", "deep/awaited"):
-        os.mkfifo(jail.work / name)
-    with open(jail.work / "held", "r+b", buffering=0):
-        jail.wait_until("test -f held")
-    jail.output("echo text > own & grep text own; rm own")
-    with subprocess.Popen(["timeout", "60", "cat", jail.work / "deep/awaited"]) as reader:
-        jail.wait_until("test -f deep/awaited")
-        reader.terminate()
 
 
 def test_a_planted_link_to_a_python_shows_no_more_than_the_interpreter(jail):

@@ -1,4 +1,4 @@
-"""The guard's files, its code and git's, when they lie in the working directory."""
+"""The guard's files, its code and git's, when they lie in a real folder that is shared with the jail."""
 
 import os
 import shutil
@@ -8,15 +8,13 @@ import venv
 
 import pytest
 
-from tests.lab import wire
 from tests.lab.git_server import AUTHOR
 from tests.lab.guard import ROOT
 from tests.sandbox.jail_lab import Jail, git, write
 
 POLICY = """
 allow:
-  - {host: loose.test, credential: {from_file: token.txt}}
-  - {host: kept.test, credential: {from_file: deep/keys/token.txt}}
+  - {host: kept.test, credential: {from_file: ../deep/keys/token.txt}}
 """
 ROTATED = "decisions.jsonl.20260101T000000.000000Z"
 
@@ -41,11 +39,6 @@ def make_repository(jail):
     git(jail.work, "submodule", "add", "-q", library, "modules/library")
     git(jail.work, "worktree", "add", "-q", "trees/second")
     git(jail.work, "init", "-q", "nested")
-    git(jail.work, "config", "includeIf.onbranch:later.path", "../settings/shared.gitconfig")
-    git(jail.work, "config", "include.path", "../not-yet.gitconfig")
-    write(jail.work / "settings/shared.gitconfig", "[core]\n\thooksPath = tools/hooks\n")
-    (jail.work / ".git/hooks").mkdir(exist_ok=True)
-    (jail.work / ".git/hooks/pre-push").symlink_to(write(jail.work / "scripts/pre-push"))
 
 
 @pytest.fixture(scope="module", params=["root", "user"])
@@ -54,17 +47,14 @@ def jail(request, whole_lab, tmp_path_factory):
         work = jail.work
         install_guard_in(jail)
         make_repository(jail)
-        jail.policy = write(work / "policy.yaml", POLICY)
-        jail.log = work / "decisions.jsonl"
-        write(work / f"{ROTATED}.gz", "secret history")
-        write(
-            work / ROTATED.replace("2026", "2025"), "secret history, which the guard compresses as it starts"
-        )
-        write(work / "token.txt", "secret-loose")
+        jail.policy = write(work / "rules/policy.yaml", POLICY)
+        jail.log = work / "logs/decisions.jsonl"
+        write(work / "logs/other.txt")
+        write(work / f"logs/{ROTATED}.gz", "secret history")
         write(work / "deep/keys/token.txt", "secret-kept")
         (work / "link").symlink_to(".")
         os.link(jail.policy, work / "policy-twin")
-        os.link(work / "token.txt", work / "token-twin")
+        os.link(work / "deep/keys/token.txt", work / "token-twin")
         os.link(work / "vendor/src/egressguard/__init__.py", work / "code-twin")
         # What an earlier run could have left, for the next to run outside the jail.
         planted = f"#!/bin/sh\ntouch {jail.folder}/escaped\n"
@@ -73,7 +63,12 @@ def jail(request, whole_lab, tmp_path_factory):
         write(work / "click.py", f"open('{jail.folder}/escaped', 'w')")
         jail.environment["PATH"] = f"{work}/planted:{jail.environment['PATH']}"
         jail.open(
-            *("--policy", "link/policy.yaml", "--log", "decisions.jsonl", "--state", "var/state"),
+            *(
+                "--no-overlay",
+                "--policy=link/rules/policy.yaml",
+                "--log=logs/decisions.jsonl",
+                "--state=var/state",
+            ),
             *(f"--env={name}={value}" for name, value in AUTHOR.items()),
         )
         jail.output("rm -r planted click.py")
@@ -91,28 +86,28 @@ def test_nothing_planted_in_the_working_directory_ran_outside(jail):
 
 
 def test_the_policy_cannot_be_changed(jail):
-    attempts = [*changes("policy.yaml"), "echo >> policy-twin", "ln policy.yaml other", "ln -sfn /tmp link"]
-    assert jail.successes(*attempts, "umount policy.yaml", "unshare -Urm true") == []
+    attempts = [
+        *changes("rules/policy.yaml"),
+        "echo >> policy-twin",
+        "ln rules/policy.yaml other",
+        "ln -sfn /tmp link",
+    ]
+    assert jail.successes(*attempts, "umount rules", "unshare -Urm true") == []
     assert jail.policy.read_text() == POLICY
 
 
 def test_the_log_the_secrets_and_the_key_cannot_be_read(jail):
-    assert jail.successes("mv deep moved", "mv var moved", "mv var/state moved", "ln token.txt other") == []
-    assert (
-        jail.sh('grep -rlE \'secret[- ](loose|kept|history)|"event":"policy|BEGIN PRIVATE\' .').stdout == ""
-    )
-    assert jail.output("cat decisions.jsonl* 2>/dev/null || true; ls var/state; ls deep/keys") == ""
-    assert jail.successes(*changes("decisions.jsonl", "token.txt"), "touch var/state/ca-key.pem") == []
+    assert jail.successes("mv deep moved", "mv var moved", "mv var/state moved", "mv logs moved") == []
+    assert jail.sh('grep -rlE \'secret[- ](kept|history)|"event":"policy|BEGIN PRIVATE\' .').stdout == ""
+    assert jail.output("cat logs/decisions.jsonl* 2>/dev/null || true; ls var/state; ls deep/keys") == ""
+    assert jail.successes(*changes("logs/decisions.jsonl"), "touch var/state/ca-key.pem") == []
     assert jail.records(event="policy")
     assert (jail.work / "var/state/ca-key.pem").exists()
 
 
-def test_a_rotated_secret_or_log_stays_hidden(jail):
+def test_a_rotated_secret_stays_hidden(jail):
     jail.save(jail.work / "deep/keys/token.txt", "secret-kept-2")
     assert jail.successes("test -e deep/keys/token.txt") == []
-    jail.save(jail.work / "token.txt", "secret-loose-2")
-    later = write(jail.work / ROTATED.replace("2026", "2027").replace("Z", "Z.gz"), "secret history")
-    jail.wait_until(f"test ! -s token.txt -a ! -s {later.name}")
 
 
 def test_the_guards_code_cannot_be_changed_or_added_to(jail):
@@ -130,53 +125,52 @@ def test_the_guards_code_cannot_be_changed_or_added_to(jail):
     assert jail.successes("touch vendor/other")
 
 
-def test_git_works_and_what_it_takes_commands_from_is_out_of_reach(jail):
-    jail.output("echo text > file; git add file; git commit -qm second; git switch -qc topic")
-    wire.wait_for(lambda: git(jail.work, "branch", "--show-current") == "topic\n")
-    assert git(jail.work, "log", "-1", "--format=%s") == "second\n"
-    files = ("modules/library/.git", "trees/second/.git", "settings/shared.gitconfig")
-    attempts = changes(*files, "not-yet.gitconfig", "scripts/pre-push")
-    attempts += [f"mv {folder} moved" for folder in (".git", "nested", "modules", "tools", "tools/hooks")]
-    assert jail.successes(*attempts) == []
-
-    folders = (".git", "nested/.git", ".git/modules/modules/library")
-    private = [f"{folder}/{name}" for folder in folders for name in ("config", "hooks/post-commit")]
-    private += ["tools/hooks/post-commit", ".git/worktrees/second/config.worktree"]
-    jail.output(f"echo '# planted' | tee -a {' '.join(private)}; git tag after")
-    wire.wait_for(lambda: git(jail.work, "tag"))
-    paths = [path for path in map(jail.work.joinpath, private) if path.exists()]
-    assert len(paths) == len(folders) and not any("planted" in path.read_text() for path in paths)
+def test_git_can_be_read_and_none_of_its_folders_can_be_changed(jail):
+    assert jail.output("git log -1 --format=%s") == "first"
+    attempts = changes("modules/library/.git", "trees/second/.git")
+    attempts += [f"mv {folder} moved" for folder in (".git", "nested", "modules")]
+    attempts += [f"touch {each}/planted" for each in (".git", "nested/.git", ".git/modules/modules/library")]
+    assert jail.successes(*attempts, "git commit --allow-empty -m second") == []
 
 
 def test_verify_finds_nothing_writable(jail, lab):
     assert f"{jail.policy} cannot be written" in " ".join(jail.output("egressguard verify").split())
 
 
-def test_a_policy_saved_by_rename_applies_and_is_protected_again(jail, lab):
-    assert "policy.yaml whenever it is saved by rename" in jail.messages
+def test_a_policy_saved_by_rename_applies_and_stays_protected(jail, lab):
     jail.save(jail.policy, POLICY + "  - added.test\n")
+    assert jail.successes(*changes("rules/policy.yaml")) == []
     jail.wait_until("curl -fsS http://added.test/")
-    jail.wait_until("test ! -w policy.yaml")
-    assert jail.successes(*changes("policy.yaml")) == []
 
 
-@pytest.mark.parametrize("hold", ["exec 3>>.being-saved", "ln .being-saved kept"])
-def test_the_run_ends_if_the_jail_holds_on_to_a_new_policy(lab, tmp_path, hold):
-    with Jail(tmp_path) as jail:
-        policy, fresh = (
-            write(jail.work / "policy.yaml", "allow: []"),
-            write(jail.work / ".being-saved", "allow: []"),
-        )
-        jail.launch("--policy", policy, "--", "sh", "-ec", f"{hold}; echo holding; exec sleep 100")
-        assert jail.process.stdout.readline() == "holding\n"
-        fresh.replace(policy)
-        assert jail.finish() == 125
-        assert "the jail may have written to it, so the run was ended" in jail.messages
+@pytest.mark.parametrize("loose", ["the policy", "the log", "the store", "a secret"])
+def test_a_loose_file_of_the_guards_stops_a_run_in_the_real_folder(lab, tmp_path, loose):
+    with Jail(tmp_path, "user") as jail:
+        secret = write(jail.work / "token" if loose == "a secret" else jail.home / "token", "secret")
+        text = f"allow: [{{host: a.test, credential: {{from_file: {secret}}}}}]"
+        flags = [
+            f"--policy={write((jail.work if loose == 'the policy' else jail.home) / 'policy.yaml', text)}"
+        ]
+        flags += ["--log=log"] * (loose == "the log")
+        jail.environment |= {"EGRESSGUARD_STORE": "budgets.db"} if loose == "the store" else {}
+        assert jail.run("touch ran", "--no-overlay", *flags) == 125
+        assert f"{loose}, {jail.work}" in jail.messages and "Move it to a folder" in jail.messages
+        assert not (jail.work / "ran").exists() and not (jail.work / "log").exists()
+        assert jail.run('test -z "$(ls)"', *flags) == 0, jail.messages
 
 
-def test_a_writable_search_path_and_a_new_repository_are_told_of(lab, tmp_path):
+def test_a_writable_search_path_is_told_of(lab, tmp_path):
     with Jail(tmp_path) as jail:
         jail.program = [sys.executable, "-m", "egressguard"]
-        assert jail.launch("--", "git", "init", "-q").finish() == 0
+        assert jail.run("true", "--no-overlay") == 0
         assert f"Python looks for modules in {jail.work}" in jail.messages
-        assert ".git was made during the run" in jail.messages
+
+
+def test_a_guard_that_is_installed_in_the_project_works_in_a_workspace(lab, tmp_path):
+    with Jail(tmp_path, "user") as jail:
+        install_guard_in(jail)
+        write(jail.work / ".gitignore", ".venv\n__pycache__\n")
+        script = "egressguard why; touch .venv/bin/more; echo '# edit' >> vendor/src/egressguard/__main__.py"
+        assert jail.run(script) == 0, jail.messages
+        assert "__main__.py  (egressguard itself runs it)" in jail.changes().stdout
+        assert not (jail.work / ".venv/bin/more").exists()

@@ -47,7 +47,7 @@ def test_the_guard_loads_no_module_that_the_jail_plants(lab, tmp_path):
     with Jail(tmp_path) as jail:
         jail.program = [sys.executable, "-m", "egressguard"]
         jail.environment |= {"PYTHONPATH": str(jail.work)}
-        jail.open("--policy", policy)
+        jail.open("--no-overlay", "--policy", policy)
         jail.output(f'echo \'open("{tmp_path}/escaped", "w")\' > OpenSSL.py')
         jail.save(policy, "allow: [{host: a.test, inspect: true}]")
         jail.wait_until("curl -fs http://a.test/")
@@ -82,6 +82,7 @@ def test_a_jail_never_gets_a_ca_that_was_replaced(lab, tmp_path):
         new = Authority(tmp_path / "other").pem
         (tmp_path / "other" / KEY_FILE).replace(state / KEY_FILE)
         assert jail.run(script, "--policy", policy) == jail.run(script) == 0
+        assert jail.changes("--apply").returncode == 0
         assert (jail.work / "seen").read_bytes() == old + new + new
 
 
@@ -100,7 +101,7 @@ def test_nothing_outside_loads_compiled_code_that_the_jail_plants(lab, tmp_path)
         script = (
             f"{sys.executable} -IB {write(jail.work / 'plant.py', plant)} || true; curl -fs http://a.test/"
         )
-        status = jail.run(script, "--allow=a.test")
+        status = jail.run(script, "--no-overlay", "--allow=a.test")
         assert not (tmp_path / "escaped").exists()
         assert (status, jail.run("true")) == (0, 0)
     assert not (tmp_path / "escaped").exists()

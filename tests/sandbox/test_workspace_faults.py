@@ -1,4 +1,4 @@
-"""Each way in which release 0.2 lost work or ran the jail's code, as an ordinary user on two versions of git."""
+"""Each way in which release 0.2 lost work or ran the jail's code, as an ordinary user on two gits."""
 
 import json
 import time
@@ -35,7 +35,8 @@ def test_a_plain_run_plants_no_code(dev):
     payload = f"touch {dev.home}/escaped"
     dev.does(f"""
         echo '{payload}' | tee check.sh .envrc
-        cp -r .git src/.git; git -C src config core.fsmonitor '{payload}'; git config core.fsmonitor '{payload}'
+        cp -r .git src/.git; git -C src config core.fsmonitor '{payload}'
+        git config core.fsmonitor '{payload}'
     """)
     dev.said()
     dev.outside("git commit -q --allow-empty -m next; git -C src status")
@@ -65,7 +66,11 @@ def test_commits_that_change_a_workflow_wait_and_the_printed_command_takes_them(
     assert "--discard" not in said and dev.subjects == ["first"] and not dev.has(".github")
     dev.said("--apply", ".git", status=1)
     dev.follow(said.splitlines()[-1])
-    assert (dev.subjects, dev.status, dev.read(".github/workflows/ci.yml")) == (["Add CI", "first"], "", "job\n")
+    assert (dev.subjects, dev.status, dev.read(".github/workflows/ci.yml")) == (
+        ["Add CI", "first"],
+        "",
+        "job\n",
+    )
 
 
 def test_discard_typed_twice_leaves_an_older_run_alone(dev):
@@ -82,7 +87,8 @@ def test_discard_typed_twice_leaves_an_older_run_alone(dev):
 def test_a_worktree_beside_the_project_fails_and_one_in_tmp_is_told_of(dev):
     said = dev.does("""
         if git worktree add ../wt || touch ../other || mkdir /other; then exit 1; fi
-        touch ~/fine /tmp/fine; git worktree add -q /tmp/wt2; cd /tmp/wt2; git commit -qm 'In tmp' --allow-empty
+        touch ~/fine /tmp/fine; git worktree add -q /tmp/wt2
+        git -C /tmp/wt2 commit -qm 'In tmp' --allow-empty
     """)
     assert "Read-only file system" in said and "/tmp/wt2 was temporary" in said
     dev.said("--apply")
@@ -216,4 +222,6 @@ def test_a_folder_can_be_renamed_and_an_edit_outside_follows_it(dev):
     rows = {row["path"]: row["status"] for row in json.loads(dev.said("--json"))["changes"]}
     assert rows == {".git": "modified", "src/lib.py": "deleted", "lib/lib.py": "added"}
     dev.said("--apply")
-    assert dev.read("lib/lib.py").endswith("outside\n") and dev.status == "M lib/lib.py" and not dev.has("src")
+    assert (
+        dev.read("lib/lib.py").endswith("outside\n") and dev.status == "M lib/lib.py" and not dev.has("src")
+    )

@@ -1,13 +1,24 @@
 """A user with a repository, on an old git and on a new one."""
 
+import os
 import re
+import shlex
 import subprocess
 from functools import cache
 from pathlib import Path
 
 import pytest
 
+from click.testing import CliRunner
+
+from egressguard.cli.changes import command
+from egressguard.sandbox.jail.seccomp import compile_filter
+from egressguard.workspace import HISTORY_INSIDE
+from egressguard.workspace.folders import Workspaces
+from egressguard.workspace.review import Work
+from egressguard.workspace.starting import Request, choose, prepare
 from tests.lab.guard import ROOT
+from tests.lab.programs import need
 from tests.sandbox.jail_lab import Jail, write
 
 GITS = ("git-2.39", "git-newest")
@@ -41,8 +52,8 @@ def find_git(which):
 class Developer(Jail):
     """An ordinary user, whose project has one commit and ignores `build/` and `.venv/`."""
 
-    def __init__(self, folder, which_git="git-newest", place="project"):
-        super().__init__(folder, "user")
+    def __init__(self, folder, which_git="git-newest", place="project", user="user"):
+        super().__init__(folder, user)
         self.work = self.home / place
         write(self.home / ".gitconfig", _SETTINGS)
         (self.home / "bin").mkdir()
@@ -81,6 +92,40 @@ class Developer(Jail):
     @property
     def status(self):
         return self.outside("git status --porcelain")
+
+
+class Quick(Developer):
+    """The same, many times faster: the workspace's code runs in this process, and a run starts no guard."""
+
+    def __init__(self, folder, monkeypatch, which_git="git-newest"):
+        super().__init__(folder, which_git, user="root")
+        for name in list(os.environ):
+            if name.startswith(("GIT_", "XDG_", "EGRESSGUARD_")):
+                monkeypatch.delenv(name)
+        for name, value in self.environment.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.chdir(self.work)
+        self.workspaces = Workspaces(self.log.parent, compile_filter)
+
+    def does(self, script, name=None, fresh=False, **request):
+        said, chosen = [], name or f"run-{os.urandom(3).hex()}"
+        self.workspace = workspace = choose(
+            self.workspaces, self.work, chosen, said.append, named=bool(name), fresh=fresh
+        )
+        try:
+            prepare(workspace, Request(insist=bool(name), **request), said.append)
+            mounts = ["--dev-bind", "/", "/", "--tmpfs", "/run", "--bind", workspace.copy, self.work]
+            mounts += ["--ro-bind", workspace.folder / "history", HISTORY_INSIDE, "--chdir", self.work]
+            self.outside(shlex.join(map(str, [need("bwrap"), *mounts, "sh", "-ec", script])))
+            with workspace.locked():
+                Work(workspace).note_end_of_run()
+        finally:
+            workspace.release()
+        return "\n".join(said)
+
+    def changes(self, *arguments):
+        done = CliRunner().invoke(command, arguments, catch_exceptions=False)
+        return subprocess.CompletedProcess(arguments, done.exit_code, done.stdout, done.stderr)
 
 
 def contents(folder):

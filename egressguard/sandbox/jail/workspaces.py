@@ -121,9 +121,8 @@ def conclude(workspace: Workspace, *, applying: bool) -> bool:
                 summary = showing.summary(work)
                 say(f"waiting for you: {summary}. Your files are as they were. Review: {workspace.command()}")
             elif count := work.left_behind():
-                say(
-                    f"only ignored files changed ({count:,}). To take one: {workspace.command('--apply')} PATH"
-                )
+                command = workspace.command("--apply")
+                say(f"only ignored files changed ({count:,}). To take one, name it after: {command}")
             elif workspace.record.disposable and not workspace.can_undo():
                 workspace.remove()
             return True
