@@ -10,7 +10,19 @@ from pathlib import Path
 
 import click
 
-from bench import builds, costs, installs, jail, memory, operations, overlay, promises, proxies, rates, report
+from bench import (
+    builds,
+    costs,
+    installs,
+    jail,
+    memory,
+    operations,
+    promises,
+    proxies,
+    rates,
+    report,
+    workspace,
+)
 from bench.proxies import Proxy
 from bench.results import Figures, Row
 from bench.stage import Build, CannotRun, Stage, open_stage
@@ -40,7 +52,7 @@ _UNCOMPARED: dict[str, Callable[[Stage, Plan], Iterable[Row]]] = {
     "git": lambda stage, plan: installs.git_clone(stage, plan.slow_rounds),
     "run": lambda stage, plan: jail.start(stage, plan.slow_rounds, plan.release),
     "capture": lambda stage, plan: jail.captured_download(stage, plan.slow_rounds),
-    "overlay": lambda stage, plan: overlay.overlay(stage, plan.slow_rounds),
+    "workspace": lambda stage, plan: workspace.workspace(stage, plan.slow_rounds),
     "large-policy": lambda stage, plan: rates.large_policy(stage, plan.rounds, plan.seconds),
     "decision": lambda stage, plan: costs.decision(stage, plan.slow_rounds),
     "reload-stall": lambda stage, plan: promises.reload_stall(stage, plan.slow_rounds),

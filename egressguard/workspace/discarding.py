@@ -55,7 +55,7 @@ def prune(workspaces: Workspaces, *, only_disposable_in: Path | None = None) -> 
         is_needed = workspace.can_undo() and workspace is last_acted_on(neighbours)
         if only_disposable_in and not _can_go_unasked(workspace, only_disposable_in, is_needed):
             continue
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError), workspaces.choosing():
             if workspace.try_claim():
                 with workspace.locked():
                     # Another run may have used it since it was listed.
@@ -72,4 +72,4 @@ def _can_go_unasked(workspace: Workspace, project: Path, is_needed: bool) -> boo
     if not record.disposable:
         return False
     is_old = time.time() - max(record.used, record.acted) > UNDO_SECONDS
-    return is_old or (workspace.project == project and not record.holds_ignored and not is_needed)
+    return is_old or (workspace.project == project and not record.holds_more and not is_needed)

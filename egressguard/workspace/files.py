@@ -9,7 +9,7 @@ import shutil
 import stat
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from errno import EFBIG, EINVAL
+from errno import EFBIG, EINVAL, ENAMETOOLONG
 from pathlib import Path
 from typing import BinaryIO
 
@@ -187,7 +187,10 @@ def remove_tree(root: Path) -> None:
             if is_folder(found) and found.st_mode & 0o700 != 0o700:
                 set_mode(root / name, 0o700)
         with reach(root) as here:
-            shutil.rmtree(here)
+            try:
+                shutil.rmtree(here)
+            except RecursionError:
+                raise OSError(ENAMETOOLONG, "Its folders are nested too deeply", str(root)) from None
     else:
         remove(root)
 

@@ -148,7 +148,9 @@ class Workspace:
     def remove(self) -> None:
         """It is renamed first, since half a workspace would read as a list of deletions."""
         self.move(self.all.trash / f".removed-{os.urandom(4).hex()}")
-        files.remove_tree(self.folder)
+        # What cannot be removed now is tried again by `empty_trash`.
+        with suppress(OSError):
+            files.remove_tree(self.folder)
 
     def size(self) -> int:
         """The bytes that removing it would free. Objects that the user's repository shares are left out."""
@@ -196,10 +198,18 @@ class Workspaces:
                     found.append(Workspace(self, self.trash / name, _read_record(self.trash / name)))
         return sorted(found, key=lambda each: -each.record.used)
 
-    def create(self, name: str, project: Path) -> Workspace:
-        """An empty workspace, already claimed. It gets its name only then, so no other run can take it."""
+    @contextmanager
+    def choosing(self) -> Iterator[None]:
+        """Held by one process at a time, so that runs which start together get different workspaces."""
         for each in (self.state, self.folder):
             each.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with files.opened(self.folder) as handle:
+            fcntl.flock(handle, fcntl.LOCK_EX)
+            yield
+
+    def create(self, name: str, project: Path) -> Workspace:
+        """An empty workspace, already claimed. It gets its name only then, so no other run can take it."""
+        self.folder.mkdir(mode=0o700, exist_ok=True)
         (folder := self.folder / f".new-{os.urandom(4).hex()}").mkdir(mode=0o700)
         workspace = Workspace(self, folder, Record(VERSION, name, str(project), time.time(), time.time()))
         try:

@@ -8,7 +8,7 @@ import fcntl
 import json
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -104,27 +104,25 @@ def _convert(workspace: Workspace, folder: Path, layer: _Layer) -> dict[Path, st
             _lay_over(folder / "copies" / path.relative_to("/"), copy / path.relative_to(project), set())
 
     committed: dict[str, str] = {}
-    for prefix, real, agreed in _repositories(workspace, layer):
-        git_folder = copy / prefix / ".git"
-        source = folder / "copies" / real.relative_to("/")
-        if not files.status(source / "HEAD"):
+    for prefix in list(record.repositories):
+        yours, git_folder = UsersRepository(workspace.git, project / prefix), copy / prefix / ".git"
+        # The two differ in a linked worktree, which has only its HEAD and index to itself.
+        reals = (yours.git_folder, yours.common_folder)
+        own, common = (folder / "copies" / each.relative_to("/") for each in reals)
+        agreed = [layer.repositories[str(each)] for each in reals if str(each) in layer.repositories]
+        if len(agreed) < len(reals) or agreed[1].new or not files.status(own / "HEAD"):
             continue
-        has_tables = files.status(source / "reftable") is not None
         for part in _GIT_PARTS:
             files.remove_tree(git_folder / part)
-            _lay_over(source / part, git_folder / part, set())
-        if has_tables:
+            _lay_over((own if part in ("HEAD", "index") else common) / part, git_folder / part, set())
+        if files.status(common / "reftable"):
             files.write(
                 git_folder / "config",
                 files.read(git_folder / "config") + b"[extensions]\nrefstorage = reftable\n",
             )
         files.make_folder(git_folder / "refs")
         borrow_history(workspace, prefix, git_folder)
-        if agreed.new:
-            continue
-        record.repositories[prefix] = start = _start_of(
-            agreed, UsersRepository(workspace.git, project / prefix)
-        )
+        record.repositories[prefix] = start = _start_of(agreed[1].refs | agreed[0].refs, yours)
         if start.commit:
             tree = entries(history_of(workspace, prefix), start.commit)
             committed |= {
@@ -141,19 +139,12 @@ def _convert(workspace: Workspace, folder: Path, layer: _Layer) -> dict[Path, st
     return moved
 
 
-def _repositories(workspace: Workspace, layer: _Layer) -> Iterator[tuple[str, Path, _Agreed]]:
-    for prefix in list(workspace.record.repositories):
-        real = UsersRepository(workspace.git, workspace.project / prefix).git_folder
-        if str(real) in layer.repositories and real.parent.name != "worktrees":
-            yield prefix, real, layer.repositories[str(real)]
-
-
-def _start_of(agreed: _Agreed, repository: UsersRepository) -> Repository:
+def _start_of(agreed: dict[str, str], repository: UsersRepository) -> Repository:
     """Release 0.2 did not list the refs of a reftable, so for one the user's present refs must do."""
-    head = agreed.refs.get("HEAD", "")
+    head = agreed.get("HEAD", "")
     if not head or head.endswith("/.invalid"):
         return repository.state
-    refs = {ref: each for ref, each in agreed.refs.items() if ref != "HEAD" and not each.startswith("ref: ")}
+    refs = {ref: each for ref, each in agreed.items() if ref != "HEAD" and not each.startswith("ref: ")}
     stashes = repository.git("rev-list", "--walk-reflogs", "refs/stash", accept=(0, 128)).split()
     refs |= {STASHES + each: each for each in stashes}
     branch = head.removeprefix("ref: ") if head.startswith("ref: ") else ""

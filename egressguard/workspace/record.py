@@ -77,9 +77,9 @@ class Record(Struct):
     shared_ignored: dict[str, str] = field(default_factory=dict)
     # False only once a review has found nothing that exists here alone.
     waiting: bool = False
-    # Whether it was made for one run alone, and whether ignored files that the jail wrote are still in it.
+    # Whether it was made for one run alone, and whether it holds what an apply leaves: ignored files or tags.
     disposable: bool = False
-    holds_ignored: bool = False
+    holds_more: bool = False
     # The branches that we made for the user, as "PREFIX:REF" with the commit, and the work that they hold.
     delivered: dict[str, str] = field(default_factory=dict)
     delivered_work: str = ""

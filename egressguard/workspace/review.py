@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from egressguard.workspace import STAGING, WorkspaceError, files
-from egressguard.workspace.commits import HEADS, STASHES, Commits, history_of, receive, revisions
+from egressguard.workspace.commits import HEADS, STASHES, TAGS, Commits, history_of, receive, revisions
 from egressguard.workspace.folders import Workspace
 from egressguard.workspace.git import GitError, Runner, split
 from egressguard.workspace.ignoring import ignored_among
@@ -60,6 +60,9 @@ def _list_contents(root: Path, excluded: Collection[str]) -> _Contents:
         if path == ".git" or path.endswith("/.git"):
             contents.prefixes.append(path.removesuffix(".git"))
             return True
+        if len(os.fsencode(path)) > _LONGEST_PATH:
+            contents.refused.append(path[:100] + "...")
+            return True
         return path in excluded
 
     # The jail can take away our right to read what it wrote.
@@ -71,7 +74,7 @@ def _list_contents(root: Path, excluded: Collection[str]) -> _Contents:
             files.set_mode(root / path, found.st_mode & 0o777 | needed)
         if not files.has_content(found):
             continue
-        if len(os.fsencode(path)) > _LONGEST_PATH or not git_can_store(path, is_link=files.is_link(found)):
+        if not git_can_store(path, is_link=files.is_link(found)):
             contents.refused.append(path)
         else:
             contents.paths.add(path)
@@ -286,5 +289,7 @@ class Work:
         self.workspace.save()
 
     def note_end_of_run(self) -> None:
-        self._record.used, self._record.holds_ignored = time.time(), bool(self.left_behind())
+        has_tags = any(each.changed(TAGS) for each in self.repositories.values())
+        self._record.holds_more = bool(self.left_behind() or self.notes or has_tags)
+        self._record.used = time.time()
         self.note_whether_waiting()

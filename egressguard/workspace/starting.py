@@ -41,6 +41,13 @@ def choose(
 ) -> Workspace:
     """A claimed workspace. It has the given name, unless it holds the work of the folder's last run."""
     workspaces.empty_trash()
+    with workspaces.choosing():
+        return _choose(workspaces, project, name, say, named=named, fresh=fresh)
+
+
+def _choose(
+    workspaces: Workspaces, project: Path, name: str, say: Say, *, named: bool, fresh: bool
+) -> Workspace:
     here = [each for each in workspaces.listed(with_trash=True) if each.project == project]
     chosen = None
     if name in workspaces.names():

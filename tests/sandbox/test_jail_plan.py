@@ -169,7 +169,9 @@ def test_a_secret_that_the_jail_would_see_needs_a_folder_of_its_own(work, plan):
 
 
 def test_with_the_home_folder_exposed_the_defaults_are_made_and_covered(home, plan):
-    covers = plan(work=home, policy=home / ".config/egressguard/policy.yaml").covers
+    covers = plan(
+        work=home, log=home / ".local/state/egressguard/log", policy=home / ".config/egressguard/policy.yaml"
+    ).covers
     assert covers.kind(home / ".config/egressguard/policy.yaml") is Kind.READ_ONLY
     assert covers.kind(home / ".local/state/egressguard/ca-key.pem") is Kind.HIDDEN
 

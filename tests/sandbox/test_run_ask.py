@@ -51,7 +51,7 @@ def test_the_jail_cannot_supply_the_command_that_answers(jail):
     script = write(jail.work / "tools/decide", "#!/bin/sh\ngrep -q wanted.test\n")
     script.chmod(0o755)
     jail.environment["PATH"] = f"{jail.work}/planted:{jail.environment['PATH']}"
-    jail.open(f"--ask-command={script}")
+    jail.open("--no-overlay", f"--ask-command={script}")
     jail.output("mkdir planted; echo '#!/bin/sh' > planted/grep; chmod +x planted/grep")
     assert jail.successes("echo >> tools/decide", "mv tools moved", "curl -f http://other.test/") == []
     assert jail.successes("curl -f http://wanted.test/")

@@ -185,9 +185,11 @@ def test_an_interactive_program(console):
 
 def test_a_jail_in_the_background_gets_none_of_what_is_typed(console):
     # What we wait for must be in neither the echo of a command nor the job's pid, which the shell prints.
-    console.type("egressguard run -- sh -c 'echo jail-$((1+1)); head -1 > stolen; cat stolen' &\n", "jail-2")
+    console.type(
+        "egressguard run -- sh -c 'echo jail-$((1+1)); head -1 > /tmp/stolen; cat /tmp/stolen' &\n", "jail-2"
+    )
     console.type("echo shell-$((1+1))\n", "shell-2")
-    console.type("fg\n", "cat stolen'\r\n")
+    console.type("fg\n", "cat /tmp/stolen'\r\n")
     wire.wait_for(lambda: not termios.tcgetattr(console.line)[3] & termios.ICANON)
     assert console.type("meant for it\r", "outside> ").endswith("meant for it\r\n" * 2)
 

@@ -27,11 +27,13 @@ def test_nothing_in_the_jails_git_folder_or_attributes_runs_outside(any_git):
     dev, evil = any_git, f"touch {any_git.home}/escaped; cat"
     keys = "core.fsmonitor core.pager diff.external filter.x.clean diff.x.textconv merge.x.driver"
     dev.does(f"""
-        echo '* filter=x diff=x merge=x' > .gitattributes; echo last >> main.py; git add -A; git commit -qm Edit
+        echo '* filter=x diff=x merge=x' > .gitattributes
+        echo last >> main.py; git add -A; git commit -qm Edit
         git init -q inner; git -C inner commit -q --allow-empty -m Inner; echo x > inner/file
         for folder in . inner; do
             for key in {keys} uploadpack.packObjectsHook; do git -C $folder config $key '{evil}'; done
-            printf '#!/bin/sh\n{evil}' | tee $folder/.git/hooks/reference-transaction; chmod +x $folder/.git/hooks/*
+            printf '#!/bin/sh\n{evil}' | tee $folder/.git/hooks/reference-transaction
+            chmod +x $folder/.git/hooks/*
         done
     """)
     dev.outside("sed -i 1s/line/first/ main.py")
@@ -68,7 +70,8 @@ def test_commits_that_lack_an_object_are_refused(any_git):
     [
         "rm -r .git; ln -s {other}/.git .git",
         "rm -r .git; echo 'gitdir: {other}/.git' > .git",
-        "echo {other}/.git/objects >> .git/objects/info/alternates; git branch loot $(git -C {other} rev-parse @)",
+        "echo {other}/.git/objects >> .git/objects/info/alternates; "
+        "git branch loot $(git -C {other} rev-parse @)",
     ],
 )
 def test_the_jail_cannot_have_another_repository_read_for_it(dev, script):
@@ -124,7 +127,8 @@ def test_what_runs_by_itself_waits_until_it_is_named(dev):
 def test_what_the_users_git_or_a_marked_link_names_is_marked(dev):
     dev.outside("""
         git config core.hooksPath tools/hooks; git config filter.x.clean 'sh tools/clean.sh'
-        git config includeIf.onbranch:later.path ../later.config; mkdir .vscode; ln -s ../main.py .vscode/tasks.json
+        git config includeIf.onbranch:later.path ../later.config
+        mkdir .vscode; ln -s ../main.py .vscode/tasks.json
     """)
     names = ["tools/hooks/pre-commit", "tools/clean.sh", "later.config", "main.py"]
     dev.does(f"mkdir -p tools/hooks; echo '# x' | tee -a {' '.join(names)} tools/other.sh")
@@ -190,7 +194,8 @@ def test_a_branch_cannot_take_a_name_that_means_something(dev):
 
 def test_the_jails_text_stays_text_and_a_diff_cannot_be_hidden(dev):
     dev.does(r"""
-        echo '* -diff' > .gitattributes; printf 'shown\033[2J\n' >> main.py; printf '\0\nrm -rf ~\n' > script.sh
+        echo '* -diff' > .gitattributes; printf 'shown\033[2J\n' >> main.py
+        printf '\0\nrm -rf ~\n' > script.sh
         touch "$(printf 'name\033[2J\nsecond line')" "$(printf 'latin\351')" ':(top)magic' git~1
         git commit -qam "$(printf 'title\033]0;x\007')"
     """)

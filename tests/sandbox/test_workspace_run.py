@@ -100,3 +100,14 @@ def test_a_git_that_is_too_old_is_named(dev):
     dev.command = lambda *words: ["unshare", "-m", "sh", "-c", hide + 'exec "$@"', "sh", *command(*words)]
     assert dev.run("true") == 125 and "needs git 2.38 or later" in dev.messages
     dev.does("true", "--no-overlay")
+
+
+def test_runs_that_start_together_each_get_a_workspace(dev):
+    dev.does("true")
+    jails = [Jail(dev.folder, "user") for _ in range(3)]
+    for jail in jails:
+        jail.open()
+    for number, jail in enumerate(jails):
+        jail.output(f"test ! -e mine; echo {number} > mine")
+    assert [jail.finish() for jail in jails] == [0, 0, 0]
+    assert dev.said("--runs").count("work waiting") == 3

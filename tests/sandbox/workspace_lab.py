@@ -8,7 +8,6 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-
 from click.testing import CliRunner
 
 from egressguard.cli.changes import command

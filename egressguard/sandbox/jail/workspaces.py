@@ -123,7 +123,7 @@ def conclude(workspace: Workspace, *, applying: bool) -> bool:
             elif count := work.left_behind():
                 command = workspace.command("--apply")
                 say(f"only ignored files changed ({count:,}). To take one, name it after: {command}")
-            elif workspace.record.disposable and not workspace.can_undo():
+            elif workspace.record.disposable and not workspace.record.holds_more:
                 workspace.remove()
             return True
     except (WorkspaceError, OSError) as error:
