@@ -18,6 +18,7 @@ type Status = os.stat_result
 ABSENT = (FileNotFoundError, NotADirectoryError)
 _LARGEST_READ = 16 * 1024 * 1024
 _MOST_LINKS = 40
+_WORTH_SHARING = 4096
 # One name, so that the next attempt clears away what a crash left.
 _UNFINISHED = ".egressguard-unfinished"
 
@@ -154,15 +155,27 @@ def copy(source: str, target: str) -> None:
     if is_link(found):
         os.symlink(os.readlink(source), target)
         return
-    with open(source, "rb", buffering=0) as original, open(target, "xb") as file:
+    # Python's file objects would double the time that a project's first copy takes.
+    original = os.open(source, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        file = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, found.st_mode & 0o777)
         try:
-            fcntl.ioctl(file, fcntl.FICLONE, original.fileno())
-        except OSError:
-            # This file system cannot share blocks between files.
-            shutil.copyfileobj(original, file)
-            file.flush()
-        os.chmod(file.fileno(), found.st_mode & 0o777)
-        os.utime(file.fileno(), ns=(found.st_atime_ns, found.st_mtime_ns))
+            if found.st_size < _WORTH_SHARING or not _share_blocks(original, file):
+                while os.sendfile(file, original, None, 1024**3):
+                    pass
+            os.utime(file, ns=(found.st_atime_ns, found.st_mtime_ns))
+        finally:
+            os.close(file)
+    finally:
+        os.close(original)
+
+
+def _share_blocks(original: int, file: int) -> bool:
+    """Btrfs and XFS can, and the copy then takes no room."""
+    with suppress(OSError):
+        fcntl.ioctl(file, fcntl.FICLONE, original)
+        return True
+    return False
 
 
 def remove(path: Path) -> None:

@@ -3,8 +3,10 @@
 import os
 import re
 import resource
+import signal
 import subprocess
 import tempfile
+import threading
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -84,21 +86,25 @@ class Runner:
                 handles.append(self.syscall_filter())
                 cleanup.callback(os.close, handles[0])
                 command[1:1] = ["--seccomp", str(handles[0])]
-            try:
-                status = subprocess.run(
-                    command,
-                    input=os.fsencode(given) if isinstance(given, str) else None,
-                    stdin=None if isinstance(given, str) else given,
-                    stdout=into or output,
-                    stderr=errors,
-                    cwd=self.folder,
-                    env=self.variables,
-                    pass_fds=handles,
-                    preexec_fn=_set_limits if self.scratch else None,
-                    timeout=seconds,
-                ).returncode
-            except subprocess.TimeoutExpired:
-                raise GitError(f"git {arguments[0]} did not finish within {seconds:.0f} seconds") from None
+            with subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE if isinstance(given, str) else given,
+                stdout=into or output,
+                stderr=errors,
+                cwd=self.folder,
+                env=self.variables,
+                pass_fds=handles,
+                preexec_fn=_set_limits if self.scratch else None,
+            ) as process:
+                # With a timeout of its own, `subprocess` would poll, and add up to 50 ms to every call.
+                (timer := threading.Timer(seconds, process.kill)).start()
+                try:
+                    process.communicate(os.fsencode(given) if isinstance(given, str) else None)
+                finally:
+                    timer.cancel()
+                    timer.join()
+            if (status := process.returncode) == -signal.SIGKILL:
+                raise GitError(f"git {arguments[0]} was killed, or took more than {seconds:.0f} seconds")
             if status not in accept:
                 errors.seek(0)
                 said = " ".join(os.fsdecode(errors.read(1000)).split())

@@ -21,7 +21,8 @@ from egressguard.workspace.trees import EXECUTABLE, LINK, SUBMODULE, differences
 IGNORED = "your ignore rules cover it"
 EXCLUDED = "the run was not given it"
 _LARGEST_NEW_FILE = 1024**3
-_LONGEST_PATH = 2048
+# In characters, each of which may take four of the 4,096 bytes that a path can have.
+_LONGEST_PATH = 900
 _MOST_NEW_REPOSITORIES = 100
 _ATTEMPTS = 3
 
@@ -60,7 +61,7 @@ def _list_contents(root: Path, excluded: Collection[str]) -> _Contents:
         if path == ".git" or path.endswith("/.git"):
             contents.prefixes.append(path.removesuffix(".git"))
             return True
-        if len(os.fsencode(path)) > _LONGEST_PATH:
+        if len(path) > _LONGEST_PATH:
             contents.refused.append(path[:100] + "...")
             return True
         return path in excluded

@@ -31,7 +31,8 @@ class Difference(NamedTuple):
 
 
 def git_can_store(path: str, *, is_link: bool) -> bool:
-    return not (_LIKE_GIT.search(path) or (is_link and _LIKE_GITMODULES.search(path)))
+    is_like_git = "git" in path.lower() and _LIKE_GIT.search(path)
+    return not (is_like_git or (is_link and _LIKE_GITMODULES.search(path)))
 
 
 def some(names: Collection[str]) -> str:

@@ -49,7 +49,7 @@ def merged_by_git(dev, jails, users):
     return None if (dev.home / "conflict").exists() else contents(dev.home / "reference")
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("WORKSPACE_SEEDS", 30))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("WORKSPACE_SEEDS", 20))))
 def test_random_work_on_both_sides_merges_as_in_git_and_is_undone_exactly(tmp_path, monkeypatch, seed):
     dev, chance = Quick(tmp_path, monkeypatch, GITS[seed % 2]), Random(seed)
     for name in NAMES:

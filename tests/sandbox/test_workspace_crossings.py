@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from egressguard.workspace import Conflict
+from egressguard.workspace import Conflict, commits
 from tests.sandbox.jail_lab import write
 from tests.sandbox.workspace_lab import GITS, LINES, Quick, contents
 
@@ -216,3 +216,9 @@ def test_deleting_the_git_folder_deletes_nothing_and_a_prune_outside_breaks_noth
     dev.does("rm -rf .git", fresh=True)
     dev.said("--apply")
     assert dev.subjects == ["Amended"]
+
+
+def test_a_git_folder_that_blocks_its_reader_is_given_up_on(dev, monkeypatch):
+    monkeypatch.setattr(commits, "_SECONDS_TO_LIST", 0.5)
+    dev.does("rm .git/packed-refs; mkfifo .git/packed-refs; echo edit >> main.py")
+    assert "took more than" in dev.said("--apply", status=1) and dev.read("main.py").endswith("edit\n")
