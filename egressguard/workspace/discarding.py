@@ -31,7 +31,7 @@ def undo(workspace: Workspace) -> list[str]:
         )
     if record.applied and not record.discarded:
         count = undo_apply(workspace, record.applied)
-        notes.append(f"Took back the last apply, which changes {count:,} of your files.")
+        notes.append(f"Took back the last apply. Files of yours that this changed: {count:,}.")
     record.discarded, record.used, record.acted = False, time.time(), time.time()
     workspace.save()
     if workspace.in_trash:

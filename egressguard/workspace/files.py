@@ -38,7 +38,8 @@ def reach(path: Path, *, make: bool = False) -> Iterator[Path]:
         yield Path(f"/proc/self/fd/{folder}/{path.name}")
     except OSError as error:
         if not str(error.filename).startswith("/") or str(error.filename).startswith("/proc/"):
-            error.filename, error.filename2 = str(path), None
+            error.filename = str(path)
+            del error.filename2
         raise
     finally:
         os.close(folder)

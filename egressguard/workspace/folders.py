@@ -154,8 +154,14 @@ class Workspace:
 
     def size(self) -> int:
         """The bytes that removing it would free. Objects that the user's repository shares are left out."""
-        found = (each for _, each in files.walk(self.folder))
-        return sum(each.st_blocks * 512 for each in found if each.st_nlink == 1 or files.is_folder(each))
+        total, folders = 0, [self.folder]
+        while folders:
+            # The kernel closes an overlay's scratch folder to us, and the jail can close any of its own.
+            with suppress(OSError):
+                for name, found in files.listing(folder := folders.pop()).items():
+                    folders += [folder / name] if files.is_folder(found) else []
+                    total += found.st_blocks * 512 if found.st_nlink == 1 or files.is_folder(found) else 0
+        return total
 
 
 class Workspaces:

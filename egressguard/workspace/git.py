@@ -21,7 +21,11 @@ LARGEST_PACK = 4 * 1024**3
 _LARGEST_ANSWER = 256 * 1024**2
 _MOST_MEMORY = 4 * 1024**3
 _OLDEST_VERSION = (2, 38)
-_SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/nix/store")
+# Not all of /usr, since a project may lie in /usr/src, with its secrets.
+_SYSTEM = (
+    *("/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local/lib"),
+    *("/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/nix/store"),
+)
 _ISOLATION = (
     *("--unshare-all", "--unshare-user", "--cap-drop", "ALL"),
     *("--new-session", "--die-with-parent", "--dev", "/dev"),

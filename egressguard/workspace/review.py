@@ -18,7 +18,7 @@ from egressguard.workspace.ignoring import ignored_among
 from egressguard.workspace.marks import Marks
 from egressguard.workspace.trees import EXECUTABLE, LINK, SUBMODULE, differences, entries, git_can_store
 
-IGNORED = "your ignore rules cover it"
+IGNORED = "it is an ignored file"
 EXCLUDED = "the run was not given it"
 _LARGEST_NEW_FILE = 1024**3
 # In characters, each of which may take four of the 4,096 bytes that a path can have.
@@ -252,7 +252,7 @@ class Work:
         marks = {prefix + path: self.marks.of_path(prefix + path) for path in touched if path}
         for each in differences(git, old, new):
             marks[prefix + each.path] = self.judge(git, prefix + each.path, each.old, each.new).mark
-        for path in self._ignored_by_user(marks.keys() - self.base.keys()):
+        for path in self._ignored_by_user(marks.keys() - self.base.keys()) | (marks.keys() & self.ignored):
             marks[path] = marks[path] or IGNORED
         return marks | {path: EXCLUDED for path in marks if files.is_within(path, self.excluded)}
 

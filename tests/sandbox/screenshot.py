@@ -33,7 +33,7 @@ def play(jail):
     """Each terminal's title, and its commands with their output."""
 
     def typed(*arguments):
-        done = programs.egressguard(jail.home, *arguments)
+        done = programs.egressguard(jail.home, *arguments, cwd=jail.work)
         return f"$ egressguard {' '.join(arguments)}\n{done.stdout}"
 
     write(jail.home / ".config/egressguard/policy.yaml", "deny: [paste.example.org]")

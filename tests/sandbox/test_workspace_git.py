@@ -206,3 +206,10 @@ def test_a_record_of_a_later_release_is_not_touched(dev):
     assert "later release" in dev.said("run", status=2)
     dev.said("--prune")
     assert (dev.workspace.copy / "new").exists()
+
+
+def test_a_committed_file_that_the_run_ignores_comes_with_its_commit(dev):
+    dev.does("echo out >> .gitignore; echo x > out; git add -f out .gitignore; git commit -qm Out")
+    dev.follow(dev.said("--apply", status=1))
+    assert (dev.subjects[0], dev.status) == ("Out", "")
+    assert "continuing" not in dev.does("git diff --quiet")

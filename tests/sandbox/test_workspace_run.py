@@ -60,6 +60,7 @@ def test_dependency_folders_are_copy_on_write_and_last_between_runs(dev):
     dev.does("grep new target/app; test ! -e web/node_modules/a; grep old data/set", "--include=data")
     dev.said("--apply", "target/app")
     assert dev.read("target/app") == "new\n" and dev.has("web/node_modules/a/index.js")
+    assert "MB  (nothing waiting)" in dev.said("--runs")
 
 
 def test_mounts_within_a_workspace_are_the_real_folders(dev):
