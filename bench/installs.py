@@ -43,7 +43,7 @@ def _timed(stage: Stage, key: str, title: str, origin: Origin, command: str, rou
         if way == _BARE:
             said = output_of(script, work, trusting)
         else:
-            said = output_of([*run, "--", *script], work, clean_environment(home))
+            said = output_of([*run, "--no-overlay", "--", *script], work, clean_environment(home))
         # Before the kernel writes it out during the next turn.
         shutil.rmtree(work)
         began, ended = map(float, said.split())

@@ -48,6 +48,7 @@ def test_from_init_through_learn_to_an_enforced_policy(lab, tmp_path, egressguar
     assert set(first.splitlines()) < set(policy.read_text().splitlines())
 
     enforced = run(script=INSTALL.format("second") + " && curl -sS https://other.test/")
+    assert egressguard("changes", "--apply", "second", cwd=project).returncode == 0
     assert GREETING in (project / "second/lab_demo.py").read_text()
     assert enforced.returncode != 0 and "403" in enforced.stderr
     assert hosts("deny") == {"other.test"}

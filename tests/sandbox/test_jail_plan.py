@@ -226,7 +226,7 @@ def test_each_git_folder_is_read_only_unless_a_mount_names_it(work, plan):
 def test_the_summary_is_bounded_and_shows_a_clients_text_as_text(tmp_path):
     refusals = Refusals(tmp_path / "log", "mine", "name")
     line = '{"peer":"unix:mine","run":"name","decision":"deny","reason":"invalid_request","host":null,'
-    line += '"asked":"\\u001b[2J%d"}\n'
+    line += '"port":null,"asked":"\\u001b[2J%d"}\n'
     write(tmp_path / "log", "torn unix:mine\n" + "".join(line % number for number in range(3000)))
     (summary,) = refusals.summary("allow", "learn")
     assert "\\x1b[2J0" in summary
