@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from egressguard.guest.layer import files
 from egressguard.jail.view import View, homes, real
+from egressguard.workspace import files
 
 # Who commits, and habits. Nothing that names a program, a key or a password.
 _GIT_SETTINGS = (

@@ -4,8 +4,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from egressguard.guest.layer.places import way_to
 from egressguard.jail.view import View, holds_home, homes, real
+from egressguard.workspace.files import way_to
 
 _PROGRAM_FOLDERS = ("bin", "sbin", "shims", "condabin")
 # What is shown of the folder above a `bin`. A list of what may be seen, because the rest includes

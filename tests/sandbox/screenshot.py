@@ -33,7 +33,7 @@ def play(jail):
     """Each terminal's title, and its commands with their output."""
 
     def typed(*arguments):
-        done = programs.egressguard(jail.home, *arguments)
+        done = programs.egressguard(jail.home, *arguments, cwd=jail.work)
         return f"$ egressguard {' '.join(arguments)}\n{done.stdout}"
 
     write(jail.home / ".config/egressguard/policy.yaml", "deny: [paste.example.org]")
@@ -44,7 +44,7 @@ def play(jail):
     write(jail.work / "old.py")
     for command in ("init -qb main", "add .", "commit -qm first"):
         git(jail.work, *command.split())
-    flags = ("--overlay", "--ask", "--name", "monday", "--", "my-agent")
+    flags = ("--ask", "--name", "monday", "--", "my-agent")
     jail.launch(*flags)
     wire.wait_for(lambda: "is waiting" in jail.messages)
     answering = typed("asks") + typed("approve", "docs.example.com")
