@@ -199,11 +199,11 @@ def test_no_check_on_the_way_out_is_an_assert():
     assert [name for name, tree in core if any(isinstance(node, ast.Assert) for node in ast.walk(tree))] == []
 
 
-def test_the_files_that_the_architecture_page_lists_exist():
-    named = re.findall(r"`(\w+/[\w/]+\.py)`", (ROOT / "docs" / "architecture.md").read_text())
+@pytest.mark.parametrize("page", ["architecture.md", "audit.md"])
+def test_the_files_that_a_page_names_exist(page):
+    named = re.findall(r"`(\w+/[\w/]+\.\w+)`", (ROOT / "docs" / page).read_text())
     assert (
-        named
-        and [name for name in named if not (PACKAGE / name).exists() and not (ROOT / name).exists()] == []
+        named and [name for name in named if not ((PACKAGE / name).exists() or (ROOT / name).exists())] == []
     )
 
 

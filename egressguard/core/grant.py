@@ -74,13 +74,13 @@ class Grant:
 
     @property
     def expires(self) -> float:
-        """When its entry or its token ends."""
+        """When the grant's entry or its token expires, whichever is sooner."""
         entry = self.rule.expires if self.rule and self.rule.expires is not None else math.inf
         return min(entry, self.identity.expires)
 
     @property
     def allows_raw_bytes(self) -> bool:
-        """If so, the origin may speak first, and the client need not speak at all."""
+        """Whether any protocol may pass. Then the origin may send first, and the client need not send."""
         return self.rule.raw_tcp if self.rule else True
 
     @property
@@ -102,7 +102,7 @@ class Grant:
 
 
 class Transfer:
-    """A tunnel or a request that is under way. The gate may replace the grant, or revoke it."""
+    """A tunnel or a request that is under way. After a reload, the gate replaces its grant or revokes it."""
 
     __slots__ = (
         "addresses",
@@ -121,14 +121,14 @@ class Transfer:
         self.grant = grant
         self.on_revoke = on_revoke
         self.revoked: RecordedRefusal | None = None
-        # Those that a dial may still reach or, once it is connected, the one that it did.
+        # The addresses that the dial may still reach. Once it is connected, only the one that it reached.
         self.addresses: Sequence[Address] = grant.addresses
         self.connected = False
         self.content = Content.UNKNOWN
         self.started = time.monotonic()
         self.bytes_up = 0
         self.bytes_down = 0
-        # Of the origin's response, if this is a request.
+        # The status of the origin's response, if this is a request.
         self.status: int | None = None
 
     def mark_connected(self, addresses: Sequence[Address]) -> None:
@@ -151,6 +151,6 @@ class Transfer:
         return fits
 
     def pay_for_first(self, request: Attempt) -> None:
-        """Against a rate limit, a tunnel and the first request in it count as one."""
+        """A tunnel and the first request inside it count as one request against a rate limit."""
         request.counted += self.grant.attempt.counted
         self.grant.attempt.counted = ()

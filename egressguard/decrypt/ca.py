@@ -62,7 +62,7 @@ class Authority:
 
 
 def _as_root(intermediate: x509.Certificate, key: Key) -> x509.Certificate:
-    """The same name, key and constraints, self-signed. Node and others trust only a chain that ends so."""
+    """A self-signed copy of the CA. Node and others trust only a chain that ends in such a certificate."""
     builder = x509.CertificateBuilder(
         issuer_name=intermediate.subject,
         subject_name=intermediate.subject,

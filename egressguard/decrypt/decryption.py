@@ -1,4 +1,4 @@
-"""What must exist before a policy may ask for decryption. OpenSSL is loaded only once something needs it."""
+"""Setting up the CA and TLS before a policy needs them. OpenSSL is not loaded until then."""
 
 from __future__ import annotations
 

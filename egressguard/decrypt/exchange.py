@@ -53,7 +53,7 @@ class ExchangeHooks:
         )
 
     async def _secret(self, credential: Credential, transfer: Transfer, origin: Origin) -> bytes:
-        # The decision has seen to this already. A secret is worth a second check.
+        # The decision has already checked this. For a secret, we check it again.
         if not (transfer.grant.request.secure and origin.verified):
             raise Refusal(Reason.INTERNAL_ERROR, "a credential goes only over verified TLS")
         try:

@@ -1,4 +1,4 @@
-"""Ending a connection so that its last bytes arrive, or so that none do."""
+"""Closing a connection so that its last bytes arrive, or resetting it so that they are dropped."""
 
 import fcntl
 import socket
@@ -56,12 +56,12 @@ class LingeringClose:
         *,
         cut: bool = False,
     ) -> None:
-        """With `cut`, the last bytes are followed by a reset, as they were on the other side."""
+        """With `cut`, a reset follows the last bytes, because the other side ended with a reset."""
         self._poller = poller
         self._sock = sock
         self._closed = closed
         self._cut = cut
-        # None once the kernel has them all.
+        # The last bytes. It is None once the kernel has taken them all.
         self._unsent: bytes | None = last_bytes
         self._reading = True
         self.deadline = self._give_up_at = time.monotonic() + timeout
@@ -93,7 +93,7 @@ class LingeringClose:
                 self._sock.shutdown(socket.SHUT_WR)
 
     def expire(self) -> None:
-        """While bytes are undelivered the deadline stays in the past, so that each sweep looks again."""
+        """While bytes are undelivered, the deadline stays in the past, so the poller calls this again."""
         if time.monotonic() >= self._give_up_at:
             self._cut = True
         elif _undelivered(self._sock):

@@ -10,7 +10,7 @@ _PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)
 
 
 def departed(attempts: Iterable[Attempt]) -> set[int]:
-    """The sockets whose clients have left. One that has only stopped sending is still sent its refusal."""
+    """The sockets whose clients have closed, or have at least stopped sending."""
     sockets = select.poll()
     for attempt in attempts:
         if attempt.caller.fd is not None:

@@ -9,7 +9,7 @@ _OVERRUN_SECONDS = 0.02
 
 
 class Pacer:
-    """One for each client. However many connections it has, its input gets a millisecond in each turn."""
+    """Each account has one. However many connections it has, its input gets a millisecond in each turn."""
 
     def __init__(self) -> None:
         # Callers add the time that they have spent.
@@ -35,7 +35,7 @@ _in_use: WeakValueDictionary[str, Pacer] = WeakValueDictionary()
 
 
 def pacer_of(client: str | None) -> Pacer:
-    """Keep it for as long as the work goes on. None stands for a client that is not known yet."""
+    """Keep the pacer for as long as the work goes on. A `client` of None is not identified yet."""
     if client is None:
         return Pacer()
     return _in_use.get(client) or _in_use.setdefault(client, Pacer())

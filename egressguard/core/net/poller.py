@@ -96,7 +96,7 @@ class Poller:
         self.timed: set[Timed] = set()
         self._epoll = select.epoll() if hasattr(select, "epoll") else _Portable()
         self._closing_unregisters = not isinstance(self._epoll, _Portable)
-        # Both by descriptor.
+        # The keys of both are descriptors.
         self._handlers: list[Callable[[int], None] | None] = []
         self._events: list[int] = []
         self._pause_at = math.inf
@@ -145,7 +145,7 @@ class Poller:
             self.unwatch(fd)
 
     def run_until(self, moment: float) -> None:
-        """From that moment on the monotonic clock, no socket is served until this is called again."""
+        """Serve no socket after that time on the monotonic clock, until a later call moves the time."""
         self._pause_at = moment
         self.loop.add_reader(self._epoll.fileno(), self._dispatch)
 
@@ -162,7 +162,7 @@ class Poller:
                 try:
                     handler(events)
                 except Exception:
-                    # Left watched, it would fail again at once, for ever. Its deadline will close it.
+                    # If it stayed watched, the handler would fail in a loop. Its deadline will close it.
                     logger.exception("a socket's handler failed")
                     self.unwatch(fd)
 

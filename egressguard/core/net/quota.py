@@ -45,7 +45,7 @@ class Share:
         return amount <= room
 
     def take(self, amount: int) -> bool:
-        """All of it, or nothing."""
+        """Take the whole amount if it fits, and otherwise nothing. Returns whether it fitted."""
         if fits := self.has_room(amount):
             self.add(amount)
         return fits

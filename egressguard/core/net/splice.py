@@ -12,7 +12,7 @@ LARGE_STEP: Final = 512 * 1024
 
 
 class Splicer:
-    """The pipe is empty between calls. Were it not, one tunnel's bytes would come out in another."""
+    """The pipe must be empty between calls, or one tunnel's bytes would come out in another."""
 
     def __init__(self) -> None:
         self._pipe: tuple[int, int] | None = None
@@ -52,6 +52,6 @@ class Splicer:
         rest = b""
         while len(rest) < size:
             rest += os.read(outlet, size - len(rest))
-        # Reached only with the pipe known to be empty. After any surprise above, it is never used again.
+        # The pipe is known to be empty here. After an error above it is not kept, as it may hold bytes.
         self._pipe = pipe
         return rest

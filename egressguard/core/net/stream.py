@@ -75,15 +75,15 @@ class Stream(ByteStream):
         self.partner: Stream | None = None
         # Where unsent bytes are counted. Once that share is used up, reads are small.
         self.buffers: Share | None = None
-        # The client's, once it is known.
+        # The account of the client, once that is identified.
         self.account: str | None = None
-        # Set on an origin's stream.
+        # Where the bytes that move are counted. Only an origin's stream has this.
         self.counts: ByteCounts | None = None
         # Called when something arrives while nobody is reading.
         self.on_input: Callable[[], None] | None = None
         self.at_eof = False
         self.write_failed = False
-        # Its TLS ended without close_notify.
+        # The TLS on this stream ended without close_notify, so its data may be incomplete.
         self.truncated = False
         self._poller = poller
         self._idle_timeout = idle_timeout
@@ -111,7 +111,7 @@ class Stream(ByteStream):
         self._unread = data + self._unread
 
     async def read(self, deadline: float = math.inf, most: int = LARGE_READ) -> bytes:
-        """Some bytes, or none at the end. Raises Disconnected, or TimeoutError at `deadline`."""
+        """The next bytes, which are empty at the end. Raises Disconnected, or TimeoutError at `deadline`."""
         data = self.read_now(most) if self._unread or self._closed else None
         # Waiting before each read, even when data is ready, gives other connections their turn.
         while data is None:
@@ -207,7 +207,7 @@ class Stream(ByteStream):
             _wake(self._writers.pop(0), error)
 
     def expire(self) -> None:
-        """`deadline` is only the earliest time at which a wait can be over. This checks, and resets it."""
+        """End the waits whose time is up, and set `deadline` to when the next one could be."""
         now, reading = time.monotonic(), self._reader and not self._reader.done()
         self.deadline = max(self._moved, (self.partner or self)._moved) + self._idle_timeout
         if reading and self._read_deadline < math.inf:

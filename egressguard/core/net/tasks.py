@@ -7,12 +7,12 @@ from typing import Any
 
 
 def start[T](coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """Runs it at once, up to its first wait. Many never wait, and then cost no turn of the loop."""
+    """Run the coroutine at once, up to its first wait. If it never waits, it costs no turn of the loop."""
     return asyncio.Task(coroutine, loop=asyncio.get_running_loop(), eager_start=True)
 
 
 def drop_tracebacks(error: BaseException | None) -> None:
-    """Call it where an error has been dealt with.
+    """Call this once an error has been dealt with.
 
     A traceback's frames often refer back to the error. That cycle would keep their buffers and bodies, which
     no quota counts any longer, until the garbage collector came by.

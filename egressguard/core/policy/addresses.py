@@ -87,7 +87,7 @@ def classify(address: Address) -> AddressClass:
 
 @lru_cache(maxsize=4096)
 def needs_exact_entry(address: Address) -> bool:
-    """Whether a range is too blunt to unlock this address. 0.0.0.0 and :: reach loopback."""
+    """Whether no range may allow this address. That includes 0.0.0.0 and ::, which reach loopback."""
     return classify(address) in _EXACT_ONLY or int(judged_as(address)) == 0
 
 

@@ -46,7 +46,7 @@ class Identity:
         hosts: TokenHosts | None = None,
     ) -> None:
         self.client: Final = client
-        # Whom limits and shares count for: the client's name, or CLIENT/SANDBOX.
+        # The name that limits and shares count under: the client's name, or CLIENT/SANDBOX.
         self.account: Final = account
         self.sandbox: Final = sandbox
         self.expires: Final = expires
@@ -62,12 +62,12 @@ class Identity:
 
 @lru_cache(maxsize=4096)
 def whole_client(name: str) -> Identity:
-    """A caller with no sandbox of its own. All of a client's connections share one."""
+    """The identity of a caller that has no signed token. All such callers of a client share it."""
     return Identity(name, name)
 
 
 def identify(policy: Policy, source: Source, token: bytes | None) -> str | Reason:
-    """The client's name, or why the caller is refused. Signed tokens are left to tokens/identities.py."""
+    """The client's name, or why the caller is refused. Signed tokens are checked in `tokens`."""
     if not policy.clients:
         return DEFAULT_CLIENT
     callers = policy.callers
@@ -81,11 +81,11 @@ def identify(policy: Policy, source: Source, token: bytes | None) -> str | Reaso
     sharing = [] if source.address is None else callers.by_address.covering(source.address)
     if source.listener in callers.by_listener:
         sharing.append(callers.by_listener[source.listener])
-    # Only clients with tokens may share a source, so the first speaks for the rest.
+    # Only clients with tokens may share a source, so it is enough to look at the first of each.
     at_source = {clients[0].name: clients[0] for clients in sharing}
     for client in at_source.values():
         if not client.needs_token:
-            # One client by its listener and another by its range: we cannot tell which is meant.
+            # If one client matches by listener and another by address, we cannot tell which is meant.
             return client.name if len(at_source) == 1 else Reason.CLIENT_NOT_ALLOWED
     # A caller from a token client's own source must not become `default` by keeping its token back.
     if DEFAULT_CLIENT in policy.clients and not at_source:

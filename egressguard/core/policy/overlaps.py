@@ -16,7 +16,7 @@ class Group(NamedTuple):
     """The rules of one pattern, in the order in which they are tried."""
 
     rules: tuple[Rule, ...]
-    # Holds a restricted rule, so wider patterns add nothing.
+    # It holds a restricted rule, so the entries of wider patterns do not apply to its hosts.
     closed: bool
 
 
@@ -61,7 +61,7 @@ class Groups:
 def _group(rules: list[Rule], findings: Findings) -> Group:
     if len(rules) == 1:
         return Group((rules[0],), rules[0].restricted)
-    # Among equals the rule that grants more goes first, as one rule carries a whole connection.
+    # One rule decides for a whole connection, so of two rules of equal rank the wider goes first.
     rules = sorted(rules, key=lambda rule: (-rule.origin, not rule.override, not rule.raw_tcp))
     restricted = [rule for rule in rules if rule.restricted]
     if not restricted:
@@ -82,7 +82,7 @@ def _position(wanted: Rule, rules: list[Rule]) -> int:
 
 
 def _check_beside(rules: list[Rule], restricted: list[Rule], findings: Findings) -> None:
-    """The rules of one pattern against those of them that are restricted. The latest origin comes first."""
+    """Check that no rule of a pattern loosens a restricted one. The latest origin is first in `rules`."""
     by_origin: dict[Origin, list[Rule]] = {}
     for rule in restricted:
         by_origin.setdefault(rule.origin, []).append(rule)
@@ -105,7 +105,7 @@ def _check_within(rule: Rule, limits: Sequence[Rule], findings: Findings) -> Non
     work = 1 + (len(rule.ports) + len(rule.addresses or ())) // 4
     work += sum(path.text.count("/") for path in rule.paths or ()) // 2
     if rule.protocols:
-        # What a rule for a protocol covers is its alone to allow, whatever the entries beside it do.
+        # Only a protocol's rule can allow the paths that it covers, so it is compared with its own kind.
         findings.count_comparisons(len(limits), rule.place)
         subjects = set(map(_subject, rule.protocols))
         limits = [each for each in limits if subjects.intersection(map(_subject, each.protocols))] or limits
@@ -123,7 +123,7 @@ def _check_agreement(rules: list[Rule], findings: Findings) -> None:
         alike = replace(rule, methods=first.methods, paths=first.paths, inspect=first.inspect)
         alike = replace(alike, protocols=first.protocols, model_api=first.model_api)
         if rule.protocols:
-            # Its requests are its own, so which entry's credential they get is never in doubt.
+            # No other entry allows a protocol's requests, so they may have a credential of their own.
             alike = replace(alike, credential=first.credential, websocket=first.websocket)
         elif any(each.methods is None and each.paths is None for each in (first, rule)):
             message = f"{rule.label} is also restricted at {first.place}, and one has no methods or paths"

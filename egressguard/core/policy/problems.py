@@ -1,4 +1,4 @@
-"""What is wrong with a policy, where, and how to mend it."""
+"""What is wrong with a policy, where, and how to fix it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -63,7 +63,7 @@ class Findings:
 
 
 class BadValue(ValueError):
-    """One value that cannot be read. The caller knows where it stood."""
+    """One value that cannot be read. The code that catches this adds its place in the file."""
 
     def __init__(self, message: str, fix: str) -> None:
         super().__init__(sentences(message, fix))

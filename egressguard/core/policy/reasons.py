@@ -37,7 +37,7 @@ class Reason(StrEnum):
 
     @property
     def decision(self) -> Decision:
-        """A failure of the network is an error, so that nobody edits the policy to mend it."""
+        """A failure of the network is an error, so that nobody edits the policy to fix it."""
         return Decision.ERROR if self in _FAILURES else Decision.DENY
 
     @property

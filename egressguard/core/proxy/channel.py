@@ -1,4 +1,4 @@
-"""What an exchange needs of HTTP/1, of HTTP/2 and of mitmproxy, so that it can ignore which it has."""
+"""The interfaces through which an exchange uses HTTP/1, HTTP/2 and mitmproxy in the same way."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -37,17 +37,20 @@ class Client(Protocol):
     async def send(self, head: ResponseHead, body: Body) -> None: ...
 
     def when_closed(self, callback: Callable[[bool], None]) -> None:
-        """Call back if the client stops sending for good, with whether it might still be listening."""
+        """Call back when the client stops sending. The argument says if it might still be listening."""
 
 
 class Origin(Protocol):
     """The origin's end of one exchange. Its failures are Refusals, since the client is to be told."""
 
-    # It is TLS, and its certificate is good for the host.
+    # The connection is TLS, and the origin's certificate is valid for the host.
     verified: bool
 
     async def send(self, head: RequestHead | None, body: Body) -> None:
-        """Returns early if the origin stops listening, as its answer may still come. No head: a WebSocket."""
+        """It returns early if the origin stops reading, as an answer may still come.
+
+        There is no `head` for the bytes of a WebSocket.
+        """
 
     async def receive(self, method: str) -> tuple[ResponseHead, Body]: ...
 
@@ -56,7 +59,7 @@ class Origin(Protocol):
     def half_close(self) -> None: ...
 
     def release(self) -> None:
-        """The exchange is over, whole or not."""
+        """Called when the exchange is over, whether or not it was completed."""
 
 
 class Killed(Disconnected):
@@ -67,7 +70,7 @@ class Killed(Disconnected):
 
 
 class Flow(Protocol):
-    """One request or CONNECT as other mitmproxy addons see it. What they leave is not trusted."""
+    """One request or CONNECT as other mitmproxy addons see it. Their changes are judged again."""
 
     async def connect(self) -> RequestHead | None:
         """The CONNECT, if an addon changed it. Raises Killed."""

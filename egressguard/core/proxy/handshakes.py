@@ -1,4 +1,4 @@
-"""The ways in other than HTTP: SOCKS5, and connections that a firewall redirected to us."""
+"""Reading the destination from a SOCKS5 client, or from a connection that a firewall redirected to us."""
 
 import time
 from contextlib import suppress
@@ -34,7 +34,7 @@ class Socks5:
 
 
 class Transparent:
-    """The host is the SNI or the Host header, which the gate resolves anew, or else the address."""
+    """The destination is the name in the SNI or the Host header. Without one, it is the original address."""
 
     accepted = b""
 

@@ -130,7 +130,7 @@ async def _send(stream: ByteStream, head: bytes, body: Body) -> None:
 
 
 class _NextInput:
-    """Calls back once with what comes next: bytes (left unread), none at the end, or None for a reset."""
+    """Calls back once with the next bytes, left unread. They are empty at the end, and None at a reset."""
 
     def __init__(self, stream: ByteStream, callback: Callable[[bytes | None], object]) -> None:
         self._stream = stream
@@ -169,7 +169,7 @@ class Http1Client:
     def __init__(
         self, stream: ByteStream, request: RequestHead, limits: Limits, tunnel: "Http1Origin | None"
     ) -> None:
-        """`tunnel` is a tunnel's one origin connection. When that cannot go on, neither can this one."""
+        """Inside a tunnel, `tunnel` is the connection to the origin. The client's ends when that does."""
         self._tunnel = tunnel
         self._stream = stream
         self._limits = limits
@@ -200,7 +200,7 @@ class Http1Origin:
     def __init__(
         self, stream: ByteStream, limits: Limits, parent: Parent | None = None, authority: str = ""
     ) -> None:
-        """With `parent`, it leads to that proxy, which is asked for URLs at the judged `authority`."""
+        """With `parent`, the stream leads to that proxy. It is asked for URLs at the judged `authority`."""
         self._url = b"http://" + authority.encode()
         self.stream = stream
         self.verified = not isinstance(stream, Stream)
@@ -237,7 +237,7 @@ class Http1Origin:
             raise unreadable_response(refusal.detail) from None
         if not response:
             if self._requests > 1 and not self._heard:
-                # It closed an idle connection just as we used it again. Clients retry after a bare close.
+                # The origin closed an idle connection just as we used it. If we just close, clients retry.
                 raise Disconnected
             raise Refusal(Reason.CONNECT_FAILURE, "the origin closed without a response")
         if self._parent and response.status == 407:

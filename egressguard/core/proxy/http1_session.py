@@ -79,7 +79,7 @@ class Http1Session:
             pool.close()
 
     def wind_down(self, urgent: bool) -> None:
-        """A busy client hears with its next response, so only an idle connection is closed here."""
+        """Close the connection if it is idle. A busy client is told to reconnect in its next response."""
         if self._between_requests and not self._client:
             if self._was_idle:
                 self._between_requests.interrupt(Disconnected())

@@ -13,7 +13,7 @@ class OriginPool:
     """Holds one connection, the latest, for as long as it can take more requests."""
 
     def __init__(self, context: Context, client: Stream | None, origin: Http1Origin | None = None) -> None:
-        """A tunnel brings its `origin` along."""
+        """Inside a tunnel, `origin` is the connection that was dialled for the tunnel."""
         self.origin = origin
         self._context = context
         self._client = client

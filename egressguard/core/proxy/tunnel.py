@@ -53,7 +53,7 @@ class _Side:
         self.reading = reading
         self.writing = True
         self.write_failed = False
-        # Its last read filled the buffer. For small reads, a plain copy is cheaper than splice.
+        # The last read filled the buffer. Only then is splice cheaper than a plain copy.
         self.bulky = False
         self.watched = -1
 
@@ -80,7 +80,7 @@ class Tunnel:
         self._transfer = transfer
         self._account = transfer.grant.account
         self._client = _Side(client, True)
-        # On a TLS or HTTP entry the origin is not read until the client has shown what it speaks.
+        # Unless raw bytes are allowed, the origin is not read until the client's protocol is known.
         self._origin = _Side(origin, transfer.grant.allows_raw_bytes)
         self._opening: Opening | None = None
         self._retry: HelloRetryCheck | None = None
@@ -288,7 +288,7 @@ class Tunnel:
         elif self._opening.data.startswith(bytes([HANDSHAKE])):
             self._finish(self._client, TLS_ALERT)
         else:
-            # In an unknown protocol, our text would pass for the origin's data.
+            # In an unknown protocol, the client would take the text of our refusal for the origin's data.
             self._finish(self._client, b"" if rule and rule.raw_tcp else http1_response(refusal))
 
     def expire(self) -> None:

@@ -40,7 +40,7 @@ class Resolver:
         self._files: dict[Path, bytes] = {}
         self._hosts: dict[str, tuple[Address, ...]] = {}
         self._udp, self._tcp = Pool.udp(timeout), Pool.tcp(timeout)
-        # No addresses: the name does not exist.
+        # When each answer expires, and its addresses. A name that does not exist has none.
         self._cache: dict[str, tuple[float, tuple[Address, ...]]] = {}
         self._in_flight: dict[str, tuple[_Lookup, asyncio.Task[Sequence[Address]]]] = {}
         self._shares = Shares()
@@ -74,7 +74,7 @@ class Resolver:
         return addresses if time.monotonic() < expires else None
 
     def look_up(self, name: Hostname, entry: str, client: str = "") -> _Lookup:
-        """A query that all who ask for the name share, so never cancel it. Raises LookupFailed."""
+        """All who ask for the name share the future, so never cancel it. Raises LookupFailed."""
         if not self._shares.claim(name, entry, client, self._abandon) and name not in self._in_flight:
             raise LookupFailed(_TOO_MANY)
         if name not in self._in_flight:

@@ -37,7 +37,7 @@ class LookupFailed(Exception):
         return cls("the name has no address", lasting=True)
 
 
-# None is a server's failure.
+# An answer of None means that the server reported a failure.
 type _Asking = asyncio.Task[Answer | None]
 
 
@@ -121,7 +121,7 @@ class Servers:
         whole = len(answers) == len(queries)
         if not (found := [answer for answer in reversed(answers) if answer.addresses]):
             return Answer(final=any(answer.final for answer in answers)) if whole else None
-        # The families take turns (RFC 8305), so that one dead family costs one delay.
+        # IPv6 and IPv4 addresses alternate (RFC 8305), so a family that does not work delays only one try.
         turns = zip_longest(*(answer.addresses for answer in found))
         addresses = tuple(dict.fromkeys(each for turn in turns for each in turn if each is not None))
         return Answer(addresses, min(answer.ttl for answer in found) if whole else 0)

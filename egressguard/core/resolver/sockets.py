@@ -1,7 +1,7 @@
 """A bounded pool of sockets to DNS servers.
 
 While there is room, each query has a socket of its own, and so a port that the kernel picks at random.
-Past that, queries share sockets and are told apart by their random ids. None ever waits for a socket.
+Past that, queries share sockets and are told apart by their random ids. No query ever waits for a socket.
 """
 
 import asyncio
@@ -59,7 +59,7 @@ class Pool:
             outcome = reply.result()
             if isinstance(outcome, bytes):
                 return outcome
-            # Some servers close a connection after one reply. The queries behind it deserve another.
+            # Some servers close a connection after one reply. The other queries on it get a new one.
             if not (channel.is_tcp and channel.has_replied):
                 raise OSError(outcome, "the DNS server cannot be reached")
 

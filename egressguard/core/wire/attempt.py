@@ -41,7 +41,7 @@ class TokenRefused(Refusal):
 
     def __init__(self, detail: str, identity: Identity | None = None) -> None:
         super().__init__(Reason.CLIENT_NOT_ALLOWED, detail)
-        # Known if the signature is good.
+        # Whose token it is. That is known only if the signature is good.
         self.identity = identity
 
 
@@ -122,10 +122,10 @@ class Attempt:
         self.wants_json = False
         # A size, or UNKNOWN_SIZE.
         self.body_size = 0
-        # Raised only once the host is known to be allowed, so that a forged Host header cannot keep the real
-        # destination out of the log.
+        # A refusal that the gate raises only if the host itself is allowed. Otherwise a forged Host header
+        # could keep the real destination's refusal out of the log.
         self.deferred_refusal: Refusal | None = None
-        # Words a refusal for the client of git, GraphQL, MCP or a model API, given its message and fields.
+        # Formats a refusal for a client of git, GraphQL, MCP or a model API, given its message and fields.
         self.format_refusal: Callable[[str, dict[str, object]], Reply | None] | None = None
         # Set by the gate: the sandbox that a verified token names, and the rate limits that counted this.
         self.sandbox: str | None = None
@@ -147,7 +147,7 @@ class Attempt:
 
 
 class RecordedRefusal(Refusal):
-    """A refusal that is in the log. Only now may the client be told."""
+    """A refusal that is in the log. A client is told of no other kind."""
 
     def __init__(self, attempt: Attempt, refusal: Refusal) -> None:
         super().__init__(refusal.reason, refusal.detail, refusal.status, refusal.advice)

@@ -57,7 +57,7 @@ class ChunkDecoder:
         return b"".join(pieces)
 
     def _read_chunks(self, data: bytes, pieces: list[bytes]) -> int:
-        """Returns how far it got."""
+        """Returns the position up to which it has read."""
         at = 0
         while at < len(data) and not self._in_trailers:
             if self._in_chunk:

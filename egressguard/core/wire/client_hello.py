@@ -1,4 +1,4 @@
-"""Reading the server name from a TLS ClientHello, with one verdict however the bytes are cut."""
+"""Reading the server name from a TLS ClientHello, with the same result however the bytes are split."""
 
 from typing import Final
 

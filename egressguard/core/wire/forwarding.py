@@ -1,4 +1,4 @@
-"""Which headers are passed on. Those meant for one hop are dropped, and the framing is written afresh."""
+"""Passing headers on. Those meant for one hop are dropped, and the framing is written afresh."""
 
 from typing import Final
 

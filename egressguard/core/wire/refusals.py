@@ -153,7 +153,7 @@ def unsearchable(cause: str) -> Refusal:
 
 
 def parent_refusal(status: int | None) -> Refusal:
-    """For a parent proxy's answer that is not a yes. Only its 5xx and 429 may pass by themselves."""
+    """For a parent proxy that refuses. Retrying can help only after a 408, a 429 or a 5xx."""
     if status is None:
         advice = lasting("Check that --upstream-proxy names an HTTP proxy.")
     elif status == 407:

@@ -61,7 +61,7 @@ class SocksHandshake:
         """Yields how many bytes it needs next."""
         _, count = yield 2
         methods = yield count
-        # A client that has a token must not become anonymous because it also offers to be.
+        # A client that offers both a password and no login is asked for the password, which is its token.
         if _PASSWORD in methods:
             self._output += bytes([VERSION, _PASSWORD])
             yield from self._read_login()

@@ -245,7 +245,7 @@ class Http2Stream(Body):
                 self.on_error(error)
 
     async def wait(self) -> None:
-        """For the next event on this stream. Raises once it has failed."""
+        """Wait for the next event on this stream. Raises once the stream has failed."""
         if self.error:
             raise self.error
         self.changed.clear()

@@ -40,7 +40,7 @@ class Http2Session:
         flows: Flows | None,
         tunnel: Transfer,
     ) -> None:
-        """`blank` is copied for each stream. Without an `origin`, its flaw says why there is none."""
+        """`blank` is copied for each stream. Without an `origin`, its deferred refusal says why."""
         self._context = context
         self._blank = blank
         self._flows = flows
@@ -261,7 +261,7 @@ class _OriginStream:
         callback()
 
     def half_close(self) -> None:
-        """Only HTTP/1 clients ask for it."""
+        """Only an HTTP/1 client can half-close."""
 
     def release(self) -> None:
         self._stream.close(ErrorCodes.CANCEL)
