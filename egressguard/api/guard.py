@@ -141,7 +141,7 @@ class Guard:
         if self._process:
             raise Error("a Guard runs only once. Make another.")
         self._process = process = subprocess.Popen(
-            shared.own_module("egressguard.serve.embedded"),
+            shared.own_module("egressguard.cli.api_guard"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

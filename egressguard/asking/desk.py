@@ -11,16 +11,14 @@ from egressguard.asking.approvals import REJECTION_SECONDS, Answer, Change, Subj
 from egressguard.asking.command import run_ask_command
 from egressguard.asking.questions import Question, Questions, stamp
 from egressguard.asking.socket_client import Message
+from egressguard.asking.warnings import warnings_for
 from egressguard.config.ports import RAW_SERVICES
 from egressguard.config.settings import Settings
-from egressguard.core.policy.model import Policy, Scope
+from egressguard.core.policy.model import Policy
 
 logger = logging.getLogger(__name__)
 
 APPROVAL_SECONDS = 3600
-
-# The reasons to think twice about a name and port.
-type Warnings = Callable[[Scope, str, int], list[str]]
 
 
 class Unrecorded(Exception):
@@ -47,7 +45,6 @@ class Asking:
         questions: Questions,
         policy: Callable[[], Policy],
         policy_file: Path,
-        warnings: Warnings,
     ) -> None:
         self.questions = questions
         # The review page's, once there is one.
@@ -55,7 +52,6 @@ class Asking:
         self._settings = settings
         self._policy = policy
         self._policy_file = policy_file
-        self._warnings = warnings
         self._commands: set[asyncio.Task[None]] = set()
         questions.watchers.append(self._announce)
 
@@ -82,7 +78,7 @@ class Asking:
         (sandbox, host, port), policy = question.subject, self._policy()
         # A reload may have removed the client, and its worker has yet to withdraw the question.
         scope = policy.scope(sandbox.client) if sandbox.client in policy.clients else policy.top
-        warnings = self._warnings(scope, host, port)
+        warnings = warnings_for(scope, host, port)
         if question.raw_tcp:
             warnings.append(f"This is {RAW_SERVICES[port]}'s port, so a yes lets any protocol through.")
         left = question.timer.when() - asyncio.get_running_loop().time()

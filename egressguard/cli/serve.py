@@ -10,6 +10,7 @@ from egressguard.cli.options import FAILED_CHECK, Read, fail, policy_option
 from egressguard.config.importing import without_collection
 from egressguard.config.settings import Setting, StartError, declared, read_settings, read_workers
 from egressguard.core.policy.problems import BadValue, PolicyError
+from egressguard.tools.review.factory import make_page
 
 
 def _read_mode(text: str) -> int:
@@ -70,7 +71,7 @@ def command(
         settings = read_settings(given | {"policy": policy_path})
         chosen = click.get_current_context().get_parameter_source("listen") is not ParameterSource.DEFAULT
         specs = [read_listen(each, chosen=chosen) for each in listen]
-        serve(Launch(settings, specs, _read_mode(socket_mode), quiet, read_workers(workers)))
+        serve(Launch(settings, specs, _read_mode(socket_mode), quiet, read_workers(workers), make_page))
     except PolicyError as error:
         fail(error)
     except BadValue as error:

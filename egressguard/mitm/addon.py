@@ -38,7 +38,6 @@ from egressguard.serve.guard import Guard
 from egressguard.serve.listener import caller_at
 from egressguard.serve.local_user import OwnUserCheck
 from egressguard.serve.notices import notices
-from egressguard.tools.review.warnings import warnings_for
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +99,7 @@ class GuardAddon:
         if found := options.objections(ctx.options):
             _exit("; ".join(found) + ".", 2)
         try:
-            self._guard = Guard(options.settings(ctx.options), warnings_for)
+            self._guard = Guard(options.settings(ctx.options))
         except (BadValue, PolicyError) as error:
             _exit(options.with_option_names(str(error)), 2)
         except StartError as error:

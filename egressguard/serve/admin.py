@@ -7,15 +7,13 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import TYPE_CHECKING
 from urllib.parse import parse_qsl
 
 from egressguard.core.policy.hosts import Host, read_authority, socket_address
 from egressguard.core.policy.problems import BadValue
-
-if TYPE_CHECKING:
-    import h11
-
+from egressguard.core.wire.attempt import Refusal, invalid
+from egressguard.core.wire.http1 import HeadBuffer, read_request_head, write_response_head
+from egressguard.core.wire.messages import RequestHead, ResponseHead
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +54,21 @@ async def _alive(_request: AdminRequest) -> AdminResponse:
     return AdminResponse(b"ok\n")
 
 
+async def _read_request(reader: asyncio.StreamReader) -> RequestHead:
+    """Raises Refusal. No route takes a body, and the connection closes after one response."""
+    buffer, head = HeadBuffer(_LONGEST_HEAD), None
+    while head is None:
+        if not (data := await reader.read(_LONGEST_HEAD)):
+            raise invalid("it ended early")
+        head = buffer.feed(data)
+    request = read_request_head(head)
+    # With two Host headers, the check against DNS rebinding could read one and a route the other.
+    hosts = request.fields.get(b"host", [])
+    if len(hosts) > 1 or (not hosts and request.version == "1.1"):
+        raise invalid("it needs exactly one Host header")
+    return request
+
+
 class AdminServer:
     def __init__(self, names: Collection[Host] = ()) -> None:
         """`names` are those of --admin-host."""
@@ -83,8 +96,6 @@ class AdminServer:
                 return
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        import h11
-
         # The oldest gives way, so that idle connections cannot lock the scraper out.
         if len(self._waiting) >= MOST_CONNECTIONS:
             oldest = next(iter(self._waiting))
@@ -92,22 +103,16 @@ class AdminServer:
             oldest.transport.abort()
         self._waiting[writer] = None
         try:
-            with suppress(OSError, h11.ProtocolError):
+            with suppress(OSError, Refusal):
                 await self._answer(reader, writer)
         finally:
             self._waiting.pop(writer, None)
             writer.transport.abort()
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        import h11
-
-        connection = h11.Connection(h11.SERVER, _LONGEST_HEAD)
         async with asyncio.timeout(_SECONDS_TO_ASK):
-            while (request := connection.next_event()) is h11.NEED_DATA:
-                connection.receive_data(await reader.read(_LONGEST_HEAD))
-        if not isinstance(request, h11.Request):
-            return
-        host = dict(request.headers).get(b"host", b"").decode("latin-1")
+            request = await _read_request(reader)
+        host = request.fields.get(b"host", [b""])[0].decode("latin-1")
         expected = self._is_expected(host, writer.get_extra_info("sockname")[0])
         response = await self._route(request) if expected else _FOREIGN_HOST
         headers = {
@@ -118,9 +123,9 @@ class AdminServer:
             "Connection": "close",
             **response.headers,
         }
-        phrase = HTTPStatus(response.status).phrase
-        head = h11.Response(status_code=response.status, reason=phrase, headers=list(headers.items()))
-        writer.write((connection.send(head) or b"") + (b"" if request.method == b"HEAD" else response.body))
+        fields = [(name.encode(), value.encode()) for name, value in headers.items()]
+        head = ResponseHead("1.1", fields, response.status, HTTPStatus(response.status).phrase.encode())
+        writer.write(write_response_head(head) + (b"" if request.method == "HEAD" else response.body))
         writer.close()
         async with asyncio.timeout(_SECONDS_TO_READ):
             await writer.wait_closed()
@@ -138,17 +143,17 @@ class AdminServer:
             return False
         return not isinstance(host, str) or host == "localhost" or host in self._names
 
-    async def _route(self, request: "h11.Request") -> AdminResponse:
+    async def _route(self, request: RequestHead) -> AdminResponse:
         path, _, query = request.target.decode("latin-1").partition("?")
         route = self.actions.get(path) or self.routes.get(path)
         if path in self.actions:
-            if request.method != b"POST":
+            if request.method != "POST":
                 return AdminResponse(b"This takes only POST.\n", 405, headers={"Allow": "POST"})
-        elif request.method not in (b"GET", b"HEAD"):
+        elif request.method not in ("GET", "HEAD"):
             return AdminResponse(b"This address is read-only.\n", 405, headers={"Allow": "GET, HEAD"})
         if not route:
             return AdminResponse(b"Not found. Try /metrics or /healthz.\n", 404)
-        headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
+        headers = {name.decode().lower(): value.decode("latin-1") for name, value in request.headers}
         try:
             return await route(AdminRequest(path, dict(parse_qsl(query)), headers))
         except Exception:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from egressguard.asking.desk import Asking, Warnings
+from egressguard.asking.desk import Asking
 from egressguard.asking.questions import Questions
 from egressguard.asking.socket_server import AskSocket
 from egressguard.config.settings import Settings, StartError
@@ -53,7 +53,7 @@ class Inherited:
 class Control(ABC):
     """Raises PolicyError or StartError."""
 
-    def __init__(self, settings: Settings, warnings: Warnings, inherited: Inherited) -> None:
+    def __init__(self, settings: Settings, inherited: Inherited) -> None:
         require_interface_addresses()
         self.settings = settings
         self.decryption = Decryption(settings)
@@ -79,7 +79,7 @@ class Control(ABC):
         self.ask_socket: AskSocket | None = None
         if settings.ask:
             questions = Questions(self.recorder, settings.limits.ask_timeout)
-            self.asking = Asking(settings, questions, lambda: self.policy, self.policy_file.path, warnings)
+            self.asking = Asking(settings, questions, lambda: self.policy, self.policy_file.path)
             self.ask_socket = AskSocket(self.asking, settings.state, settings.run, inherited.ask_socket)
         self._upkeep: list[asyncio.Task[None]] = []
         self._servers: list[asyncio.Task[None]] = []

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 
-from egressguard.asking.desk import Warnings
 from egressguard.config.places import store_of_runs
 from egressguard.config.settings import Settings
 from egressguard.core.policy.hosts import Endpoint
@@ -16,11 +15,11 @@ from egressguard.serve.traffic import Traffic
 class Guard(Control):
     """Must be made inside the running loop. Raises PolicyError or StartError."""
 
-    def __init__(self, settings: Settings, warnings: Warnings, inherited: Inherited | None = None) -> None:
+    def __init__(self, settings: Settings, inherited: Inherited | None = None) -> None:
         # Every run is given this store, and most runs have no budget to keep in it.
         on_demand = bool(settings.run) and settings.store == store_of_runs(settings.state)
         store = ThreadedStore(settings.store, on_demand=on_demand) if settings.store else None
-        super().__init__(settings, warnings, inherited or Inherited())
+        super().__init__(settings, inherited or Inherited())
         self.traffic = Traffic(
             settings,
             self.policy,

@@ -5,6 +5,7 @@ child process first tries the new code with the same settings and policy.
 """
 
 import asyncio
+import ctypes
 import json
 import os
 import subprocess
@@ -13,7 +14,6 @@ import tempfile
 from typing import Any, NoReturn
 
 from egressguard.config.settings import StartError
-from egressguard.jail.kernel import file_in_memory
 from egressguard.serve.link import VERSION
 
 _VARIABLE = "_EGRESSGUARD_HANDOVER"
@@ -21,14 +21,19 @@ _VARIABLE = "_EGRESSGUARD_HANDOVER"
 PASSED = "egressguard can restart"
 _TRIAL_SECONDS = 120
 _MOST_LINES_SHOWN = 20
+_MFD_CLOEXEC = 1
 
 type State = dict[str, Any]
 
 
 def memory_file() -> int:
-    """It needs no writable folder, except on macOS."""
+    """The descriptor of a file with no name. On Linux it needs no writable folder. Raises OSError."""
     if sys.platform == "linux":
-        return file_in_memory()
+        # A Python that was built against old headers, as conda's is, has no `os.memfd_create`.
+        fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"egressguard", _MFD_CLOEXEC)
+        if fd < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return fd
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

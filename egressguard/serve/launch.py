@@ -1,24 +1,36 @@
 """How `serve` was asked to run, and what it says when it does."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from egressguard import __version__
 from egressguard.config import trust
 from egressguard.config.settings import Settings
 from egressguard.core.policy.hosts import Endpoint, authority
+from egressguard.log.kept import KeptRefusals
 from egressguard.serve.control import Control, describe
 from egressguard.serve.listener import Listener, ListenSpec
 from egressguard.serve.notices import notices
 
-if TYPE_CHECKING:
-    from egressguard.tools.review.routes import PageRoutes
-
 logger = logging.getLogger(__name__)
+
+
+class ReviewPage(Protocol):
+    """The review page on the admin address. It lives in tools/, which code that enforces may not import."""
+
+    token: str
+    kept: KeptRefusals
+
+    @property
+    def path(self) -> str: ...
+
+    def close(self) -> None: ...
+
+
+# Adds the page to a guard. After a restart it is given the token that the page had before.
+type PageFactory = Callable[[Control, str | None], ReviewPage]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,24 +41,23 @@ class Launch:
     quiet: bool
     # 0: no supervisor.
     workers: int
+    make_page: PageFactory
     # Whether the process's own command line would start the same guard again.
     restarts: bool = True
     # Called once it serves.
     ready: Callable[[Control, Sequence[Listener]], None] | None = None
 
 
-def open_page(guard: Control, token: str | None = None) -> PageRoutes | None:
+def open_page(launch: Launch, guard: Control, token: str | None = None) -> ReviewPage | None:
     if not guard.admin_endpoint:
         return None
-    from egressguard.tools.review.routes import PageRoutes
-
-    page = PageRoutes(guard, token)
+    page = launch.make_page(guard, token)
     if guard.asking:
         guard.asking.page_url = url_of(guard.admin_endpoint) + page.path
     return page
 
 
-def announce(launch: Launch, guard: Control, listeners: Sequence[Listener], page: PageRoutes | None) -> None:
+def announce(launch: Launch, guard: Control, listeners: Sequence[Listener], page: ReviewPage | None) -> None:
     logger.info("%s", "\n".join(_banner(guard, listeners, page, launch.workers)))
     for notice in notices(guard, [listener.name for listener in listeners]):
         logger.warning("%s", notice)
@@ -65,7 +76,7 @@ def url_of(endpoint: Endpoint) -> str:
 
 
 def _banner(
-    guard: Control, listeners: Sequence[Listener], page: PageRoutes | None, workers: int
+    guard: Control, listeners: Sequence[Listener], page: ReviewPage | None, workers: int
 ) -> Iterator[str]:
     settings, policy = guard.settings, guard.policy
     yield f"egressguard {__version__}"

@@ -18,7 +18,6 @@ def load_for(settings: Settings, policy: Policy) -> None:
     needed = {
         # A run may look nothing up, so there the first look-up waits for it.
         "egressguard.core.resolver.replies": not settings.run,
-        "h11": settings.admin,
         "prometheus_client": settings.admin,
         "egressguard.decrypt.http2.session": policy.decrypts,
         "egressguard.decrypt.operations.graphql": reads_graphql,

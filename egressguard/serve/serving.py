@@ -11,7 +11,6 @@ from egressguard.serve.guard import Guard
 from egressguard.serve.launch import Launch, announce, open_page, say_waiting
 from egressguard.serve.listener import Listener
 from egressguard.serve.terminal import Terminal, take_over_terminal
-from egressguard.tools.review.warnings import warnings_for
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ def serve(launch: Launch) -> None:
 
 
 async def _run_alone(launch: Launch, terminal: Terminal, cleanup: ExitStack) -> None:
-    loop, guard = asyncio.get_running_loop(), Guard(launch.settings, warnings_for)
+    loop, guard = asyncio.get_running_loop(), Guard(launch.settings)
     listeners = [cleanup.enter_context(closing(Listener(spec, launch.socket_mode))) for spec in launch.specs]
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -40,7 +39,7 @@ async def _run_alone(launch: Launch, terminal: Terminal, cleanup: ExitStack) -> 
     loop.add_signal_handler(signal.SIGUSR2, logger.warning, "a guard with --workers 0 cannot restart")
     if terminal.shows_refusals:
         guard.recorder.watchers.append(terminal.show_refusal)
-    page = open_page(guard)
+    page = open_page(launch, guard)
     guard.start(listener.endpoint for listener in listeners if listener.endpoint)
     for listener in listeners:
         listener.start(guard.context)

@@ -22,7 +22,6 @@ from egressguard.serve.launch import Launch, announce, open_page, say_waiting
 from egressguard.serve.listener import Listener
 from egressguard.serve.supervisor import Supervisor, policy_text
 from egressguard.serve.terminal import Terminal
-from egressguard.tools.review.warnings import warnings_for
 
 logger = logging.getLogger(__name__)
 
@@ -50,16 +49,14 @@ async def _try(launch: Launch, state: handover.State) -> None:
     """Make all that a supervisor and a worker need, short of listening and writing."""
     settings = replace(launch.settings, ask=False)
     with socket.socket() as unbound:
-        guard = Guard(
-            settings, warnings_for, Inherited(policy_text(state), unbound if settings.admin else None)
-        )
-        open_page(guard)
+        guard = Guard(settings, Inherited(policy_text(state), unbound if settings.admin else None))
+        open_page(launch, guard)
         guard.stop()
     print(handover.PASSED, flush=True)
 
 
 async def _supervise(launch: Launch, terminal: Terminal, state: handover.State | None) -> None:
-    loop, supervisor = asyncio.get_running_loop(), Supervisor(launch.settings, state)
+    loop, supervisor = asyncio.get_running_loop(), Supervisor(launch, state)
     stops: asyncio.Queue[None] = asyncio.Queue()
     wanted = asyncio.Event()
     with ExitStack() as cleanup:

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from egressguard.config.settings import Settings, StartError
+from egressguard.config.settings import StartError
 from egressguard.core.net.tasks import start
 from egressguard.core.policy.request import Request
 from egressguard.core.wire.attempt import Attempt, Caller
@@ -24,13 +24,12 @@ from egressguard.serve import messages
 from egressguard.serve.budgets import SharedBudgets
 from egressguard.serve.control import Control, Inherited
 from egressguard.serve.handover import State, memory_file
-from egressguard.serve.launch import open_page
+from egressguard.serve.launch import Launch, open_page
 from egressguard.serve.link import Handlers
 from egressguard.serve.listener import Listener
 from egressguard.serve.pool import Member, Pool
 from egressguard.serve.reload import PolicyText
 from egressguard.serve.worker import Assignment
-from egressguard.tools.review.warnings import warnings_for
 
 _PROBE_SECONDS = 1
 _TIDY_SECONDS = 30
@@ -39,11 +38,12 @@ _TIDY_SECONDS = 30
 class Supervisor(Control):
     """Raises PolicyError or StartError. After a restart, `state` is what `save` gave."""
 
-    def __init__(self, settings: Settings, state: State | None) -> None:
+    def __init__(self, launch: Launch, state: State | None) -> None:
+        settings = launch.settings
         self._budgets = SharedBudgets(settings.store, state["budgets"] if state else {})
         self._shared_line: int = state["shared_line"] if state else memory_file()
         self._table_file: int = state["table"] if state else memory_file()
-        super().__init__(settings, warnings_for, _inherited(state or {}, self._shared_line))
+        super().__init__(settings, _inherited(state or {}, self._shared_line))
         try:
             if not state:
                 size_table(self._table_file, self.capacity)
@@ -57,7 +57,7 @@ class Supervisor(Control):
         self._wants_open_bytes = False
         # What must end before every worker is known to have the policy, and before that is in the log.
         self._adopting: list[asyncio.Task[None]] = []
-        self.page = open_page(self, state["token"] if state else None)
+        self.page = open_page(launch, self, state["token"] if state else None)
 
     async def start(self, listeners: Sequence[Listener], workers: int) -> None:
         """Returns once it serves. Raises StartError."""

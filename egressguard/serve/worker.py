@@ -23,6 +23,7 @@ from egressguard.core.policy.problems import PolicyError
 from egressguard.limits.connections import ConnectionLimits
 from egressguard.limits.counts import Row
 from egressguard.limits.store.threaded import ThreadedStore
+from egressguard.log.kept import KeptRefusals, cannot_be_read_back
 from egressguard.log.metrics import Metrics
 from egressguard.log.record import Record
 from egressguard.log.recorder import Recorder, Refused
@@ -34,7 +35,6 @@ from egressguard.serve.reload import build_policy
 from egressguard.serve.remote import RemoteQuestions, RemoteStore
 from egressguard.serve.traffic import Traffic
 from egressguard.tokens.keyring import Keyring
-from egressguard.tools.review.kept import KeptRefusals, cannot_be_read_back
 
 logger = logging.getLogger(__name__)
 

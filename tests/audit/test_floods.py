@@ -10,11 +10,11 @@ from bench.soak_checks import bookkeeping, log_records
 from egressguard.core.policy.identity import Source
 from egressguard.core.wire.attempt import Sandbox
 from egressguard.jail.refusals import Refusals
+from egressguard.log.kept import KeptRefusals
 from egressguard.log.metrics import Metrics
 from egressguard.log.recorder import Recorder
 from egressguard.log.rotation import rotated_files
 from egressguard.log.writer import DecisionLog
-from egressguard.tools.review.kept import KeptRefusals
 from tests.lab import network, wire
 from tests.lab.fleet import Issuer
 

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 import yaml
 
-from egressguard.tools.review.advice import looks_smuggled
+from egressguard.asking.warnings import looks_smuggled
 from tests.lab import servers, wire
 from tests.lab.programs import need
 from tests.review.logs import attempt, hostile_records, invoke, is_plain, refusal, write_log

@@ -90,13 +90,10 @@ def test_only_the_page_needs_the_token_and_nothing_starts_without_it(guard):
 def test_serve_loads_no_reader_until_the_page_is_opened():
     code = "import sys, egressguard.serve.supervising, egressguard.tools.review.routes; print(*sys.modules)"
     loaded = run(sys.executable, "-c", code, env=None).stdout.split()
-    ours = {
-        name
-        for name in loaded
-        if name.startswith(("egressguard.tools.review.", "msgspec", "egressguard.log.reader"))
-    }
-    assert ours == {
-        f"egressguard.tools.review.{name}" for name in ("routes", "kept", "questions", "warnings")
+    slow = ("egressguard.tools.review.", "egressguard.log.reader")
+    assert {name for name in loaded if name.startswith(slow)} == {
+        "egressguard.tools.review.routes",
+        "egressguard.tools.review.questions",
     }
 
 

@@ -1,28 +1,20 @@
 """Whether to offer a refused destination to the operator. The agent chose it, perhaps to be offered."""
 
-import re
 import shlex
 from dataclasses import dataclass
 
+from egressguard.asking.warnings import plain_host, suspicion
 from egressguard.config.ports import RAW_SERVICES
-from egressguard.core.policy.hosts import Host, authority, read_host
+from egressguard.core.policy.hosts import authority
 from egressguard.core.policy.model import Policy
-from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.reasons import Reason
 from egressguard.core.policy.rules import WEB_PORTS, DenyRule, Rule
 from egressguard.core.policy.verdict import Verdict
 from egressguard.log.concern import METADATA, concern
 from egressguard.log.parsing import DecisionRecord
 from egressguard.policy_file.clients import NAME
-from egressguard.tools.authoring.lint.services import SERVICES, SHARED_STORES, lineage
 from egressguard.tools.review.replay import is_raw, known_client
 
-BARE_ADDRESS = "A bare address: nothing shows whose it is."
-SMUGGLED = "The name looks like encoded data, which a look-up alone would carry out."
-
-_WORDS = re.compile(r"[a-z0-9]+")
-_DIGITS = re.compile(r"[0-9]+")
-_VOWELS = re.compile(r"[aeiouy]")
 _OF_A_RESTRICTED_ENTRY = (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED)
 _NO_ENTRY_HELPS: dict[str | None, str] = {
     Reason.HOST_MISMATCH: "The Host header named another host, as in domain fronting. No entry allows that.",
@@ -41,28 +33,6 @@ _NO_ENTRY_HELPS: dict[str | None, str] = {
     Reason.SECRET_IN_REQUEST: "The request held one of the policy's secrets. Find out what sent it.",
     Reason.ADDRESS_NOT_ALLOWED: "The name led to no address that the policy permits.",
 }
-
-
-def looks_smuggled(name: str) -> bool:
-    """Hex, base32 and the like. Data written as ordinary words passes for a name."""
-    if len(name) > 100 or name.count(".") >= 8:
-        return True
-    return any(len(word) >= 16 and _is_gibberish(word) for word in _WORDS.findall(name))
-
-
-def _is_gibberish(word: str) -> bool:
-    numbers = _DIGITS.findall(word)
-    mostly_digits = 2 * sum(map(len, numbers)) > len(word)
-    return len(word) >= 32 or len(numbers) >= 3 or mostly_digits or 5 * len(_VOWELS.findall(word)) < len(word)
-
-
-def plain_host(text: str | None) -> Host | None:
-    """The host, if it is spelled as the guard would, and could not be taken for a flag."""
-    try:
-        host = read_host(text or "")
-    except BadValue:
-        return None
-    return host if str(host) == text and not text.startswith("-") else None
 
 
 def needs_tcp(record: DecisionRecord) -> bool:
@@ -100,19 +70,6 @@ def obstacle(record: DecisionRecord, verdict: Verdict | None) -> str | None:
     if str(record.host).endswith(".invalid"):
         return "No such name can exist. `egressguard verify` asks for one in order to be refused."
     return None
-
-
-def suspicion(host: str) -> str | None:
-    """Why to think twice about a host that an entry could allow."""
-    if not isinstance(plain_host(host), str):
-        return BARE_ADDRESS
-    if service := next((SERVICES[domain] for domain in lineage(host) if domain in SERVICES), None):
-        return f"This is {service}, through which an agent can send data to anyone."
-    if host in SHARED_STORES:
-        return "This holds every customer's storage. Restrict its entry with `methods` or `paths`."
-    if "xn--" in host:
-        return "An international name, which may imitate a familiar one."
-    return SMUGGLED if looks_smuggled(host) else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from egressguard.asking.warnings import suspicion
 from egressguard.core.policy.model import Policy
 from egressguard.core.policy.problems import PolicyError
 from egressguard.core.policy.reasons import Reason
@@ -16,7 +17,7 @@ from egressguard.log.parsing import DecisionRecord, LogRecord, stamp
 from egressguard.policy_file.document import Node, Pairs, parse
 from egressguard.policy_file.loading import policy_from
 from egressguard.tools.authoring.lint.services import site_of
-from egressguard.tools.review.advice import needs_tcp, obstacle, suspicion
+from egressguard.tools.review.advice import needs_tcp, obstacle
 from egressguard.tools.review.replay import Judge, is_raw, known_client, lacks_detail
 from egressguard.tools.review.summary import Filter
 from egressguard.tools.review.table import Row, Table

@@ -9,10 +9,10 @@ from typing import Any
 import orjson
 
 from egressguard.core.policy.text import printable
+from egressguard.log.kept import KeptRefusals
 from egressguard.log.writer import encode
 from egressguard.serve.admin import AdminResponse
 from egressguard.serve.control import Control
-from egressguard.tools.review.kept import KeptRefusals
 from egressguard.tools.review.page import content_policy, live_page
 from egressguard.tools.review.policy_panel import policy_file_facts, rule_lines
 

@@ -4,9 +4,9 @@ import hmac
 import secrets
 from typing import TYPE_CHECKING
 
+from egressguard.log.kept import KeptRefusals, cannot_be_read_back
 from egressguard.serve.admin import AdminRequest, AdminResponse
 from egressguard.serve.control import Control
-from egressguard.tools.review.kept import KeptRefusals, cannot_be_read_back
 from egressguard.tools.review.questions import list_questions, take_answer
 
 if TYPE_CHECKING:

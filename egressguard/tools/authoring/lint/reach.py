@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from ipaddress import ip_network
 
+from egressguard.config.services import SERVICES, SHARED_STORES, lineage
 from egressguard.core.policy.addresses import AddressClass, Network, classify
 from egressguard.core.policy.hosts import Hostname
 from egressguard.core.policy.model import Policy, Scope
@@ -54,14 +55,14 @@ def _service(denials: Denials, rule: Rule) -> str | None:
         inside = (each for each in _RESOLVERS if each.network_address in pattern and is_open(each))
         return next((f"a DNS-over-HTTPS service ({show(each)})" for each in inside), None)
     name = pattern.removeprefix("*.")
-    if pattern in services.SHARED_STORES or _REGIONAL_S3.fullmatch(pattern):
+    if pattern in SHARED_STORES or _REGIONAL_S3.fullmatch(pattern):
         return "every customer's storage" if is_open(pattern) else None
-    for domain in services.lineage(name):
-        if domain in services.SERVICES and is_open(pattern):
-            return services.SERVICES[domain]
+    for domain in lineage(name):
+        if domain in SERVICES and is_open(pattern):
+            return SERVICES[domain]
     for domain in services.services_under().get(name, ()) if isinstance(pattern, Wildcard) else ():
         if is_open(Hostname(domain)):
-            return f"{services.SERVICES[domain]} ({domain})"
+            return f"{SERVICES[domain]} ({domain})"
     return None
 
 

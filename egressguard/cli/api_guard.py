@@ -19,6 +19,7 @@ from egressguard.serve.control import Control
 from egressguard.serve.launch import Launch, url_of
 from egressguard.serve.listener import Listener, read_listen
 from egressguard.serve.serving import serve
+from egressguard.tools.review.factory import make_page
 
 _SOCKET_MODE = 0o660
 
@@ -53,7 +54,16 @@ def main() -> None:
         settings = read_settings(request["settings"])
         listen = read_listen(request["listen"], chosen=request["listen_chosen"])
         serve(
-            Launch(settings, [listen], _SOCKET_MODE, True, request["workers"], restarts=False, ready=_ready)
+            Launch(
+                settings,
+                [listen],
+                _SOCKET_MODE,
+                True,
+                request["workers"],
+                make_page,
+                restarts=False,
+                ready=_ready,
+            )
         )
     except (BadValue, PolicyError, StartError) as error:
         _answer(error=str(error))
