@@ -1,11 +1,11 @@
 """`egressguard.Guard`: a guard for the length of a `with` block.
 
-It is `serve`, in a child process. A guard handles signals, tunes the interpreter and holds thousands of
-sockets, and none of that belongs in the caller, whose forks and busy threads must not reach it either.
+The guard runs in a child process: see serve/child.py. It handles signals, tunes the interpreter and holds
+thousands of sockets, none of which belongs in the user's program. That program's forks and busy threads must
+not disturb the guard either.
 """
 
 import asyncio
-import json
 import logging
 import os
 import shlex
@@ -15,11 +15,12 @@ import tempfile
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 from urllib.parse import quote
 
 from egressguard.api import shared
@@ -27,12 +28,15 @@ from egressguard.api.shared import Decision, Error, PolicySource, StrPath
 from egressguard.config.settings import declared, read_settings, read_workers
 from egressguard.config.trust import BUNDLE_FILE, public_folder
 from egressguard.config.variables import client_variables
-from egressguard.serve import ANSWER
+from egressguard.serve.encoding import encode
+from egressguard.serve.events import Failed, ListenAt, Ready, StartRequest, read_outcome
 
 logger = logging.getLogger("egressguard")
 
-# Beyond the limit `drain_timeout`.
+# How much longer than the limit `drain_timeout` the child gets to stop before it is killed.
 _STOP_SECONDS = 10
+# Of the messages of a child that ended before it served.
+_MOST_LINES_SHOWN = 100
 
 
 class Guard:
@@ -62,19 +66,14 @@ class Guard:
             | {name: value for name, value in flags.items() if value is not None}
             | {"policy": shared.policy_file(policy, self._folder), "allow": allow, "log": self._log}
         )
-        # Leaving the block does not wait for idle connections, unless the caller asks for that.
+        # Leaving the block does not wait for idle connections, unless the user asks for that.
         given["limit"] = ["drain_timeout=0", *given.get("limit", ())]
         with shared.as_error():
             self._settings = read_settings(given)
-            request = {
-                "settings": given,
-                "listen": "127.0.0.1:0" if listen is None else str(listen),
-                "listen_chosen": listen is not None,
-                "workers": read_workers(str(workers)),
-            }
-        self._request = json.dumps(request).encode() + b"\n"
+            address = ListenAt("127.0.0.1:0" if listen is None else str(listen), chosen=listen is not None)
+            self._request = StartRequest(given, address, read_workers(str(workers)))
         self._process: subprocess.Popen[bytes] | None = None
-        self._ready: dict[str, Any] = {}
+        self._ready: Ready | None = None
         self._began = time.time()
 
     def __enter__(self) -> Self:
@@ -100,20 +99,19 @@ class Guard:
 
     async def __aexit__(self, *_: object) -> None:
         assert self._process
-        # At once: the loop's threads may all be busy, or this task may be cancelled again.
+        # The signal is sent first, since the loop's threads may all be busy or this task be cancelled again.
         self._process.terminate()
         await asyncio.to_thread(self._wait)
 
     @property
     def url(self) -> str:
         """Such as http://127.0.0.1:41873, or unix:PATH."""
-        return str(self._fact("url"))
+        return self._started().url
 
     @property
     def admin_url(self) -> str | None:
         """Where /metrics and /healthz are, if `admin` was given."""
-        url: str | None = self._fact("admin_url")
-        return url
+        return self._started().admin_url
 
     def env(self, token: str | None = None) -> dict[str, str]:
         """What `egressguard env` prints: the proxy, the CA if there is one, and credentials' placeholders."""
@@ -122,36 +120,35 @@ class Guard:
         url = self.url.replace("//", f"//sandbox:{quote(token, '')}@") if token else self.url
         public = public_folder(self._settings.state)
         trust = str(public) if (public / BUNDLE_FILE).is_file() else None
-        placeholders: dict[str, str] = self._fact("placeholders")
         ssh_relay = shlex.join([*shared.own_module("egressguard"), "relay", "--stdio"])
-        return placeholders | client_variables(url, trust, ssh_relay)
+        return self._started().placeholders | client_variables(url, trust, ssh_relay)
 
     def decisions(self, sandbox: str | None = None) -> list[Decision]:
-        """This guard's so far, oldest first; or only those of one sandbox. Also after the block."""
-        self._fact("url")
+        """The decisions so far, or only those of one sandbox, oldest first. It also works after the block."""
+        self._started()
         records = shared.records_of_run(self._log, str(self._settings.run), self._began)
         return [each for each in records if isinstance(each, Decision) and sandbox in (None, each.sandbox)]
 
-    def _fact(self, name: str) -> Any:
+    def _started(self) -> Ready:
         if not self._ready:
             raise Error("the guard has not started. Use it in a `with` block.")
-        return self._ready[name]
+        return self._ready
 
-    def _start(self) -> Future[dict[str, Any]]:
+    def _start(self) -> Future[Ready]:
         if self._process:
             raise Error("a Guard runs only once. Make another.")
         self._process = process = subprocess.Popen(
             shared.own_module("egressguard.cli.api_guard"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            # Ctrl-C is for the caller.
+            stderr=subprocess.PIPE,
+            # Ctrl-C is for the user's program.
             start_new_session=True,
         )
-        answer: Future[dict[str, Any]] = Future()
+        answer: Future[Ready] = Future()
         answer.set_running_or_notify_cancel()
         arguments = (process, self._request, answer)
-        threading.Thread(target=_converse, args=arguments, name="egressguard", daemon=True).start()
+        threading.Thread(target=_follow, args=arguments, name="egressguard", daemon=True).start()
         return answer
 
     def _stop(self) -> None:
@@ -169,7 +166,7 @@ class Guard:
 
 
 def _as_settings(flags: dict[str, Any]) -> dict[str, Any]:
-    """As `read_settings` takes them."""
+    """Turns keyword arguments into the texts and switches that `read_settings` takes."""
     settings = dict(declared())
     given: dict[str, Any] = {}
     for name, value in flags.items():
@@ -188,27 +185,37 @@ def _as_settings(flags: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _converse(process: subprocess.Popen[bytes], request: bytes, answer: Future[dict[str, Any]]) -> None:
-    """Start the child, and then pass its messages on until it ends. See serve/embedded.py."""
-    assert process.stdin and process.stdout
-    early = []
+def _follow(process: subprocess.Popen[bytes], request: StartRequest, answer: Future[Ready]) -> None:
+    """Sends the request, sets `answer` from the child's event, and returns when the child has ended."""
+    assert process.stdin and process.stdout and process.stderr
+    latest: deque[str] = deque(maxlen=_MOST_LINES_SHOWN)
+    arguments = (process.stderr, latest)
+    messages = threading.Thread(target=_log_messages, args=arguments, name="egressguard", daemon=True)
+    messages.start()
+    # The child stops when its standard input ends, so that stays open until the child has gone.
     with suppress(BrokenPipeError), process.stdin, process.stdout:
-        process.stdin.write(request)
+        process.stdin.write(encode(request))
         process.stdin.flush()
-        for line in process.stdout:
-            text = line.decode(errors="replace").rstrip()
-            if answer.done() or not text.startswith(ANSWER):
-                early += [text] * (not answer.done())
-                logger.warning("%s", text.removeprefix("warning: "))
-            elif "error" in (facts := json.loads(text.removeprefix(ANSWER))):
-                answer.set_exception(Error(facts["error"]))
-            else:
-                answer.set_result(facts)
+        match read_outcome(process.stdout):
+            case Ready() as ready:
+                answer.set_result(ready)
+            case Failed(reason):
+                answer.set_exception(Error(reason))
+        messages.join()
     if not answer.done():
-        answer.set_exception(Error("\n".join([f"the guard ended with status {process.wait()}.", *early])))
+        messages.join()
+        answer.set_exception(Error("\n".join([f"the guard ended with status {process.wait()}.", *latest])))
+
+
+def _log_messages(stream: IO[bytes], latest: deque[str]) -> None:
+    with stream:
+        for line in stream:
+            text = line.decode(errors="replace").rstrip()
+            latest.append(text)
+            logger.warning("%s", text.removeprefix("warning: "))
 
 
 def _remove(folder: Path, owner: int) -> None:
-    """A fork of the caller must not take the folder with it."""
+    """A fork of the user's program must not remove the folder when it exits."""
     if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""`egressguard.run`: a command in the jail. A child process does the work: see jail/embedded.py."""
+"""`egressguard.run`: a command in the jail. A child process does the work: see cli/api_run.py."""
 
 import json
 import os
@@ -57,7 +57,7 @@ def run(
     if not flags.get("no_overlay"):
         flags.setdefault("fresh", not (name and flags.get("overlay")))
     name, began = name or f"api-{os.urandom(6).hex()}", time.time()
-    # As with Guard, only the arguments count: EGRESSGUARD_ALLOW must not widen the caller's list.
+    # As with Guard, only the arguments count: EGRESSGUARD_ALLOW must not widen the list that was given.
     ours = {f"EGRESSGUARD_{setting.upper()}" for setting, _ in declared()}
     variables = {variable: value for variable, value in os.environ.items() if variable not in ours}
     if isinstance(timeout, int | float):
@@ -71,7 +71,7 @@ def run(
         json.dump({"command": list(map(os.fsdecode, command)), "flags": list(_given(flags))}, file)
         file.seek(0)
         done = subprocess.run(
-            [*shared.own_module("egressguard.jail.embedded"), str(file.fileno())],
+            [*shared.own_module("egressguard.cli.api_run"), str(file.fileno())],
             pass_fds=[file.fileno()],
             cwd=cwd,
             env=variables,

@@ -14,6 +14,7 @@ from egressguard.jail import CANNOT_BUILD
 from egressguard.jail.flags import FLAGS, read_options
 from egressguard.jail.launch import launch
 from egressguard.jail.profiles import Flag, Given
+from egressguard.tools.review.factory import make_page
 
 _HAVE_VARIABLES = (
     *("policy", "allow", "report", "ask", "ask-command"),
@@ -58,7 +59,7 @@ def command(context: click.Context, /, arguments: tuple[str, ...], **values: Any
     on_the_line = list(_given(context, values, ParameterSource.COMMANDLINE))
     from_variables = _given(context, values, ParameterSource.ENVIRONMENT)
     try:
-        sys.exit(launch(read_options(arguments, on_the_line, from_variables), may_ask=True))
+        sys.exit(launch(read_options(arguments, on_the_line, from_variables), make_page, may_ask=True))
     except PolicyError as error:
         fail(error)
     except BadValue as error:

@@ -7,9 +7,12 @@ import click
 from click.core import ParameterSource
 
 from egressguard.cli.options import FAILED_CHECK, Read, fail, policy_option
-from egressguard.config.importing import without_collection
 from egressguard.config.settings import Setting, StartError, declared, read_settings, read_workers
 from egressguard.core.policy.problems import BadValue, PolicyError
+from egressguard.serve.banner import show_banner
+from egressguard.serve.launch import Launch
+from egressguard.serve.listener import read_listen
+from egressguard.serve.serving import serve
 from egressguard.tools.review.factory import make_page
 
 
@@ -61,17 +64,12 @@ def command(
     **given: Any,
 ) -> None:
     """Run the guard."""
-    # --help need not wait for these imports.
-    with without_collection():
-        from egressguard.serve.launch import Launch
-        from egressguard.serve.listener import read_listen
-        from egressguard.serve.serving import serve
-
     try:
         settings = read_settings(given | {"policy": policy_path})
         chosen = click.get_current_context().get_parameter_source("listen") is not ParameterSource.DEFAULT
         specs = [read_listen(each, chosen=chosen) for each in listen]
-        serve(Launch(settings, specs, _read_mode(socket_mode), quiet, read_workers(workers), make_page))
+        mode, worker_count = _read_mode(socket_mode), read_workers(workers)
+        serve(Launch(settings, specs, mode, quiet, worker_count, make_page, on_ready=show_banner))
     except PolicyError as error:
         fail(error)
     except BadValue as error:

@@ -2,7 +2,8 @@
 
 Read it in this order. These decide what the jail can reach:
 
-1. `launch` checks what was asked (`flags`, `options`) and forks the `guard`. `running` does the rest.
+1. `launch` checks what was asked (`flags`, `options`) and forks the `guard` with its `guard_settings`.
+   `running` does the rest.
 2. `view` says what is visible, with `toolchains`, `own_code`, `etc`, `home` and `trust` adding to it.
    `workspaces` adds the private copy of the project: go on with `egressguard.workspace`.
 3. `plan` lists the `covers`: what is read-only or hidden within the view, such as the guard's `own_files`.
@@ -14,7 +15,7 @@ Read it in this order. These decide what the jail can reach:
 `memory` and `disk` keep a runaway command from filling either.
 `redirects` puts pipes in place of files on the standard streams.
 `terminal` joins the jail's terminal to the user's. `attention`, `refusals` and `record` only report.
-`embedded` is the entry for `egressguard.run`. `kernel` and `streams` are plumbing.
+`kernel` and `streams` are plumbing.
 
 Outside the jail are `run` and its children: the guard, bubblewrap and the network helper. Each dies with
 `run`.
@@ -27,7 +28,7 @@ PROGRAM = f"{INSIDE}/bin/egressguard"
 EMPTY_FILE = f"{INSIDE}/empty-file"
 EMPTY_FOLDER = f"{INSIDE}/empty-folder"
 CANNOT_BUILD = 125
-# In bytes.
+# A size in bytes that no log reaches.
 NEVER_ROTATED = 10**12
 PROXY = ("127.0.0.1", 3128)
 

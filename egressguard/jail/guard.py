@@ -1,31 +1,35 @@
-"""The run's own guard: `egressguard serve` in a fork, on a socket that only the jail can reach."""
+"""The run's own guard: a fork of `run` that serves on a socket which only the jail can reach."""
 
+import logging
 import os
-import runpy
+import select
 import shutil
 import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
-from egressguard.config.settings import StartError
+from egressguard.config.importing import without_collection
+from egressguard.config.settings import StartError, read_admin
 from egressguard.core.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.text import quoted
 from egressguard.jail import kernel
+from egressguard.serve.events import Failed, GivenSettings, ListenOn, Ready, StartRequest, read_outcome
+from egressguard.serve.page import PageFactory
 
 _SOCKET_NAME = "proxy.sock"
-_LISTENER = 3
 _BACKLOG = 4096
 _START_SECONDS = 120
 _STOP_SECONDS = 5
 
 
 def listener_for(policy: Policy, client: str | None) -> str:
-    """The listener's name, which decides who the jail is, and marks its records. Raises BadValue."""
+    """The listener's name, which decides the jail's client and marks its records. Raises BadValue."""
     if client in (None, DEFAULT_CLIENT) and (not policy.clients or DEFAULT_CLIENT in policy.clients):
         return f"run-{os.urandom(4).hex()}"
     fit = {c.name: min(c.listeners) for c in policy.clients.values() if c.listeners and not c.needs_token}
@@ -42,54 +46,63 @@ def listener_for(policy: Policy, client: str | None) -> str:
 
 
 class Guard:
-    """Starts at once; `wait_until_ready` can come later. Raises StartError or OSError."""
+    """Making one starts the guard, and `wait_until_ready` can come later. Raises OSError."""
 
-    def __init__(self, listener: str, flags: Sequence[str], variables: Mapping[str, str]) -> None:
+    def __init__(
+        self, listener: str, settings: GivenSettings, variables: Mapping[str, str], make_page: PageFactory
+    ) -> None:
         self.listener = listener
         self._folder = tempfile.mkdtemp(prefix="egressguard-", dir="/tmp")
         self.socket = Path(self._folder, _SOCKET_NAME)
-        fixed = [f"--listen={listener}=fd:{_LISTENER}", "--always-bundle", "--workers=0"]
-        # Made here, so that the jail can be built round it while the guard still loads.
+        # The socket is made here, so that the jail can be built round it while the guard still loads.
         listening = socket.create_server(str(self.socket), family=socket.AF_UNIX, backlog=_BACKLOG)
         self.socket.chmod(0o600)
-        self._probe = socket.socket(socket.AF_UNIX)
-        self._probe.connect(str(self.socket))
-        self._probe.shutdown(socket.SHUT_WR)
-        self._probe.settimeout(_START_SECONDS)
-        reader, writer = os.pipe()
+        # Someone who asked for the review page is also told of reloads.
+        quiet = read_admin(str(settings["admin"])) is None
+        request = StartRequest(settings, ListenOn(listener, listening.fileno()), quiet=quiet)
+        (events, their_events), (messages, their_messages) = os.pipe(), os.pipe()
         parent = os.getpid()
-        # In the child, one of our handlers would go on with our clean-up.
+        # In the child, one of our signal handlers would go on with our clean-up.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             if not (pid := os.fork()):
-                _serve([*fixed, *flags], variables, writer, listening.fileno(), parent)
+                with _exit_afterwards():
+                    _leave_the_parent(parent, variables, their_messages, [listening.fileno(), their_events])
+                    os._exit(_serve(request, their_events, make_page))
             self.pid = pid
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         self._process = kernel.hold_process(self.pid)
-        os.close(writer)
+        os.close(their_events)
+        os.close(their_messages)
         listening.close()
-        self.messages = open(reader, "rb")  # noqa: SIM115
+        self._events = open(events, "rb")  # noqa: SIM115
+        # What the guard writes to its standard error.
+        self.messages = open(messages, "rb")  # noqa: SIM115
+        self._ready: Ready | None = None
         self._status: int | None = None
 
-    def wait_until_ready(self) -> None:
-        """It closes our empty connection only once it serves. If it ends first, that is reset."""
-        try:
-            self._probe.recv(1)
-        except OSError:
-            self._fail()
+    def wait_until_ready(self) -> Ready:
+        """Raises StartError if the guard fails, or takes too long."""
+        if not self._ready:
+            in_time = select.select([self._events], [], [], _START_SECONDS)[0]
+            outcome = read_outcome(self._events) if in_time else None
+            if not isinstance(outcome, Ready):
+                self._fail(outcome)
+            self._ready = outcome
+        return self._ready
 
     def unlink_socket(self) -> None:
         """The jail's mount keeps the socket. Without a name, no other jail can find it."""
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _fail(self) -> NoReturn:
+    def _fail(self, failure: Failed | None) -> NoReturn:
         self._end()
-        said = self.messages.read().decode(errors="replace").strip().removeprefix("egressguard: ")
-        raise StartError(f"the guard did not start: {said or f'it ended with status {self._status}'}")
+        reason = failure.reason if failure else self.messages.read().decode(errors="replace").strip()
+        raise StartError(f"the guard did not start: {reason or f'it ended with status {self._status}'}")
 
     def stop(self) -> None:
-        self._probe.close()
+        self._events.close()
         if self._status is None:
             os.kill(self.pid, signal.SIGTERM)
         self._end()
@@ -102,32 +115,37 @@ class Guard:
             self._status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
 
 
-def _serve(
-    flags: Sequence[str], variables: Mapping[str, str], messages: int, listener: int, parent: int
-) -> NoReturn:
-    """`egressguard serve`, without loading again what is loaded."""
-    status = 1
+@contextmanager
+def _exit_afterwards() -> Iterator[None]:
+    """Whatever goes wrong in the fork, it must never return into the code of `run`."""
     try:
-        # Out of the terminal's reach: Ctrl-C is for the command.
-        os.setsid()
-        kernel.die_with(parent)
-        _leave_the_caller(variables, messages, listener)
-        sys.argv[1:] = ["serve", *flags]
-        runpy.run_module("egressguard", run_name="__main__")
-    except SystemExit as end:
-        status = end.code if isinstance(end.code, int) else 1
+        yield
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
-        os._exit(status)
+        os._exit(1)
 
 
-def _leave_the_caller(variables: Mapping[str, str], messages: int, listener: int) -> None:
-    """Drop all that a new process would not have."""
+def _serve(request: StartRequest, events: int, make_page: PageFactory) -> int:
+    # The guard loads its code after the fork, while `run` builds the jail. The benchmark of `run -- true`
+    # needs that, and needs the collector to be off meanwhile.
+    with without_collection():
+        from egressguard.serve.child import serve_as_child
+
+    # `Attention` shows each question without drawing on the command's screen, so the guard must not print it.
+    logging.getLogger("egressguard.asking.desk").setLevel(logging.WARNING)
+    return serve_as_child(request, events, make_page)
+
+
+def _leave_the_parent(parent: int, variables: Mapping[str, str], messages: int, kept: list[int]) -> None:
+    """Drops all that a new process would not have, apart from the descriptors in `kept`."""
+    # A session of its own keeps the terminal's signals away, since Ctrl-C is for the command.
+    os.setsid()
+    kernel.die_with(parent)
     nothing = os.open(os.devnull, os.O_RDWR)
-    for number, handle in enumerate((nothing, nothing, messages, listener)):
+    for number, handle in enumerate((nothing, nothing, messages)):
         os.dup2(handle, number)
-    kernel.close_all_but([0, 1, 2, _LISTENER])
+    kernel.close_all_but([0, 1, 2, *kept])
     sys.stderr = open(2, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     os.chdir("/")
     os.environ.clear()

@@ -11,8 +11,9 @@ from egressguard.config.trust import public_folder
 from egressguard.core.policy.model import Policy
 from egressguard.core.policy.problems import PolicyError
 from egressguard.decrypt.secrets.reading import missing_secrets
-from egressguard.jail import CANNOT_BUILD, NEVER_ROTATED, JailError, own_code
+from egressguard.jail import CANNOT_BUILD, JailError, own_code
 from egressguard.jail.guard import Guard, listener_for
+from egressguard.jail.guard_settings import guard_settings, guard_variables
 from egressguard.jail.options import Options, store_file
 from egressguard.jail.own_files import OwnFiles
 from egressguard.jail.seccomp import compile_filter
@@ -21,12 +22,13 @@ from egressguard.jail.view import View, holds_home, real
 from egressguard.jail.workspaces import choose_workspace, close_workspace
 from egressguard.policy_file.loading import REFUSE_EVERYTHING, load_policy, policy_from
 from egressguard.policy_file.schema import Flags
+from egressguard.serve.page import PageFactory
 from egressguard.workspace import WorkspaceError
 from egressguard.workspace.folders import Workspaces
 from egressguard.workspace.project import find_project
 
 
-def launch(options: Options, *, may_ask: bool = False) -> int:
+def launch(options: Options, make_page: PageFactory, *, may_ask: bool = False) -> int:
     """The exit status. Raises PolicyError, BadValue, or StartError if the guard does not start.
 
     With `may_ask`, a user at a terminal is asked at the end what to do with the work.
@@ -34,13 +36,13 @@ def launch(options: Options, *, may_ask: bool = False) -> int:
     """
     try:
         with ExitStack() as cleanup:
-            return _launch(options, may_ask, cleanup)
+            return _launch(options, make_page, may_ask, cleanup)
     except (JailError, WorkspaceError, OSError) as error:
         say(str(error))
         return CANNOT_BUILD
 
 
-def _launch(options: Options, may_ask: bool, cleanup: ExitStack) -> int:
+def _launch(options: Options, make_page: PageFactory, may_ask: bool, cleanup: ExitStack) -> int:
     if sys.platform != "linux":
         raise JailError("the jail needs Linux. Elsewhere, use the Docker set-up or a Linux virtual machine.")
     check_streams()
@@ -66,16 +68,16 @@ def _launch(options: Options, may_ask: bool, cleanup: ExitStack) -> int:
         workspace = choose_workspace(workspaces, options, project, name)
         cleanup.callback(close_workspace, workspace)
         name = options.name or workspace.name
-    flags = options.guard_flags(name)
-    if view.visible(own.log) and not own.log.is_relative_to(real(state)):
-        # A rotated log would appear where the jail sees it, or be copied into the next workspace.
-        flags += [f"--log-rotate={NEVER_ROTATED}B", "--log-budget=none"]
-    # Before the guard can make it for all to read. If this fails, what needs the folder says why.
+    # A rotated log would appear where the jail sees it, or be copied into the next workspace.
+    rotates_log = not view.visible(own.log) or own.log.is_relative_to(real(state))
+    settings = guard_settings(options, name, rotates_log=rotates_log)
+    # The guard would make the folder readable by all. If this fails, whatever needs the folder says why.
     with suppress(OSError):
         state.mkdir(mode=0o700, parents=True, exist_ok=True)
-    guard = Guard(listener, flags, options.guard_variables(view))
+    guard = Guard(listener, settings, guard_variables(view), make_page)
     cleanup.callback(guard.stop)
-    # Only now, so that this process and the guard load their own code side by side.
+    # This is imported only now, so that this process and the guard load their own code side by side. The
+    # benchmark of `run -- true` needs that, and needs the collector to be off meanwhile.
     with without_collection():
         from egressguard.jail.running import run_jail
 

@@ -1,4 +1,4 @@
-"""What was asked of one run, and what follows from that for its guard."""
+"""What was asked of one run."""
 
 import os
 import re
@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Network
 from pathlib import Path
 
-from egressguard.config.places import default_log, default_policy, default_state, store_of_runs
+from egressguard.config.places import default_log, default_policy, default_state
 from egressguard.config.settings import read_admin, read_store
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.text import quoted
 from egressguard.guest.relay.names import DEFAULT_RANGE
 from egressguard.jail.network import Network
-from egressguard.jail.view import Mount, View
+from egressguard.jail.view import Mount
 from egressguard.log.runs import VERIFY_RUN
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
@@ -112,46 +112,6 @@ class Options:
             return f"verify-{os.urandom(4).hex()}"
         stem = re.sub(r"[^A-Za-z0-9]+", "-", work.name)[:30].strip("-")
         return f"{stem or 'run'}-{os.urandom(3).hex()}"
-
-    def guard_flags(self, name: str) -> list[str]:
-        has_parent = self.upstream_proxy or os.environ.get("EGRESSGUARD_UPSTREAM_PROXY")
-        direct = list(self.upstream_direct)
-        # Or a parent proxy would be asked for a forwarded port.
-        direct += ["127.0.0.1"] * bool(self.forward and has_parent)
-        values: dict[str, Sequence[object]] = {
-            "run": [name],
-            "admin": [self.admin or "off"],
-            "ask-command": [self.ask_command],
-            "log": [self.log],
-            "state": [self.state],
-            "policy": [self.policy],
-            "upstream-ca": [self.upstream_ca],
-            "allow": self.allowed(),
-            "upstream-direct": direct,
-            "dns": self.dns,
-            "limit": self.limit,
-        }
-        switches = {"report": self.report, "upstream-resolves": self.upstream_resolves, "ask": self.ask}
-        # Only its banner has the page's URL.
-        switches["quiet"] = not (self.admin and read_admin(self.admin))
-        flags = [
-            f"--{flag}={value}" for flag, given in values.items() for value in given if value is not None
-        ]
-        return flags + [f"--{flag}" for flag, given in switches.items() if given]
-
-    def guard_variables(self, view: View) -> dict[str, str]:
-        # Or the jail could supply the programs that --ask-command and a `from_command` run.
-        folders = [
-            each for each in os.get_exec_path() if os.path.isabs(each) and not view.changeable(Path(each))
-        ]
-        variables = {**os.environ, "PATH": os.pathsep.join(folders) or os.defpath}
-        # The guard does not run in the working directory, so it needs a file's whole path.
-        store = store_file() or os.environ.get("EGRESSGUARD_STORE") or store_of_runs(self.state)
-        variables["EGRESSGUARD_STORE"] = str(store)
-        if self.upstream_proxy:
-            # Its password must not show in `ps`.
-            variables["EGRESSGUARD_UPSTREAM_PROXY"] = self.upstream_proxy
-        return variables
 
     def allow_command(self) -> str:
         words = ["egressguard", "allow"]

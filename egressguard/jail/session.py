@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import select
 import signal
 import socket
@@ -32,10 +31,6 @@ from egressguard.jail.trust import Trust, is_settled
 TIMED_OUT = 124
 _TICK_SECONDS = 0.2
 _SECONDS_TO_EXIT = 3
-# With --admin, `serve` prints this. Only the page's URL applies to a jail.
-_BANNER = re.compile(r"egressguard \S+\n(?:  .*\n)*?  review +(\S+)\n(?:(?:  |In the sandbox).*\n)*")
-# And this, which `Attention` shows without drawing on the screen.
-_QUESTION = re.compile(r"(?m)^waiting for an answer: .*\n")
 _PASSED_ON = (
     *(signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP),
@@ -75,7 +70,8 @@ class Session:
             cleanup.callback(_end_child, pid)
             if not nftables:
                 say(FALLBACK_NOTICE)
-            self._guard.wait_until_ready()
+            if page_url := self._guard.wait_until_ready().page_url:
+                say(f"the review page is at {page_url}")
             self._trust.catch_up()
             mount_all(self._plan, mounts)
             self._attention.start()
@@ -226,8 +222,7 @@ class Session:
     def _hear_guard(self) -> bool:
         """Whether it still runs."""
         if text := os.read(self._guard.messages.fileno(), 64 * 1024):
-            said = _BANNER.sub(r"the review page is at \1\n", text.decode(errors="replace"))
-            if said := _QUESTION.sub("", said).rstrip("\n"):
+            if said := text.decode(errors="replace").rstrip("\n"):
                 say(said.replace("\nwarning: ", "\negressguard: warning: "))
         else:
             say("the guard has stopped, so the jail has no way out at all.")

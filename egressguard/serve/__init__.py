@@ -1,4 +1,5 @@
-"""`serve` and `egressguard.Guard`: the guard as a process, with its listeners, signals and workers."""
+"""The guard as a process, with its listeners, signals and workers.
 
-# Begins the one line from embedded.py that is not a message.
-ANSWER = "egressguard-answer "
+`serving.serve` is the one way to start such a process. `child` wraps it for a parent that wants to know when
+the guard is ready, as `egressguard run` and `egressguard.Guard` do.
+"""

@@ -1,36 +1,27 @@
-"""How `serve` was asked to run, and what it says when it does."""
+"""How a guard was asked to run, and the steps of its start that are the same with and without workers."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
-from egressguard import __version__
-from egressguard.config import trust
 from egressguard.config.settings import Settings
 from egressguard.core.policy.hosts import Endpoint, authority
-from egressguard.log.kept import KeptRefusals
-from egressguard.serve.control import Control, describe
+from egressguard.serve.control import Control
 from egressguard.serve.listener import Listener, ListenSpec
 from egressguard.serve.notices import notices
+from egressguard.serve.page import PageFactory, ReviewPage
 
 logger = logging.getLogger(__name__)
 
 
-class ReviewPage(Protocol):
-    """The review page on the admin address. It lives in tools/, which code that enforces may not import."""
+@dataclass(frozen=True, slots=True)
+class Started:
+    """A guard that has begun to serve."""
 
-    token: str
-    kept: KeptRefusals
-
-    @property
-    def path(self) -> str: ...
-
-    def close(self) -> None: ...
-
-
-# Adds the page to a guard. After a restart it is given the token that the page had before.
-type PageFactory = Callable[[Control, str | None], ReviewPage]
+    guard: Control
+    listeners: Sequence[Listener]
+    page_url: str | None
+    workers: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,13 +30,12 @@ class Launch:
     specs: Sequence[ListenSpec]
     socket_mode: int
     quiet: bool
-    # 0: no supervisor.
+    # With 0, one process does everything and there is no supervisor.
     workers: int
     make_page: PageFactory
-    # Whether the process's own command line would start the same guard again.
+    on_ready: Callable[[Started], None]
+    # Whether the process's own command line would start the same guard again, as a restart needs.
     restarts: bool = True
-    # Called once it serves.
-    ready: Callable[[Control, Sequence[Listener]], None] | None = None
 
 
 def open_page(launch: Launch, guard: Control, token: str | None = None) -> ReviewPage | None:
@@ -58,11 +48,10 @@ def open_page(launch: Launch, guard: Control, token: str | None = None) -> Revie
 
 
 def announce(launch: Launch, guard: Control, listeners: Sequence[Listener], page: ReviewPage | None) -> None:
-    logger.info("%s", "\n".join(_banner(guard, listeners, page, launch.workers)))
+    page_url = url_of(guard.admin_endpoint) + page.path if guard.admin_endpoint and page else None
+    launch.on_ready(Started(guard, listeners, page_url, launch.workers))
     for notice in notices(guard, [listener.name for listener in listeners]):
         logger.warning("%s", notice)
-    if launch.ready:
-        launch.ready(guard, listeners)
 
 
 def say_waiting(seconds: float, transfers: int) -> None:
@@ -73,35 +62,3 @@ def say_waiting(seconds: float, transfers: int) -> None:
 def url_of(endpoint: Endpoint) -> str:
     address, port = endpoint
     return f"http://{'127.0.0.1' if address.is_unspecified else authority(address)}:{port}"
-
-
-def _banner(
-    guard: Control, listeners: Sequence[Listener], page: ReviewPage | None, workers: int
-) -> Iterator[str]:
-    settings, policy = guard.settings, guard.policy
-    yield f"egressguard {__version__}"
-    for listener in listeners:
-        yield f"  listening  {listener.place}" + (
-            f" as {listener.name}" if listener.name != listener.place else ""
-        )
-    if workers > 1:
-        yield f"  workers    {workers}"
-    source = "none yet" if guard.policy_file.absent else guard.policy_file.path
-    yield f"  policy     {source} ({describe(policy)})"
-    yield f"  log        {settings.log or 'standard output'}"
-    if guard.admin_endpoint and page:
-        yield f"  metrics    {url_of(guard.admin_endpoint)}/metrics"
-        yield f"  review     {url_of(guard.admin_endpoint)}{page.path}"
-    if settings.ask:
-        yield f"  asking     `egressguard asks` lists requests, held up to {settings.limits.ask_timeout:g} s"
-    if settings.upstream_proxy:
-        yield f"  upstream   {settings.upstream_proxy}"
-    if policy.decrypts:
-        yield f"  CA bundle  {trust.public_folder(settings.state) / trust.BUNDLE_FILE}"
-    endpoint = next((listener.endpoint for listener in listeners if listener.endpoint), None)
-    if endpoint:
-        names = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy")
-        yield "In the sandbox (`egressguard env` prints the full set):"
-        yield "  export " + " ".join(f"{name}={url_of(endpoint)}" for name in names)
-    else:
-        yield "In the sandbox, run `egressguard relay` and export what `egressguard env` prints."

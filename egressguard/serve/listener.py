@@ -37,21 +37,19 @@ _STREAM = int(socket.SOCK_STREAM)
 @dataclass(frozen=True, slots=True)
 class ListenSpec:
     name: str | None
-    # A number is the descriptor of a Unix socket that already listens.
-    place: Endpoint | Path | int
+    # A socket is a Unix one that already listens. The gate would not know a TCP one's address as its own.
+    place: Endpoint | Path | socket.socket
     # False for a default address. Only the guard's own user and root may use a credential there.
     chosen: bool = True
 
 
 def read_listen(text: str, *, chosen: bool = True) -> ListenSpec:
-    """`[NAME=]HOST:PORT` or `[NAME=]unix:PATH`; or `NAME=fd:3`, by which `run` hands over its socket."""
+    """`[NAME=]HOST:PORT` or `[NAME=]unix:PATH`. Raises BadValue."""
     name, place = None, text
     if "=" in text and not text.startswith("unix:"):
         name, _, place = text.partition("=")
         if not NAME.fullmatch(name):
             raise BadValue(f"{quoted(name)} cannot be a listener's name", "Use letters, digits and hyphens")
-    if name and place == "fd:3":
-        return ListenSpec(name, 3)
     if place == "unix:":
         raise BadValue("unix: needs a path", "Write it like unix:/run/egressguard/proxy.sock")
     return ListenSpec(name, Path(place[5:]) if place.startswith("unix:") else read_endpoint(place), chosen)
@@ -78,9 +76,9 @@ class Listener:
         self.endpoint: Endpoint | None = None
         self._file: tuple[Path, int] | None = None
         inherited = socket.socket(fileno=saved[0]) if saved else None
-        if isinstance(spec.place, int):
-            self._sock = inherited or _inherit_unix(spec.place)
-            self.place = f"fd:{spec.place}"
+        if isinstance(spec.place, socket.socket):
+            self._sock = spec.place
+            self.place = f"unix:{spec.place.getsockname()}"
         elif isinstance(spec.place, Path):
             self._sock = inherited or _listen_unix(spec.place, socket_mode)
             self._file = (spec.place, saved[1] if saved else spec.place.stat().st_ino)
@@ -215,16 +213,6 @@ def _listen_unix(path: Path, mode: int) -> socket.socket:
         ) from None
     listener.setblocking(False)
     return listener
-
-
-def _inherit_unix(number: int) -> socket.socket:
-    """Not TCP, whose address the gate would have to know as its own."""
-    with suppress(OSError):
-        listener = socket.socket(fileno=os.dup(number))
-        if listener.family == socket.AF_UNIX and listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-            listener.setblocking(False)
-            return listener
-    raise StartError(f"descriptor {number} is not a Unix socket that listens. Choose another --listen.")
 
 
 def _is_stale_socket(path: Path) -> bool:

@@ -22,7 +22,7 @@ def serve(launch: Launch) -> None:
         terminal = take_over_terminal()
         cleanup.callback(terminal.finish)
         if launch.workers:
-            # `run` need not wait for this import.
+            # A run has no workers, and the benchmark of `run -- true` would pay for this import.
             from egressguard.serve.supervising import supervise
 
             supervise(launch, terminal)

@@ -105,3 +105,13 @@ def test_nothing_outside_loads_compiled_code_that_the_jail_plants(lab, tmp_path)
         assert not (tmp_path / "escaped").exists()
         assert (status, jail.run("true")) == (0, 0)
     assert not (tmp_path / "escaped").exists()
+
+
+def test_the_variables_of_serve_reach_the_guard_unless_a_flag_overrides_them(lab, tmp_path):
+    with Jail(tmp_path) as jail:
+        jail.environment |= {"EGRESSGUARD_NO_WHY": "yes", "EGRESSGUARD_LIMIT": "head_size=1KB,nothing=1"}
+        assert jail.run("true") == 125
+        assert "there is no limit" in jail.messages
+        assert jail.run("curl -fs http://egressguard.internal/why", "--limit=head_size=2KB") == 22
+        jail.environment |= {"EGRESSGUARD_NO_WHY": "0"}
+        assert jail.run("curl -fs http://egressguard.internal/why", "--limit=head_size=2KB") == 0

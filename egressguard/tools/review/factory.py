@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from egressguard.serve.control import Control
-    from egressguard.serve.launch import ReviewPage
+    from egressguard.serve.page import ReviewPage
 
 
 def make_page(guard: "Control", token: str | None) -> "ReviewPage":

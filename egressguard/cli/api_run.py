@@ -1,4 +1,4 @@
-"""The process behind `egressguard.run`.
+"""The program that `egressguard.run` starts.
 
 Its argument is the descriptor of a file that holds the request. It empties the file, and writes there only if
 the run is refused, so that a mistake is never taken for the command's exit status.
@@ -12,6 +12,7 @@ from egressguard.core.policy.problems import BadValue, PolicyError
 from egressguard.jail import CANNOT_BUILD
 from egressguard.jail.flags import read_options
 from egressguard.jail.launch import launch
+from egressguard.tools.review.factory import make_page
 
 
 def main() -> int:
@@ -20,7 +21,7 @@ def main() -> int:
         file.seek(0)
         file.truncate()
         try:
-            return launch(read_options(request["command"], request["flags"]))
+            return launch(read_options(request["command"], request["flags"]), make_page)
         except (BadValue, PolicyError, StartError) as error:
             json.dump(str(error), file)
             return CANNOT_BUILD

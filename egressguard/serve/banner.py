@@ -1,0 +1,46 @@
+"""What `egressguard serve` prints once it serves."""
+
+import logging
+from collections.abc import Iterator
+
+from egressguard import __version__
+from egressguard.config import trust
+from egressguard.serve.control import describe
+from egressguard.serve.launch import Started, url_of
+
+logger = logging.getLogger(__name__)
+
+
+def show_banner(started: Started) -> None:
+    logger.info("%s", "\n".join(_lines(started)))
+
+
+def _lines(started: Started) -> Iterator[str]:
+    guard, listeners, workers = started.guard, started.listeners, started.workers
+    settings, policy = guard.settings, guard.policy
+    yield f"egressguard {__version__}"
+    for listener in listeners:
+        yield f"  listening  {listener.place}" + (
+            f" as {listener.name}" if listener.name != listener.place else ""
+        )
+    if workers > 1:
+        yield f"  workers    {workers}"
+    source = "none yet" if guard.policy_file.absent else guard.policy_file.path
+    yield f"  policy     {source} ({describe(policy)})"
+    yield f"  log        {settings.log or 'standard output'}"
+    if guard.admin_endpoint:
+        yield f"  metrics    {url_of(guard.admin_endpoint)}/metrics"
+        yield f"  review     {started.page_url}"
+    if settings.ask:
+        yield f"  asking     `egressguard asks` lists requests, held up to {settings.limits.ask_timeout:g} s"
+    if settings.upstream_proxy:
+        yield f"  upstream   {settings.upstream_proxy}"
+    if policy.decrypts:
+        yield f"  CA bundle  {trust.public_folder(settings.state) / trust.BUNDLE_FILE}"
+    endpoint = next((listener.endpoint for listener in listeners if listener.endpoint), None)
+    if endpoint:
+        names = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy")
+        yield "In the sandbox (`egressguard env` prints the full set):"
+        yield "  export " + " ".join(f"{name}={url_of(endpoint)}" for name in names)
+    else:
+        yield "In the sandbox, run `egressguard relay` and export what `egressguard env` prints."
