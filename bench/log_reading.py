@@ -19,8 +19,7 @@ from egressguard.core.policy.request import Request
 from egressguard.core.policy.verdict import Verdict
 from egressguard.log import rotation
 from egressguard.log.parsing import stamp
-from egressguard.log.record import Record, close_record, decision_record
-from egressguard.log.writer import encode
+from egressguard.log.record import Record, close_record, decision_record, encode
 
 MILLION = 1_000_000
 MOST_SECONDS, MOST_MEGABYTES = 5, 200

@@ -11,8 +11,7 @@ from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.reasons import Decision, Reason
 from egressguard.core.policy.text import printable, quoted
 from egressguard.core.policy.verdict import Verdict
-from egressguard.log.record import Record, decision_record
-from egressguard.log.writer import encode
+from egressguard.log.record import Record, decision_record, encode
 from egressguard.policy_file.dry_run import read_question
 from egressguard.tools.authoring.checking import check_url
 

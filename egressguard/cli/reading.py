@@ -68,15 +68,11 @@ def read_all(reader: LogReader, take: Callable[[list[LogRecord]], None]) -> None
             break
     else:
         return
-    from rich.console import Console
-    from rich.progress import DownloadColumn, Progress
-
-    parts = (*Progress.get_default_columns(), DownloadColumn())
-    with Progress(*parts, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
-        task = bar.add_task("Reading the log", total=reader.total, completed=reader.done)
+    # A pipe has no known size, so its bar only shows that reading goes on.
+    with click.progressbar(batches, reader.total, label="Reading the log", file=sys.stderr) as bar:
         for batch in batches:
             take(batch)
-            bar.update(task, completed=reader.done)
+            bar.update(reader.done - bar.pos)
 
 
 def warn_of_damage(reader: LogReader) -> None:

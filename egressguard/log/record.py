@@ -1,9 +1,12 @@
 """The records of the decision log. Their fields are public: add, never rename."""
 
+import json
 import time
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Final
+
+import msgspec
 
 from egressguard.core.policy.hosts import Address, address_text
 from egressguard.core.policy.request import Request
@@ -16,6 +19,9 @@ FORMAT_VERSION: Final = 1
 MANY_HOSTS: Final = "*"
 _LONGEST_ASKED: Final = 256
 LONGEST_PATH: Final = 512
+_ENCODER: Final = msgspec.json.Encoder()
+# The one control character of ASCII that JSON need not escape.
+_DELETE: Final = 0x7F
 
 
 @lru_cache(maxsize=1)
@@ -36,6 +42,18 @@ def _capped(text: str | None, size: int) -> str | None:
     if text is None or text.isascii():
         return text and text[:size]
     return text.encode(errors="backslashreplace")[:size].decode(errors="ignore")
+
+
+def encode(record: Record) -> bytes:
+    """The record as one line of ASCII, so that `tail` shows no control character that a client sent."""
+    try:
+        line = _ENCODER.encode(record)
+        if line.isascii() and _DELETE not in line:
+            return line + b"\n"
+    except UnicodeEncodeError:
+        pass
+    # msgspec is seven times as fast, but only the standard library can escape what is not ASCII.
+    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
 
 def event_record(event: str, **fields: object) -> Record:

@@ -4,41 +4,27 @@ A writer's first record is `start` and its last is `stop`. Between them, `seal` 
 `log continued` opens each further file, and `log deleted` accounts for a file that the budget removed.
 """
 
-import json
 import logging
 import time
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
-import orjson
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from egressguard.log import rotation
 from egressguard.log.chain import Chain
 from egressguard.log.file import LogFile
-from egressguard.log.record import Record, event_record
+from egressguard.log.keys import name_of, signing_key
+from egressguard.log.record import Record, encode, event_record
 from egressguard.log.stream import Unfinished
-
-if TYPE_CHECKING:
-    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 logger = logging.getLogger(__name__)
 
 SEAL_SECONDS = 10.0
 # A smaller file would hold little but the log's own records.
 _SMALLEST_FILE = 4096
-
-
-def encode(record: Record) -> bytes:
-    """Always ASCII, so that `tail` shows no direction override or control that a client sent."""
-    try:
-        line = orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)
-        if line.isascii() and 0x7F not in line:
-            return line
-    except TypeError:
-        pass
-    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
 
 class DecisionLog:
@@ -55,12 +41,9 @@ class DecisionLog:
         budget: int | None,
         state: Path | None = None,
         run: str | None = None,
-        key: "Ed25519PrivateKey | None" = None,
+        key: Ed25519PrivateKey | None = None,
         shared_line: int | None = None,
     ) -> None:
-        # Imported late: commands that only encode a record need not wait for the cryptography library.
-        from egressguard.log.keys import name_of, signing_key
-
         self.writable = True
         self._path = path
         self.budget = budget

@@ -22,7 +22,8 @@ from egressguard.cli.main import egressguard
 from egressguard.log import rotation, writer
 from egressguard.log.chain import Chain
 from egressguard.log.reader import LogReader
-from egressguard.log.writer import DecisionLog, encode
+from egressguard.log.record import encode
+from egressguard.log.writer import DecisionLog
 from tests.lab import wire
 from tests.review.logs import HOSTILE, SAMPLE, refusal
 

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from egressguard.log import rotation
 from egressguard.log.parsing import CloseRecord, DecisionRecord, LoadRecord, Parser
 from egressguard.log.reader import LogError, LogReader
-from egressguard.log.writer import DecisionLog, encode
+from egressguard.log.record import encode
+from egressguard.log.writer import DecisionLog
 from tests.review.logs import SAMPLE, close, lines, refusal
 
 

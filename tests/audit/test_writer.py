@@ -11,9 +11,9 @@ import pytest
 from egressguard.log import rotation
 from egressguard.log.keys import name_of
 from egressguard.log.reader import LogReader
-from egressguard.log.record import event_record
+from egressguard.log.record import encode, event_record
 from egressguard.log.verification import verify
-from egressguard.log.writer import DecisionLog, encode
+from egressguard.log.writer import DecisionLog
 
 
 def all_records(path):

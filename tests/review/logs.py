@@ -5,7 +5,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from egressguard.cli.main import egressguard
-from egressguard.log.writer import encode
+from egressguard.log.record import encode
 
 # Written by release 0.1 from the traffic of scene.py. Every later release must read it, so never remake it.
 SAMPLE = Path(__file__).with_name("sample-v1.jsonl")

@@ -13,7 +13,7 @@ from tests.sandbox.jail_lab import Jail, descendants, write
 
 SLOW_TO_LOAD = (
     *("OpenSSL", "cryptography.x509", "cryptography.hazmat.primitives.serialization", "jwt"),
-    *("dns", "graphql", "h11", "h2", "mitmproxy", "prometheus_client", "redis", "rich", "sqlite3"),
+    *("dns", "graphql", "h11", "h2", "mitmproxy", "prometheus_client", "redis", "certifi", "sqlite3"),
     *("configparser", "importlib.metadata", "tomllib", "xml", "egressguard.tools.review.routes"),
 )
 

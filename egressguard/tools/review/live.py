@@ -6,11 +6,9 @@ import subprocess
 import sys
 from typing import Any
 
-import orjson
-
 from egressguard.core.policy.text import printable
 from egressguard.log.kept import KeptRefusals
-from egressguard.log.writer import encode
+from egressguard.log.record import encode
 from egressguard.serve.admin import AdminResponse
 from egressguard.serve.control import Control
 from egressguard.tools.review.page import content_policy, live_page
@@ -61,7 +59,7 @@ class LivePage:
                 self._fresh_until = loop.time() + _FRESH_SECONDS
                 self._idle = loop.call_later(_IDLE_SECONDS, self.stop)
         # The summary is passed on as it came: parsing it would cost the serving loop time.
-        body = b'{"policy":%b,"log":%b}' % (orjson.dumps(self._policy()), self._summary)
+        body = b'{"policy":%b,"log":%b}' % (encode(self._policy()), self._summary)
         return AdminResponse(body, content_type="application/json")
 
     async def _ask(self) -> bytes:

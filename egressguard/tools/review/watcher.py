@@ -13,7 +13,7 @@ from egressguard.core.policy.model import Policy
 from egressguard.core.policy.problems import PolicyError
 from egressguard.log.parsing import Parser
 from egressguard.log.reader import Batches, LogError, LogReader
-from egressguard.log.writer import encode
+from egressguard.log.record import encode
 from egressguard.policy_file.loading import REFUSE_EVERYTHING, policy_from, read_file
 from egressguard.policy_file.schema import Flags
 from egressguard.tools.review.display import safe
