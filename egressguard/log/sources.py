@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from egressguard.log.rotation import rotated_files
+from egressguard.policy_file.encoding import encoding_of
 
 CHUNK = 256 * 1024
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError)
@@ -62,7 +63,8 @@ def chunks(file: io.BufferedReader) -> Iterator[bytes]:
         raise OSError("it is compressed with zstd: pipe it through zstdcat into --log -")
     # read1 hands over what a pipe has so far, and what a cut archive holds before the cut.
     pieces = iter(lambda: stream.read1(CHUNK), b"")
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        # What PowerShell makes of `docker logs > file`.
+    if encoding_of(start) == "utf-16":
+        # PowerShell saves `docker logs > file` in this way. The byte order mark is required, because the
+        # zeros that a crash leaves would otherwise look like UTF-16.
         return (text.encode() for text in codecs.iterdecode(pieces, "utf-16", "replace"))
     return pieces

@@ -4,8 +4,6 @@ YAML's own typing is not used: it would turn `0443` into 291, `no` into false an
 keep only the last of two equal keys.
 """
 
-import codecs
-import json
 import re
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -14,6 +12,7 @@ import yaml
 
 from egressguard.core.policy.problems import Place, PolicyError, Problem
 from egressguard.core.policy.text import MASKED, printable, quoted
+from egressguard.policy_file.encoding import decode_text
 
 LARGEST_FILE = 8 * 1024 * 1024
 MOST_ENTRIES = 200_000
@@ -45,19 +44,11 @@ class Pairs(tuple[tuple[Node, Node], ...]):
     __slots__ = ()
 
 
-def mark_and_encoding(data: bytes) -> tuple[bytes, str]:
-    """For writing a file back: the bytes to put first, and the encoding of the rest."""
-    # Python's "utf-16" would write this machine's byte order.
-    if data.startswith(codecs.BOM_UTF16_BE):
-        return codecs.BOM_UTF16_BE, "utf-16-be"
-    return b"", json.detect_encoding(data)
-
-
 def decode(data: bytes, file: str) -> str:
     if len(data) > LARGEST_FILE:
         raise PolicyError([Problem(Place(file), "the file is larger than 8 MiB", "Use wildcards or ranges")])
     try:
-        return _LINE_END.sub("\n", data.decode(json.detect_encoding(data)))
+        return _LINE_END.sub("\n", decode_text(data))
     except UnicodeDecodeError as error:
         place = Place(file, error.object[: error.start].count(b"\n") + 1)
         raise PolicyError([Problem(place, "the text is not UTF-8", "Save the file as UTF-8")]) from None

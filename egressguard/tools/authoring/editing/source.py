@@ -4,6 +4,7 @@ A round trip through a YAML library would requote, reindent and reflow the whole
 says where things are, and every other byte stays.
 """
 
+import codecs
 import json
 import re
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from egressguard.policy_file.document import mark_and_encoding
+from egressguard.policy_file.encoding import encoding_of
 from egressguard.tools.authoring.editing.spelling import value_text
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -56,7 +57,10 @@ class Source:
     """The text of a valid policy. Changes are collected, and applied together by `changed`."""
 
     def __init__(self, data: bytes) -> None:
-        self._mark, self._encoding = mark_and_encoding(data)
+        self._mark, self._encoding = b"", encoding_of(data)
+        if data.startswith(codecs.BOM_UTF16_BE):
+            # Python's "utf-16" would write the file back in this machine's byte order.
+            self._mark, self._encoding = codecs.BOM_UTF16_BE, "utf-16-be"
         self._text = data[len(self._mark) :].decode(self._encoding)
         ends = list(_LINE_END.finditer(self._text))
         self._newline = ends[0][0] if ends else "\n"
