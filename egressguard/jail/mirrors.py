@@ -13,6 +13,8 @@ from typing import Any
 
 import yaml
 
+from egressguard.policy_file.encoding import decode_text
+
 _VARIABLES = re.compile(
     r"PIP_(INDEX_URL|EXTRA_INDEX_URL|FIND_LINKS|TRUSTED_HOST|NO_INDEX)"
     r"|UV_(DEFAULT_INDEX|INDEX|INDEX_URL|EXTRA_INDEX_URL|FIND_LINKS|INDEX_STRATEGY|INSECURE_HOST)"
@@ -191,7 +193,7 @@ def mirror_files(home: Path, planted: Callable[[Path], bool], say: Callable[[str
         if os.path.isfile(path) and not planted(path):
             try:
                 data = path.read_bytes()
-                if text := rewrite(data.decode(json.detect_encoding(data), "replace")):
+                if text := rewrite(decode_text(data, "replace")):
                     files[name] = f"{text}\n".encode()
             except _UNREADABLE:
                 # The error could quote a line with a password.

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from egressguard.core.policy.model import Policy
 from egressguard.core.policy.problems import BadValue, Problem
+from egressguard.policy_file.encoding import decode_text
 from egressguard.tokens.key_files import Key, key_file, read_key_file
 
 _PEM_BLOCK = re.compile(r"-----BEGIN [^-]*-----.*?-----END [^-]*-----", re.DOTALL)
@@ -88,7 +89,7 @@ def key_problems(policy: Policy, policy_folder: Path) -> tuple[list[Problem], li
 
 
 def _text(data: bytes) -> str:
-    return data.decode(json.detect_encoding(data), "replace").strip()
+    return decode_text(data, "replace").strip()
 
 
 def _from_jwks(document: Any) -> list[Key]:

@@ -1,6 +1,5 @@
 """The secrets that `credential` and `secrets` point to. No message here holds one."""
 
-import json
 import os
 import re
 from base64 import b64encode
@@ -11,6 +10,7 @@ from egressguard.core.policy.problems import Problem
 from egressguard.core.policy.rules import Credential
 from egressguard.core.policy.secrets import SHORTEST, Source
 from egressguard.core.policy.text import quoted
+from egressguard.policy_file.encoding import decode_text
 
 LONGEST = 16 * 1024
 _HEADER_SAFE = re.compile(rb"[\x20-\x7e]+")
@@ -39,7 +39,7 @@ def read_secret(source: Source, policy_folder: Path, *, for_header: bool = True)
             cause = error.strerror if isinstance(error, OSError) else "it is not a path"
             raise MissingSecret(f"{_file_name(path)} cannot be read ({cause})") from None
         where = f"the file {quoted(str(path), 200)}"
-        secret = data.decode(json.detect_encoding(data), "replace").strip().encode()
+        secret = decode_text(data, "replace").strip().encode()
     else:
         name = source.from_env or ""
         where = f"the variable {name if _PLAINLY_A_VARIABLE.fullmatch(name) else 'that `from_env` names'}"
