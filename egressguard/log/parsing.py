@@ -1,7 +1,7 @@
 """Lines of the decision log as typed records. Fields and events that we do not know are passed over."""
 
 import json
-from contextlib import suppress
+from codecs import BOM_UTF8
 from datetime import UTC, datetime
 from functools import reduce
 from operator import or_
@@ -80,11 +80,10 @@ class _Other(Struct, tag_field="event", gc=False):
 LogRecord = DecisionRecord | CloseRecord | LoadRecord
 
 _EVENTS = ("decision", "close", "policy")
-_DECODER = msgspec.json.Decoder(LogRecord)
-# One unknown event would send all the lines around it down the slow path, so the usual ones have types.
+# An unknown event would send the lines around it down the slow path, so the usual events have types.
 _OTHER_EVENTS = ("start", "seal", "stop", "log", "response", "run", "question", "approval")
 _OTHERS = [msgspec.defstruct(event, [], bases=(_Other,), tag=event) for event in _OTHER_EVENTS]
-_LINES_DECODER: msgspec.json.Decoder[Any] = msgspec.json.Decoder(reduce(or_, _OTHERS, LogRecord))
+_DECODER: msgspec.json.Decoder[Any] = msgspec.json.Decoder(reduce(or_, _OTHERS, LogRecord))
 _BAD = (ValueError, msgspec.DecodeError, RecursionError)
 
 
@@ -102,8 +101,10 @@ class Parser:
         self.bad_lines = 0
 
     def parse(self, lines: bytes) -> list[LogRecord]:
+        """Decodes all the lines in one call. If any of them is unusual, each is read on its own."""
+        lines = lines.removeprefix(BOM_UTF8)
         try:
-            return [each for each in _LINES_DECODER.decode_lines(lines) if not isinstance(each, _Other)]
+            return [each for each in _DECODER.decode_lines(lines) if not isinstance(each, _Other)]
         except _BAD:
             return [record for line in lines.split(b"\n") if line.strip() for record in self._salvage(line)]
 
@@ -125,10 +126,8 @@ class Parser:
 
 
 def _read(line: bytes) -> list[LogRecord]:
-    with suppress(*_BAD):
-        return [_DECODER.decode(line)]
-    # This reader takes a lone surrogate or a stray byte, neither of which may make a record vanish.
-    fields = json.loads(line.decode("utf-8-sig", "replace"))
+    """Accepts a lone surrogate, a stray byte or a long text, so that no client can make a record vanish."""
+    fields = json.loads(line.decode(errors="replace"))
     if not isinstance(fields, dict) or not isinstance(fields.get("event"), str):
         raise ValueError("not a record")
     if fields["event"] not in _EVENTS:
