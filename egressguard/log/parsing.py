@@ -8,7 +8,7 @@ from operator import or_
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import Meta, Struct
 
 from egressguard.log.chain import PADDING, RECORD_START
 
@@ -40,8 +40,8 @@ class DecisionRecord(Struct, tag_field="event", tag="decision", gc=False):
     policy: Text | None = None
     detail: Text | None = None
     run: Text | None = None
-    # "tcp" where a tunnel held raw bytes. Older logs lack the field.
-    protocol: Text | UnsetType | None = UNSET
+    # "tcp" where a tunnel held raw bytes.
+    protocol: Text | None = None
     sandbox: Text | None = None
     http_version: Text | None = None
     stream: Count | None = None

@@ -88,7 +88,7 @@ deny: [bad.test, 11.0.1.0/24]
 tests: {deny: ["https://tested.test"]}
 """
 PRIVATE = {"reason": "address_not_allowed", "addresses": ["10.0.0.1"], "address_class": "private"}
-RAW = {"reason": "protocol_not_allowed", "detail": "the tunnel holds neither TLS nor HTTP/1"}
+RAW = {"reason": "protocol_not_allowed", "protocol": "tcp"}
 
 
 @pytest.mark.parametrize(

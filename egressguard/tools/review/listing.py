@@ -48,7 +48,7 @@ class Records:
 
 def _fields(record: DecisionRecord) -> dict[str, object]:
     times = {"time": stamp(record.time), "first_time": record.first_time and stamp(record.first_time)}
-    return asdict(record) | times | {"protocol": record.protocol or None}
+    return asdict(record) | times
 
 
 def as_json(record: DecisionRecord) -> str:

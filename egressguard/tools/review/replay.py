@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 
-from msgspec import UNSET
-
 from egressguard.core.policy.addresses import AddressClass, Machine, classify
 from egressguard.core.policy.by_name import REPORTABLE
 from egressguard.core.policy.hosts import WHY_HOST, read_host
@@ -28,12 +26,9 @@ _OPENNESS = {"deny": 0, "would_deny": 1, "allow": 2}
 
 def is_raw(record: DecisionRecord) -> bool:
     """Whether the record says that a tunnel held something that needs `protocol: tcp`."""
-    if record.protocol is not UNSET:
-        return record.protocol == "tcp"
-    # The first release had no such field. Its logs no longer change, so its wording can be relied on.
-    return record.reason == Reason.PROTOCOL_NOT_ALLOWED and (
-        record.decision == "would_deny" or record.detail == "the tunnel holds neither TLS nor HTTP/1"
-    )
+    # Report mode overlooks no other fault of protocol, so that decision and reason say the same.
+    reported = record.decision == "would_deny" and record.reason == Reason.PROTOCOL_NOT_ALLOWED
+    return record.protocol == "tcp" or reported
 
 
 def lacks_detail(record: DecisionRecord) -> bool:
