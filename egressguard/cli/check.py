@@ -13,8 +13,7 @@ from egressguard.config.places import default_policy
 from egressguard.core.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.core.policy.problems import BadValue, PolicyError, Problem
 from egressguard.decrypt.secrets.reading import missing_secrets
-from egressguard.policy_file.json_schema import json_schema
-from egressguard.policy_file.loading import policy_from, presets, read_file
+from egressguard.policy_file.loading import SCHEMA_FILE, policy_from, read_file
 from egressguard.tools.authoring.checking import require_client
 from egressguard.tools.authoring.effective import effective_json, effective_lines
 from egressguard.tools.authoring.lint.findings import lint
@@ -74,7 +73,7 @@ def command(
     if log and (client or resolutions):
         raise click.UsageError("--against takes clients and addresses from the log, not from flags.")
     if schema:
-        click.echo(json.dumps(json_schema(presets()), indent=2))
+        click.echo(SCHEMA_FILE.read_bytes(), nl=False)
         return
     if list_presets:
         _list_presets(as_json)

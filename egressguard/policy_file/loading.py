@@ -12,6 +12,8 @@ from egressguard.policy_file.schema import Flags, read_policy
 
 REFUSE_EVERYTHING = b"allow: []\n"
 PRESET_FOLDER = Path(__file__).parent.parent / "presets"
+# For editors only. The readers decide what is valid, and a test holds the schema equal to them.
+SCHEMA_FILE = Path(__file__).with_name("policy.schema.json")
 
 
 @cache

@@ -8,11 +8,11 @@ import yaml
 from jsonschema import Draft7Validator
 
 from egressguard.core.policy.problems import PolicyError
-from egressguard.policy_file.json_schema import json_schema
-from egressguard.policy_file.loading import policy_from, presets
+from egressguard.policy_file.clients import NAME
+from egressguard.policy_file.loading import SCHEMA_FILE, policy_from, presets
 from tests.lab.guard import ROOT
 
-SCHEMA = json_schema(presets())
+SCHEMA = json.loads(SCHEMA_FILE.read_bytes())
 VALIDATOR = Draft7Validator(SCHEMA)
 
 
@@ -89,6 +89,16 @@ def is_text(value):
 def test_it_has_the_same_mappings_with_the_same_keys():
     Draft7Validator.check_schema(SCHEMA)
     assert set(mappings(SCHEMA)) == {frozenset(keys_read(place)) for place in PLACES}
+
+
+def test_it_names_the_presets_that_ship():
+    offered, in_any_case = SCHEMA["definitions"]["presets"]["anyOf"][0]["anyOf"]
+    assert offered["enum"] == list(presets())
+    assert [name for name in presets() if not re.match(in_any_case["pattern"], name.upper())] == []
+
+
+def test_it_has_the_readers_pattern_for_a_clients_name():
+    assert SCHEMA["properties"]["clients"]["propertyNames"]["pattern"] == f"^({NAME.pattern})$"
 
 
 @pytest.mark.parametrize("place", PLACES)
