@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from egressguard.asking.socket_client import Message
+from egressguard.cli import allow
 from egressguard.cli.answering import (
     HOUR,
     Target,
@@ -73,8 +74,6 @@ def command(
 
 def allow_for_good(answered: list[Message], policy: Path | None = None, *, exact_port: bool = True) -> None:
     """The guard never writes the policy, so this process does. It exits if it cannot."""
-    from egressguard.cli import allow
-
     edits = []
     for each in answered:
         whole_host = not exact_port and each["port"] in WEB_PORTS and each["protocol"] != "tcp"

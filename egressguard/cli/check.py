@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from egressguard.cli.against import report_against
 from egressguard.cli.check_urls import Resolution, explain_urls, read_resolution
 from egressguard.cli.options import BAD_INPUT, FAILED_CHECK, Read, fail, json_option, path_type, policy_option
 from egressguard.config.places import default_policy
@@ -14,6 +15,7 @@ from egressguard.core.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.core.policy.problems import BadValue, PolicyError, Problem
 from egressguard.decrypt.secrets.reading import missing_secrets
 from egressguard.policy_file.loading import SCHEMA_FILE, policy_from, read_file
+from egressguard.tokens.keys import key_problems
 from egressguard.tools.authoring.checking import require_client
 from egressguard.tools.authoring.effective import effective_json, effective_lines
 from egressguard.tools.authoring.lint.findings import lint
@@ -115,9 +117,6 @@ def command(
             click.echo(f"{'# ' if effective else ''}{path}: {_summary(policy, len(warnings))}")
 
     if log:
-        # Imported late: the log's readers would slow every other use of this command.
-        from egressguard.cli.against import report_against
-
         failed |= report_against(policy, log, as_json)
     failed |= explain_urls(policy, client or DEFAULT_CLIENT, urls, resolutions, as_json)
     sys.exit(FAILED_CHECK if failed else 0)
@@ -154,11 +153,6 @@ def _load(path: Path, no_secrets: bool, as_json: bool) -> tuple[bytes, Policy, l
 
 def _missing_files(policy: Policy, folder: Path) -> tuple[list[Problem], list[Problem]]:
     """Errors and warnings about the secrets and keys that the policy names."""
-    if not policy.callers.key_files:
-        return missing_secrets(policy, folder), []
-    # Imported late: the libraries for keys would slow every other use of this command.
-    from egressguard.tokens.keys import key_problems
-
     errors, warnings = key_problems(policy, folder)
     return missing_secrets(policy, folder) + errors, warnings
 

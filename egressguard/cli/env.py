@@ -19,6 +19,7 @@ from egressguard.core.policy.hosts import authority, read_authority
 from egressguard.core.policy.problems import BadValue, PolicyError
 from egressguard.core.policy.secrets import PLACEHOLDER
 from egressguard.core.policy.text import printable, quoted
+from egressguard.policy_file.loading import load_policy
 
 
 def _read_proxy(text: str) -> str:
@@ -80,9 +81,6 @@ def _placeholders(named: Path | None) -> dict[str, str]:
     """A sandbox has no policy, so only one that --policy names has to be there."""
     if not (named or os.path.exists(default_policy())):
         return {}
-    # Imported late: most runs have no policy to read.
-    from egressguard.policy_file.loading import load_policy
-
     try:
         rules = load_policy(named or default_policy()).rules
     except PolicyError as error:

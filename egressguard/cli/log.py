@@ -12,6 +12,7 @@ from pathlib import Path
 
 import click
 
+from egressguard.cli.log_verify import report_verification
 from egressguard.cli.options import FAILED_CHECK, Read, fail, json_option, path_type
 from egressguard.cli.reading import log_option, open_log, read_all, run_option, since_option, warn_of_damage
 from egressguard.config.output import write_file
@@ -26,6 +27,8 @@ from egressguard.policy_file.fields import did_you_mean
 from egressguard.tools.review import listing
 from egressguard.tools.review.display import csv_line
 from egressguard.tools.review.grouping import GROUP_FIELDS, OVERFLOW_NOTE, groups, uploads
+from egressguard.tools.review.page import standalone_page
+from egressguard.tools.review.snapshot import saved_snapshot
 from egressguard.tools.review.summary import Filter, Summary
 
 _POLL_SECONDS = 0.2
@@ -105,8 +108,6 @@ def command(
             raise click.UsageError(
                 "--verify reads the whole log. It takes --key, --state, --partial and --json."
             )
-        from egressguard.cli.log_verify import report_verification
-
         passed = report_verification(open_log(log_path), keys, state or default_state(), partial, as_json)
         sys.exit(0 if passed else FAILED_CHECK)
     if keys or partial:
@@ -187,9 +188,6 @@ def _export(summary: Summary, reader: LogReader, everything: bool, as_json: bool
 
 
 def _write_page(path: Path, summary: Summary, reader: LogReader) -> None:
-    from egressguard.tools.review.page import standalone_page
-    from egressguard.tools.review.snapshot import saved_snapshot
-
     page = standalone_page(saved_snapshot(summary, reader))
     try:
         if path.is_file() and _holds_records(path):

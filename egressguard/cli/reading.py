@@ -1,6 +1,5 @@
 """What the commands that read the decision log share: the flags, the progress bar and the warnings."""
 
-import gc
 import sys
 import time
 from collections.abc import Callable
@@ -58,8 +57,6 @@ def open_log(path: Path | None, since: datetime | None = None) -> LogReader:
 
 def read_all(reader: LogReader, take: Callable[[list[LogRecord]], None]) -> None:
     """On a terminal, a log that takes a while gets a progress bar."""
-    # Rows hold no cycles, and collections over them would only cost time.
-    gc.set_threshold(100_000)
     batches = reader.read()
     shown_from = time.monotonic() + _SECONDS_BEFORE_THE_BAR if sys.stderr.isatty() else None
     for batch in batches:

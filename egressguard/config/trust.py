@@ -1,4 +1,7 @@
-"""The public half of the state folder: what a sandbox needs to trust the guard's CA beside the system's."""
+"""The public half of the state folder: what a sandbox needs to trust the guard's CA beside the system's.
+
+Libraries are imported where they are used. Most starts of `run` need none of them, and they are slow to load.
+"""
 
 import fcntl
 import os

@@ -95,6 +95,7 @@ def name_of(key: Ed25519PublicKey) -> str:
 
 def read_public_key(path: Path) -> str:
     """Its name. Raises OSError or ValueError."""
+    # Imported here to keep the start of `run` short.
     from cryptography.hazmat.primitives import serialization
 
     with suppress(ValueError, UnsupportedAlgorithm):

@@ -1,4 +1,7 @@
-"""Prometheus metrics. No label holds text that a client chose."""
+"""Prometheus metrics. No label holds text that a client chose.
+
+prometheus_client is imported at the first scrape, because it would slow the start of every `run`.
+"""
 
 from __future__ import annotations
 
