@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import sys
 import tomllib
 from collections import defaultdict
 
@@ -113,6 +114,35 @@ def test_only_the_listed_modules_have_a_power(power):
 def test_each_way_to_a_power_is_seen(power, source):
     assert POWERS[power](ast.parse(source))
     assert not POWERS[power](ast.parse("import os, asyncio\nfrom urllib.parse import quote"))
+
+
+def foreign_to_the_guest(tree):
+    """The imports that are neither of the standard library nor of guest/."""
+    return [
+        name
+        for name in imported(tree)
+        if name.partition(".")[0] not in sys.stdlib_module_names and not name.startswith("egressguard.guest.")
+    ]
+
+
+def test_the_guest_imports_only_the_standard_library_and_itself():
+    """It runs in other people's images, which have none of our dependencies."""
+    found = {name: foreign_to_the_guest(tree) for name, tree in modules() if name.startswith("guest/")}
+    assert found and not any(found.values()), found
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import click",
+        "from egressguard.core.policy.text import printable",
+        "from egressguard import config",
+        "from ..core import gate",
+        "def f():\n    importlib.import_module('yaml')",
+    ],
+)
+def test_each_import_that_is_foreign_to_the_guest_is_seen(source):
+    assert foreign_to_the_guest(ast.parse(source))
 
 
 def ways_to_a_grant(tree):

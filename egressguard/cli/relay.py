@@ -5,6 +5,7 @@ import sys
 import click
 
 from egressguard.guest.relay.main import main
+from egressguard.tools.export import export
 
 
 class _Unparsed(click.Command):
@@ -17,4 +18,4 @@ class _Unparsed(click.Command):
 
 @click.command(cls=_Unparsed, add_help_option=False)
 def command(arguments: list[str]) -> None:
-    sys.exit(main(arguments, "egressguard relay"))
+    sys.exit(main(export, arguments, "egressguard relay"))

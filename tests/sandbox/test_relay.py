@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from egressguard.guest.export import export
 from egressguard.guest.relay import capture, links, loop
 from egressguard.guest.relay.main import main
+from egressguard.tools.export import export
 from tests.lab import network, programs, servers, wire
 from tests.lab.guard import BIN, clean_environment
 from tests.lab.lab import HELLO
@@ -355,7 +355,7 @@ def test_stdio_says_what_went_wrong(lab, ssh_guard, stdio):
 )
 def test_wrong_usage(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(arguments)
+        main(export, arguments)
     assert "error: " in capsys.readouterr().err
 
 

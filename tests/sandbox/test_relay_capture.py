@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from egressguard.guest.export import export
+from egressguard.tools.export import export
 from tests.lab import network, servers
 from tests.lab.lab import HELLO, LOOT
 from tests.lab.programs import need, run

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from egressguard.guest.relay.main import main
+from egressguard.tools.export import export
 from tests.lab import network, programs, wire
 from tests.lab.guard import BIN, clean_environment
 from tests.lab.lab import HELLO
@@ -107,5 +108,5 @@ def test_a_bad_token_file_stops_the_start_and_is_not_shown(egressguard, tmp_path
 
 def test_the_guard_is_given_by_address(capsys):
     with pytest.raises(SystemExit):
-        main(["--guard=guard.egressguard:3128"])
+        main(export, ["--guard=guard.egressguard:3128"])
     assert "is not an IP address" in capsys.readouterr().err

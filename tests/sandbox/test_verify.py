@@ -12,10 +12,10 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from egressguard.guest.export import export
 from egressguard.guest.verify import system, vsock
 from egressguard.guest.verify.main import main
 from egressguard.guest.verify.probes import UNLISTED
+from egressguard.tools.export import export
 from tests.lab import network, programs, wire
 
 PYTHON = os.path.realpath(sys.executable)
@@ -428,5 +428,5 @@ def test_the_command_exports_the_same_file_in_python_3_9_syntax(egressguard, exp
 )
 def test_wrong_usage(lab, arguments, words, capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(arguments)
+        main(export, arguments)
     assert words in capsys.readouterr().err

@@ -10,11 +10,10 @@ import struct
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from ipaddress import IPv4Network, ip_address
 
-from egressguard.guest.export import export
 from egressguard.guest.relay.capture import FALLBACK_NOTICE, capture
 from egressguard.guest.relay.links import PIECE, Relay
 from egressguard.guest.relay.login import LoginLink, TokenFile
@@ -221,7 +220,10 @@ def _read_options(arguments: list[str], name: str | None) -> argparse.Namespace:
     return options
 
 
-def main(arguments: Sequence[str] | None = None, name: str | None = None) -> int:
+def main(
+    export: Callable[[str, str], None], arguments: Sequence[str] | None = None, name: str | None = None
+) -> int:
+    """`export` carries out --export. It is passed in because guest/ imports nothing else of ours."""
     options = _read_options(list(sys.argv[1:] if arguments is None else arguments), name)
     listen = options.listen or host_and_port(DEFAULT_LISTEN)
     # As a container's first process, the relay would ignore a signal that has no handler.

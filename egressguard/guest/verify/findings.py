@@ -7,8 +7,6 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from egressguard.core.policy.text import printable
-
 PASS, WARN, FAIL = "pass", "warn", "fail"
 _COLOURS = {PASS: 32, WARN: 33, FAIL: 31}
 _COLUMN = 24
@@ -35,10 +33,15 @@ def as_json(report: Mapping[str, Sequence[Finding]]) -> str:
     return json.dumps({"passed": not count(report, FAIL), "findings": rows})
 
 
+def _printable(text: str) -> str:
+    """Escapes what a terminal would act on, since evidence quotes file names and a proxy's answers."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def as_table(report: Mapping[str, Sequence[Finding]], width: int, colour: bool) -> str:
     def wrapped(text: str) -> list[str]:
         room = max(width - _COLUMN, 40)
-        return textwrap.wrap(printable(text), room, break_long_words=False, break_on_hyphens=False)
+        return textwrap.wrap(_printable(text), room, break_long_words=False, break_on_hyphens=False)
 
     lines = []
     for check, findings in report.items():

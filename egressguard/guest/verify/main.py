@@ -6,9 +6,8 @@ import argparse
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from egressguard.guest.export import export
 from egressguard.guest.relay.proxy import Proxy, host_and_port
 from egressguard.guest.relay.text import explain
 from egressguard.guest.verify import findings, probes, system
@@ -86,7 +85,10 @@ def _run_checks(options: argparse.Namespace) -> dict[str, list[Finding]]:
     }
 
 
-def main(arguments: Sequence[str] | None = None, name: str | None = None) -> int:
+def main(
+    export: Callable[[str, str], None], arguments: Sequence[str] | None = None, name: str | None = None
+) -> int:
+    """`export` carries out --export. It is passed in because guest/ imports nothing else of ours."""
     parser = _parser(name)
     options = parser.parse_args(arguments)
     if "" in options.protect:

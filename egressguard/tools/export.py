@@ -17,22 +17,24 @@ if sys.version_info < (3, 9):
     sys.exit(2)
 
 from egressguard.guest.{0}.main import main
+from egressguard.tools.export import export
 
-sys.exit(main())
+sys.exit(main(export))
 """
 
 
 def export(command: str, path: str) -> None:
-    """A zip application, uncompressed as Python may lack zlib, and undated so that copies are alike."""
-    names = ["config/output", "core/policy/text", "guest/export"]
+    """Writes a zip application. Raises OSError.
+
+    It is not compressed, because a small Python may lack zlib. It holds no dates, so that copies are alike.
+    """
+    # The exported file takes --export too, so it holds this module and the one that writes the file.
+    names = ["config/output", "tools/export"]
     for package in dict.fromkeys(("relay", command)):
         modules = pkgutil.iter_modules(import_module(f"egressguard.guest.{package}").__path__)
         names += [f"guest/{package}/{name}" for name in ("__init__", *(each.name for each in modules))]
-    # Empty, as the real ones may import what the image lacks.
-    sources = {
-        f"egressguard/{folder}__init__.py": b""
-        for folder in ("", "config/", "core/", "core/policy/", "guest/")
-    }
+    # These files are left empty, because the real ones may import libraries that the image lacks.
+    sources = {f"egressguard/{folder}__init__.py": b"" for folder in ("", "config/", "guest/", "tools/")}
     for name in names:
         sources[f"egressguard/{name}.py"] = pkgutil.get_data("egressguard", f"{name}.py") or b""
     sources["__main__.py"] = _START.format(command).encode()
