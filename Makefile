@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
 # Folders of tests with targets of their own, so that `make test` stays under five minutes.
 SLOW := conformance abuse workers clients sandbox agents
 
-.PHONY: install compiled test-compiled run test $(addprefix test-,$(SLOW)) test-docker test-cluster test-vm lint resolve format bench soak fuzz clean
+.PHONY: install compiled test-compiled run test $(addprefix test-,$(SLOW)) test-docker test-cluster test-vm lint resolve format docs bench soak fuzz clean
 
 install: $(READY)
 
@@ -73,6 +73,9 @@ resolve: $(READY)
 format: $(READY)
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+docs: $(READY)
+	$(BIN)/python scripts/reference.py
 
 clean:
 	rm -rf .venv .cache build dist *.egg-info

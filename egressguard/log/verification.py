@@ -1,4 +1,4 @@
-"""Checking a decision log's chains and signatures, line by line. docs/log.md says what that cannot show."""
+"""Checking a decision log's chains and signatures, line by line. docs/threat-model.md gives its limits."""
 
 import json
 import re

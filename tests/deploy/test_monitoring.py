@@ -168,7 +168,7 @@ def test_the_alerts_read_metrics_that_exist(prometheus):
 
 def test_the_manual_lists_every_metric(guard):
     served = set(re.findall(r"^# TYPE (egressguard_\w+)", guard.admin("/metrics")[1], re.MULTILINE))
-    manual = (ROOT / "docs" / "monitoring.md").read_text()
+    manual = (ROOT / "docs" / "reference.md").read_text()
     listed = set(re.findall(r"^\| `(egressguard_\w+)`", manual, re.MULTILINE))
     assert listed == {name for name in served if not name.endswith("_created")}
 
