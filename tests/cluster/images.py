@@ -21,7 +21,8 @@ def build(engine):
 
 def _guard(engine):
     wheels = {"/wheels": docker_engine.CACHE / "wheels"}
-    base = engine.derive("python", wheels, "ENV PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels")
+    # To compile takes minutes, and tests/docker already tries the compiled image.
+    base = engine.derive("python", wheels, "ENV PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels EGRESSGUARD_COMPILE=0")
     tag = f"{engine.name}:guard"
     docker_engine.docker(
         *("build", "--network=none", "--force-rm", f"--file={ROOT}/docker/Dockerfile"),
