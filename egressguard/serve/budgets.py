@@ -7,12 +7,13 @@ import asyncio
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 from egressguard.config.settings import StoreUrl
-from egressguard.limits.store.claims import TIMEOUT_SECONDS, Answer, Claim, StoreError
+from egressguard.limits.store.claims import TIMEOUT_SECONDS, Claim, StoreError
 from egressguard.limits.store.memory import Accounts, MemoryStore
 from egressguard.limits.store.threaded import open_store
+from egressguard.serve.messages import Settled, StoreFailed
 
 if TYPE_CHECKING:
     from egressguard.limits.store.sqlite import SqliteStore
@@ -31,16 +32,14 @@ class SharedBudgets:
         blocked = (signal.SIG_BLOCK, signal.valid_signals())
         self._thread = ThreadPoolExecutor(1, "store", signal.pthread_sigmask, blocked)
 
-    async def settle(self, worker: str, fields: list[Any]) -> list[Answer] | str:
-        """An answer for each claim, or else why the store failed."""
-        claims = [Claim(*each) for each in fields]
+    async def settle(self, worker: str, claims: list[Claim]) -> Settled | StoreFailed:
         if not self._file:
-            return [self.memory.settle(worker, claim) for claim in claims]
+            return Settled([self.memory.settle(worker, claim) for claim in claims])
         call = asyncio.wrap_future(self._thread.submit(self._file.settle, claims, worker))
         try:
-            return (await asyncio.wait_for(call, TIMEOUT_SECONDS)).each
+            return Settled((await asyncio.wait_for(call, TIMEOUT_SECONDS)).each)
         except (StoreError, TimeoutError) as error:
-            return str(error)
+            return StoreFailed(str(error))
 
     def close(self) -> None:
         """Waits for the workers' last claims."""

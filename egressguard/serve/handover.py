@@ -6,24 +6,36 @@ child process first tries the new code with the same settings and policy.
 
 import asyncio
 import ctypes
-import json
 import os
 import subprocess
 import sys
 import tempfile
-from typing import Any, NoReturn
+from typing import NoReturn
+
+import msgspec
 
 from egressguard.config.settings import StartError
-from egressguard.serve.link import VERSION
+from egressguard.serve.encoding import decode, encode
+from egressguard.serve.messages import VERSION
+from egressguard.serve.reload import PolicyText
+from egressguard.serve.saved import SavedSupervisor, Trial
 
 _VARIABLE = "_EGRESSGUARD_HANDOVER"
-# The trial's last output. A program that merely exits with 0 has not passed.
+# A trial prints this line last. A program that merely exits with 0 has not passed.
 PASSED = "egressguard can restart"
 _TRIAL_SECONDS = 120
 _MOST_LINES_SHOWN = 20
 _MFD_CLOEXEC = 1
 
-type State = dict[str, Any]
+
+class _Versioned(msgspec.Struct, frozen=True):
+    """The part of a handover that every release can read."""
+
+    version: int = msgspec.field(name="v")
+
+
+class _Handover(_Versioned, frozen=True):
+    state: Trial | SavedSupervisor
 
 
 def memory_file() -> int:
@@ -38,32 +50,34 @@ def memory_file() -> int:
         return os.dup(file.fileno())
 
 
-def received() -> State | None:
+def received() -> Trial | SavedSupervisor | None:
     """What the process before us passed on, if this is a restart or its trial. Raises StartError."""
     if not (fd := os.environ.pop(_VARIABLE, None)):
         return None
     with open(int(fd), "rb") as file:
-        state: State = json.load(file)
-    if state["v"] != VERSION:
+        content = file.read()
+    if decode(content, _Versioned).version != VERSION:
         raise StartError("this release cannot take over from the running one. Stop the guard, and start it.")
-    for kept in state.get("descriptors", ()):
-        os.set_inheritable(kept, False)
+    state = decode(content, _Handover).state
+    if isinstance(state, SavedSupervisor):
+        for kept in state.descriptors():
+            os.set_inheritable(kept, False)
     return state
 
 
-def _prepare(state: State) -> tuple[list[str], dict[str, str], int]:
+def _prepare(state: Trial | SavedSupervisor) -> tuple[list[str], dict[str, str], int]:
     fd = memory_file()
     with open(fd, "wb", closefd=False) as file:
-        file.write(json.dumps({"v": VERSION} | state).encode())
+        file.write(encode(_Handover(VERSION, state)))
         file.seek(0)
     os.set_inheritable(fd, True)
     return [sys.executable, *sys.orig_argv[1:]], os.environ | {_VARIABLE: str(fd)}, fd
 
 
-async def why_not(state: State) -> str | None:
-    """Why the installed code cannot start, or None if it can."""
+async def why_not(policy: PolicyText) -> str | None:
+    """Why the installed code cannot start with this policy, or None if it can."""
     try:
-        command, variables, fd = _prepare(state | {"trial": True})
+        command, variables, fd = _prepare(Trial(policy))
         try:
             # What the user passed, such as the descriptor of `--log /dev/fd/3`, stays open.
             trial = await asyncio.create_subprocess_exec(
@@ -92,9 +106,9 @@ async def why_not(state: State) -> str | None:
     return "\n".join(lines[-_MOST_LINES_SHOWN:]) or f"it ended with status {trial.returncode}"
 
 
-def execute(state: State) -> NoReturn:
+def execute(state: SavedSupervisor) -> NoReturn:
     """Raises OSError."""
     command, variables, _ = _prepare(state)
-    for kept in state["descriptors"]:
+    for kept in state.descriptors():
         os.set_inheritable(kept, True)
     os.execve(command[0], command, variables)

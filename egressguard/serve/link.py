@@ -1,34 +1,62 @@
-"""The socket between the supervisor and one worker. Messages are lines of JSON, and keep their order.
-
-After a restart the two ends run different code. So each message has a version, and VERSION goes up with any
-change that the release before could not read: to a message, to the table in limits/counts.py or to what
-handover.py passes on.
-"""
+"""The socket between the supervisor and one worker. Messages are lines, and keep their order."""
 
 import asyncio
 import itertools
-import json
 import logging
 import socket
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
 
 from egressguard.core.net.tasks import start
+from egressguard.serve.encoding import Message, decode, encode
+from egressguard.serve.messages import Request, Result
+from egressguard.serve.saved import SavedLink
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1
 _READ = 256 * 1024
 
-type Handlers = Mapping[str, Callable[..., Any]]
+type Handler = Callable[[Request], Awaitable[Result]]
+
+
+class Tell(Message, frozen=True):
+    """A request that gets no reply."""
+
+    request: Request
+
+
+class Call(Message, frozen=True):
+    id: int
+    request: Request
+
+
+class Reply(Message, frozen=True):
+    id: int
+    result: Result
+
+
+class Cancel(Message, frozen=True):
+    id: int
+
+
+class Pause(Message, frozen=True):
+    """The sender may be silent for this long, because it is restarting."""
+
+    seconds: float
+
+
+type Frame = Tell | Call | Reply | Cancel | Pause
+
+
+class Line(Message, frozen=True):
+    frame: Frame
 
 
 class Link:
-    """Any fault closes it, which ends the worker. `closed` is then called."""
+    """Any fault closes the link, which ends the worker. `closed` is called when that happens."""
 
-    def __init__(self, sock: socket.socket, handlers: Handlers, closed: Callable[[], None]) -> None:
+    def __init__(self, sock: socket.socket, handler: Handler, closed: Callable[[], None]) -> None:
         sock.setblocking(False)
         self.sock = sock
         self.is_open = True
@@ -37,37 +65,41 @@ class Link:
         self.silent_seconds = 0.0
         # For how many seconds the other end said, in its latest message, that it might be silent.
         self.expected_silence = 0.0
-        self._handlers = handlers
+        self._handler = handler
         self._closed = closed
         self._loop = asyncio.get_running_loop()
         self._input = bytearray()
         self._output = bytearray()
-        # From the clock, so that a late reply to the supervisor before a restart matches no call after it.
+        # The ids start from the clock, so that a late reply from before a restart matches no later call.
         self._ids = itertools.count(time.monotonic_ns())
-        self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._calls: dict[int, asyncio.Future[Result]] = {}
         # The other end's calls that have no reply yet, each with its line.
         self._serving: dict[int, tuple[asyncio.Task[None], bytes]] = {}
         self._loop.add_reader(sock, self._read)
 
-    def tell(self, what: str, *arguments: object, silence: float = 0.0) -> None:
-        self._send({"do": what, "with": arguments, "silence": silence})
+    def tell(self, request: Request) -> None:
+        self._send(Tell(request))
 
-    async def call(self, what: str, *arguments: object) -> Any:
-        """The handler's result. Raises ConnectionError. Cancelling this cancels the handler."""
+    def announce_pause(self, seconds: float) -> None:
+        self._send(Pause(seconds))
+
+    async def call(self, request: Request) -> Result:
+        """The other end's result. Raises ConnectionError. Cancelling this cancels the other end's handler."""
         if not self.is_open:
             raise ConnectionError("the other process has gone")
         number = next(self._ids)
-        reply = self._calls[number] = self._loop.create_future()
-        self._send({"do": what, "with": arguments, "id": number})
+        reply: asyncio.Future[Result] = self._loop.create_future()
+        self._calls[number] = reply
+        self._send(Call(number, request))
         try:
             return await reply
         finally:
             if self._calls.pop(number, None):
-                self._send({"do": "cancel", "id": number})
+                self._send(Cancel(number))
 
-    def _send(self, message: dict[str, object]) -> None:
+    def _send(self, frame: Frame) -> None:
         if self.is_open:
-            self._output += json.dumps({"v": VERSION} | message).encode() + b"\n"
+            self._output += encode(Line(frame))
             self._write()
 
     def _write(self) -> None:
@@ -90,7 +122,10 @@ class Link:
             return
         except OSError:
             data = b""
-        self._receive(data) if data else self.close()
+        if data:
+            self._receive(data)
+        else:
+            self.close()
 
     def _receive(self, data: bytes) -> None:
         self._input += data
@@ -102,31 +137,30 @@ class Link:
 
     def _handle(self, line: bytes) -> None:
         try:
-            message = json.loads(line)
-            if message["v"] != VERSION:
-                raise ValueError(f"it is of version {message['v']}, and this process reads {VERSION}")
-            self.silent_seconds, self.expected_silence = 0.0, message.get("silence", 0.0)
-            what, number = message["do"], message.get("id")
-            if what == "reply":
-                if (reply := self._calls.pop(number, None)) and not reply.done():
-                    reply.set_result(message["result"])
-            elif what == "cancel":
-                if number in self._serving:
+            frame = decode(line, Line).frame
+            self.silent_seconds = self.expected_silence = 0.0
+            match frame:
+                case Tell(request):
+                    start(self._answer(None, request))
+                case Call(number, request):
+                    if not (task := start(self._answer(number, request))).done():
+                        self._serving[number] = (task, line)
+                case Reply(number, result):
+                    if (reply := self._calls.pop(number, None)) and not reply.done():
+                        reply.set_result(result)
+                case Cancel(number) if number in self._serving:
                     self._serving.pop(number)[0].cancel()
-            elif number is None:
-                start(self._answer(None, what, message["with"]))
-            elif not (task := start(self._answer(number, what, message["with"]))).done():
-                self._serving[number] = (task, line)
+                case Pause(seconds):
+                    self.expected_silence = seconds
         except Exception:
             self._fail()
 
-    async def _answer(self, number: int | None, what: str, arguments: list[Any]) -> None:
+    async def _answer(self, number: int | None, request: Request) -> None:
         try:
-            result = self._handlers[what](*arguments)
-            result = await result if isinstance(result, Coroutine) else result
+            result = await self._handler(request)
             if number is not None:
                 self._serving.pop(number, None)
-                self._send({"do": "reply", "id": number, "result": result})
+                self._send(Reply(number, result))
         except Exception:
             self._fail()
 
@@ -148,17 +182,17 @@ class Link:
                 reply.set_exception(ConnectionError("the other process has gone"))
 
     def flush(self, seconds: float) -> None:
-        """Blocks. For a worker's last messages."""
+        """Blocks until a worker's last messages are sent."""
         with suppress(OSError):
             self.sock.settimeout(seconds)
             self.sock.sendall(self._output)
 
-    def save(self) -> list[str]:
-        """For the supervisor after a restart, which handles the unanswered calls again."""
+    def save(self) -> SavedLink:
+        """After a restart, the new supervisor handles the unanswered calls again."""
         unanswered = b"".join(line + b"\n" for _, line in self._serving.values())
-        return [(unanswered + self._input).decode(), self._output.decode()]
+        return SavedLink(self.sock.fileno(), unanswered + self._input, bytes(self._output))
 
-    def restore(self, unread: str, unsent: str) -> None:
-        self._output += unsent.encode()
+    def restore(self, saved: SavedLink) -> None:
+        self._output += saved.unsent
         self._write()
-        self._receive(unread.encode())
+        self._receive(saved.unread)

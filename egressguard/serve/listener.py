@@ -70,18 +70,18 @@ def caller_at(listener: str, peer: object) -> Caller:
 
 
 class Listener:
-    """Raises StartError if it cannot listen. After a restart, `saved` is what `save` gave."""
+    """Raises StartError if it cannot listen. After a restart, `fd` and `inode` are the old listener's."""
 
-    def __init__(self, spec: ListenSpec, socket_mode: int, saved: list[int] | None = None) -> None:
+    def __init__(self, spec: ListenSpec, socket_mode: int, fd: int | None = None, inode: int = 0) -> None:
         self.endpoint: Endpoint | None = None
         self._file: tuple[Path, int] | None = None
-        inherited = socket.socket(fileno=saved[0]) if saved else None
+        inherited = None if fd is None else socket.socket(fileno=fd)
         if isinstance(spec.place, socket.socket):
             self._sock = spec.place
             self.place = f"unix:{spec.place.getsockname()}"
         elif isinstance(spec.place, Path):
             self._sock = inherited or _listen_unix(spec.place, socket_mode)
-            self._file = (spec.place, saved[1] if saved else spec.place.stat().st_ino)
+            self._file = (spec.place, inode if inherited else spec.place.stat().st_ino)
             self.place = f"unix:{spec.place}"
         else:
             self._sock = inherited or listen_tcp(spec.place, "--listen")
@@ -99,8 +99,9 @@ class Listener:
     def fileno(self) -> int:
         return self._sock.fileno()
 
-    def save(self) -> list[int]:
-        return [self._sock.fileno(), self._file[1] if self._file else 0]
+    def inode(self) -> int:
+        """That of a Unix socket's file, or else 0."""
+        return self._file[1] if self._file else 0
 
     def start(self, context: Context, shared: bool = False) -> None:
         """`shared`: other workers accept from the socket too."""

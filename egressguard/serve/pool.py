@@ -6,16 +6,26 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from egressguard.core.net.tasks import start
 from egressguard.limits.counts import ROWS, Row, Table
 from egressguard.serve.forking import fork_worker
-from egressguard.serve.link import Handlers, Link
+from egressguard.serve.link import Link
+from egressguard.serve.messages import (
+    AdoptPolicy,
+    CatchUp,
+    Request,
+    Result,
+    Retire,
+    SendReport,
+    Serving,
+    ToWorker,
+)
+from egressguard.serve.saved import SavedWorker
 from egressguard.serve.worker import UNSUPERVISED, Assignment
 
 logger = logging.getLogger(__name__)
@@ -30,41 +40,45 @@ _LATE_SECONDS, _SILENT_SECONDS = 2, 30
 # To adopt a policy, a worker gets this long, and a second more for each of so many bytes.
 _ADOPT_SECONDS, _ADOPT_BYTES = 10, 50_000
 
-# The text of a policy, and that of each preset.
-type PolicyMessage = tuple[str, dict[str, str]]
-
 
 @dataclass(slots=True, eq=False)
 class Member:
+    """The supervisor's record of one worker."""
+
     pid: int
+    # Its row in the shared table of connections.
     row: int
-    # From before a restart. It is not replaced.
+    # A worker from before a restart is old. It is not replaced when it ends.
     old: bool
     ready: bool = False
     started: float = field(default_factory=time.monotonic)
-    # How long its predecessor's end was followed by no worker.
+    # The pause before this worker was started in place of one that had ended.
     pause: float = 0.0
     link: Link = field(init=False)
     # The last policy that it was sent, or started with. The lock is held until it has confirmed that.
-    policy: PolicyMessage | None = None
+    policy: AdoptPolicy | None = None
     adopting: asyncio.Lock = field(default_factory=asyncio.Lock)
     # From its latest report.
     log_writable: bool = True
     transfers: int = 0
 
 
+# Handles what a worker asks of the supervisor itself.
+type WorkerHandler = Callable[[Member, Request], Awaitable[Result]]
+
+
 class Pool:
-    def __init__(self, assignment: Assignment, table: Table, handlers: Callable[[Member], Handlers]) -> None:
+    def __init__(self, assignment: Assignment, table: Table, handler: WorkerHandler) -> None:
         self.members: list[Member] = []
-        # Whether the new workers have all served.
+        # True once all the workers of this supervisor have begun to serve.
         self.all_ready = False
         self._failed = False
         self._changed = asyncio.Event()
         self.stopping = False
         self._assignment = assignment
         self._table = table
-        self._handlers = handlers
-        self._policy: PolicyMessage | None = None
+        self._handler = handler
+        self._policy: AdoptPolicy | None = None
         self._loop = asyncio.get_running_loop()
         self._heartbeat = self._loop.call_later(_REPORT_SECONDS, self._beat)
 
@@ -77,12 +91,12 @@ class Pool:
             self._loop.call_soon(self._fork, 0.0)
 
     async def started(self) -> bool:
-        """Whether all the workers came to serve at the first try."""
+        """Whether all the workers began to serve at the first try."""
         await self.until(lambda: self.all_ready or self._failed)
         return self.all_ready
 
     async def until(self, done: Callable[[], bool]) -> None:
-        """`done` is about which workers there are."""
+        """Waits until `done` is true. It is called again whenever a worker starts to serve or ends."""
         while not done():
             self._changed.clear()
             await self._changed.wait()
@@ -103,25 +117,30 @@ class Pool:
         self._table.use_rows(max([-1, *more, *(member.row for member in self.members)]) + 1)
 
     def _join(self, member: Member, sock: socket.socket) -> None:
-        handlers: Handlers = {
-            "ready": partial(self._is_ready, member),
-            "catch_up": partial(self._update, member),
-            **self._handlers(member),
-        }
         member.policy = self._policy
-        member.link = Link(sock, handlers, partial(self._ended, member))
+        member.link = Link(sock, partial(self._handle, member), partial(self._ended, member))
         self.members.append(member)
 
-    def _is_ready(self, member: Member) -> None:
+    async def _handle(self, member: Member, request: Request) -> Result:
+        match request:
+            case Serving():
+                self._mark_ready(member)
+            case CatchUp():
+                await self._update(member)
+            case _:
+                return await self._handler(member, request)
+        return None
+
+    def _mark_ready(self, member: Member) -> None:
         member.ready = True
         if sum(each.ready and not each.old for each in self.members) == self._assignment.workers:
             self.all_ready = True
             self._changed.set()
             for old in (each for each in self.members if each.old):
-                old.link.tell("retire")
+                old.link.tell(Retire())
 
     def _ended(self, member: Member) -> None:
-        """Its link has closed. Its counts go only once its connections are surely gone too."""
+        """A worker's link has closed. It is killed first, so that no connection outlives its count."""
         os.kill(member.pid, signal.SIGKILL)
         status = os.waitstatus_to_exitcode(os.waitpid(member.pid, 0)[1])
         member.link.sock.close()
@@ -147,9 +166,9 @@ class Pool:
         self._failed = True
         self._changed.set()
 
-    def tell(self, what: str, *arguments: object, silence: float = 0.0) -> None:
+    def tell(self, request: ToWorker) -> None:
         for member in self.members:
-            member.link.tell(what, *arguments, silence=silence)
+            member.link.tell(request)
 
     def _beat(self) -> None:
         """Asking for a report also shows each worker that the supervisor is running."""
@@ -158,14 +177,14 @@ class Pool:
             member.link.silent_seconds += _REPORT_SECONDS
             if member.link.silent_seconds > _SILENT_SECONDS:
                 _kill_silent(member, _SILENT_SECONDS)
-        self.tell("report", False)
+        self.tell(SendReport(with_open_bytes=False))
 
     async def collect_reports(self, with_open_bytes: bool) -> None:
         prompt = [each for each in self.members if each.link.silent_seconds <= _LATE_SECONDS]
-        if calls := [start(_call(member, "report", with_open_bytes)) for member in prompt]:
+        if calls := [start(_call(member, SendReport(with_open_bytes))) for member in prompt]:
             await asyncio.wait(calls, timeout=_LATE_SECONDS)
 
-    def send_policy(self, policy: PolicyMessage) -> list[asyncio.Task[None]]:
+    def send_policy(self, policy: AdoptPolicy) -> list[asyncio.Task[None]]:
         """Each task ends once its worker has this policy or a later one, or is gone."""
         self._policy = policy
         return [start(self._update(member)) for member in self.members]
@@ -176,8 +195,8 @@ class Pool:
             if not self._policy or member.policy is self._policy:
                 return
             member.policy = self._policy
-            call = start(_call(member, "policy", *member.policy))
-            seconds = _ADOPT_SECONDS + len(member.policy[0]) // _ADOPT_BYTES
+            call = start(_call(member, member.policy))
+            seconds = _ADOPT_SECONDS + len(member.policy.content) // _ADOPT_BYTES
             # In steps, so that the time for which Ctrl-Z stopped us all does not count.
             for _ in range(seconds):
                 if (await asyncio.wait([call], timeout=1))[0]:
@@ -190,20 +209,23 @@ class Pool:
         for member in list(self.members):
             member.link.close()
 
-    def save(self) -> Iterator[list[Any]]:
-        return ([each.pid, each.row, each.link.sock.fileno(), *each.link.save()] for each in self.members)
+    def save(self) -> list[SavedWorker]:
+        return [SavedWorker(each.pid, each.row, each.link.save()) for each in self.members]
 
-    def restore(self, saved: list[list[Any]]) -> None:
-        for pid, row, fd, *_ in saved:
-            self._join(Member(pid, row, old=True, ready=True), socket.socket(fileno=fd))
-        for member, (*_, unread, unsent) in zip(list(self.members), saved, strict=True):
-            member.link.restore(unread, unsent)
+    def restore(self, workers: list[SavedWorker]) -> None:
+        for saved in workers:
+            self._join(
+                Member(saved.pid, saved.row, old=True, ready=True), socket.socket(fileno=saved.link.fd)
+            )
+        # Only now, since handling one worker's message may send a message to all of them.
+        for member, saved in zip(list(self.members), workers, strict=True):
+            member.link.restore(saved.link)
 
 
-async def _call(member: Member, what: str, *arguments: object) -> None:
+async def _call(member: Member, request: ToWorker) -> None:
     """Returns with the worker's reply, or when the worker is gone."""
     with suppress(ConnectionError):
-        await member.link.call(what, *arguments)
+        await member.link.call(request)
 
 
 def _kill_silent(member: Member, seconds: int) -> None:

@@ -10,9 +10,10 @@ import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from egressguard.config.places import default_policy
 from egressguard.config.settings import Settings
@@ -32,7 +33,8 @@ _RETRY_SECONDS = 1.0
 _LARGE = 100_000
 
 
-class PolicyText(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class PolicyText:
     content: bytes
     # It stands for the default file, which has yet to be written.
     absent: bool

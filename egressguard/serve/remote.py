@@ -9,9 +9,9 @@ from egressguard.asking.approvals import Approvals, Subject
 from egressguard.core.net.departures import departed
 from egressguard.core.net.tasks import start
 from egressguard.core.wire.attempt import Attempt
-from egressguard.limits.store.claims import Answer, Answers, Claim, StoreError
+from egressguard.limits.store.claims import Answers, Claim, StoreError
+from egressguard.serve import messages
 from egressguard.serve.link import Link
-from egressguard.serve.messages import write_subject
 
 
 class RemoteQuestions:
@@ -20,15 +20,14 @@ class RemoteQuestions:
     def __init__(self, link: Link, approvals: Approvals) -> None:
         self.approvals = approvals
         self._link = link
-        self._held: dict[Attempt, tuple[Subject, asyncio.Task[None]]] = {}
+        self._held: dict[Attempt, tuple[Subject, asyncio.Task[messages.Result]]] = {}
 
     async def hold(self, subject: Subject, attempt: Attempt) -> None:
         if self.approvals.has_answer(subject, time.time()):
             return
         is_tunnel = attempt.request is not None and attempt.request.path is None
-        call = start(
-            self._link.call("hold", write_subject(subject), attempt.id, attempt.caller.peer, is_tunnel)
-        )
+        hold = messages.Hold(messages.Subject.of(subject), attempt.id, attempt.caller.peer, is_tunnel)
+        call = start(self._link.call(hold))
         self._held[attempt] = (subject, call)
         try:
             await asyncio.gather(call, return_exceptions=True)
@@ -51,13 +50,15 @@ class RemoteStore:
     def __init__(self, link: Link, name: str) -> None:
         self.name = name
         self._link = link
-        self._account = os.urandom(8).hex()
+        self._worker = os.urandom(8).hex()
 
     async def settle(self, claims: Sequence[Claim]) -> Answers:
-        answers = await self._link.call("settle", self._account, claims) if claims else []
-        if isinstance(answers, str):
-            raise StoreError(answers)
-        return Answers(0, True, [Answer(*answer) for answer in answers])
+        if not claims:
+            return Answers(0, True, [])
+        result = await self._link.call(messages.Settle(self._worker, list(claims)))
+        if isinstance(result, messages.Settled):
+            return Answers(0, True, result.answers)
+        raise StoreError(result.reason if isinstance(result, messages.StoreFailed) else "it did not answer")
 
     def close(self, last: Sequence[Claim]) -> None:
-        self._link.tell("settle", self._account, last)
+        self._link.tell(messages.Settle(self._worker, list(last)))

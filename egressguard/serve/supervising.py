@@ -5,7 +5,7 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -20,12 +20,15 @@ from egressguard.serve.forking import SIGNALS
 from egressguard.serve.guard import Guard
 from egressguard.serve.launch import Launch, announce, open_page, say_waiting
 from egressguard.serve.listener import Listener
-from egressguard.serve.supervisor import Supervisor, policy_text
+from egressguard.serve.messages import Drain
+from egressguard.serve.reload import PolicyText
+from egressguard.serve.saved import SavedSupervisor, Trial
+from egressguard.serve.supervisor import Supervisor
 from egressguard.serve.terminal import Terminal
 
 logger = logging.getLogger(__name__)
 
-# Beyond `drain_timeout`, for the workers to write their last records.
+# After `drain_timeout`, the workers get this long to write their last records.
 _STOP_SECONDS = 5
 # The new code takes about as long to start as its trial did. The workers wait this many times as long.
 _START_MARGIN = 3
@@ -34,37 +37,34 @@ _START_MARGIN = 3
 def supervise(launch: Launch, terminal: Terminal) -> None:
     """Raises PolicyError or StartError before anything is served."""
     state = handover.received()
-    if state and state.get("trial"):
-        uvloop.run(_try(launch, state))
+    if isinstance(state, Trial):
+        uvloop.run(_try(launch, state.policy))
         return
-    # By default these two would end us, so they wait for their handlers. After an exec, all of them do.
+    # These two signals end a process by default, so they are blocked until they have handlers. After a
+    # restart, all of SIGNALS are blocked already.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP, signal.SIGUSR2])
-    # If whoever started us ignores it, the kernel would reap a worker before we learn how it ended.
+    # If our parent ignored SIGCHLD, the kernel would reap a worker before we learn how it ended.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # Not uvloop: libuv keeps descriptors of its own across a fork, and a worker closes all that it inherits.
     asyncio.run(_supervise(launch, terminal, state))
 
 
-async def _try(launch: Launch, state: handover.State) -> None:
+async def _try(launch: Launch, policy: PolicyText) -> None:
     """Make all that a supervisor and a worker need, short of listening and writing."""
     settings = replace(launch.settings, ask=False)
     with socket.socket() as unbound:
-        guard = Guard(settings, Inherited(policy_text(state), unbound if settings.admin else None))
+        guard = Guard(settings, Inherited(policy, unbound if settings.admin else None))
         open_page(launch, guard)
         guard.stop()
     print(handover.PASSED, flush=True)
 
 
-async def _supervise(launch: Launch, terminal: Terminal, state: handover.State | None) -> None:
+async def _supervise(launch: Launch, terminal: Terminal, state: SavedSupervisor | None) -> None:
     loop, supervisor = asyncio.get_running_loop(), Supervisor(launch, state)
     stops: asyncio.Queue[None] = asyncio.Queue()
     wanted = asyncio.Event()
     with ExitStack() as cleanup:
-        saved = state["listeners"] if state else [None] * len(launch.specs)
-        listeners = [
-            cleanup.enter_context(closing(Listener(spec, launch.socket_mode, each)))
-            for spec, each in zip(launch.specs, saved, strict=True)
-        ]
+        listeners = [cleanup.enter_context(closing(each)) for each in _open_listeners(launch, state)]
         loop.add_signal_handler(signal.SIGUSR2, wanted.set)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stops.put_nowait, None)
@@ -73,7 +73,6 @@ async def _supervise(launch: Launch, terminal: Terminal, state: handover.State |
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         if state:
             cleanup.callback(asyncio.create_task(_say_restarted(supervisor)).cancel)
-            state.clear()
         else:
             announce(launch, supervisor, listeners, supervisor.page)
 
@@ -85,6 +84,15 @@ async def _supervise(launch: Launch, terminal: Terminal, state: handover.State |
         for listener in listeners:
             listener.close()
         await _drain(supervisor, stops)
+
+
+def _open_listeners(launch: Launch, state: SavedSupervisor | None) -> Iterator[Listener]:
+    if state:
+        for spec, saved in zip(launch.specs, state.listeners, strict=True):
+            yield Listener(spec, launch.socket_mode, saved.fd, saved.inode)
+    else:
+        for spec in launch.specs:
+            yield Listener(spec, launch.socket_mode)
 
 
 async def _say_restarted(supervisor: Supervisor) -> None:
@@ -125,7 +133,7 @@ async def _restart(supervisor: Supervisor, terminal: Terminal, stop: asyncio.Tas
 async def _trial(supervisor: Supervisor) -> tuple[str | None, float]:
     """Why the installed code cannot start, if so, and how many seconds it took to find out."""
     began = time.monotonic()
-    problem = await handover.why_not(supervisor.trial_state())
+    problem = await handover.why_not(supervisor.policy_text)
     seconds = time.monotonic() - began
     # The new supervisor takes for granted that the old workers have the policy.
     await supervisor.policy_adopted()
@@ -152,7 +160,7 @@ async def _execute(
 async def _drain(supervisor: Supervisor, stops: asyncio.Queue[None]) -> None:
     pool, seconds = supervisor.pool, supervisor.settings.limits.drain_timeout
     supervisor.draining = pool.stopping = True
-    pool.tell("drain", seconds)
+    pool.tell(Drain(seconds))
     await supervisor.catch_up()
     say_waiting(seconds, sum(member.transfers for member in pool.members))
     again, emptied = (
@@ -160,5 +168,5 @@ async def _drain(supervisor: Supervisor, stops: asyncio.Queue[None]) -> None:
         asyncio.create_task(pool.until(lambda: not pool.members)),
     )
     await asyncio.wait([again, emptied], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-    pool.tell("drain", 0)
+    pool.tell(Drain(0))
     await asyncio.wait([emptied], timeout=_STOP_SECONDS)

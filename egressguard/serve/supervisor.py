@@ -8,9 +8,7 @@ import asyncio
 import socket
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from egressguard.config.settings import StartError
 from egressguard.core.net.tasks import start
@@ -18,17 +16,15 @@ from egressguard.core.policy.request import Request
 from egressguard.core.wire.attempt import Attempt, Caller
 from egressguard.limits.counts import Table, size_table
 from egressguard.log.metrics import Snapshot
-from egressguard.log.record import Record
 from egressguard.policy_file.loading import presets
 from egressguard.serve import messages
 from egressguard.serve.budgets import SharedBudgets
 from egressguard.serve.control import Control, Inherited
-from egressguard.serve.handover import State, memory_file
+from egressguard.serve.handover import memory_file
 from egressguard.serve.launch import Launch, open_page
-from egressguard.serve.link import Handlers
 from egressguard.serve.listener import Listener
 from egressguard.serve.pool import Member, Pool
-from egressguard.serve.reload import PolicyText
+from egressguard.serve.saved import SavedAskSocket, SavedListener, SavedSupervisor
 from egressguard.serve.worker import Assignment
 
 _PROBE_SECONDS = 1
@@ -38,12 +34,12 @@ _TIDY_SECONDS = 30
 class Supervisor(Control):
     """Raises PolicyError or StartError. After a restart, `state` is what `save` gave."""
 
-    def __init__(self, launch: Launch, state: State | None) -> None:
+    def __init__(self, launch: Launch, state: SavedSupervisor | None) -> None:
         settings = launch.settings
-        self._budgets = SharedBudgets(settings.store, state["budgets"] if state else {})
-        self._shared_line: int = state["shared_line"] if state else memory_file()
-        self._table_file: int = state["table"] if state else memory_file()
-        super().__init__(settings, _inherited(state or {}, self._shared_line))
+        self._budgets = SharedBudgets(settings.store, state.budgets if state else {})
+        self._shared_line: int = state.shared_line_fd if state else memory_file()
+        self._table_file: int = state.table_fd if state else memory_file()
+        super().__init__(settings, _inherited(state, self._shared_line))
         try:
             if not state:
                 size_table(self._table_file, self.capacity)
@@ -55,23 +51,23 @@ class Supervisor(Control):
         self._catching_up: asyncio.Task[None] | None = None
         self._next_catch_up: asyncio.Task[None] | None = None
         self._wants_open_bytes = False
-        # What must end before every worker is known to have the policy, and before that is in the log.
+        # Once these tasks have ended, every worker has the policy and the log says so.
         self._adopting: list[asyncio.Task[None]] = []
-        self.page = open_page(launch, self, state["token"] if state else None)
+        self.page = open_page(launch, self, state.page_token if state else None)
 
     async def start(self, listeners: Sequence[Listener], workers: int) -> None:
         """Returns once it serves. Raises StartError."""
         self._listeners = listeners
-        self.pool = Pool(Assignment(self, listeners, workers, self._shared_line), self._table, self._handlers)
+        self.pool = Pool(Assignment(self, listeners, workers, self._shared_line), self._table, self._handle)
         self._announce()
         state, self._state = self._state, None
         if state:
             self._restore(state)
         if self.asking:
             self.asking.questions.approvals.watchers.append(
-                lambda change: self.pool.tell("answer", messages.write_change(change))
+                lambda change: self.pool.tell(messages.ApplyAnswer.of(change))
             )
-        if state and state["sha256"] != self.policy.sha256:
+        if state and state.policy_sha256 != self.policy.sha256:
             # The new release's presets differ.
             await self._apply(lambda: None)
         self.pool.start()
@@ -92,48 +88,46 @@ class Supervisor(Control):
 
     # What workers ask of the supervisor.
 
-    def _handlers(self, member: Member) -> Handlers:
-        return {
-            "counted": partial(self._counted, member),
-            "settle": self._budgets.settle,
-            "hold": self._hold,
-            "why": self._why,
-        }
+    async def _handle(self, member: Member, request: messages.Request) -> messages.Result:
+        match request:
+            case messages.Report(tally, log_writable, transfers):
+                member.log_writable, member.transfers = log_writable, transfers
+                self._add(tally)
+            case messages.Settle(worker, claims):
+                return await self._budgets.settle(worker, claims)
+            case messages.Hold():
+                await self._hold(request)
+            case messages.ListRefusals(sandbox):
+                await self._next_reports()
+                return messages.SandboxRefusals(sandbox, self.recorder.recent_refusals(*sandbox.read()))
+            case _:
+                raise ValueError(f"a supervisor takes no {type(request).__name__}")
+        return None
 
-    def _counted(
-        self, member: Member, counts: Any, refused: Any, kept: list[Record], writable: bool, transfers: int
-    ) -> None:
-        member.log_writable, member.transfers = writable, transfers
-        self._take_in(counts, refused, kept)
-
-    def _take_in(self, counts: Any, refused: Any, kept: list[Record]) -> None:
-        self.metrics.add(counts)
-        for fields, records in refused:
-            caller = messages.read_caller(fields)
-            for record in records:
-                self.recorder.remember(caller, record)
+    def _add(self, tally: messages.Tally) -> None:
+        self.metrics.add(tally.counts)
+        for refusals in tally.refusals:
+            sandbox = refusals.sandbox.read()
+            for record in refusals.records:
+                self.recorder.remember(sandbox, record)
         if self.page:
-            for record in kept:
+            for record in tally.kept:
                 self.page.kept.add(record)
 
-    async def _hold(self, fields: Any, attempt_id: str, peer: str, is_tunnel: bool) -> None:
+    async def _hold(self, hold: messages.Hold) -> None:
         assert self.asking
-        subject = messages.read_subject(fields)
-        request = Request(subject.host, subject.port, path=None if is_tunnel else "/")
-        attempt = Attempt(Caller(subject.sandbox.source, peer), attempt_id)
-        attempt.request = request
+        subject = hold.subject.read()
+        attempt = Attempt(Caller(subject.sandbox.source, hold.peer), hold.attempt_id)
+        attempt.request = Request(subject.host, subject.port, path=None if hold.is_tunnel else "/")
         await self.asking.questions.hold(subject, attempt)
-
-    async def _why(self, fields: Any) -> list[Record]:
-        await self._next_reports()
-        return self.recorder.recent_refusals(*messages.read_caller(fields))
 
     # What the supervisor asks of workers.
 
     async def _apply(self, adopted: Callable[[], None]) -> None:
         """It does not wait for the workers, or a stopped one would keep the next policy from the others."""
-        texts = {name: text.decode() for name, text in presets().items()}
-        self._adopting += self.pool.send_policy((self.policy_text.content.decode("latin-1"), texts))
+        self._adopting += self.pool.send_policy(
+            messages.AdoptPolicy(self.policy_text.content, dict(presets()))
+        )
         self._once_adopted(adopted)
 
     def _once_adopted(self, action: Callable[[], None]) -> None:
@@ -149,7 +143,7 @@ class Supervisor(Control):
             await asyncio.wait(self._adopting)
 
     async def catch_up(self) -> None:
-        # For these a worker walks all its connections, so a sandbox's `why` does not ask for them.
+        # To count open bytes a worker walks all its connections, so a sandbox's `why` does not ask for that.
         self._wants_open_bytes = True
         await self._next_reports()
 
@@ -190,11 +184,8 @@ class Supervisor(Control):
 
     # Restarting.
 
-    def trial_state(self) -> State:
-        return {"policy": [self.policy_text.content.decode("latin-1"), self.policy_text.absent]}
-
     async def go_quiet(self) -> None:
-        """Finish what an exec would cut. New callers wait in the sockets' queues."""
+        """Finish what an exec would cut. New connections wait in the sockets' queues."""
         loop = asyncio.get_running_loop()
         for listener in filter(
             None, (self.admin_socket, self.ask_socket.listener if self.ask_socket else None)
@@ -208,54 +199,43 @@ class Supervisor(Control):
         await asyncio.gather(*(self.asking.stop() if self.asking else ()), return_exceptions=True)
         await loop.shutdown_default_executor()
 
-    def save(self, silence: float) -> State:
+    def save(self, silence: float) -> SavedSupervisor:
         """Nothing may be done after this but the exec. The workers wait for us for `silence` seconds."""
-        self.pool.tell("report", False, silence=silence)
-        admin = self.admin_socket and self.admin_socket.fileno()
-        asks = self.ask_socket and [self.ask_socket.listener.fileno(), str(self.ask_socket.path)]
-        listeners, workers = [each.save() for each in self._listeners], list(self.pool.save())
-        descriptors = [self._shared_line, self._table_file, admin, asks and asks[0]]
+        for member in self.pool.members:
+            member.link.announce_pause(silence)
+        asks = self.ask_socket
         approvals = self.asking.questions.approvals.history() if self.asking else []
         self.log.close()
-        return self.trial_state() | {
-            "sha256": self.policy.sha256,
-            "descriptors": [fd for fd in descriptors if fd is not None]
-            + [each[0] for each in listeners]
-            + [each[2] for each in workers],
-            "shared_line": self._shared_line,
-            "table": self._table_file,
-            "admin": admin,
-            "asks": asks,
-            "listeners": listeners,
-            "workers": workers,
-            "token": self.page and self.page.token,
-            "budgets": self._budgets.memory.accounts,
-            "approvals": [messages.write_change(change) for change in approvals],
-            "counts": self.metrics.take({}),
-            "refused": [
-                (messages.write_caller(caller), each) for caller, each in self.recorder.take_recent()
-            ],
-            "kept": self.page.kept.take() if self.page else [],
-        }
+        return SavedSupervisor(
+            policy=self.policy_text,
+            policy_sha256=self.policy.sha256,
+            shared_line_fd=self._shared_line,
+            table_fd=self._table_file,
+            admin_fd=self.admin_socket.fileno() if self.admin_socket else None,
+            ask_socket=SavedAskSocket(asks.listener.fileno(), str(asks.path)) if asks else None,
+            listeners=[SavedListener(each.fileno(), each.inode()) for each in self._listeners],
+            workers=self.pool.save(),
+            page_token=self.page.token if self.page else None,
+            budgets=self._budgets.memory.accounts,
+            approvals=[messages.ApplyAnswer.of(change) for change in approvals],
+            tally=messages.Tally.take(self.recorder, {}, self.page.kept.take() if self.page else []),
+        )
 
-    def _restore(self, state: State) -> None:
-        self._take_in(state["counts"], state["refused"], state["kept"])
+    def _restore(self, state: SavedSupervisor) -> None:
+        self._add(state.tally)
         if self.asking:
-            for change in state["approvals"]:
-                self.asking.questions.approvals.apply(messages.read_change(change))
-        self.pool.restore(state["workers"])
+            for answer in state.approvals:
+                self.asking.questions.approvals.apply(answer.read())
+        self.pool.restore(state.workers)
 
 
-def policy_text(state: State) -> PolicyText:
-    content, absent = state["policy"]
-    return PolicyText(content.encode("latin-1"), absent)
-
-
-def _inherited(state: State, shared_line: int) -> Inherited:
-    admin, asks = state.get("admin"), state.get("asks")
+def _inherited(state: SavedSupervisor | None, shared_line: int) -> Inherited:
+    if not state:
+        return Inherited(shared_line=shared_line)
+    asks = state.ask_socket
     return Inherited(
-        policy_text(state) if state else None,
-        None if admin is None else socket.socket(fileno=admin),
-        asks and (socket.socket(fileno=asks[0]), Path(asks[1])),
-        shared_line,
+        policy=state.policy,
+        admin_socket=None if state.admin_fd is None else socket.socket(fileno=state.admin_fd),
+        ask_socket=(socket.socket(fileno=asks.fd), Path(asks.path)) if asks else None,
+        shared_line=shared_line,
     )

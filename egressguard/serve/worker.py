@@ -29,7 +29,7 @@ from egressguard.log.record import Record
 from egressguard.log.recorder import Recorder, Refused
 from egressguard.serve import libraries, messages
 from egressguard.serve.control import Control, open_log
-from egressguard.serve.link import Handlers, Link
+from egressguard.serve.link import Link
 from egressguard.serve.listener import Listener
 from egressguard.serve.reload import build_policy
 from egressguard.serve.remote import RemoteQuestions, RemoteStore
@@ -70,7 +70,7 @@ class Worker:
         self._tasks: set[asyncio.Task[None]] = set()
         self._status = 0
         self._asking_why: WeakValueDictionary[Refused, asyncio.Lock] = WeakValueDictionary()
-        self._link = Link(sock, self._handlers(), self._ended.set)
+        self._link = Link(sock, self._handle, self._ended.set)
         self._log = open_log(settings, assignment.shared_line, like=control.log)
         self.recorder = Recorder(self._log, Metrics(), settings.run, assignment.workers)
         self._kept = KeptRefusals()
@@ -96,14 +96,20 @@ class Worker:
         )
         self._traffic.why.all_refusals = self._all_refusals
 
-    def _handlers(self) -> Handlers:
-        return {
-            "report": self._report,
-            "policy": self._adopt,
-            "answer": lambda change: self._approvals.apply(messages.read_change(change)),
-            "retire": self._retire,
-            "drain": self._drain,
-        }
+    async def _handle(self, request: messages.Request) -> None:
+        match request:
+            case messages.SendReport(with_open_bytes):
+                self._report(with_open_bytes)
+            case messages.AdoptPolicy():
+                await self._adopt(request)
+            case messages.ApplyAnswer():
+                self._approvals.apply(request.read())
+            case messages.Retire():
+                self._retire()
+            case messages.Drain(seconds):
+                self._drain(seconds)
+            case _:
+                raise ValueError(f"a worker takes no {type(request).__name__}")
 
     async def run(self) -> int:
         """Returns the exit status."""
@@ -114,7 +120,7 @@ class Worker:
             )
             for listener in listeners:
                 listener.start(self._traffic.context, shared=self._assignment.workers > 1)
-            self._link.tell("ready")
+            self._link.tell(messages.Serving())
             self._keep(self._watch_supervisor())
             self._keep(self._catch_up_after_stops())
             await self._ended.wait()
@@ -147,35 +153,34 @@ class Worker:
                 poller.run_until(time.monotonic() + _STOPPED_SECONDS)
                 await asyncio.sleep(_STEP_SECONDS)
                 if poller.paused:
-                    await self._link.call("catch_up")
+                    await self._link.call(messages.CatchUp())
 
     def _report(self, with_open_bytes: bool) -> None:
-        """Give up what has been counted since the last report. It is no reply, which a restart could lose."""
+        """Sends what was counted since the last report. It is not sent as a reply, which a restart loses."""
         if with_open_bytes:
-            # Someone is looking, so the log is brought level with the counters.
+            # Someone is reading the metrics, so repeats that were only counted are written to the log.
             self.recorder.allowances.flush()
-        counts = self.recorder.metrics.take(self._traffic.in_flight() if with_open_bytes else {})
-        refused = [(messages.write_caller(caller), each) for caller, each in self.recorder.take_recent()]
-        transfers = len(self._traffic.gate.transfers)
-        self._link.tell("counted", counts, refused, self._kept.take(), self._log.writable, transfers)
+        open_bytes = self._traffic.in_flight() if with_open_bytes else {}
+        tally = messages.Tally.take(self.recorder, open_bytes, self._kept.take())
+        self._link.tell(messages.Report(tally, self._log.writable, len(self._traffic.gate.transfers)))
 
-    async def _all_refusals(self, caller: Refused) -> list[Record]:
-        """One call at a time for each caller. The replies are long, and a new policy waits behind them."""
-        async with self._asking_why.setdefault(caller, asyncio.Lock()):
-            refusals: list[Record] = await self._link.call("why", messages.write_caller(caller))
-        return refusals
+    async def _all_refusals(self, sandbox: Refused) -> list[Record]:
+        """Each sandbox gets one call at a time. The replies are long, and a new policy waits behind them."""
+        async with self._asking_why.setdefault(sandbox, asyncio.Lock()):
+            result = await self._link.call(messages.ListRefusals(messages.SandboxKey.of(sandbox)))
+        return result.records if isinstance(result, messages.SandboxRefusals) else []
 
-    async def _adopt(self, content: str, presets: dict[str, str]) -> None:
+    async def _adopt(self, text: messages.AdoptPolicy) -> None:
         """A worker that cannot follow the policy in force must not serve, so any failure here ends it."""
         try:
-            policy = await asyncio.to_thread(self._build, content, presets)
+            policy = await asyncio.to_thread(self._build, text)
         except PolicyError as error:
             logger.error("a worker cannot use the new policy, so it ends:\n%s", error)
             self._link.close()
             return
         self._keep(self._traffic.adopt(policy, lambda: None))
 
-    def _build(self, content: str, presets: dict[str, str]) -> Policy:
+    def _build(self, text: messages.AdoptPolicy) -> Policy:
         control = self._assignment.control
 
         def prepare(policy: Policy) -> None:
@@ -183,13 +188,10 @@ class Worker:
             control.decryption.prepare(policy)
             self._keyring.read(policy)
 
-        texts = {name: text.encode() for name, text in presets.items()}
-        return build_policy(
-            content.encode("latin-1"), control.policy_file.path, texts, self._settings, prepare
-        )
+        return build_policy(text.content, control.policy_file.path, text.presets, self._settings, prepare)
 
     def _keep(self, job: Coroutine[Any, Any, None]) -> None:
-        """Run it at once, and in the background from its first wait."""
+        """Starts a job in the background. If the job fails, the worker ends."""
         self._tasks.add(task := start(job))
         task.add_done_callback(self._finished)
 

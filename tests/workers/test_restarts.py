@@ -41,7 +41,7 @@ def test_the_code_now_installed_runs_and_its_presets_reach_the_old_workers(start
     guard = start("presets: [lab]", env=env, workers=None)
     kept, dropped = guard.tls("a.test:443"), guard.tls("b.test:443")
     edit(package / "__init__.py", '__version__ = "', '__version__ = "99.')
-    edit(package / "protocols" / "refusals.py", "is not in the egress policy", "is off the new list")
+    edit(package / "core" / "wire" / "refusals.py", "is not in the egress policy", "is off the new list")
     preset.write_text("allow: [a.test]")
     guard.restart()
     assert guard.process.poll() is None and "restarted on egressguard 99." in guard.output
@@ -57,7 +57,7 @@ def test_code_that_cannot_start_leaves_the_old_serving(start, installed):
     faults = [
         ("core/proxy/tunnel.py", "\nimport ", "\nimport not_installed, ", "No module named 'not_installed'"),
         ("tools/review/routes.py", "\nimport ", "\nimport not_there, ", "No module named 'not_there'"),
-        ("serve/link.py", "VERSION = ", "VERSION = 1 + ", "cannot take over from the running one"),
+        ("serve/messages.py", "\nVERSION = ", "\nVERSION = 1 + ", "cannot take over from the running one"),
         ("cli/main.py", "\nimport click", "\nraise SystemExit(0)", "it ended with status 0"),
     ]
     for name, old, new, cause in faults:
@@ -74,7 +74,7 @@ def test_code_that_cannot_start_leaves_the_old_serving(start, installed):
 def test_old_workers_serve_until_the_new_ones_can(start, installed):
     package, env = installed
     guard = start(env=env)
-    edit(package / "service" / "forking.py", "gc.freeze()", "os._exit(3)")
+    edit(package / "serve" / "forking.py", "gc.freeze()", "os._exit(3)")
     guard.process.send_signal(signal.SIGUSR2)
     wire.wait_for(lambda: "another starts in 0.4 s" in guard.output, 60)
     assert (guard.fetch("https://a.test/").body, guard.admin("/healthz")[0]) == (HELLO, 200)
@@ -177,12 +177,30 @@ def test_restarts_leave_no_descriptor_or_process_behind(start):
     wire.wait_for(lambda: left()[0] == 2 and left() <= before)
 
 
-@pytest.mark.parametrize("pause", [0.1, 0.4, 0.7, 1.0])
-def test_sigterm_is_not_lost_in_a_restart(start, pause):
-    guard = start()
+# For each moment of a restart: a line of supervising.py, and the code that sends SIGTERM just before it.
+MOMENTS = {
+    "during the trial": ("print(handover.PASSED", "os.kill(os.getppid(), signal.SIGTERM)"),
+    "before signals are blocked": (
+        "signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)",
+        "os.kill(os.getpid(), signal.SIGTERM)",
+    ),
+    "just before the exec": ("state = supervisor.save(silence)", "os.kill(os.getpid(), signal.SIGTERM)"),
+    "while the new code starts": (
+        "asyncio.run(_supervise(",
+        "state and os.kill(os.getpid(), signal.SIGTERM)",
+    ),
+}
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_sigterm_is_not_lost_in_a_restart(start, installed, moment):
+    """The guard sends the signal itself, since no signal from outside can be timed to meet these moments."""
+    package, env = installed
+    line, send_signal = MOMENTS[moment]
+    edit(package / "serve" / "supervising.py", line, f"import os; {send_signal}; {line}")
+    guard = start(env=env)
+    assert guard.fetch("http://a.test/").body == HELLO
     guard.process.send_signal(signal.SIGUSR2)
-    time.sleep(pause)
-    guard.process.terminate()
     assert guard.process.wait(60) == 0
     assert len(guard.records("start")) == len(guard.records("stop"))
 

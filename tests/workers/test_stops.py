@@ -146,7 +146,7 @@ def test_workers_outlast_a_slow_reload_and_a_slow_restart(start, installed):
     package, env = installed
     slow = "        import time; time.sleep(10 if b'slow' in content else 0)\n"
     edit(
-        package / "server" / "reload.py",
+        package / "serve" / "reload.py",
         "        self.file_sha256 = hash",
         f"{slow}        self.file_sha256 = hash",
     )
