@@ -10,7 +10,7 @@ Read it in this order. These decide what the jail can reach:
    `survey` finds their hard links, and git's folders. `environment` chooses the variables.
 4. `session` holds the order of the start. `bubblewrap` builds the namespaces, with the `seccomp` filter, and
    starts `first`, which holds the command back until the guard serves and the next step is done.
-5. `network` sets up capture, and `mounting` mounts the workspace and the covers.
+5. `network` sets up capture. `operations` lists the remaining mounts as data, and `mounting` makes them.
 
 `memory` and `disk` keep a runaway command from filling either.
 `redirects` puts pipes in place of files on the standard streams.

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from egressguard import jail
 from egressguard.jail import JailError, kernel, own_code, seccomp
-from egressguard.jail.mounting import staging_arguments
 from egressguard.jail.network import Network
+from egressguard.jail.operations import staging_arguments
 from egressguard.jail.view import View, homes
 
 # Each flag here and below is in bubblewrap 0.5.
@@ -22,7 +22,7 @@ _ISOLATION = (
     *("--unshare-user", "--unshare-net", "--unshare-pid", "--unshare-ipc", "--unshare-uts"),
     *("--unshare-cgroup-try", "--cap-drop", "ALL", "--new-session", "--die-with-parent", "--as-pid-1"),
 )
-# A setting, the value at which it stops bubblewrap, and the mend.
+# A setting, the value at which it stops bubblewrap, and the fix.
 _OBSTACLES = (
     (
         "kernel/apparmor_restrict_unprivileged_userns",
@@ -87,7 +87,7 @@ def _named_pipes(command: Sequence[str]) -> Iterator[int]:
 
 
 class Bubblewrap:
-    """Prepares all that needs no guard. Raises JailError."""
+    """Making one prepares all that can be done before the guard serves. Raises JailError."""
 
     def __init__(
         self,
@@ -98,7 +98,7 @@ class Bubblewrap:
         network: Network,
     ) -> None:
         self.program = find(view)
-        # The caller's descriptors that the command gets.
+        # The user's descriptors that the command gets.
         self.streams = [0, 1, 2, *set(_named_pipes(command))]
         self._view = view
         self._arguments = [*_ISOLATION, *view.arguments(), *staging_arguments(view), "--chdir", "/"]
@@ -112,15 +112,17 @@ class Bubblewrap:
         # Not as arguments, which every user of the machine can read.
         self._orders = _in_memory(marshal.dumps(orders + ports))
 
-    def start(self, guard_socket: Path, trust: Path) -> tuple["subprocess.Popen[bytes]", socket.socket]:
-        """The process, whose standard error is a pipe, and the line to the jail's first process."""
+    def start(
+        self, guard_socket: Path, trust: Path, files: Mapping[Path, bytes]
+    ) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+        """Returns the process, whose standard error is a pipe, and a socket to the jail's first process."""
         control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         script = f'#!/bin/sh\nexec {shlex.join(own_code.python("egressguard"))} "$@"\n'
         program, empty = _in_memory(os.fsencode(script)), _in_memory(b"")
         handles = [self._filter, self._orders, program, empty, theirs.detach()]
         arguments = [*self._arguments, *_own_folder(guard_socket, trust, program, empty)]
         first = [*own_code.python("egressguard.jail.first"), str(handles[-1]), str(self._orders)]
-        for path, content in self._view.files.items():
+        for path, content in files.items():
             handles.append(_in_memory(content))
             how = "--ro-bind-data" if self._view.visible(path) else "--file"
             arguments += ["--perms", "0644", how, str(handles[-1]), str(path)]

@@ -1,7 +1,7 @@
 """What must be read-only or hidden within the jail's view. Each cover becomes a mount on its path."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from enum import IntEnum
 from pathlib import Path
@@ -12,29 +12,27 @@ from egressguard.workspace.files import way_to
 
 
 class Kind(IntEnum):
-    """Each holds what those before it do."""
+    """Each kind also gives the protection of those before it."""
 
-    # As it was, but a mount point cannot be renamed, removed or replaced.
+    # The path is only made a mount point, which cannot be renamed, removed or replaced.
     PINNED = 0
     READ_ONLY = 1
     HIDDEN = 2
 
 
 class Covers:
-    """Raises JailError."""
+    """Collects the covers while a plan is made. Its methods raise JailError."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, paths: Mapping[Path, Kind] | None = None) -> None:
         self.view = view
-        self.paths: dict[Path, Kind] = {}
+        self.paths = dict(paths or {})
         self.notices: list[str] = []
 
     def add(self, path: Path, kind: Kind) -> None:
         self.paths[path] = max(kind, self.paths.get(path, kind))
 
     def kind(self, path: Path) -> Kind:
-        """The strongest cover on `path` or above it."""
-        found = (self.paths[each] for each in (path, *path.parents) if each in self.paths)
-        return max(found, default=Kind.PINNED)
+        return strongest(self.paths, path)
 
     def pin(self, path: Path) -> None:
         """Otherwise the jail could rename a parent, or repoint a link, and put its own file in that place."""
@@ -44,7 +42,7 @@ class Covers:
                 self.add(step, Kind.PINNED)
 
     def read_only(self, path: Path, *, make: Callable[[Path], object] | None = None) -> None:
-        """`make` creates what is missing, since the jail could."""
+        """`make` creates the path if it is missing, because otherwise the jail could create it."""
         self._protect(path, Kind.READ_ONLY if self.view.writable(real(path)) else None, make)
 
     def hide(self, path: Path, *, make: Callable[[Path], object] | None = None) -> None:
@@ -68,11 +66,17 @@ class Covers:
             )
         self.add(target, cover)
 
-    def in_order(self) -> dict[Path, Kind]:
-        """By their paths in the jail, parents first. Without those that a parent's cover makes needless."""
-        needed: dict[Path, Kind] = {}
-        for path, cover in sorted(self.paths.items()):
-            above = self.kind(path.parent)
-            if above is Kind.PINNED or cover > above:
-                needed |= dict.fromkeys(self.view.places(path), cover)
-        return dict(sorted(needed.items()))
+
+def strongest(covers: Mapping[Path, Kind], path: Path) -> Kind:
+    """The strongest cover on `path` or above it."""
+    return max((covers[each] for each in (path, *path.parents) if each in covers), default=Kind.PINNED)
+
+
+def in_order(covers: Mapping[Path, Kind], view: View) -> dict[Path, Kind]:
+    """By their paths in the jail, parents first. Those that a parent's cover makes needless are left out."""
+    needed: dict[Path, Kind] = {}
+    for path, cover in sorted(covers.items()):
+        above = strongest(covers, path.parent)
+        if above is Kind.PINNED or cover > above:
+            needed |= dict.fromkeys(view.places(path), cover)
+    return dict(sorted(needed.items()))

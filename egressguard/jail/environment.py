@@ -1,8 +1,9 @@
-"""The command's variables: a few harmless ones of the caller's, those asked for, and the guard's."""
+"""The command's variables: a few harmless ones of the user's, those asked for, and the guard's."""
 
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from egressguard.config.variables import client_variables
@@ -21,8 +22,9 @@ _HARMLESS = re.compile(
 _SHORTEST_SOUGHT = 8
 
 
-def _secrets(names: Iterable[str], files: Iterable[Path]) -> set[str]:
-    values = {os.environ.get(name, "") for name in names}
+def secret_values(policy: Policy, files: Iterable[Path]) -> set[str]:
+    """The policy's secrets, from its variables and from `files`."""
+    values = {os.environ.get(each.from_env, "") for each in credentials(policy) if each.from_env}
     for path in filter(os.path.isfile, files):
         if os.access(path, os.R_OK):
             with path.open("rb") as file:
@@ -34,27 +36,29 @@ def _holds(value: str, secrets: Iterable[str]) -> bool:
     return any(value == secret or (len(secret) >= _SHORTEST_SOUGHT and secret in value) for secret in secrets)
 
 
+def without_secret_files(plan: Plan, secrets: set[str]) -> Plan:
+    left_out = [path for path, content in plan.files.items() if _holds(os.fsdecode(content), secrets)]
+    files = {path: content for path, content in plan.files.items() if path not in left_out}
+    notices = [f"{path} holds a secret of the policy, so the jail gets no copy." for path in left_out]
+    return replace(plan, files=files, notices=(*plan.notices, *notices))
+
+
 def environment(
     plan: Plan,
     policy: Policy,
-    files: Iterable[Path],
+    secrets: set[str],
     asked: Sequence[tuple[str, str | None]],
     say: Callable[[str], None],
 ) -> dict[str, str]:
     names = {each.from_env for each in credentials(policy) if each.from_env}
     variables = {name: os.environ[name] for name in os.environ.keys() - names if _HARMLESS.fullmatch(name)}
     variables |= {each.variable: PLACEHOLDER for each in credentials(policy) if each.variable}
-    variables |= plan.variables | {"HOME": str(homes()[0]), "PWD": str(plan.view.work)}
+    variables |= {**plan.variables, "HOME": str(homes()[0]), "PWD": str(plan.view.work)}
     variables["PATH"] = os.environ.get("PATH", os.defpath)
-    variables["EGRESSGUARD_PROTECT"] = os.pathsep.join(dict.fromkeys(map(str, plan.protected())))
+    variables["EGRESSGUARD_PROTECT"] = os.pathsep.join(dict.fromkeys(map(str, plan.protected)))
     variables |= client_variables("http://{}:{}".format(*PROXY), TRUST, f"{PROGRAM} relay --stdio")
 
-    secrets = _secrets(names, files)
     variables |= {name: value for name, value in mirror_variables().items() if not _holds(value, secrets)}
-    for path, content in list(plan.view.files.items()):
-        if _holds(os.fsdecode(content), secrets):
-            del plan.view.files[path]
-            say(f"{path} holds a secret of the policy, so the jail gets no copy.")
     for name, given in asked:
         value = os.environ.get(name) if given is None else given
         if value is None:

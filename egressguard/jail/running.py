@@ -6,11 +6,11 @@ from egressguard.core.policy.model import Policy
 from egressguard.jail import CANNOT_BUILD, JailError
 from egressguard.jail.attention import Attention
 from egressguard.jail.bubblewrap import Bubblewrap, find, fix
-from egressguard.jail.environment import environment
+from egressguard.jail.environment import environment, secret_values, without_secret_files
 from egressguard.jail.guard import Guard
 from egressguard.jail.options import Options
 from egressguard.jail.own_files import OwnFiles
-from egressguard.jail.plan import Plan
+from egressguard.jail.plan import make_plan
 from egressguard.jail.refusals import Refusals
 from egressguard.jail.session import Session
 from egressguard.jail.streams import say
@@ -38,10 +38,13 @@ def run_jail(
         workspace = workspace and open_workspace(workspace, options, view, own, cleanup)
     except NoSandbox as error:
         raise JailError(f"{error}\n{fix(find(view))}") from None
-    plan = Plan(view, options, own)
-    inside = environment(plan, policy, own.secrets, options.env, say)
-    bubblewrap = Bubblewrap(view, options.command, inside, bool(terminal_streams()), options.network)
-    for notice in (*[f"this run is named {name}."] * (not options.name), *plan.covers.notices):
+    secrets = secret_values(policy, own.secrets)
+    plan = without_secret_files(make_plan(view, options, own), secrets)
+    inside = environment(plan, policy, secrets, options.env, say)
+    bubblewrap = Bubblewrap(plan.view, options.command, inside, bool(terminal_streams()), options.network)
+    if not options.name:
+        say(f"this run is named {name}.")
+    for notice in plan.notices:
         say(notice)
     refusals, status = Refusals(log, guard.listener, name), CANNOT_BUILD
     attention = Attention(
@@ -57,6 +60,7 @@ def run_jail(
         status = status or int(options.fail_on_refusal and refusals.count > 0)
         if workspace and not conclude(workspace, applying=options.apply and not status):
             status = 1
+        # Importing this at the top would delay the jail's start. `Session` loads it while bubblewrap works.
         from egressguard.jail.record import record_run
 
         record_run(log, state, name, options.command[0], view.work, status)

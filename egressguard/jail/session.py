@@ -18,8 +18,10 @@ from egressguard.jail.attention import Attention
 from egressguard.jail.bubblewrap import Bubblewrap, fix
 from egressguard.jail.disk import DiskWatch
 from egressguard.jail.guard import Guard
+from egressguard.jail.home import furnish
 from egressguard.jail.memory import bound_folders
-from egressguard.jail.mounting import mount_all
+from egressguard.jail.mounting import carry_out
+from egressguard.jail.operations import list_operations
 from egressguard.jail.options import Options
 from egressguard.jail.plan import Plan
 from egressguard.jail.redirects import piped_files
@@ -27,6 +29,7 @@ from egressguard.jail.refusals import Refusals
 from egressguard.jail.streams import say
 from egressguard.jail.terminal import Terminal, terminal_streams
 from egressguard.jail.trust import Trust, is_settled
+from egressguard.jail.view import homes, real
 
 TIMED_OUT = 124
 _TICK_SECONDS = 0.2
@@ -73,7 +76,7 @@ class Session:
             if page_url := self._guard.wait_until_ready().page_url:
                 say(f"the review page is at {page_url}")
             self._trust.catch_up()
-            mount_all(self._plan, mounts)
+            carry_out(list_operations(self._plan), mounts)
             self._attention.start()
             cleanup.callback(self._attention.stop)
 
@@ -112,12 +115,12 @@ class Session:
             self._guard.wait_until_ready()
         self._trust = Trust(self._options.state, self._options.upstream_ca)
         cleanup.callback(self._trust.remove)
-        self._plan.furnish_home(self._trust.home_files())
-        self._jail, self._control = bubblewrap.start(self._guard.socket, self._trust.folder)
+        files = {**self._plan.files, **self._furnish_home()}
+        self._jail, self._control = bubblewrap.start(self._guard.socket, self._trust.folder, files)
         assert self._jail.stderr
         self._errors = self._jail.stderr
         cleanup.callback(self._end_jail)
-        # Needed only at the end, but now we would just wait.
+        # This is needed only at the end. Loading it now costs nothing, since we would wait for bubblewrap.
         import_module("egressguard.jail.record")
         message, handles, _, _ = socket.recv_fds(self._control, 1, 4)
         self._guard.unlink_socket()
@@ -125,6 +128,17 @@ class Session:
             said = self._errors.read().decode(errors="replace").strip()
             raise JailError(f"the jail cannot be built: {said}\n{fix(bubblewrap.program)}")
         return handles
+
+    def _furnish_home(self) -> dict[Path, bytes]:
+        """Writes the home folder's files into a lasting home, or else returns them for bubblewrap to make."""
+        plan, home = self._plan, real(homes()[0])
+        files = {**plan.home_files, **self._trust.home_files()}
+        # Nothing goes into a shared folder of the user's own, or their browser would come to trust the CA.
+        files = {name: content for name, content in files.items() if not plan.view.visible(home / name)}
+        if plan.lasting_home:
+            furnish(plan.lasting_home, files)
+            return {}
+        return {home / name: content for name, content in files.items()}
 
     def _end_jail(self) -> None:
         self._jail.kill()

@@ -8,6 +8,7 @@ import stat
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from egressguard.jail.covers import Covers, Kind
@@ -56,21 +57,36 @@ def hide_private_settings(covers: Covers) -> None:
                     covers.add(path, Kind.HIDDEN)
 
 
-class Survey:
-    """One pass over the real folders that the jail is given. A workspace holds only what we put there."""
+@dataclass(frozen=True, slots=True)
+class Findings:
+    # Each `.git`, and each bare repository.
+    repositories: tuple[Path, ...]
+    sockets: tuple[Path, ...]
 
-    def __init__(self, covers: Covers, code: Iterable[Path], files: dict[Path, Kind]) -> None:
-        """`code` holds folders of the guard's code, and `files` its single files."""
+
+def search_shared_folders(covers: Covers, code: Iterable[Path], files: dict[Path, Kind]) -> Findings:
+    """Searches the real folders that the jail is given, and covers each hard link to a protected file.
+
+    `code` holds the folders of the guard's code, and `files` its single files. A workspace is not searched,
+    since it holds only what we put there.
+    """
+    return _Search(covers, code).run(files)
+
+
+class _Search:
+    def __init__(self, covers: Covers, code: Iterable[Path]) -> None:
         self._covers = covers
         view = covers.view
-        # Each `.git`, and each bare repository.
-        self.repositories: list[Path] = []
-        self.sockets: list[Path] = []
+        self._repositories: list[Path] = []
+        self._sockets: list[Path] = []
         self._links: dict[Path, Kind] = {}
         self._unlisted_code = _within_reach(view, code)
         # Through a second mount, even a file with one name can be the guard's.
         one_mount = _in_one_mount([*self._unlisted_code, *filter(view.writable, view.asked)])
         self._left_to_count = _MOST_COUNTED if one_mount else 0
+
+    def run(self, files: dict[Path, Kind]) -> Findings:
+        covers, view = self._covers, self._covers.view
         inodes: dict[int, tuple[str, Kind]] = {}
         for path, kind in files.items():
             with suppress(OSError):
@@ -88,12 +104,13 @@ class Survey:
             with suppress(OSError):
                 self._look_at(entry, inodes)
         self._cover_links()
+        return Findings(tuple(self._repositories), tuple(self._sockets))
 
     def _look_at(self, entry: os.DirEntry[str], inodes: dict[int, tuple[str, Kind]]) -> None:
         if entry.name == ".git":
-            self.repositories.append(Path(entry.path))
+            self._repositories.append(Path(entry.path))
         elif entry.name == "HEAD" and self._is_bare(Path(entry.path).parent):
-            self.repositories.append(Path(entry.path).parent)
+            self._repositories.append(Path(entry.path).parent)
         if entry.is_file(follow_symlinks=False):
             if self._unlisted_code and self._may_have_another_name(entry):
                 # Installers such as uv give every environment a hard link to the same file.
@@ -108,7 +125,7 @@ class Survey:
         elif not entry.is_symlink():
             mode = entry.stat(follow_symlinks=False).st_mode
             if stat.S_ISFIFO(mode) or (stat.S_ISSOCK(mode) and not _is_dead_socket(entry.path)):
-                self.sockets.append(Path(entry.path))
+                self._sockets.append(Path(entry.path))
 
     def _is_bare(self, folder: Path) -> bool:
         """What lies in a `.git` goes with that, unless the `.git` is above the shared folder."""
@@ -145,7 +162,7 @@ def _within_reach(view: View, code: Iterable[Path]) -> list[Path]:
 
 
 def _in_one_mount(folders: Iterable[Path]) -> bool:
-    """With all that lies below them."""
+    """Whether the folders, and all that lies below them, are in a single mount."""
     lines = Path("/proc/self/mountinfo").read_bytes().split(b"\n")[:-1]
     written = (line.split(b" ")[4] for line in lines)
     points = {re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), each) for each in written}

@@ -1,5 +1,6 @@
 """What the jail sees of the host. What is not named here is absent."""
 
+import copy
 import os
 import pwd
 import shlex
@@ -102,8 +103,6 @@ class View:
         self.work, self.project = work, project
         self.copy_is_writable = all(m.writable for m in asked if not m.place and real(m.path) == project)
         self.mounts = dict.fromkeys(map(Path, (*_SCRATCH, "/proc", "/dev")), Access.FRESH)
-        # The jail's own files, with their content: read-only over a visible one, or else a writable copy.
-        self.files: dict[Path, bytes] = {}
         # By the path in the jail. All else keeps its own path.
         self.placed: dict[Path, Placement] = {}
         # Read-only folders that are shown through an overlay, where no named pipe or socket leads outside.
@@ -141,6 +140,13 @@ class View:
                 f"a --mount would make the real {project} writable at another place. "
                 "Add :ro to it, or pass --no-overlay."
             )
+
+    def copy(self) -> "View":
+        """A view that can be added to without changing this one."""
+        other = copy.copy(self)
+        other.mounts, other.placed = dict(self.mounts), dict(self.placed)
+        other.isolated, other._links = set(self.isolated), dict(self._links)
+        return other
 
     def _checked_place(self, written: Path) -> Path:
         self.refuse_planted_link(written)

@@ -9,11 +9,12 @@ from click.testing import CliRunner
 
 from egressguard.cli.run import command
 from egressguard.jail import JailError, bubblewrap, own_code, survey
-from egressguard.jail.covers import Kind
+from egressguard.jail.covers import Kind, in_order, strongest
 from egressguard.jail.guard import listener_for
+from egressguard.jail.operations import STAGING, Bind, Cover, RemoveStaging, list_operations
 from egressguard.jail.options import Options
 from egressguard.jail.own_files import OwnFiles
-from egressguard.jail.plan import Plan
+from egressguard.jail.plan import make_plan
 from egressguard.jail.refusals import Refusals
 from egressguard.jail.toolchains import show_toolchains
 from egressguard.jail.view import Mount, View
@@ -52,7 +53,7 @@ def plan(home, work, monkeypatch):
         )
         own = OwnFiles(options, work, policy_from(f"allow: [{hosts}]".encode(), "policy.yaml"))
         own.refuse_loose(view)
-        return Plan(view, options, own)
+        return make_plan(view, options, own)
 
     return make
 
@@ -153,16 +154,32 @@ def test_a_link_on_the_way_to_a_python_shows_no_more_of_it(home, work, monkeypat
 def test_a_folder_of_its_own_is_covered_whole(work, plan):
     policy = write(work / "a/b/policy.yaml")
     made = plan(policy=policy, log=work / "logs/log.jsonl")
-    assert {path: kind for path, kind in made.covers.in_order().items() if work in path.parents} == {
+    assert {
+        path: kind for path, kind in in_order(made.covers, made.view).items() if work in path.parents
+    } == {
         work / "a": Kind.PINNED,
         work / "a/b": Kind.READ_ONLY,
         work / "logs": Kind.HIDDEN,
     }
-    assert not [notice for notice in made.covers.notices if str(work) in notice]
+    assert not [notice for notice in made.notices if str(work) in notice]
+
+
+def test_a_log_that_appears_later_is_covered_after_the_mounts_and_the_plan_stays_as_it_was(home, work, plan):
+    write(work / "logs/other")
+    made = plan(Mount(write(home / "data/file").parent, False, Path("/data")), log=work / "logs/log")
+    covers, rotated = dict(made.covers), write(work / "logs/log.20270101T000000Z.gz")
+    operations = list_operations(made)
+    expected = [
+        Bind(Path("/data"), Path(STAGING, "0")),
+        RemoveStaging(),
+        Cover(rotated, Kind.HIDDEN, may_be_absent=True),
+    ]
+    assert [each for each in operations if each in expected] == expected
+    assert made.covers == covers and rotated not in covers
 
 
 def test_a_secret_that_the_jail_would_see_needs_a_folder_of_its_own(work, plan):
-    assert plan(secrets=[write(work / "src/key")]).covers.kind(work / "src") is Kind.HIDDEN
+    assert strongest(plan(secrets=[write(work / "src/key")]).covers, work / "src") is Kind.HIDDEN
     write(work / "src/main.py")
     with pytest.raises(JailError, match="Move it to a folder that holds nothing else"):
         plan(secrets=[work / "src/key"])
@@ -172,13 +189,13 @@ def test_with_the_home_folder_exposed_the_defaults_are_made_and_covered(home, pl
     covers = plan(
         work=home, log=home / ".local/state/egressguard/log", policy=home / ".config/egressguard/policy.yaml"
     ).covers
-    assert covers.kind(home / ".config/egressguard/policy.yaml") is Kind.READ_ONLY
-    assert covers.kind(home / ".local/state/egressguard/ca-key.pem") is Kind.HIDDEN
+    assert strongest(covers, home / ".config/egressguard/policy.yaml") is Kind.READ_ONLY
+    assert strongest(covers, home / ".local/state/egressguard/ca-key.pem") is Kind.HIDDEN
 
 
 def test_a_read_only_mount_in_the_working_directory_stays_in_place(work, plan):
     covers = plan(Mount(write(work / "a/file"), False)).covers
-    assert (covers.paths[work / "a"], covers.paths[work / "a/file"]) == (Kind.PINNED, Kind.READ_ONLY)
+    assert (covers[work / "a"], covers[work / "a/file"]) == (Kind.PINNED, Kind.READ_ONLY)
 
 
 def test_what_cannot_be_covered_is_refused(home, work, plan):
@@ -198,29 +215,30 @@ def test_many_hard_links_to_the_guards_code_are_covered_by_folder(home, work, pl
     for number in range(101):
         os.link(write(home / f"code/{number}.py"), packages / f"shared/{number}.py")
     os.link(home / "code/0.py", packages / "single.py")
-    covers = plan().covers.in_order()
+    made = plan()
+    covers = in_order(made.covers, made.view)
     assert [path for path in covers if work in path.parents] == [packages / "shared", packages / "single.py"]
 
 
 def test_a_search_that_is_cut_short_says_so(work, plan, monkeypatch):
     monkeypatch.setattr(survey, "MOST_ENTRIES", 1)
     write(work / "a/b")
-    assert any("were searched" in notice for notice in plan().covers.notices)
+    assert any("were searched" in notice for notice in plan().notices)
 
 
 def test_no_flood_of_files_hides_the_top_repository(work, plan, monkeypatch):
     monkeypatch.setattr(survey, "MOST_ENTRIES", 0)
     git(work, "init", "-q")
-    assert plan().covers.kind(work / ".git") is Kind.READ_ONLY
+    assert strongest(plan().covers, work / ".git") is Kind.READ_ONLY
 
 
 def test_each_git_folder_is_read_only_unless_a_mount_names_it(work, plan):
     for arguments in (["."], ["nested"], ["--bare", "bare.git"]):
         git(work, "init", "-q", *arguments)
     folders = [work / name for name in (".git", "nested/.git", "bare.git")]
-    assert [plan().covers.kind(folder) for folder in folders] == [Kind.READ_ONLY] * 3
+    assert [strongest(plan().covers, folder) for folder in folders] == [Kind.READ_ONLY] * 3
     covers = plan(Mount(work / ".git", True)).covers
-    assert [covers.kind(folder) for folder in folders] == [Kind.PINNED, Kind.READ_ONLY, Kind.READ_ONLY]
+    assert [strongest(covers, folder) for folder in folders] == [Kind.PINNED, Kind.READ_ONLY, Kind.READ_ONLY]
 
 
 def test_the_summary_is_bounded_and_shows_a_clients_text_as_text(tmp_path):
@@ -342,5 +360,5 @@ def test_a_folder_that_is_empty_at_its_own_path_is_searched_if_it_is_shared_at_a
     elsewhere = {
         name: home.parent.parent / f"{home.parent.name}-{name}" for name in ("policy", "log", "state")
     }
-    covers = plan(Mount(home.parent, True, Path("/data")), **elsewhere).covers
-    assert covers.in_order()[Path("/data/home/other/.git")] is Kind.READ_ONLY
+    made = plan(Mount(home.parent, True, Path("/data")), **elsewhere)
+    assert in_order(made.covers, made.view)[Path("/data/home/other/.git")] is Kind.READ_ONLY

@@ -1,0 +1,161 @@
+"""The mounts that are made inside a new jail, as plain data. `mounting` carries them out in order.
+
+Bubblewrap makes its mount points while it can still see the host, so it must not make them in a folder where
+an earlier jail may have left links. It only brings each such source to `STAGING`. These operations move the
+sources from there to their places, and then put the covers on top.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from egressguard.jail.covers import Covers, Kind, in_order
+from egressguard.jail.own_files import rotated_beside
+from egressguard.jail.plan import Plan
+from egressguard.jail.view import View, real
+
+STAGING = "/run/egressguard-staging"
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+
+
+@dataclass(frozen=True, slots=True)
+class Bind:
+    """Shows the staged `source` at `path`."""
+
+    path: Path
+    source: Path
+
+
+@dataclass(frozen=True, slots=True)
+class CopyOnWrite:
+    """Shows the user's own folder at `path`, and sends the writes to the staged `source`."""
+
+    path: Path
+    source: Path
+
+
+@dataclass(frozen=True, slots=True)
+class Remount:
+    """Makes one of bubblewrap's mounts again, because an earlier operation has hidden it."""
+
+    path: Path
+
+
+@dataclass(frozen=True, slots=True)
+class Isolate:
+    """Shows a read-only folder through an overlay, where no named pipe or socket leads outside."""
+
+    path: Path
+
+
+@dataclass(frozen=True, slots=True)
+class Symlink:
+    path: Path
+    target: Path
+
+
+@dataclass(frozen=True, slots=True)
+class RemoveStaging:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Cover:
+    path: Path
+    kind: Kind
+    # A workspace may lack the path, and then it needs no cover.
+    may_be_absent: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class MakeReadOnly:
+    """Changes the mount at `path`, and not the mounts below it."""
+
+    path: Path
+
+
+@dataclass(frozen=True, slots=True)
+class HideSocket:
+    """Hides a socket or a named pipe, if there is one. A read-only mount would not stop a `connect`."""
+
+    path: Path
+
+
+type Placing = Bind | CopyOnWrite | Remount | Isolate
+type Operation = Placing | Symlink | RemoveStaging | Cover | MakeReadOnly | HideSocket
+
+
+def staging_arguments(view: View) -> Iterator[str]:
+    """For bubblewrap."""
+    yield from ("--tmpfs", STAGING)
+    for place, source in _staged(view).items():
+        placement = view.placed[place]
+        yield from ("--bind" if placement.writable else "--ro-bind", str(placement.source), str(source))
+
+
+def list_operations(plan: Plan) -> tuple[Operation, ...]:
+    """Call it once the guard serves, since the guard makes its log, and may have compressed an older one."""
+    view = plan.view
+    return (
+        *_place_folders(view),
+        RemoveStaging(),
+        *_close_folders_above_project(view),
+        # Root owns the host's device files, and could otherwise chmod them.
+        *(Cover(Path("/dev", name), Kind.READ_ONLY) for name in _DEVICES),
+        *(Cover(path, kind, may_be_absent=True) for path, kind in _covers_now(plan).items()),
+        *_hide_sockets(plan),
+    )
+
+
+def _staged(view: View) -> dict[Path, Path]:
+    return {place: Path(STAGING, str(number)) for number, place in enumerate(view.placed)}
+
+
+def _place_folders(view: View) -> Iterator[Operation]:
+    staged, places = _staged(view), {*view.placed, *view.isolated}
+    hidden = {path for path in view.mounts if not places.isdisjoint(path.parents)}
+    # Sorting puts each folder before what lies below it.
+    for path in sorted(places | hidden):
+        if path in hidden:
+            yield Remount(path)
+        if path in view.placed:
+            yield CopyOnWrite(path, staged[path]) if view.placed[path].overlay else Bind(path, staged[path])
+        elif path in view.isolated:
+            yield Isolate(path)
+    for path, target in view.own_links().items():
+        if not places.isdisjoint(path.parents):
+            yield Symlink(path, target)
+
+
+def _close_folders_above_project(view: View) -> Iterator[Operation]:
+    """They are in memory, so work that was put beside the project would vanish at exit without a word."""
+    if not view.project:
+        return
+    scratch = view.scratch_folders()
+    above = [
+        path for path in reversed(view.project.parents) if path not in scratch and not view.visible(path)
+    ]
+    # Each needs a mount of its own, to be read-only or to stay writable below one that is.
+    yield from (Cover(path, Kind.PINNED) for path in (*scratch, *above[1:]))
+    yield from map(MakeReadOnly, above)
+
+
+def _covers_now(plan: Plan) -> dict[Path, Kind]:
+    covers = Covers(plan.view, plan.covers)
+    for path in (plan.log, *rotated_beside(plan.log), *plan.store):
+        if path.is_file():
+            covers.hide(path)
+    return in_order(covers.paths, plan.view)
+
+
+def _hide_sockets(plan: Plan) -> Iterator[Operation]:
+    for path in (*plan.sockets, *_bound_sockets()):
+        if path not in plan.view.asked:
+            yield from map(HideSocket, plan.view.places(path))
+
+
+def _bound_sockets() -> list[Path]:
+    """The sockets that programs outside are listening on, wherever they lie."""
+    names = {line.partition(b" /")[2] for line in Path("/proc/net/unix").read_bytes().split(b"\n")}
+    return [real(Path("/", os.fsdecode(name))) for name in names if name]
