@@ -13,6 +13,7 @@ from egressguard.core.policy.model import DEFAULT_CLIENT
 from egressguard.core.policy.text import quoted
 from egressguard.policy_file.dry_run import read_question
 from egressguard.policy_file.loading import load_policy, policy_from
+from egressguard.tokens import signing
 from egressguard.tools.authoring.checking import check_url, require_client
 
 
@@ -42,7 +43,7 @@ def token(
     key: StrPath | bytes, *, client: str, sandbox: str, lifetime: timedelta, allow: Iterable[str] = ()
 ) -> str:
     """A sandbox's proxy password. `key` is the private key's file, or its PEM. Raises Error."""
-    from egressguard.tokens import signing as tokens
-
     with shared.as_error():
-        return tokens.token(key, client=client, sandbox=sandbox, lifetime=lifetime, allow=shared.texts(allow))
+        return signing.token(
+            key, client=client, sandbox=sandbox, lifetime=lifetime, allow=shared.texts(allow)
+        )

@@ -51,7 +51,7 @@ def policy_bytes(policy: Mapping[str, Any]) -> bytes:
 
 
 def policy_file(policy: PolicySource | None, folder: Path) -> Path:
-    """With no policy, an empty one: the user's own must not widen a list that the caller gave."""
+    """With no policy, this writes an empty one, so that the user's default cannot widen `allow`."""
     if policy is not None and not isinstance(policy, Mapping):
         return Path(policy).expanduser().absolute()
     # In a folder of its own, since a jail makes the policy's folder read-only.

@@ -1,4 +1,4 @@
-"""What people have answered under --ask, and how a yes counts in the decision.
+"""What people have answered under --ask, and how an approval counts in the decision.
 
 An approval is an entry for one sandbox, name and port, kept in memory. It only fills a gap in the policy, and
 is consulted anew at each decision. So a `deny` or a restriction that comes later wins over it.
@@ -33,14 +33,14 @@ class Answer:
     by: str
     # Seconds since 1970.
     until: float
-    # A yes only for the requests that are waiting.
+    # The approval covers only the requests that are waiting now.
     once: bool = False
     raw_tcp: bool = False
 
 
 class Change(NamedTuple):
     subject: Subject
-    # None takes back what --once released.
+    # None withdraws the approvals that were given with --once.
     answer: Answer | None
     # The ids of the attempts that were waiting for it.
     waiting: list[str]
@@ -49,9 +49,9 @@ class Change(NamedTuple):
 class Approvals:
     def __init__(self) -> None:
         self.watchers: list[Callable[[Change], None]] = []
-        # The latest answer that speaks for requests to come, in order of age.
+        # For each subject, the latest answer that also covers future requests. The oldest comes first.
         self._standing: dict[Subject, Answer] = {}
-        # What --once released, by the id that a tunnel shares with the requests inside it.
+        # Approvals that were given with --once, by the id that a tunnel shares with the requests inside it.
         self._released: dict[tuple[Subject, str], Answer] = {}
 
     def apply(self, change: Change) -> None:
@@ -70,7 +70,7 @@ class Approvals:
             watcher(change)
 
     def history(self) -> list[Change]:
-        """What would make another `Approvals` like this one."""
+        """The changes that would bring an empty `Approvals` to this state."""
         released = [Change(subject, each, [attempt]) for (subject, attempt), each in self._released.items()]
         return released + [Change(subject, each, []) for subject, each in self._standing.items()]
 

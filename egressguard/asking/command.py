@@ -19,7 +19,7 @@ _SECONDS_TO_TIDY = 0.5
 
 
 async def run_ask_command(command: str, facts: Message, question: Question) -> bool | None:
-    """Yes, no, or None if it gave neither. It is ended once the question is closed."""
+    """The command's answer, or None if it gave none. The command is ended once the question closes."""
     try:
         # Nothing that the sandbox chose is in the command line. Standard output may be the decision log.
         process = await asyncio.create_subprocess_shell(
@@ -43,7 +43,7 @@ async def run_ask_command(command: str, facts: Message, question: Question) -> b
 
 
 async def _end(group: int) -> None:
-    """Ctrl-C comes first, on which notify-send takes its notification off the screen."""
+    """SIGINT comes first, because it makes notify-send take its notification off the screen."""
     with suppress(ProcessLookupError, PermissionError):
         try:
             os.killpg(group, signal.SIGINT)

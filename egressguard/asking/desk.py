@@ -34,7 +34,7 @@ class Reply:
     by: str
     seconds: float = APPROVAL_SECONDS
     once: bool = False
-    # None: as the question says.
+    # None leaves the protocol as the question has it.
     raw_tcp: bool | None = None
 
 
@@ -47,7 +47,7 @@ class Asking:
         policy_file: Path,
     ) -> None:
         self.questions = questions
-        # The review page's, once there is one.
+        # It is set once the review page exists.
         self.page_url: str | None = None
         self._settings = settings
         self._policy = policy
@@ -59,10 +59,10 @@ class Asking:
         target = f"{question.subject.host}:{question.subject.port}"
         logger.info("waiting for an answer: egressguard approve %s", target)
         if command := self._settings.ask_command:
-            self._commands.add(task := asyncio.create_task(self._consult(command, question)))
+            self._commands.add(task := asyncio.create_task(self._run_command(command, question)))
             task.add_done_callback(self._commands.discard)
 
-    async def _consult(self, command: str, question: Question) -> None:
+    async def _run_command(self, command: str, question: Question) -> None:
         if question.closed.is_set():
             return
         yes = await run_ask_command(command, self._describe(question), question)
@@ -113,7 +113,7 @@ class Asking:
         return [self._apply(subject, reply) for subject in list(filter(wanted, self.questions.open))]
 
     def change_answers(self, wanted: Callable[[Subject], bool], reply: Reply) -> list[Message]:
-        """A yes that comes after the time-out, or a no that takes an approval back."""
+        """Approves what had timed out or was rejected, or takes an approval back."""
         approvals = self.questions.approvals
         earlier = approvals.answered(time.time())
         subjects = [each for each in filter(wanted, earlier) if earlier[each].yes != reply.yes]

@@ -1,14 +1,14 @@
 """Where this package plugs into the gate."""
 
 from egressguard.asking.approvals import Subject
-from egressguard.asking.questions import Holder
+from egressguard.asking.questions import QuestionQueue
 from egressguard.core.policy.identity import Identity
 from egressguard.core.policy.rules import Rule
 from egressguard.core.wire.attempt import Attempt
 
 
 class GateQuestions:
-    def __init__(self, questions: Holder) -> None:
+    def __init__(self, questions: QuestionQueue) -> None:
         self._questions = questions
 
     def approval_of(self, attempt: Attempt, identity: Identity) -> Rule | None:

@@ -26,9 +26,9 @@ _MOST_OPEN = 400
 @dataclass(slots=True, eq=False)
 class Question:
     subject: Subject
-    # Of the first request.
+    # The address of the first caller that asked.
     peer: str
-    # A tunnel to a port such as SSH's, for which a yes must allow any protocol.
+    # A tunnel to a port such as SSH's, for which an approval must allow any protocol.
     raw_tcp: bool
     share: Share
     timer: asyncio.TimerHandle
@@ -39,8 +39,8 @@ class Question:
     answer: Answer | None = None
 
 
-class Holder(Protocol):
-    """What serving needs of the questions. A worker's are kept by its supervisor."""
+class QuestionQueue(Protocol):
+    """Where requests wait for answers. A worker's queue passes its questions on to the supervisor."""
 
     approvals: Approvals
 
@@ -97,7 +97,7 @@ class Questions:
         self.answer(subject, Answer(False, "timeout", time.time() + REJECTION_SECONDS))
 
     def answer(self, subject: Subject, answer: Answer) -> bool:
-        """Whether it is in the log. If not, a yes does not count, and the waiting requests are refused."""
+        """Returns whether the answer was logged. An approval that was not logged does not count."""
         question = self.open.get(subject)
         record = _record("approval", subject, question) | {
             "answer": "approve" if answer.yes else "reject",

@@ -16,7 +16,7 @@ from egressguard.asking.desk import Asking, Reply, Unrecorded
 from egressguard.asking.socket_client import VERSION, Message
 from egressguard.config.settings import StartError
 
-_SECONDS_TO_CONVERSE = 5
+_CONNECTION_SECONDS = 5
 _LONGEST_APPROVAL = 3650 * 86400
 
 
@@ -37,7 +37,7 @@ class AskSocket:
 
     async def serve(self) -> None:
         """Until cancelled."""
-        with closing(await asyncio.start_unix_server(self._converse, sock=self.listener)):
+        with closing(await asyncio.start_unix_server(self._serve_connection, sock=self.listener)):
             await asyncio.Event().wait()
 
     def close(self) -> None:
@@ -45,10 +45,10 @@ class AskSocket:
         with suppress(OSError):
             self.path.unlink()
 
-    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError):
             user = _user(writer.get_extra_info("socket"))
-            async with asyncio.timeout(_SECONDS_TO_CONVERSE):
+            async with asyncio.timeout(_CONNECTION_SECONDS):
                 try:
                     reply = self._handle(json.loads(await reader.readline()), user)
                 except (ValueError, KeyError, TypeError, RecursionError):
@@ -82,15 +82,15 @@ class AskSocket:
 
 
 def _user(sock: Any) -> str | None:
-    """Who is calling, for the log. None for a process in a jail or container below the guard.
+    """The user at the other end, for the log. None for a process in a jail or container below the guard.
 
-    The folder's mode is what keeps callers out. This check is for a sandbox that was given the folder by
+    The folder's mode is what keeps others out. This check is for a sandbox that was given the folder by
     mistake: a socket works even on a read-only mount.
     """
     if not hasattr(socket, "SO_PEERCRED"):
         return "user"
     pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    # A caller outside the guard's own container has the id 0.
+    # A process outside the guard's own container has the id 0.
     if pid and _has_own_proc() and _pid_namespaces(pid) != _pid_namespaces(os.getpid()):
         return None
     try:

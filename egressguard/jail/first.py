@@ -44,7 +44,7 @@ def _become(
     status, action = 125, b"enter " + work
     try:
         os.setpgid(0, 0)
-        # Out of the way first, as one may have the number that another is to get.
+        # The descriptors are moved aside first, since one may have the number that another is to get.
         moved = {n: fcntl.fcntl(stream, fcntl.F_DUPFD, max(streams) + 1) for n, stream in streams.items()}
         for number, stream in moved.items():
             os.dup2(stream, number)

@@ -48,7 +48,7 @@ def _launch(options: Options, make_page: PageFactory, may_ask: bool, cleanup: Ex
     check_streams()
     own_code.narrow_search_path()
     log, state = options.log, options.state
-    # If the caller ignores it, the exit status of each child is lost.
+    # If our parent ignored SIGCHLD, the exit status of each child is lost.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     work = _working_directory(options.expose_home)
     workspaces = Workspaces(

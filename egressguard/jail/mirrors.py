@@ -59,6 +59,7 @@ def _only(table: Mapping[str, Any], *keys: str) -> dict[str, Any]:
     return {key: _cleaned(table[key]) for key in keys if key in table}
 
 
+# Each parser is imported only when its file exists. tests/sandbox/test_run_start.py holds this.
 def _read_toml(text: str) -> dict[str, Any]:
     import tomllib
 

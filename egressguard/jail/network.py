@@ -20,7 +20,7 @@ from egressguard.guest.relay.links import Pipe, reset_on_close
 from egressguard.guest.relay.loop import End, Loop, listen_on
 from egressguard.guest.relay.redirect import RESOLVER, redirect
 from egressguard.guest.relay.text import explain
-from egressguard.jail import PROXY, JailError
+from egressguard.jail import PROXY, JailError, kernel
 
 _NFTABLES, _NO_NFTABLES = b"1", b"0"
 # Where a guard that `serve` started has its proxy and its review page.
@@ -55,7 +55,7 @@ class Network:
     forwarded: Sequence[int] = ()
 
     def start(self, namespace: int) -> tuple[int, bool]:
-        """The helper's process id, and whether the kernel has nftables. Raises JailError."""
+        """Returns the helper's process id, and whether the kernel has nftables. Raises JailError."""
         listeners = [(_listen_outside(outside), inside) for outside, inside in self.published]
         reader, writer = os.pipe()
         parent = os.getpid()
@@ -74,9 +74,6 @@ class Network:
     def _serve(
         self, namespace: int, listeners: Sequence[tuple[socket.socket, int]], parent: int, report: int
     ) -> NoReturn:
-        # It imports only on Linux.
-        from egressguard.jail import kernel
-
         try:
             os.setsid()
             # Without capture, a kernel that forbids the rest still gives a jail.

@@ -18,7 +18,7 @@ def python(module: str) -> list[str]:
 
 
 @cache
-def callers_search_path() -> list[Path]:
+def extra_search_path() -> list[Path]:
     """Where this process alone looks for modules: PYTHONPATH, and its script's folder or `-m`'s."""
     given = None if sys.flags.ignore_environment else os.environ.get("PYTHONPATH")
     entries = [*(given.split(os.pathsep) if given else ()), *(() if sys.flags.safe_path else sys.path[:1])]
@@ -26,7 +26,7 @@ def callers_search_path() -> list[Path]:
 
 
 def _unsafe() -> set[Path]:
-    return set(callers_search_path()) - set(map(Path, site.getsitepackages()))
+    return set(extra_search_path()) - set(map(Path, site.getsitepackages()))
 
 
 def narrow_search_path() -> None:

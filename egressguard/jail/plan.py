@@ -128,7 +128,7 @@ def _cover_code(covers: Covers) -> None:
                 )
     if sys.pycache_prefix:
         covers.read_only(Path(sys.pycache_prefix), make=_make_private_folder)
-    for path in map(real, own_code.callers_search_path()):
+    for path in map(real, own_code.extra_search_path()):
         if view.writable(path) and covers.kind(path) is Kind.PINNED:
             covers.notices.append(
                 f"Python looks for modules in {path}, which the jail can write to. "

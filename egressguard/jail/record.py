@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-# Here, so that it is loaded while the jail is being built, and not at the exit.
+# The log's writer imports this late. Importing it here loads it while the jail is being built.
 import egressguard.log.keys  # noqa: F401
 from egressguard.jail import NEVER_ROTATED
 from egressguard.log.record import event_record
@@ -11,7 +11,7 @@ from egressguard.log.writer import DecisionLog
 
 
 def record_run(log: Path, state: Path, name: str, program: str, work: Path, status: int) -> None:
-    """Not the arguments, which may hold a prompt or a secret."""
+    """The command's arguments are left out, because they may hold a prompt or a secret."""
     with suppress(OSError):
         if log.is_file():
             writer = DecisionLog(log, NEVER_ROTATED, None, state, name)

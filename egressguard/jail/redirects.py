@@ -98,7 +98,7 @@ class _Copier:
                     rest = rest[os.write(self._number, rest) :]
 
     def _feed(self) -> None:
-        """Reads ahead without moving the file's position, which the caller's shell may share."""
+        """Reads ahead without moving the file's position, which the user's shell may share."""
         start = os.lseek(0, 0, os.SEEK_CUR)
         while self._wait() and (piece := os.pread(0, _PIECE, start + self._fed)):
             with suppress(BlockingIOError):

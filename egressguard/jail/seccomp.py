@@ -38,7 +38,7 @@ def _rules() -> Iterator[tuple[str, int, _Condition | None]]:
     # No filter can see what these are asked to do. Programs fall back to the older calls.
     for call in ("clone3", "io_uring_setup", "io_uring_enter", "io_uring_register"):
         yield call, errno.ENOSYS, None
-    # The caller's keyrings and the kernel's log belong to no namespace.
+    # The user's keyrings and the kernel's log belong to no namespace.
     for call in ("add_key", "keyctl", "request_key", "syslog", "bpf", "open_by_handle_at"):
         yield call, errno.EPERM, None
     # The kernel ignores the upper half of the request, so the filter must too.

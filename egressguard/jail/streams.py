@@ -1,4 +1,4 @@
-"""The caller's standard streams."""
+"""The user's standard streams."""
 
 import os
 import stat
@@ -21,7 +21,7 @@ def check_streams() -> None:
         try:
             mode = os.fstat(number).st_mode
         except OSError:
-            # Or the next file that we open would take its number, and enter the jail.
+            # Otherwise the next file that we open would take its number, and enter the jail.
             os.open(os.devnull, os.O_RDWR)
             continue
         if stat.S_ISDIR(mode):

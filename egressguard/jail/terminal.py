@@ -1,6 +1,6 @@
-"""Joining the caller's terminal to the jail's own.
+"""Joining the user's terminal to the jail's own.
 
-The caller's never enters the jail, which so cannot push input into it, nor read it from the background.
+The user's never enters the jail, which so cannot push input into it, nor read it from the background.
 """
 
 import fcntl
@@ -50,7 +50,7 @@ class Terminal:
         with suppress(termios.error):
             modes = termios.tcgetattr(self._streams[0])
             if not self._has_keyboard or 1 not in self._streams:
-                # The caller's terminal goes on translating line ends.
+                # The user's terminal goes on translating line ends.
                 modes[tty.OFLAG] &= ~termios.OPOST
             # In the background, the modes that we see are those of the shell's line editor.
             if in_foreground(self._streams[0]):

@@ -32,7 +32,7 @@ class Budget:
         return bool(self.uploads)
 
     def admit(self, attempt: Attempt) -> Renewal | None:
-        """Count the request, once however often it is judged, and see that its body would fit."""
+        """Counts the request once, however often it is judged, and checks that its body would fit."""
         owed = [meter for meter in self.rates if meter.key not in attempt.counted]
         size = max(1, attempt.body_size)
         if renewal := _renewal(owed, 1, 1) or _renewal(self.uploads, size, size):
@@ -46,7 +46,7 @@ class Budget:
         return None
 
     def charge(self, size: int, *, whole: bool) -> int | Renewal:
-        """How many of `size` bytes may leave: the part that fits, unless they are of use only `whole`."""
+        """Spends and returns as many of `size` bytes as fit. With `whole`, all of them must fit."""
         if not (size and self.uploads):
             return size
         least = size if whole else 1
@@ -79,7 +79,7 @@ def _renewal(meters: list[Meter], least: int, most: int) -> Renewal | None:
 
 
 def _name(owner: Rule | Client, limit: Limit) -> str:
-    """An entry's meter goes by its host pattern, whatever else about the entry is edited."""
+    """An entry's meter is named after its host pattern, so that other edits do not reset it."""
     if isinstance(owner, Client):
         return "*"
     # Overrides for one host may differ in their limits. In one meter, a short window would empty a long one.
@@ -95,7 +95,7 @@ class Budgets:
         self._in_window: OrderedDict[str, Meter] = OrderedDict()
 
     def of(self, policy: Policy, identity: Identity, rule: Rule | DenyRule | None) -> Budget | None:
-        """Pass the verdict's entry: in report mode none allows an unlisted port, but its limits hold."""
+        """`rule` is the verdict's entry. In report mode its limits hold even for a port that it lacks."""
         uploads, rates = [], []
         for owner in (rule, policy.clients.get(identity.client)):
             if owner is None or isinstance(owner, DenyRule) or not (owner.upload_limit or owner.rate_limit):

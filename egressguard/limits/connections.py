@@ -35,7 +35,7 @@ class ConnectionLimits:
         self._workers = workers
         self._for_unidentified = limits.client_connections
         self._several_clients = False
-        self._holders: dict[Caller, Identity] = {}
+        self._identified: dict[Caller, Identity] = {}
         # By account. A client's sandboxes are also counted together, under `_group`.
         self._counts: dict[str, int] = {}
         # Connections whose client is not known yet, oldest first, each with the call that ends it.
@@ -43,7 +43,7 @@ class ConnectionLimits:
         self.taken = 0
 
     def share_between(self, policy: Policy) -> None:
-        """Whatever the limits say, a client leaves room for other clients, and a sandbox for its client's."""
+        """Whatever the limits say, each client leaves room for other clients, and each sandbox for others."""
         self._several_clients = len(policy.clients) > 1
         most = share_of(self.capacity) if self._several_clients else self.capacity + 1
         if policy.callers.key_files:
@@ -55,66 +55,66 @@ class ConnectionLimits:
     def open(self, caller: Caller, policy: Policy, evict: Callable[[Refusal], None]) -> None:
         """Count a new connection. Raises Refusal.
 
-        A connection that has not said who it is gives way to a newer one. Otherwise one sandbox could lock
-        out the others by opening connections and staying silent.
+        A connection whose identity is not known yet is closed to make room for a newer one. Otherwise one
+        sandbox could lock out the others by opening connections and staying silent.
         """
         client = identify(policy, caller.source, None)
         self._add_total(1)
         try:
             # Until its head is read, a caller that looks like `default` may still show a token.
             if not isinstance(client, Reason) and not (client == DEFAULT_CLIENT and policy.has_tokens):
-                self._hold(caller, whole_client(client))
+                self._count_as(caller, whole_client(client))
             elif len(self._unidentified.get(caller.source, ())) >= self._for_unidentified:
                 self._evict(caller.source, _share_is_full(self._for_unidentified))
             if self._total() > self.capacity:
                 self._make_room()
         except Refusal:
-            self._let_go(caller)
+            self._uncount(caller)
             self._add_total(-1)
             raise
-        if caller not in self._holders:
+        if caller not in self._identified:
             self._unidentified.setdefault(caller.source, {})[caller] = evict
             self._add(_UNIDENTIFIED, 1)
 
     def assign(self, caller: Caller, identity: Identity) -> None:
         """Count a connection as that client's or sandbox's. Raises Refusal."""
-        earlier = self._holders.get(caller)
+        earlier = self._identified.get(caller)
         if earlier and earlier.account == identity.account:
             return
         # A replay under mitmproxy was never opened, nor is a connection that has just given way.
         new = 0 if earlier or caller in self._unidentified.get(caller.source, ()) else 1
         self._add_total(new)
         try:
-            self._hold(caller, identity)
+            self._count_as(caller, identity)
         except Refusal:
             self._add_total(-new)
             raise
 
     def close(self, caller: Caller) -> None:
-        if self._let_go(caller):
+        if self._uncount(caller):
             self._add_total(-1)
 
     def is_identified(self, caller: Caller) -> bool:
-        return caller in self._holders
+        return caller in self._identified
 
     def identity(self, caller: Caller, policy: Policy) -> Identity | None:
-        """Whose connection it is, when its request has a wrong token or none."""
-        if caller in self._holders:
-            return self._holders[caller]
+        """The identity to use for a request that has a wrong token or none."""
+        if caller in self._identified:
+            return self._identified[caller]
         client = identify(policy, caller.source, None)
         return None if isinstance(client, Reason) else whole_client(client)
 
-    def _hold(self, caller: Caller, identity: Identity) -> None:
-        """Raises Refusal, and then the connection counts as it did before."""
-        earlier = self._holders.get(caller)
+    def _count_as(self, caller: Caller, identity: Identity) -> None:
+        """If this raises Refusal, the connection still counts as it did before."""
+        earlier = self._identified.get(caller)
         self._count_for(identity, 1)
         try:
             self._check_share(identity, caller in self._unidentified.get(caller.source, ()), earlier)
         except Refusal:
             self._count_for(identity, -1)
             raise
-        self._let_go(caller)
-        self._holders[caller] = identity
+        self._uncount(caller)
+        self._identified[caller] = identity
 
     def _check_share(self, identity: Identity, was_unidentified: bool, earlier: Identity | None) -> None:
         """The shares are those of a `Quota`. The new connection is counted already. Raises Refusal."""
@@ -142,9 +142,9 @@ class ConnectionLimits:
         detail = f"{whose} has its share of the limit connections={self.capacity}"
         return Refusal(Reason.TOO_MANY_CONNECTIONS, detail)
 
-    def _let_go(self, caller: Caller) -> bool:
-        """Whether it was counted."""
-        if earlier := self._holders.pop(caller, None):
+    def _uncount(self, caller: Caller) -> bool:
+        """Takes a connection out of its account. Returns whether it was in one."""
+        if earlier := self._identified.pop(caller, None):
             self._count_for(earlier, -1)
             return True
         waiting = self._unidentified.get(caller.source)
@@ -195,12 +195,12 @@ def _share_is_full(limit: int) -> Refusal:
 
 
 def _group(identity: Identity) -> str:
-    """No account has this name, since a sandbox's is never empty."""
+    """Where a client's sandboxes are counted together. No account has this name, as it names no sandbox."""
     return f"{identity.client}/"
 
 
 def connections_that_fit(wanted: int) -> int:
-    """Raises the limit on open files as far as it may."""
+    """How many of `wanted` connections fit, once the limit on open files is as high as it can be set."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = 2 * wanted + RESERVED_FILES
     if soft == resource.RLIM_INFINITY or soft >= needed:

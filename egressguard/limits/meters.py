@@ -10,14 +10,14 @@ _SLICES = 60
 
 
 class Meter:
-    """What this guard has spent of one limit. limits/store/leases.py has the kind that guards share."""
+    """What this guard has spent of one limit. `LeasedMeter` is for a limit that guards share."""
 
     __slots__ = ("__weakref__", "_slices", "_used", "key", "limit")
 
     def __init__(self, key: str, limit: Limit) -> None:
         self.key = key
         self.limit = limit
-        # When each began, when it was last added to, and its amount. It leaves the window only as a whole.
+        # Each slice has its start, its last use and its amount. A slice leaves the window only as a whole.
         self._slices: deque[tuple[float, float, int]] = deque()
         self._used = 0
 
@@ -39,7 +39,7 @@ class Meter:
         return None
 
     def spend(self, amount: int) -> None:
-        """At most what `left` has just said."""
+        """`amount` must be no more than `left` has just returned."""
         now = time.monotonic()
         began, earlier = now, 0
         if self._slices and now - self._slices[-1][0] < self.limit.seconds / _SLICES:

@@ -136,7 +136,7 @@ class GuardAddon:
             logger.warning("egressguard: %s", notice)
 
     def _listeners(self) -> list[Endpoint]:
-        """No entry unlocks these. mitmweb's page is among them, as it could switch addons on and off."""
+        """The addresses that no entry can allow. mitmweb's is one, since its page can switch addons off."""
         own = [(socket_address(host), port) for host, port, *_ in self._proxyserver.listen_addrs()]
         if "web_port" in ctx.options:
             own.append((socket_address("::"), ctx.options.web_port))
@@ -165,7 +165,7 @@ class GuardAddon:
 
         try:
             sock.setblocking(False)
-            # Read before the hook, in which an addon could rewrite who the client is.
+            # Read before the hook, in which an addon could rewrite the caller's address.
             caller = caller_at(LISTENER_NAME, client.peername)
             if not client.proxy_mode.listen_host(ctx.options.listen_host):
                 # The operator chose no address, so mitmproxy listens on all of them.

@@ -1,7 +1,7 @@
 """Giving the memory of freed bodies back to the system.
 
 glibc shrinks its heap only from the top. So one small object that was made during a burst of bodies would
-keep the whole burst resident.
+keep the whole burst resident. tests/abuse/test_memory.py holds that the memory goes back.
 """
 
 import asyncio

@@ -60,7 +60,7 @@ def _ignored() -> list[str]:
 
 
 def objections(options: Options) -> list[str]:
-    """Why the guard cannot run with these options. One that would silently not happen counts too."""
+    """Why the guard cannot run with these options. An option that would have no effect counts too."""
     found = [f"the mode {mode} cannot be enforced" for mode in options.mode if not _MODE.fullmatch(mode)]
     unusable = [name for name in _ignored() if name in options and options.has_changed(name)]
     # Releases 12.3.0 to 12.3.2 keep a compromised CA key behind these.

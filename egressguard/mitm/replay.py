@@ -50,4 +50,4 @@ class Replay:
             pass
 
     def when_closed(self, callback: Callable[[bool], None]) -> None:
-        """Nobody is there to leave."""
+        """A replay has no caller that could disconnect."""

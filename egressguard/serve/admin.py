@@ -1,4 +1,4 @@
-"""The admin address: a small HTTP server. It is read-only, but for the page's answers under --ask."""
+"""The admin address: a small HTTP server. It is read-only, except for the page's answers under --ask."""
 
 import asyncio
 import logging
@@ -50,7 +50,7 @@ type Route = Callable[[AdminRequest], Awaitable[AdminResponse]]
 
 
 async def _alive(_request: AdminRequest) -> AdminResponse:
-    """For a liveness probe: the serving loop answers, which is all that a restart could mend."""
+    """For a liveness probe: the serving loop answers, which is all that a restart could fix."""
     return AdminResponse(b"ok\n")
 
 
@@ -80,7 +80,7 @@ class AdminServer:
 
     async def serve(self, listener: socket.socket) -> None:
         """Until cancelled."""
-        server = await asyncio.start_server(self._converse, sock=listener)
+        server = await asyncio.start_server(self._serve_connection, sock=listener)
         try:
             await asyncio.Event().wait()
         finally:
@@ -89,14 +89,14 @@ class AdminServer:
                 writer.transport.abort()
 
     async def finish(self) -> None:
-        """Give those who have connected a moment to get their answers."""
+        """Gives open connections a moment to get their responses."""
         for _ in range(_STEPS_TO_FINISH):
             await asyncio.sleep(_STEP_SECONDS)
             if not self._waiting:
                 return
 
-    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        # The oldest gives way, so that idle connections cannot lock the scraper out.
+    async def _serve_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # The oldest connection is closed, so that idle connections cannot lock the scraper out.
         if len(self._waiting) >= MOST_CONNECTIONS:
             oldest = next(iter(self._waiting))
             del self._waiting[oldest]

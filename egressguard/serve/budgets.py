@@ -1,6 +1,6 @@
 """The budgets that the supervisor keeps for its workers: in memory, or in the file that --store names.
 
-Workers do not open that file themselves. One that was stopped in a transaction would lock the others out.
+Workers do not open that file themselves. A worker that was stopped in a transaction would lock it.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, cast
 
 from egressguard.config.settings import StoreUrl
 from egressguard.limits.store.claims import TIMEOUT_SECONDS, Claim, StoreError
-from egressguard.limits.store.memory import Accounts, MemoryStore
+from egressguard.limits.store.memory import Ledgers, MemoryStore
 from egressguard.limits.store.threaded import open_store
 from egressguard.serve.messages import Settled, StoreFailed
 
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 class SharedBudgets:
     """Raises StartError."""
 
-    def __init__(self, where: Path | StoreUrl | None, accounts: Accounts) -> None:
-        self.memory = MemoryStore(accounts)
+    def __init__(self, where: Path | StoreUrl | None, ledgers: Ledgers) -> None:
+        self.memory = MemoryStore(ledgers)
         self._file = cast("SqliteStore", open_store(where)) if isinstance(where, Path) else None
         if isinstance(where, StoreUrl):
             # Each worker connects to a server by itself. This only reports a mistake at the start.

@@ -1,4 +1,7 @@
-"""Keeping a large policy away from the garbage collector, whose walk over it would stall every tunnel."""
+"""Keeping a large policy away from the garbage collector, whose walk over it would stall every tunnel.
+
+The benchmark `reload-stall` needs this: no tunnel may stall for 100 ms while 100,000 entries reload.
+"""
 
 import gc
 from collections.abc import Iterator

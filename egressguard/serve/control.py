@@ -1,4 +1,4 @@
-"""The half of a guard that there is only one of: the policy file, the admin address and the questions.
+"""The half of a guard that workers do not repeat: the policy file, the admin address and the questions.
 
 Making one loads the policy and opens the log and the admin address, so that a mistake stops start-up before
 anything is served. The other half is `Traffic`, which runs in the same process or in workers.
@@ -108,9 +108,9 @@ class Control(ABC):
         self.decryption.prepare(policy)
         self.keyring.prepare(policy)
 
-    def _announce(self) -> None:
-        """The first records. They come before anything is served."""
-        self._declare()
+    def _record_start(self) -> None:
+        """Writes the first records, before anything is served."""
+        self._declare_metrics()
         self._record_policy(self.policy, self._load_facts())
 
     def _start_control(self) -> None:
@@ -132,12 +132,12 @@ class Control(ABC):
             self.asking.stop()
             self.ask_socket.close()
 
-    def _declare(self) -> None:
+    def _declare_metrics(self) -> None:
         clients = [*self.policy.clients, NONE] if self.policy.clients else [DEFAULT_CLIENT]
         self.metrics.declare(clients, self.policy_file.rule_labels)
 
     def _load_facts(self) -> Record:
-        """Of the latest load. Its record may be written only after another load."""
+        """Describes the latest load now, since another load may come before its record is written."""
         return {
             "policy": self.policy.sha256,
             "file": None if self.policy_file.absent else str(self.policy_file.path),
@@ -168,7 +168,7 @@ class Control(ABC):
         async with self.applying:
             self.policy, self.policy_text = outcome, self.policy_file.text
             try:
-                self._declare()
+                self._declare_metrics()
             finally:
                 # A fault in the metrics must not keep a removed host open.
                 await self._apply(partial(self._reloaded, outcome, self._load_facts()))
@@ -197,7 +197,7 @@ class Control(ABC):
 
 
 def open_log(settings: Settings, shared_line: int | None, like: DecisionLog | None = None) -> DecisionLog:
-    """Raises StartError. A worker's is `like` its supervisor's, whose key may be a temporary one."""
+    """Raises StartError. A worker passes its supervisor's log as `like`, to sign with the same key."""
     try:
         return DecisionLog(
             settings.log,

@@ -19,17 +19,17 @@ from egressguard.serve.worker import Assignment, Worker
 
 logger = logging.getLogger(__name__)
 
-# The supervisor's. Ctrl-C, systemd and `pkill` send them to the workers as well.
+# The supervisor handles these. Ctrl-C, systemd and `pkill` send them to the workers too, which ignore them.
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2)
 
 
 def fork_worker(assignment: Assignment, row: Row) -> tuple[int, socket.socket]:
-    """Its pid, and our end of its link. Raises OSError. Call it from a callback, and not in a task."""
+    """Returns the worker's pid and our end of its link. Raises OSError. Do not call it inside a task."""
     ours, theirs = socket.socketpair()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
-        # About our threads. They print, read the policy and compress logs, and a worker shares nothing that
-        # they lock. One that hung all the same would be replaced for its silence.
+        # Python warns about forking while threads run. Ours print, read the policy and compress logs, and a
+        # worker uses none of their locks. If a worker did hang, it would be replaced for its silence.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             pid = os.fork()
         if not pid:
@@ -46,8 +46,8 @@ def fork_worker(assignment: Assignment, row: Row) -> tuple[int, socket.socket]:
 def _become_worker(assignment: Assignment, sock: socket.socket, row: Row) -> NoReturn:
     status = 1
     try:
-        # The supervisor's objects are never collected here. So their pages stay shared, and none of them
-        # closes a descriptor whose number has been used again.
+        # The supervisor's objects must never be collected here, or one of them could close a descriptor whose
+        # number the worker has used again.
         gc.freeze()
         signal.set_wakeup_fd(-1)
         for number in SIGNALS:
@@ -78,7 +78,10 @@ def _become_worker(assignment: Assignment, sock: socket.socket, row: Row) -> NoR
 
 
 def _close_all_but(kept: Collection[int]) -> None:
-    """Holding another worker's link would hide the supervisor's death from it. What the user passed stays."""
+    """Descriptors that the user passed stay open.
+
+    If this worker held the supervisor's end of another's link, that one would not see the supervisor die.
+    """
     for fd in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):
             if fd not in kept and not os.get_inheritable(fd):

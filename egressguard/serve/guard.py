@@ -35,7 +35,7 @@ class Guard(Control):
 
     def start(self, listeners: Iterable[Endpoint]) -> None:
         self.traffic.start([*listeners, *filter(None, [self.admin_endpoint])])
-        self._announce()
+        self._record_start()
         self._start_control()
 
     def stop(self) -> None:
@@ -47,7 +47,7 @@ class Guard(Control):
         await self.traffic.adopt(self.policy, adopted)
 
     async def catch_up(self) -> None:
-        """This process counts everything itself. The log is brought level with the counters."""
+        """This process counts everything itself, so only repeats that are not yet logged need writing."""
         self.recorder.allowances.flush()
 
     def _snapshot(self) -> Snapshot:

@@ -1,7 +1,8 @@
 """Libraries that are slow to load and that not every guard needs.
 
 The code that uses one imports it in a function. It is loaded here first, before the policy that needs it
-comes into force, so that no request waits for it and no tunnel stalls.
+comes into force, so that no request waits for it and no tunnel stalls. tests/sandbox/test_run_start.py
+holds that a plain run loads none of them, which the benchmark of `run -- true` needs.
 """
 
 from importlib import import_module
@@ -16,7 +17,7 @@ def load_for(settings: Settings, policy: Policy) -> None:
         isinstance(each, GraphqlRule) for rule in policy.written for each in rule.protocols
     )
     needed = {
-        # A run may look nothing up, so there the first look-up waits for it.
+        # Many runs look nothing up, so a run loads this at its first look-up.
         "egressguard.core.resolver.replies": not settings.run,
         "prometheus_client": settings.admin,
         "egressguard.decrypt.http2.session": policy.decrypts,

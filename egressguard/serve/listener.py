@@ -137,7 +137,7 @@ class Listener:
 
     def _accept(self, context: Context, _events: int) -> None:
         if context.poller.paused:
-            self._rest(context)
+            self._pause_briefly(context)
             return
         for _ in range(_ACCEPTS_AT_ONCE):
             try:
@@ -168,20 +168,20 @@ class Listener:
                         sock.recv(context.limits.head_size)
             with suppress(OSError):
                 self._spare = os.open(os.devnull, os.O_RDONLY)
-        self._rest(context)
+        self._pause_briefly(context)
 
-    def _rest(self, context: Context) -> None:
+    def _pause_briefly(self, context: Context) -> None:
         """The listener stays readable, so without a pause there would be a busy loop."""
         self._pause(context)
         context.poller.loop.call_later(_PAUSE_SECONDS, self._resume)
 
     def accept_waiting(self) -> None:
-        """Before a worker stops: a connection may have woken it and no other."""
+        """Called before a worker stops, since a waiting connection may have woken only this worker."""
         if self._context:
             self._accept(self._context, READ)
 
     def stop(self) -> None:
-        """Let go of the socket. It listens on while another process has it."""
+        """Closes our copy of the socket. It goes on listening while another process holds it."""
         if self._context:
             self._pause(self._context)
             self._context = None
@@ -217,7 +217,7 @@ def _listen_unix(path: Path, mode: int) -> socket.socket:
 
 
 def _is_stale_socket(path: Path) -> bool:
-    """Left by a guard that was killed. A live guard's socket, or any other file, is not ours to remove."""
+    """Whether a guard that was killed left it. A live socket, or any other file, is not ours to remove."""
     if not os.path.lexists(path) or not stat.S_ISSOCK(path.lstat().st_mode):
         return False
     with socket.socket(socket.AF_UNIX) as probe:

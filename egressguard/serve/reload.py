@@ -36,7 +36,7 @@ _LARGE = 100_000
 @dataclass(frozen=True, slots=True)
 class PolicyText:
     content: bytes
-    # It stands for the default file, which has yet to be written.
+    # True if the default file does not exist yet, and `content` stands in for it.
     absent: bool
 
 
@@ -69,11 +69,11 @@ class PolicyFile:
         # The names of the entries of the last policy that was returned, for the metrics.
         self.rule_labels: frozenset[str] = frozenset()
         absent = in_force.absent if in_force else settings.policy is None and not self.path.exists()
-        # Of the last policy that was returned.
+        # The text of the last policy that was returned.
         self.text = in_force or PolicyText(b"", absent)
         self._inherited = in_force is not None
         self._watch = Watch(self.path, absent)
-        self._worker = _Worker()
+        self._background = _ReloadThread()
         weakref.finalize(self, self._watch.close)
         self._settings = settings
         self._prepare = prepare
@@ -126,7 +126,7 @@ class PolicyFile:
             try:
                 if isinstance(content, Problem):
                     raise PolicyError([content])
-                policy = await self._worker.run(partial(self._build, content))
+                policy = await self._background.run(partial(self._build, content))
             except PolicyError as error:
                 if isinstance(error, _NotReady):
                     self._retry_at = loop.time() + _RETRY_SECONDS
@@ -139,11 +139,11 @@ class PolicyFile:
 
     async def _read(self) -> bytes | Problem | None:
         try:
-            current = await self._worker.run(self._watch.read)
+            current = await self._background.run(self._watch.read)
         except OSError:
             current = self._watch.read_with_spare()
         try:
-            return await self._worker.run(partial(self._watch.whole, current, self._seen))
+            return await self._background.run(partial(self._watch.whole, current, self._seen))
         finally:
             self._watch.advance(current)
 
@@ -175,7 +175,7 @@ def _rule_labels(policy: Policy) -> frozenset[str]:
     return frozenset((*(rule.label for rule in policy.rules), *denials))
 
 
-class _Worker:
+class _ReloadThread:
     """A thread for reloading alone. The loop's shared pool can be busy, and would hold up the exit."""
 
     def __init__(self) -> None:
@@ -196,7 +196,7 @@ def _work(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     while job := jobs.get():
         job()
-        # Or the idle thread would keep the job's result alive.
+        # Otherwise the idle thread would keep the job's result alive.
         del job
 
 
@@ -209,4 +209,4 @@ def _fulfil(outcome: Future[Any], job: Callable[[], object]) -> None:
 
 
 class _NotReady(PolicyError):
-    """The text is fine but something that it needs is not, which may be mended without touching the file."""
+    """The policy is valid, but something that it needs is missing. That may be fixed without an edit."""

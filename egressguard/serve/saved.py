@@ -3,7 +3,7 @@
 A change here needs a new VERSION in messages.py.
 """
 
-from egressguard.limits.store.memory import Accounts
+from egressguard.limits.store.memory import Ledgers
 from egressguard.serve.encoding import Message
 from egressguard.serve.messages import ApplyAnswer, Tally
 from egressguard.serve.reload import PolicyText
@@ -48,7 +48,7 @@ class SavedSupervisor(Message, frozen=True):
     listeners: list[SavedListener]
     workers: list[SavedWorker]
     page_token: str | None
-    budgets: Accounts
+    budgets: Ledgers
     approvals: list[ApplyAnswer]
     tally: Tally
 

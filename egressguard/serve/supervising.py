@@ -38,7 +38,7 @@ def supervise(launch: Launch, terminal: Terminal) -> None:
     """Raises PolicyError or StartError before anything is served."""
     state = handover.received()
     if isinstance(state, Trial):
-        uvloop.run(_try(launch, state.policy))
+        uvloop.run(_run_trial(launch, state.policy))
         return
     # These two signals end a process by default, so they are blocked until they have handlers. After a
     # restart, all of SIGNALS are blocked already.
@@ -49,7 +49,7 @@ def supervise(launch: Launch, terminal: Terminal) -> None:
     asyncio.run(_supervise(launch, terminal, state))
 
 
-async def _try(launch: Launch, policy: PolicyText) -> None:
+async def _run_trial(launch: Launch, policy: PolicyText) -> None:
     """Make all that a supervisor and a worker need, short of listening and writing."""
     settings = replace(launch.settings, ask=False)
     with socket.socket() as unbound:
@@ -77,7 +77,7 @@ async def _supervise(launch: Launch, terminal: Terminal, state: SavedSupervisor 
             announce(launch, supervisor, listeners, supervisor.page)
 
         stop = asyncio.create_task(stops.get())
-        while launch.restarts and await _unless(stop, wanted.wait()):
+        while launch.restarts and await _unless_stopped(stop, wanted.wait()):
             wanted.clear()
             await _restart(supervisor, terminal, stop)
         await stop
@@ -101,7 +101,7 @@ async def _say_restarted(supervisor: Supervisor) -> None:
     logger.info("restarted on egressguard %s: %s", __version__, describe(supervisor.policy))
 
 
-async def _unless[T](stop: asyncio.Task[None], job: Coroutine[Any, Any, T]) -> T | None:
+async def _unless_stopped[T](stop: asyncio.Task[None], job: Coroutine[Any, Any, T]) -> T | None:
     """The job's result, or None if `stop` came first."""
     task = asyncio.create_task(job)
     await asyncio.wait([stop, task], return_when=asyncio.FIRST_COMPLETED)
@@ -116,12 +116,12 @@ async def _restart(supervisor: Supervisor, terminal: Terminal, stop: asyncio.Tas
     """Returns only if there is no restart."""
     logger.info("restarting")
     tried = supervisor.policy_text
-    problem, seconds = await _unless(stop, _trial(supervisor)) or (None, 0.0)
+    problem, seconds = await _unless_stopped(stop, _trial(supervisor)) or (None, 0.0)
     async with supervisor.applying:
         # A policy that came into force meanwhile needs a trial of its own. Reloads wait for that one, or a
         # file that changes often would put the restart off for ever.
         if not problem and supervisor.policy_text is not tried:
-            problem, seconds = await _unless(stop, _trial(supervisor)) or (None, 0.0)
+            problem, seconds = await _unless_stopped(stop, _trial(supervisor)) or (None, 0.0)
         if not supervisor.pool.has_room_for_restart:
             problem = "too many workers from earlier restarts still have connections"
         if problem:
@@ -146,7 +146,7 @@ async def _execute(
     """Raises StartError if the program has gone since its trial."""
     # A blocked signal stays pending across the exec.
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-    await supervisor.go_quiet()
+    await supervisor.finish_before_exec()
     if stop.done():
         signal.raise_signal(signal.SIGTERM)
     state = supervisor.save(silence)

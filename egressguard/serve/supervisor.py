@@ -59,7 +59,7 @@ class Supervisor(Control):
         """Returns once it serves. Raises StartError."""
         self._listeners = listeners
         self.pool = Pool(Assignment(self, listeners, workers, self._shared_line), self._table, self._handle)
-        self._announce()
+        self._record_start()
         state, self._state = self._state, None
         if state:
             self._restore(state)
@@ -148,7 +148,7 @@ class Supervisor(Control):
         await self._next_reports()
 
     async def _next_reports(self) -> None:
-        """Those who ask during one round share the next, so a flood of `why` cannot flood the workers."""
+        """Calls during one round of reports share the next round, so `why` cannot flood the workers."""
         if not self._next_catch_up:
             self._next_catch_up = asyncio.create_task(self._catch_up_after(self._catching_up))
         await asyncio.shield(self._next_catch_up)
@@ -184,8 +184,8 @@ class Supervisor(Control):
 
     # Restarting.
 
-    async def go_quiet(self) -> None:
-        """Finish what an exec would cut. New connections wait in the sockets' queues."""
+    async def finish_before_exec(self) -> None:
+        """Finishes what an exec would cut off. New connections wait in the sockets' queues."""
         loop = asyncio.get_running_loop()
         for listener in filter(
             None, (self.admin_socket, self.ask_socket.listener if self.ask_socket else None)
@@ -216,7 +216,7 @@ class Supervisor(Control):
             listeners=[SavedListener(each.fileno(), each.inode()) for each in self._listeners],
             workers=self.pool.save(),
             page_token=self.page.token if self.page else None,
-            budgets=self._budgets.memory.accounts,
+            budgets=self._budgets.memory.ledgers,
             approvals=[messages.ApplyAnswer.of(change) for change in approvals],
             tally=messages.Tally.take(self.recorder, {}, self.page.kept.take() if self.page else []),
         )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from egressguard.asking.approvals import Change
 from egressguard.asking.plugin import GateQuestions
-from egressguard.asking.questions import Holder
+from egressguard.asking.questions import QuestionQueue
 from egressguard.config.settings import Settings
 from egressguard.config.sockets import interface_addresses
 from egressguard.core.features import Features
@@ -60,7 +60,7 @@ class Traffic:
         recorder: Recorder,
         store: StoreClient | None,
         connections: ConnectionLimits,
-        questions: Holder | None,
+        questions: QuestionQueue | None,
     ) -> None:
         self.connections = connections
         self.why = Why(recorder)
@@ -108,12 +108,12 @@ class Traffic:
         self._tasks = [asyncio.create_task(job) for job in jobs]
 
     def listening_on(self, own: Iterable[Endpoint]) -> None:
-        """No entry unlocks these."""
+        """Adds the guard's own addresses, which no entry can allow."""
         machine = self.gate.machine
         self.gate.machine = Machine(machine.addresses, frozenset({*machine.listeners, *own}))
 
     def stop(self) -> None:
-        """Cut what is still open."""
+        """Closes every connection that is still open."""
         for task in self._tasks:
             task.cancel()
         for transfer in list(self.gate.transfers):
@@ -131,7 +131,7 @@ class Traffic:
             self._put_in_force(policy)
             adopted()
             if self._questions:
-                # What the policy now decides by itself waits no longer.
+                # A request that the new policy decides by itself need not wait for an answer.
                 self._questions.release_where(
                     lambda subject, attempt: not gate.still_needs_approval(attempt, subject.sandbox.client)
                 )
@@ -180,7 +180,7 @@ class Traffic:
                 questions.release_where(lambda *_: True)
 
     async def _follow_sandboxes(self) -> None:
-        """Let go of what departed sandboxes have left, and follow the files of their keys."""
+        """Drops unused budgets and expired tokens, and reads the key files again."""
         self._budgets.tidy()
         self._identities.forget_expired()
         policy = self.gate.policy

@@ -27,10 +27,10 @@ _SECONDS_TO_SETTLE = 2.0
 
 @dataclass(frozen=True, slots=True)
 class Version:
-    # Or why there is none.
+    # The file's bytes, or why it cannot be read.
     content: bytes | Problem
     inode: int = 0
-    # A writer that starts over and over can be caught at the same place twice. The time tells.
+    # A file that is rewritten again and again can be cut at the same place twice. Its time then differs.
     modified: int = 0
     file: FileIO | None = field(default=None, compare=False)
 

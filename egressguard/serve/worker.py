@@ -121,8 +121,8 @@ class Worker:
             for listener in listeners:
                 listener.start(self._traffic.context, shared=self._assignment.workers > 1)
             self._link.tell(messages.Serving())
-            self._keep(self._watch_supervisor())
-            self._keep(self._catch_up_after_stops())
+            self._start_job(self._watch_supervisor())
+            self._start_job(self._catch_up_after_stops())
             await self._ended.wait()
             return self._status
         finally:
@@ -178,7 +178,7 @@ class Worker:
             logger.error("a worker cannot use the new policy, so it ends:\n%s", error)
             self._link.close()
             return
-        self._keep(self._traffic.adopt(policy, lambda: None))
+        self._start_job(self._traffic.adopt(policy, lambda: None))
 
     def _build(self, text: messages.AdoptPolicy) -> Policy:
         control = self._assignment.control
@@ -190,7 +190,7 @@ class Worker:
 
         return build_policy(text.content, control.policy_file.path, text.presets, self._settings, prepare)
 
-    def _keep(self, job: Coroutine[Any, Any, None]) -> None:
+    def _start_job(self, job: Coroutine[Any, Any, None]) -> None:
         """Starts a job in the background. If the job fails, the worker ends."""
         self._tasks.add(task := start(job))
         task.add_done_callback(self._finished)
@@ -206,7 +206,7 @@ class Worker:
         if self._end_at == math.inf:
             self._traffic.context.retiring = True
             self._end_within(self._settings.limits.handover_timeout)
-            self._keep(self._wind_down())
+            self._start_job(self._wind_down())
 
     async def _wind_down(self) -> None:
         seconds = self._settings.limits.handover_timeout
@@ -226,7 +226,7 @@ class Worker:
             for listener in self._assignment.listeners:
                 listener.accept_waiting()
                 listener.stop()
-            self._keep(self._end_when_empty())
+            self._start_job(self._end_when_empty())
 
     async def _end_when_empty(self) -> None:
         while self._traffic.connections.taken and time.monotonic() < self._end_at:

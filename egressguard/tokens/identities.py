@@ -2,6 +2,8 @@
 
 Only the keys in a client's `signed_by` are tried, each with its own algorithm. A token's `jku`, `jwk` and
 `x5u` are never read. Nothing in a token is believed, or repeated, until its signature has passed.
+
+PyJWT is slow to load, so it is imported only where it is used. tests/sandbox/test_run_start.py holds this.
 """
 
 import math
@@ -21,7 +23,7 @@ from egressguard.tokens.keyring import Keyring
 if TYPE_CHECKING:
     from jwt.types import Options
 
-# A signature costs about as much as a whole new tunnel, so each token's is checked once.
+# Checking a signature costs about as much as a new tunnel, so verified tokens are remembered.
 _MOST_REMEMBERED_BYTES = 4 * 1024 * 1024
 # How far the signer's clock may be ahead of ours, for `nbf`. `exp` gets no such allowance.
 _CLOCK_SKEW = 60
@@ -36,7 +38,7 @@ class Identities:
         self._remembered_bytes = 0
 
     def of(self, policy: Policy, source: Source, token: bytes | None) -> Identity:
-        """Who the caller is, by the policy and the keys in force now. Raises Refusal."""
+        """The caller's identity, by the policy and the keys in force now. Raises Refusal."""
         if not (token and token in self._verified and policy.callers.key_files):
             client = identify(policy, source, token)
             if not isinstance(client, Reason):
@@ -47,7 +49,7 @@ class Identities:
         declared = policy.clients.get(identity.client)
         signer = declared and declared.signer
         if not (declared and signer and key in self.keyring.keys(signer.key_file)):
-            # The keys have changed since. This one may still be among them.
+            # The key file has changed since the token was verified. Its key may still be in the new file.
             self._forget(token)
             return self.of(policy, source, token)
         sandbox = identity.sandbox or ""
@@ -75,7 +77,7 @@ class Identities:
 
         if len(token) > LONGEST_TOKEN:
             raise TokenRefused(f"the token is longer than {LONGEST_TOKEN} bytes")
-        name, key_id = _addressee(token)
+        name, key_id = _claimed_client(token)
         client = policy.clients.get(name)
         for key in self.keyring.keys(client.signer.key_file) if client and client.signer else ():
             if key.id and key_id and key.id != key_id:
@@ -93,17 +95,17 @@ class Identities:
                 continue
             except (jwt.PyJWTError, TypeError, OverflowError) as error:
                 raise TokenRefused(f"the token cannot be used: {str(error)[:100]}") from None
-            verified = _holder(name, claims), key
+            verified = _read_identity(name, claims), key
             while self._verified and self._remembered_bytes + len(token) > _MOST_REMEMBERED_BYTES:
                 self._forget(next(iter(self._verified)))
             self._verified[token] = verified
             self._remembered_bytes += len(token)
             return verified
-        # One answer for both, so that a caller cannot find out which clients there are.
+        # Both cases get one answer, so that a caller cannot find out which clients there are.
         raise TokenRefused("no key of the token's client has signed it, or there is no such client")
 
 
-def _addressee(token: bytes) -> tuple[str, object]:
+def _claimed_client(token: bytes) -> tuple[str, object]:
     """The client and the key id that a token claims, unverified. They only choose among our own keys."""
     import jwt
 
@@ -119,7 +121,7 @@ def _addressee(token: bytes) -> tuple[str, object]:
     return ours.pop().removeprefix(AUDIENCE), unverified["header"].get("kid")
 
 
-def _holder(client: str, claims: dict[str, Any]) -> Identity:
+def _read_identity(client: str, claims: dict[str, Any]) -> Identity:
     expires, hosts = claims["exp"], claims.get("allow", [])
     if type(expires) not in (int, float) or not -math.inf < expires < 2**63:
         raise TokenRefused("the token's exp is not a time")

@@ -1,4 +1,8 @@
-"""The public keys that the policy names, kept up to date with their files."""
+"""The public keys that the policy names, kept up to date with their files.
+
+The parser of keys is slow to load, so it is imported only for a policy that has keys.
+tests/sandbox/test_run_start.py holds this.
+"""
 
 import logging
 import threading
@@ -45,14 +49,16 @@ class Keyring:
         """A file that cannot be used has no keys."""
         with self._reading:
             for name in policy.callers.key_files:
-                self._adopt(name, self._read(name))
+                self._use_content(name, self._read(name))
 
     def refresh(self, policy: Policy) -> bool:
         """Whether some keys changed. A file counts once it reads the same twice: it may be half written."""
         with self._reading:
             before = self._last_read
             now = self._last_read = {name: self._read(name) for name in policy.callers.key_files}
-            changed = [name for name in now if now[name] == before.get(name) and self._adopt(name, now[name])]
+            changed = [
+                name for name in now if now[name] == before.get(name) and self._use_content(name, now[name])
+            ]
         return bool(changed)
 
     def _read(self, name: str) -> bytes | str:
@@ -61,7 +67,7 @@ class Keyring:
         except BadValue as error:
             return error.message
 
-    def _adopt(self, name: str, content: bytes | str) -> bool:
+    def _use_content(self, name: str, content: bytes | str) -> bool:
         from egressguard.tokens.keys import public_keys
 
         if name in self._files and self._files[name].content == content:

@@ -13,12 +13,12 @@ class StoreError(Exception):
 
 
 class Claim(NamedTuple):
-    """Replace this guard's account of a budget, and lease it from `least` to `most` more, or nothing."""
+    """Replaces this guard's ledger for a budget, and asks to lease between `least` and `most` more."""
 
     key: str
     size: int
     window: int
-    # How long ago, and how much.
+    # Pairs of an age and an amount.
     spent: list[tuple[int, int]]
     held: int
     least: int
@@ -29,7 +29,7 @@ class Answer(NamedTuple):
     granted: int
     # What no guard has spent or leased.
     free: int
-    # Until the oldest spending leaves the window.
+    # The time until the oldest spending leaves the window.
     wait: int
 
 
@@ -61,12 +61,12 @@ class StoreClient(Protocol):
         """`last` is settled first."""
 
 
-# When, and how much. A lease is the last, and lies in the future.
-type Account = list[tuple[int, int]]
+# What one guard has spent of a budget, as times and amounts. Its lease comes last, with a time in the future.
+type Ledger = list[tuple[int, int]]
 
 
-def settle(claim: Claim, others: Account, now: int) -> tuple[Account, Answer]:
-    """The claimant's new account, given what the others hold. redis.py does the same in Lua."""
+def settle(claim: Claim, others: Ledger, now: int) -> tuple[Ledger, Answer]:
+    """The claimant's new ledger, given what the others hold. redis.py does the same in Lua."""
     own = [(now - age, amount) for age, amount in claim.spent]
     live = [(at, amount) for at, amount in (*own, *others) if at > now - claim.window]
     free = max(0, claim.size - claim.held - sum(amount for _, amount in live))

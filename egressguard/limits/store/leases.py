@@ -20,7 +20,7 @@ from egressguard.limits.store.claims import LEASE_MS, Answer, Claim, StoreClient
 logger = logging.getLogger(__name__)
 
 _LEASE_SECONDS = LEASE_MS / 1000
-# What one guard holds, the others cannot spend. So a block is a small part of the limit.
+# Other guards cannot spend what this one has leased, so a block is only a small part of the limit.
 _BLOCKS = 32
 # How often an idle guard calls the store, and how long it believes that a budget is spent.
 _HEARTBEAT_SECONDS = 0.5
@@ -48,7 +48,7 @@ class LeasedMeter(Meter):
         self._lease_ends = 0.0
         self._answer: Answer | None = None
         self._answered_at = 0.0
-        # For each, the least and the most that it could use.
+        # For each waiter, the least and the most that it could use.
         self._waiting: dict[asyncio.Future[None], tuple[int, int]] = {}
         self._claimed_for: list[asyncio.Future[None]] = []
         self._wants_block = False
@@ -86,7 +86,7 @@ class LeasedMeter(Meter):
         return self._answered_at + self._answer.wait / 1000 - time.monotonic()
 
     def lapse(self) -> bool:
-        """Whether the lease has ended."""
+        """Drops the lease if its time is over, and returns whether it is."""
         if ended := time.monotonic() >= self._lease_ends:
             self._lease = 0
         return ended
@@ -112,7 +112,7 @@ class LeasedMeter(Meter):
             self._lease += answer.granted
             self._answer, self._answered_at = answer, time.monotonic()
         self._lease_ends = sent_at + _LEASE_SECONDS
-        # One that came later stays for the next claim. Woken, it would miss that one too, and so on for ever.
+        # Wake only the waiters in this claim. A later one would queue again and starve.
         self._wake(self._claimed_for)
 
     def give_up(self) -> None:
@@ -135,7 +135,7 @@ class Leases:
         self.failure: str | None = None
         self.meters: WeakSet[LeasedMeter] = WeakSet()
         self._epoch: int | None = None
-        # Those whose accounts are to be sent, in turn, and those for which the store counts a lease.
+        # The meters whose ledgers wait to be sent, and the meters for which the store counts a lease.
         self._due: dict[LeasedMeter, None] = {}
         self._leasing: set[LeasedMeter] = set()
         self._asked = asyncio.Event()
@@ -195,6 +195,6 @@ class Leases:
             meter.give_up()
 
     def close(self) -> None:
-        """Give the leases back, once nothing is being sent. Else they count as spent for a whole window."""
+        """Gives the leases back, or they would count as spent for a whole window. Stop all traffic first."""
         claims = [meter.claim()._replace(held=0, most=0) for meter in self._leasing]
         self._store.close([] if self.failure else claims)

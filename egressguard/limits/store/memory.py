@@ -2,33 +2,33 @@
 
 import time
 
-from egressguard.limits.store.claims import Account, Answer, Claim, settle
+from egressguard.limits.store.claims import Answer, Claim, Ledger, settle
 
-# By budget and worker: when the account has left the window, and the account.
-type Accounts = dict[str, dict[str, tuple[int, Account]]]
+# By budget and worker: when the ledger has left the window, and the ledger.
+type Ledgers = dict[str, dict[str, tuple[int, Ledger]]]
 
 
 class MemoryStore:
     """Its times are on the monotonic clock, which a restart in place does not reset."""
 
-    def __init__(self, accounts: Accounts) -> None:
-        self.accounts = accounts
+    def __init__(self, ledgers: Ledgers) -> None:
+        self.ledgers = ledgers
 
     def settle(self, worker: str, claim: Claim) -> Answer:
-        budget = self.accounts.setdefault(claim.key, {})
+        budget = self.ledgers.setdefault(claim.key, {})
         budget.pop(worker, None)
-        own, answer = settle(claim, [each for _, account in budget.values() for each in account], _now())
+        own, answer = settle(claim, [each for _, ledger in budget.values() for each in ledger], _now())
         if own:
             budget[worker] = (own[-1][0] + claim.window, own)
         return answer
 
     def tidy(self) -> None:
         now = _now()
-        for key, budget in list(self.accounts.items()):
+        for key, budget in list(self.ledgers.items()):
             for worker in [worker for worker, (expires, _) in budget.items() if expires <= now]:
                 del budget[worker]
             if not budget:
-                del self.accounts[key]
+                del self.ledgers[key]
 
 
 def _now() -> int:

@@ -12,7 +12,7 @@ from egressguard.limits.store.claims import TIMEOUT_SECONDS, Answer, Answers, Cl
 _APPLICATION_ID = int.from_bytes(b"egrd")
 _VERSION = 1
 _LAYOUT = (
-    # `spent` is a JSON list of [time, amount].
+    # Each row is one guard's ledger. `spent` is a JSON list of [time, amount].
     "CREATE TABLE accounts (budget TEXT, guard TEXT, spent TEXT, expires INT, PRIMARY KEY (budget, guard))",
     "CREATE INDEX by_expiry ON accounts (expires)",
     f"PRAGMA application_id = {_APPLICATION_ID}",
@@ -26,7 +26,7 @@ class SqliteStore:
         self._path = path
         self._guard = os.urandom(8).hex()
         try:
-            # An agent may have left it, to have a file made where it chose.
+            # An agent may have left the link, to have a file made where it chose.
             if path.is_symlink() and not (path.exists() and path.stat().st_size):
                 raise StoreError(f"it is a link to {path.readlink()}, which is no store yet. Name that")
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -76,11 +76,11 @@ class SqliteStore:
 
     def _settle(self, claim: Claim, guard: str, now: int) -> Answer:
         row = (claim.key, guard)
-        accounts = self._db.execute("SELECT spent FROM accounts WHERE budget = ? AND guard != ?", row)
-        own, answer = settle(claim, [each for (spent,) in accounts for each in json.loads(spent)], now)
+        ledgers = self._db.execute("SELECT spent FROM accounts WHERE budget = ? AND guard != ?", row)
+        own, answer = settle(claim, [each for (spent,) in ledgers for each in json.loads(spent)], now)
         if own:
-            account = (*row, json.dumps(own), own[-1][0] + claim.window)
-            self._db.execute("INSERT OR REPLACE INTO accounts VALUES (?, ?, ?, ?)", account)
+            ledger = (*row, json.dumps(own), own[-1][0] + claim.window)
+            self._db.execute("INSERT OR REPLACE INTO accounts VALUES (?, ?, ?, ?)", ledger)
         else:
             self._db.execute("DELETE FROM accounts WHERE budget = ? AND guard = ?", row)
         return answer

@@ -41,7 +41,7 @@ class ThreadedStore:
 
 
 def _open(where: Path | StoreUrl) -> Store:
-    """Each kind is imported only here, so that a guard without a store pays for neither."""
+    """Redis is an optional extra, and tests/sandbox/test_run_start.py holds that a run loads no SQLite."""
     if isinstance(where, Path):
         from egressguard.limits.store.sqlite import SqliteStore
 
