@@ -1,1 +1,1 @@
-"""One small file a command: arguments, wiring, printing."""
+"""The command line. Each command has a file that reads its arguments and prints its result."""

@@ -27,7 +27,8 @@ from egressguard.tools.authoring.lint.findings import lint
 from egressguard.tools.authoring.lint.wording import oddly_spelled
 
 _LONGEST_GRANT = 3650 * 86400
-# Browsers and libraries disagree on where the host ends if a backslash is near, so that is not cut.
+# A URL with a backslash near its host is not shortened to that host, because browsers and libraries disagree
+# on where the host ends.
 _URL = re.compile(r"(?P<origin>[A-Za-z]+://[^/?#\\]*)(?P<rest>[/?#]\S*)")
 
 
@@ -114,7 +115,7 @@ def _edit[T: (Outcome, Removal)](
     path: Path, grants: list[NewEntry], change: Callable[[bytes, str, NewEntry], T]
 ) -> list[T]:
     """Saves all of the changes, or none."""
-    # Replacing a link would cut it, so the file that it points to is edited.
+    # Edit the file that a link points to. Replacing the link itself would disconnect it from that file.
     real = Path(os.path.realpath(path))
     outcomes = []
     try:

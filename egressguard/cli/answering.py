@@ -48,7 +48,7 @@ run_option = click.option("--run", metavar="NAME", help="Only this run's.")
 
 
 class Guards:
-    """Those that use one state folder. One that fails does not keep the others from being heard."""
+    """The guards that use one state folder. If one of them fails, the others are still asked."""
 
     def __init__(self, state: Path) -> None:
         self.state = state
@@ -81,7 +81,10 @@ def who(question: Message) -> str:
 
 
 def answer(state: Path, target: Target, request: Message) -> list[Message]:
-    """Answers the open questions about `target` or, with none, changes earlier answers. Or else exits."""
+    """Answers the open questions about `target`.
+
+    If there are none, it changes earlier answers, and if there are none of those, it exits.
+    """
     guards, request = Guards(state), {"host": target.host, "port": target.port, "seconds": HOUR} | request
     for again in (False,) if request.get("once") else (False, True):
         replies = guards.call(request | {"again": again})

@@ -1,4 +1,4 @@
-"""`egressguard approve`: say yes to a held request."""
+"""`egressguard approve`: let a held request through."""
 
 from pathlib import Path
 
@@ -73,7 +73,7 @@ def command(
 
 
 def allow_for_good(answered: list[Message], policy: Path | None = None, *, exact_port: bool = True) -> None:
-    """The guard never writes the policy, so this process does. It exits if it cannot."""
+    """Adds the approved hosts to the policy file, which a guard never writes itself. Exits if it cannot."""
     edits = []
     for each in answered:
         whole_host = not exact_port and each["port"] in WEB_PORTS and each["protocol"] != "tcp"

@@ -112,7 +112,7 @@ def _prompt(guards: Guards, question: Message, listing: Callable[[], list[Messag
 
 
 def _read_line() -> str:
-    """Unbuffered, because `select` cannot see what a buffer holds."""
+    """Reads a line without buffering, because `select` cannot see what a buffer holds."""
     with open(0, "rb", buffering=0, closefd=False) as keys:
         if not (line := keys.readline()):
             raise EOFError

@@ -123,7 +123,7 @@ def command(
 
 
 def _shared_size(policy: Policy) -> int:
-    """The top level's entries and paths, once for each client."""
+    """How many entries and paths --effective would print if it repeated the top level for each client."""
     top = policy.top
     entries = sum(1 + len(rule.paths or ()) + len(rule.addresses or ()) for rule in top.written)
     return len(policy.clients) * (entries + len(top.deny) + len(top.treat_as_public))
@@ -176,7 +176,7 @@ def _report(policy: Policy | None, errors: list[Problem], warnings: list[Problem
 
 
 def _entries(policy: Policy) -> int:
-    """A preset is read anew for each client, and still counts once."""
+    """The number of allow entries. A preset's entry counts once, however many clients use the preset."""
     return len({(rule.place, rule) for rule in policy.rules})
 
 

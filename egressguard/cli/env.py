@@ -23,7 +23,10 @@ from egressguard.policy_file.loading import load_policy
 
 
 def _read_proxy(text: str) -> str:
-    """In the one spelling that all clients take. No message repeats the URL: it may hold a token."""
+    """Normalises the proxy's URL to a form that all programs accept.
+
+    No message repeats it, because it may hold a token.
+    """
     fix = f"Write it like {DEFAULT_PROXY} or http://NAME:TOKEN@127.0.0.1:3128"
     if text.startswith("unix:"):
         raise BadValue("clients cannot use a Unix socket", "Run `egressguard relay`, and give its address")
@@ -78,7 +81,10 @@ def _warn_about(trust: str, variables: dict[str, str]) -> None:
 
 
 def _placeholders(named: Path | None) -> dict[str, str]:
-    """A sandbox has no policy, so only one that --policy names has to be there."""
+    """The placeholder variables of the policy's credentials.
+
+    A missing policy is an error only if --policy named it, because a sandbox has none.
+    """
     if not (named or os.path.exists(default_policy())):
         return {}
     try:

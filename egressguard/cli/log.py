@@ -199,6 +199,6 @@ def _write_page(path: Path, summary: Summary, reader: LogReader) -> None:
 
 
 def _holds_records(path: Path) -> bool:
-    """`log --html decisions.jsonl` is an easy slip for `--log`, and must not cost the log."""
+    """Whether the file is a log. It is easy to type --html for --log, and that must not overwrite the log."""
     with path.open("rb") as file:
         return file.read(5).startswith((b'{"v"', b"\x1f\x8b"))

@@ -1,4 +1,4 @@
-"""`egressguard log --verify`: whose keys to trust, and the report."""
+"""`egressguard log --verify`: choosing the keys to trust, and printing the report."""
 
 import json
 import os
@@ -42,7 +42,10 @@ def _read_key(text: str) -> str:
 
 
 def _own_key(state: Path) -> list[str]:
-    """A log from before chains needs no key, and any other fails without one."""
+    """The key in the state folder, if there is one.
+
+    A log without chains needs no key, and any other log fails without one.
+    """
     path = state / PUBLIC_FILE
     return [_read_key(str(path))] if os.path.exists(path) else []
 

@@ -1,4 +1,4 @@
-"""What several commands share: readers as flag types, and the two ways of failing."""
+"""What several commands share: flag types, common flags and exit statuses."""
 
 import sys
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""`egressguard reject`: say no to a held request."""
+"""`egressguard reject`: refuse a held request."""
 
 from pathlib import Path
 

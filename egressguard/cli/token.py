@@ -57,7 +57,10 @@ def command(
 
 
 def _write_pair(private: Path) -> None:
-    """Never over an existing file: the tokens of a lost key could not be renewed."""
+    """Writes a key pair.
+
+    It never overwrites a file, because the tokens of a lost key could not be renewed.
+    """
     public = Path(f"{private}.pub")
     written: list[Path] = []
     for path, mode, data in zip((private, public), (0o600, 0o644), new_key_pair(), strict=True):

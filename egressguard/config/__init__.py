@@ -1,1 +1,1 @@
-"""What the operator sets up outside the policy: settings, limits, folders, secrets and trust."""
+"""What the operator sets up outside the policy: settings, limits, folders and trusted certificates."""

@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """Modules last as long as the process, so searching them for garbage is wasted, now and at the exit."""
+    """Pauses the garbage collector while modules load, which shortens the start of `run`.
+
+    Modules last as long as the process, so searching them for garbage is wasted work.
+    """
     gc.disable()
     try:
         yield

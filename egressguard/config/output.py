@@ -6,7 +6,10 @@ from pathlib import Path
 
 
 def write_file(path: Path, data: bytes, mode: int = 0o666) -> None:
-    """Puts a new file at `path`. What a link or hard link there led to is left alone. Raises OSError."""
+    """Puts a new file at `path`.
+
+    If a link is there, the link is replaced and its target is left alone. Raises OSError.
+    """
     path = path.absolute()
     if path.parent in (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd")):
         path.write_bytes(data)

@@ -30,7 +30,7 @@ def default_log() -> Path:
 
 
 def last_policy(paths: Sequence[Path], say: Callable[[str], None]) -> Path | None:
-    """Of those that --policy named."""
+    """The policy to use, which is the last one that --policy named."""
     for ignored in dict.fromkeys(path for path in paths if path != paths[-1]):
         message = f"only the last --policy is used, so {quoted(str(ignored), 200)} is ignored"
         say(f"warning: {message}. Policies are not merged.")

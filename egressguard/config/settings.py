@@ -92,7 +92,7 @@ def read_log_rotate(text: str) -> int:
 
 
 def read_parent(text: str) -> Parent:
-    """No message repeats the URL: it may hold a password."""
+    """Reads the parent proxy's URL. No message repeats the URL, because it may hold a password."""
     scheme, separator, rest = text.partition("://")
     if separator and scheme.lower() != "http":
         raise BadValue(
@@ -128,7 +128,7 @@ def read_path(text: str) -> Path:
 
 
 def read_store(text: str) -> Path | StoreUrl:
-    """No message repeats a URL: it may hold a password."""
+    """Reads where budgets are stored. No message repeats a URL, because it may hold a password."""
     scheme, separator, rest = text.partition("://")
     if not separator and not re.fullmatch(r"[^/]*:[0-9]+(/[0-9]+)?", text):
         return read_path(text)
@@ -157,12 +157,12 @@ def read_state(text: str) -> Path:
 
 @dataclass(frozen=True, slots=True)
 class Setting:
-    """How a setting is spelled. One without a `read` is a switch."""
+    """How a setting is written and read. A setting without `read` is an on-off switch."""
 
     meaning: str
     metavar: str = ""
     read: Callable[[str], Any] | None = None
-    # As a user would write it. It is read like any other value.
+    # The default as a user would write it. It is read like any other value.
     default: str | None = None
     repeatable: bool = False
 
@@ -200,7 +200,7 @@ class Settings:
         tuple[Host, ...],
         _values("NAME", read_host, "A name that the admin address answers to, beside localhost."),
     ]
-    # None: standard output.
+    # None means standard output.
     log: Annotated[
         Path | None,
         _value(
@@ -271,7 +271,7 @@ def declared() -> Iterator[tuple[str, Setting]]:
 
 
 def read_settings(given: Mapping[str, Any]) -> Settings:
-    """From text, lists of text and switches, by name. Raises BadValue, which names the flag."""
+    """Builds the settings from their values as the user gave them. Raises BadValue, which names the flag."""
     values: dict[str, Any] = {}
     for name, setting in declared():
         text = given.get(name) or setting.default

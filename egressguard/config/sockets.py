@@ -35,7 +35,10 @@ def bound_endpoint(listener: socket.socket) -> Endpoint:
 
 
 def require_interface_addresses() -> None:
-    """Raises StartError. Without them, a name could lead to a service on this machine's public address."""
+    """Raises StartError if this machine's addresses cannot be listed.
+
+    Without that list, an allowed name could lead to a service on this machine's own public address.
+    """
     try:
         interface_addresses()
     except OSError as error:

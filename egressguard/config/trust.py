@@ -51,7 +51,8 @@ def system_roots() -> Path | None:
 def _places_of_roots() -> Iterator[str | None]:
     yield os.environ.get("SSL_CERT_FILE")
     yield from _USUAL_BUNDLES
-    # Python's own comes last: conda's has a bundle of its own, without the CAs that an administrator added.
+    # Python's own bundle comes last, because conda's Python has one that lacks the CAs an administrator
+    # added.
     import ssl
 
     yield ssl.get_default_verify_paths().openssl_cafile
@@ -62,14 +63,19 @@ def publish(state: Path, ca: bytes | None, extra_roots: Path | None) -> None:
 
 
 def write_folder(state: Path, folder: Path, ca: bytes | None, extra_roots: bytes) -> None:
-    """Most clients replace their roots with the file that they are given, so the bundle holds them all."""
+    """Writes the bundle of roots and the files that point to it.
+
+    Most programs replace their roots with the file that they are given, so the bundle holds the system's
+    roots too.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     folder.chmod(0o755)
     roots = (system_roots() or _fallback_roots()).read_bytes()
     certificates = certificates_in(b"\n".join([roots, extra_roots, ca or b""]))
     bundle, public = b"".join(certificates), public_folder(state)
     with locked(state):
-        # The store is the slow part. It is written first, so a current bundle vouches for it.
+        # Java's store is slow to make. It is written before the bundle, so if the bundle is current, the
+        # store is too and can be copied.
         if _holds(public / BUNDLE_FILE, bundle) and (public / JAVA_FILE).is_file():
             _replace(folder / JAVA_FILE, (public / JAVA_FILE).read_bytes())
         else:
@@ -99,14 +105,17 @@ def _is_published(bundle: Path) -> bool:
 
 
 def _fallback_roots() -> Path:
-    """For a machine without roots: an empty bundle would take the sandbox's own away."""
+    """Roots for a machine that has none. An empty bundle would leave the sandbox trusting nothing."""
     import certifi
 
     return Path(certifi.where())
 
 
 def certificates_in(pem: bytes) -> list[bytes]:
-    """A file of roots might hold a private key too, and this one goes into the sandbox."""
+    """Only the certificates in a PEM file.
+
+    The file might also hold a private key, which must not reach the sandbox.
+    """
     begin, end = b"-----BEGIN CERTIFICATE-----", b"-----END CERTIFICATE-----"
     blocks = (begin + part.partition(end)[0] + end + b"\n" for part in pem.split(begin)[1:] if end in part)
     # One block that is cut or garbled would make OpenSSL reject the whole bundle.
@@ -138,7 +147,10 @@ def _java_store(certificates: list[bytes]) -> bytes:
 
 
 def _setting(template: str, folder: str) -> bytes | None:
-    """Neither format can escape a quote or a line break."""
+    """The content of wget's or apt's settings file.
+
+    It is None if the path has a quote or a line break, which neither format can escape.
+    """
     if '"' in folder or not folder.isprintable():
         return None
     return os.fsencode(template.format(f"{folder}/{BUNDLE_FILE}"))
@@ -146,7 +158,10 @@ def _setting(template: str, folder: str) -> bytes | None:
 
 @contextmanager
 def locked(state: Path) -> Iterator[None]:
-    """Guards may share a state folder. The lock is not on the public one, where a sandbox could hold it."""
+    """Locks the state folder, which several guards may share.
+
+    The lock is not on the public folder, because a sandbox could hold it there.
+    """
     descriptor = os.open(state, os.O_RDONLY)
     try:
         # Some network file systems cannot lock a folder.

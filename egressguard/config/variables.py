@@ -9,7 +9,8 @@ from egressguard.config.trust import BUNDLE_FILE, JAVA_FILE, settings_files
 DEFAULT_PROXY = "http://127.0.0.1:3128"
 SSH_RELAY = "egressguard relay --stdio"
 
-# Servers that the sandbox starts for itself. Through the guard, these would mean the guard's machine.
+# These names bypass the proxy, so that the sandbox reaches its own servers. Through the guard, they would
+# mean the guard's machine.
 _OWN_LOOPBACK = "localhost,127.0.0.1,::1"
 _BUNDLE_VARIABLES = (
     "SSL_CERT_FILE",
@@ -48,7 +49,10 @@ def client_variables(proxy: str, trust: str | None = None, ssh_relay: str | None
 
 
 def _java_options(proxy: str, trust: str | None) -> str:
-    """Every JVM prints these as it starts, so the proxy's password stays out."""
+    """The options for the JVM.
+
+    They leave out the proxy's password, because every JVM prints them as it starts.
+    """
     url = urlsplit(proxy)
     options = []
     for scheme in ("http", "https"):

@@ -1,1 +1,1 @@
-"""The decision log, the metrics and the admin address."""
+"""Writing, reading and verifying the decision log, and counting its records as metrics."""

@@ -17,7 +17,7 @@ LINK = re.compile(
 )
 # What a terminal, an editor or a power cut may leave after a record.
 PADDING = b"\0\t\r\n "
-# How much of a file's first line names the file.
+# How many bytes of a file's first line identify the file.
 FIRST_BYTES = 1024
 EMPTY = sha256().hexdigest()
 
@@ -27,12 +27,15 @@ def digest(line: bytes) -> str:
 
 
 def file_digest(start: bytes) -> str:
-    """Names a file by its first line, as rotation changes its name and compression its inode."""
+    """Identifies a file by its first line. Rotation changes its name, and compression changes its inode."""
     return digest(start[:FIRST_BYTES].partition(b"\n")[0])
 
 
 def last_digest(end: bytes) -> str | None:
-    """Of the last record in these bytes that has its line end, or of nothing if there are none."""
+    """The digest of the last complete record in `end`.
+
+    It is EMPTY for an empty file, and None if there is no such record.
+    """
     if not end:
         return EMPTY
     _, found, rest = end.rpartition(b"\n")[0].rpartition(RECORD_START)
@@ -52,7 +55,7 @@ class Chain:
         self._format = b'%%b,"writer":"%b","seq":%%d,"prev":"%%b"}' % os.urandom(8).hex().encode()
 
     def link(self, encoded: bytes, sign: Callable[[bytes], bytes] | None = None) -> bytes:
-        """An encoded record as the next line, without its line end."""
+        """Adds the chain's fields to an encoded record. The result has no line end."""
         line = self._format % (encoded[:-2], self.seq, self.prev)
         return b'%b,"signature":"%b"}' % (line[:-1], sign(line[:-1]).hex().encode()) if sign else line
 

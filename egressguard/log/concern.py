@@ -1,4 +1,4 @@
-"""Which refusals are attempts on metadata or on the inside of the network. `serve` imports this at start."""
+"""Which refusals were attempts to reach cloud metadata or an internal address."""
 
 from typing import TYPE_CHECKING
 
@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     from egressguard.log.parsing import DecisionRecord
 
 METADATA = "metadata"
-# A refused name is never looked up, so these have no address class in the log.
+# The address classes of well-known internal names. A refused name is never looked up, so its record has no
+# address class.
 TELLING_NAMES = {
     "metadata": METADATA,
     "metadata.google.internal": METADATA,
@@ -19,7 +20,8 @@ TELLING_NAMES = {
     "host.docker.internal": "private",
 }
 _NOT_PUBLIC = frozenset({"private", "loopback", "link_local", "reserved"})
-# These come after the policy has accepted the address, as it does for a company's mirror.
+# These reasons arise only after the policy has accepted the address, such as that of a company's mirror. They
+# are therefore no cause for alarm.
 _AFTER_THE_ADDRESS = frozenset(
     {"host_mismatch", "sni_mismatch", "method_not_allowed", "path_not_allowed"}
     | {"protocol_not_allowed", "upload_limit_exceeded", "operation_not_allowed", "secret_in_request"}

@@ -1,4 +1,4 @@
-"""Where the decision log's lines go: one whole line a write, safe beside other guards."""
+"""The file or stream that holds the log. Each line is one write, so that several guards can share a file."""
 
 import errno
 import fcntl
@@ -17,10 +17,10 @@ from egressguard.log.stream import LineStream, Unfinished
 
 logger = logging.getLogger(__name__)
 
-# How often a busy guard looks whether the file has been moved. Looking costs as much as writing.
+# How often a busy guard checks whether the file has been moved. A check costs as much as a write.
 _LOOK_SECONDS = 0.01
 _OPEN_TRIES = 3
-# Opening a pipe or a terminal must not wait, or make that terminal ours.
+# Opening a pipe or a terminal must not block, or make that terminal our controlling terminal.
 _NO_WAIT = os.O_NONBLOCK | os.O_NOCTTY
 _OVERDUE_BYTES = 10_000_000
 # Enough to hold a file's last record.
@@ -30,9 +30,9 @@ _OUTPUT = re.compile(r"/dev/std(?:out|err)|/(?:dev|proc/[^/]+)/fd/[12]")
 
 
 class LogFile:
-    """With no path, standard output. Raises OSError if it cannot be opened.
+    """Writes to `path`, or to standard output if that is None. Raises OSError if it cannot be opened.
 
-    `on_move` is called when lines start to go to another file, with the digest of the one that is left.
+    `on_move` is called when lines start to go to another file. It is given the digest of the previous file.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class LogFile:
     ) -> None:
         self._path = path
         self._name = os.fsencode(path or "")
-        # What the name led to when it was checked.
+        # The real path behind the name, when it was last checked for a planted link.
         self._target = b""
         self._rotate_at = rotate_at
         self._on_move = on_move
@@ -60,7 +60,7 @@ class LogFile:
             self._open()
 
     def append(self, line: bytes) -> None:
-        """Raises OSError, which is an Unfinished if the log will hold the line all the same."""
+        """Raises OSError. The error is an Unfinished if the line will still end up in the log."""
         if self._stream:
             self._stream.write(line)
             return
@@ -77,14 +77,14 @@ class LogFile:
         self._torn = False
 
     def last_digest(self) -> str | None:
-        """Of the file's last record, whoever wrote it."""
+        """The digest of the file's last record, which another guard may have written."""
         if self._inode is None:
             return None
         start = max(0, os.fstat(self._fd).st_size - _LAST_BYTES)
         return chain.last_digest(os.pread(self._fd, _LAST_BYTES, start))
 
     def follow_path(self, at_once: bool = False) -> None:
-        """Another guard or logrotate may have moved the file, and records must not go into a deleted one."""
+        """Reopens the path if another guard or logrotate has moved the file, and rotates a full file."""
         if self._inode is None or not (at_once or self._room <= 0 or time.monotonic() >= self._look_again_at):
             return
         self._look_again_at, self._room = 0.0, 0
@@ -127,7 +127,7 @@ class LogFile:
             if not rotation.move_aside(self._path.resolve(), self._inode, overdue):
                 return
         except OSError as error:
-            # As with a file that is bind-mounted alone. Growing is better than losing records.
+            # This happens when the file is bind-mounted on its own. Growing is better than losing records.
             logger.warning("cannot rotate the decision log (%s): it will keep growing", error.strerror)
             self._rotate_at *= 2
             return
@@ -148,7 +148,10 @@ def _create(name: str | bytes, flags: int) -> int:
 
 
 def _refuse_stray_link(link: Path) -> None:
-    """An agent that could write to the log's folder may have left a link there, as to ~/.bashrc."""
+    """Refuses a link to a file that is not a log.
+
+    An agent that can write to the log's folder could plant a link to ~/.bashrc.
+    """
     if not link.is_symlink() or str(link.parent) in _OWN_LINKS or _OUTPUT.fullmatch(os.readlink(link)):
         return
     target = Path(os.path.realpath(link))
@@ -162,12 +165,13 @@ def _refuse_stray_link(link: Path) -> None:
 
 
 def _open_and_hold(name: bytes) -> tuple[int, os.stat_result]:
-    """The shared lock keeps another guard from compressing and deleting the file under us."""
+    """Opens the log with a shared lock, so that no other guard compresses and deletes it while we write."""
     for _ in range(_OPEN_TRIES):
         with open(name, "a+b", buffering=0, opener=_create) as file:
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode):
-                # Were we a reader of our own pipe, we would never learn that the real one has gone.
+                # Open a pipe for writing only. If we also read from it, we would never learn that its real
+                # reader has gone.
                 return os.open(name, os.O_WRONLY | _NO_WAIT), status
             with suppress(BlockingIOError):
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

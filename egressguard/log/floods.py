@@ -19,24 +19,27 @@ SECRET: Final = "secret"
 _INTERNAL: Final = "internal"
 _REFUSED: Final = "refused"
 
-# An allowance starts at this part of the budget, and would take a day to refill by a whole budget.
+# An allowance starts at the log's budget divided by _PARTS. It refills at the rate of one whole budget a day.
 _PARTS: Final = 8
 _REFILL_SECONDS: Final = 86_400
 _SLOWEST_REFILL: Final = 100
-# Honest work makes many requests that pass, but few of any other topic.
+# The largest allowance for any topic but PASSED. Honest work makes many requests that pass, but few others.
 _MOST_UNLESS_PASSED: Final = 1_000_000
-# One sandbox may use many addresses, so a client's callers without a token have this many allowances in all.
+# A sandbox without a token could use many sources to get many allowances. So all such sources of one client
+# also share an allowance, which is this many times as large.
 _FOR_ALL_ADDRESSES: Final = 3
-# How many hosts a flood is counted by: one for each of so many bytes of the budget, within these bounds.
+# A flood is counted separately for a limited number of hosts: one for every _BYTES_FOR_A_HOST of the budget,
+# within the two bounds below.
 _BYTES_FOR_A_HOST: Final = 20_000_000
 _FEWEST_HOSTS: Final = 8
 _MOST_HOSTS: Final = 100
-# Counts are written this often, and after a pause in the flood unless the sandbox is far past its allowance.
+# Counts are written every _WRITE_SECONDS. They are also written when the flood pauses, unless the sandbox has
+# far exceeded its allowance.
 _WRITE_SECONDS: Final = 10
 _PAUSE_SECONDS: Final = 0.5
 _FAR_PAST: Final = -1_000_000
 
-# These are the same in all the requests that one record stands for, so that the metrics equal the log.
+# Requests are counted together only if these fields are equal, so that the metrics agree with the log.
 _KIND: Final = ("event", "decision", "reason", "address_class", "rule", "policy", "protocol")
 _SUMMED: Final = ("count", "bytes_up", "bytes_down", "duration_ms")
 
@@ -44,7 +47,7 @@ type Kind = tuple[object, ...]
 
 
 def topic_of(record: Record) -> str:
-    """Of a decision."""
+    """The topic whose allowance pays for a decision record."""
     decision, reason = record["decision"], record["reason"]
     if reason is None:
         return PASSED
@@ -58,7 +61,7 @@ def topic_of(record: Record) -> str:
 class Allowance:
     def __init__(self, log: DecisionLog, size: float, refill: float, most_hosts: int) -> None:
         self.left = size
-        # That of all the client's addresses, which is charged too.
+        # The allowance that all the client's sources share. Each write is charged to it too.
         self.group: Allowance | None = None
         self._log = log
         self._size = size
@@ -91,14 +94,18 @@ class Allowance:
         return False
 
     def count_close(self, record: Record) -> None:
-        """The end of a connection whose decision was counted."""
+        """Counts the close record of a connection whose decision was counted instead of written."""
         kind = self._kind_of(record)
         if kind not in self._repeats:
             self._begin(kind)
         self._count(kind, record)
 
     def _kind_of(self, record: Record) -> Kind:
-        """A flood of names or ports that all differ is counted without them, unless they are telling."""
+        """The key under which a record is counted.
+
+        Once a flood has too many hosts and ports, the key leaves them out. It always keeps a well-known
+        internal name, so that a flood cannot hide an attempt on metadata.
+        """
         host = record["host"]
         secret = record["detail"] if record.get("reason") == "secret_in_request" else None
         general = (*[record.get(name) for name in _KIND], secret, host if host in TELLING_NAMES else None)
@@ -138,7 +145,10 @@ class Allowance:
         return True
 
     def tick(self, now: float, elapsed: float) -> bool:
-        """Refill, and write the counts that are due. Returns whether it is as good as new."""
+        """Refills, and writes the counts that are due.
+
+        Returns whether the allowance is full and idle, so that it can be forgotten.
+        """
         self.left = min(self._size, self.left + elapsed * self._refill)
         pause = now - self._counted_at
         if self._repeats and (now >= self._write_at or (pause >= _PAUSE_SECONDS and self.left > _FAR_PAST)):
@@ -149,7 +159,7 @@ class Allowance:
 
 
 class Allowances:
-    """Workers divide each allowance between them."""
+    """The allowances of all sandboxes. With several workers, each worker has an equal share of each."""
 
     def __init__(self, log: DecisionLog, workers: int) -> None:
         self._log = log

@@ -14,8 +14,8 @@ logger = logging.getLogger(__name__)
 
 KEY_FILE = "log.key"
 PUBLIC_FILE = "log.key.pub"
-# In DER, such a key is these bytes and then its own 32 (RFC 8410). The library's general reader and writer
-# take longer to load than all else here, so they are kept for a file in any other form.
+# In DER, an Ed25519 key is one of these prefixes and then its own 32 bytes (RFC 8410). The library's general
+# reader is slow to import, which would delay every `run`, so it is used only for a file in another form.
 _BEFORE = {
     b"PRIVATE": bytes.fromhex("302e020100300506032b657004220420"),
     b"PUBLIC": bytes.fromhex("302a300506032b6570032100"),
@@ -23,7 +23,10 @@ _BEFORE = {
 
 
 def signing_key(state: Path | None) -> Ed25519PrivateKey:
-    """The state folder's key, made if need be. Failing that, one that lasts as long as this process."""
+    """The key in the state folder, which is created if it is missing.
+
+    If it cannot be used, a temporary key is returned.
+    """
     fresh = Ed25519PrivateKey.generate()
     if state is None:
         return fresh
@@ -49,7 +52,7 @@ def _kept_key(state: Path, fresh: Ed25519PrivateKey) -> Ed25519PrivateKey:
         state.mkdir(parents=True, exist_ok=True)
         _create(path, _pem(b"PRIVATE", fresh.private_bytes_raw()), 0o600)
     key = _read_private_key(path.read_bytes())
-    # A key that was mounted read-only signs all the same.
+    # The public half cannot be written to a read-only folder, but the key can still sign.
     with suppress(OSError):
         public = state / PUBLIC_FILE
         pem = _pem(b"PUBLIC", key.public_key().public_bytes_raw())
@@ -94,7 +97,7 @@ def name_of(key: Ed25519PublicKey) -> str:
 
 
 def read_public_key(path: Path) -> str:
-    """Its name. Raises OSError or ValueError."""
+    """The name of the key in a PEM file. Raises OSError or ValueError."""
     # Imported here to keep the start of `run` short.
     from cryptography.hazmat.primitives import serialization
 

@@ -36,7 +36,7 @@ _EVERY_SERIES: tuple[tuple[str, str, str], ...] = (
     *((Decision.WOULD_DENY, reason, AddressClass.PUBLIC) for reason in Reason if reason in REPORTABLE),
     *((Decision.DENY, reason, kind) for reason in _ADDRESS_REFUSALS for kind in AddressClass),
 )
-# With more clients than this, only the refusals that the alerts are mostly about start at 0.
+# With more clients than this, only the series that alerts usually watch start at 0.
 _FEW_CLIENTS = 25
 _MAIN_SERIES = (
     (Decision.DENY, Reason.HOST_NOT_ALLOWED, NONE),
@@ -50,7 +50,7 @@ class Snapshot:
     """What is read from the guard at each scrape."""
 
     open_connections: int
-    # Bytes by direction and client, of connections that are still open.
+    # The bytes that open connections have carried so far, by direction and client.
     in_flight: Counter[tuple[str, str]]
     policy_sha256: str
     mode: str
@@ -94,7 +94,7 @@ class Metrics:
     _now: Snapshot
 
     def __init__(self, snapshot: Callable[[], Snapshot] | None = None) -> None:
-        """A worker has no `snapshot`, since it only counts."""
+        """`snapshot` is None in a worker, which only counts and is never scraped."""
         self._snapshot = snapshot
         self._decisions: dict[tuple[str, str, str, str], int] = defaultdict(int)
         self._rules: dict[str, int] = defaultdict(int)
@@ -106,14 +106,17 @@ class Metrics:
         self.connect_seconds = Histogram("egressguard_connect_seconds", "Dials that succeeded.")
 
     def declare(self, clients: Iterable[str], rule_labels: Container[str] | None = None) -> None:
-        """Name the clients, and the entries, of the policy now in force. The series of any others go."""
+        """Sets the clients and entries of the policy now in force, and drops the series of all others."""
         self._clients, self._rule_labels = dict.fromkeys(clients), rule_labels
         _keep(self._decisions, lambda key: self._label(key[2]) == key[2])
         _keep(self._bytes, lambda key: self._label(key[1]) == key[1])
         _keep(self._rules, self._is_current)
 
     def _label(self, client: str | None) -> str:
-        """A removed client's connections end after its series went, and must not bring them back."""
+        """The label for a client.
+
+        A removed client is counted as NONE, so that its last connections do not bring its series back.
+        """
         return client if client and (client in self._clients or not self._clients) else NONE
 
     def _is_current(self, rule: str) -> bool:
@@ -135,9 +138,10 @@ class Metrics:
         self._bytes["down", client] += down
 
     def take(self, in_flight: Mapping[tuple[str, str], int]) -> dict[str, Any]:
-        """Give up all that has been counted, as JSON for another process's `add`.
+        """Returns the counts and resets them. The result is JSON for another process's `add`.
 
-        Bytes `in_flight` are given in advance, and owed until `count_bytes` has them.
+        The bytes `in_flight` are included now. They are subtracted here, so that they are not counted again
+        when their connections close.
         """
         moved = []
         for key in {*self._bytes, *in_flight}:
@@ -182,7 +186,7 @@ class Metrics:
         yield GaugeMetricFamily("egressguard_log_writable", "0 while writes fail.", int(now.log_writable))
 
     async def render(self) -> bytes:
-        """One scrape at a time, and in pieces with traffic served between them."""
+        """Renders one scrape at a time. It pauses between pieces, so that traffic is served meanwhile."""
         from prometheus_client import generate_latest
 
         from egressguard.log.processes import Processes
@@ -197,7 +201,7 @@ class Metrics:
             return b"".join(pieces)
 
     def _counter_lines(self, now: Snapshot) -> Iterator[str]:
-        # Copied before the first pause, as counting goes on.
+        # Copy the counts first, because they change whenever rendering pauses.
         clients, decisions, rules = list(self._clients), dict(self._decisions), dict(self._rules)
         moved = Counter(self._bytes)
         for (direction, client), count in now.in_flight.items():
@@ -233,7 +237,11 @@ def _keep[K](counts: dict[K, int], wanted: Callable[[K], bool]) -> None:
 def _counter[K: str | tuple[str, ...]](
     name: str, meaning: str, labels: str, counts: Mapping[K, int], from_zero: Iterable[K] = ()
 ) -> Iterator[str]:
-    """The client library can only render a metric all at once, and this one may have thousands of series."""
+    """A counter's lines, one by one.
+
+    prometheus_client renders a metric all at once, which would stall traffic when there are thousands of
+    series.
+    """
     yield f"# HELP {name} {meaning}\n# TYPE {name} counter\n"
     for key in chain(counts, (key for key in from_zero if key not in counts)):
         values = map(_escaped, [key] if isinstance(key, str) else key)

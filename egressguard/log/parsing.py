@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from egressguard.log.chain import PADDING, RECORD_START
 
-# Summaries keep some records, so their size must have a bound. What is longer is clipped.
+# Summaries keep some records in memory, so longer texts and lists are cut to these sizes.
 _LONGEST_TEXT = 2048
 _LONGEST_LIST = 64
 

@@ -18,12 +18,13 @@ class Processes:
         for metric in _metrics_of("self"):
             values = [metric.samples[0].value, *(each.get(metric.name, 0) for each in workers)]
             if metric.name == "process_cpu_seconds":
-                # Of the workers that have ended, or the counter would go back.
+                # Add the time of workers that have ended, or the counter would decrease.
                 values += os.times()[2:4]
             if metric.name in _SUMMED:
                 metric.samples[0] = metric.samples[0]._replace(value=round(sum(values), 2))
             elif metric.name == "process_open_fds":
-                # Each process has the limit to itself, so the one that is nearest to it counts.
+                # The limit on descriptors applies to each process, so report the process that is nearest to
+                # it.
                 metric.samples[0] = metric.samples[0]._replace(value=max(values))
             yield metric
 

@@ -23,18 +23,22 @@ class LogError(Exception):
 
 
 class LogReader:
-    """`since` only spares reading the files that were last written before then. Raises LogError."""
+    """Reads a log and its rotated files. Raises LogError.
+
+    Files that were last written before `since` are skipped. The records of the other files are not filtered.
+    """
 
     def __init__(self, path: Path, since: float | None = None) -> None:
         self.path = path
         # Files that could not be read to their end, and why.
         self.damaged: dict[str, str] = {}
-        # Bytes on disk. The total is None for a pipe.
+        # How many bytes on disk have been read, and how many there are. The total is None for a pipe.
         self.done = 0
         self.total: int | None = None
         self._parser = Parser()
         self._rest = b""
-        # Files are known by their first bytes, as rotation changes their names and compression their inodes.
+        # A file is recognised by its prefix, which is its first bytes. Rotation changes its name, and
+        # compression changes its inode.
         self._marks_read: set[bytes] = set()
         self._mark = b""
         self._older: list[Path] = []
@@ -125,7 +129,10 @@ class LogReader:
         yield path.name, number + 1, rest
 
     def follow(self) -> Batches:
-        """The same, and then what is added. An empty batch means that nothing is new: wait a while."""
+        """All that the log holds, and then each new record.
+
+        An empty batch means that nothing is new, and that the reader should wait a while.
+        """
         if self.total is None or self.path.suffix in PACKED:
             yield from self.read()
             return
@@ -175,7 +182,7 @@ class LogReader:
             yield from self._take(chunk)
 
     def _was_emptied(self) -> bool:
-        """logrotate's `copytruncate` keeps the inode."""
+        """Whether the file was truncated. logrotate's `copytruncate` does that, and keeps the inode."""
         assert self._file
         return os.pread(self._file.fileno(), len(self._mark), 0) != self._mark
 
@@ -186,7 +193,10 @@ class LogReader:
         return not os.path.samestat(now, os.fstat(self._file.fileno())) or self._was_emptied()
 
     def _move_on(self) -> None:
-        """Several rotations may have happened since we last looked."""
+        """Opens the new file, and queues the rotated files that are unread.
+
+        There may have been several rotations.
+        """
         self._marks_read.add(self._mark)
         self._mark = b""
         try:
@@ -203,7 +213,7 @@ class LogReader:
 
     def _take(self, chunk: bytes) -> Batches:
         lines, _, rest = (self._rest + chunk).rpartition(b"\n")
-        # Only the end of an endless line is kept: a whole record may follow the zeros that a crash left.
+        # Keep only the end of an overlong line. A whole record may follow the zeros that a crash left.
         self._rest = rest[-_LONGEST_LINE:]
         yield from self._parsed(lines)
 

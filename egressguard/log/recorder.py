@@ -1,4 +1,4 @@
-"""Writing a decision down: the log first, then the metrics and whoever watches."""
+"""Recording a decision: first in the log, then in the metrics, and then with each watcher."""
 
 import logging
 import time
@@ -23,7 +23,7 @@ _MOST_RECENT = 50
 # What a sandbox may learn of its own refusals: no resolved address and no rule.
 _OWN_FIELDS = ("time", "id", "decision", "reason", "method", "host", "port", "path", "detail")
 
-# A client, where it connects from, and the sandbox that its token names.
+# Tells sandboxes apart when their refusals are listed: the client, the source and the sandbox's name.
 type Refused = tuple[str | None, Source, str | None]
 
 
@@ -69,9 +69,9 @@ class Recorder:
         policy: str,
         cause: Refusal | None = None,
     ) -> bool:
-        """Whether the log has the record or, in a flood, the first of its kind.
+        """Records a decision. Returns whether the log has the record or, in a flood, the first of its kind.
 
-        If not, the decision is counted as `log_unavailable` instead.
+        If the log does not, the metrics count the decision as `log_unavailable` instead.
         """
         record = attempt.record = decision_record(
             verdict,
@@ -121,7 +121,7 @@ class Recorder:
         return self.allowances.of(transfer.grant.client, attempt.caller.source, attempt.sandbox, PASSED)
 
     def close(self, transfer: Transfer) -> None:
-        """Never raises, because the caller still has sockets to close."""
+        """Records the end of a transfer. It never raises, because sockets must still be closed afterwards."""
         grant, up, down = transfer.grant, transfer.bytes_up, transfer.bytes_down
         try:
             self.metrics.count_bytes(grant.client, up, down)
@@ -148,7 +148,11 @@ class Recorder:
             logger.exception("a connection's end could not be recorded")
 
     def remember(self, caller: Refused, record: Record) -> None:
-        """The client with most callers makes room, by forgetting the caller that was refused longest ago."""
+        """Keeps a refusal for `why`.
+
+        When too many sandboxes are remembered, the client that has the most of them loses the one that was
+        refused longest ago. One client therefore cannot push out another's refusals.
+        """
         recent = self._recent.pop(caller) if caller in self._recent else deque(maxlen=_MOST_RECENT)
         recent.append(record)
         self._recent[caller] = recent
@@ -157,18 +161,21 @@ class Recorder:
             del self._recent[next(each for each in self._recent if each[0] == client)]
 
     def take_recent(self) -> list[tuple[Refused, list[Record]]]:
-        """For the supervisor, which keeps those of all its workers."""
+        """Hands over the recent refusals and forgets them. The supervisor keeps those of all its workers."""
         recent, self._recent = self._recent, {}
         return [(caller, [_own_fields(record) for record in records]) for caller, records in recent.items()]
 
     def recent_refusals(self, client: str | None, source: Source, sandbox: str | None = None) -> list[Record]:
-        """Oldest first."""
+        """A sandbox's recent refusals, oldest first."""
         recent = self._recent.get((client, source, sandbox), ())
         return sorted([_own_fields(record) for record in recent], key=lambda record: record["time"])
 
 
 def _was_redacted(attempt: Attempt, record: Record) -> bool:
-    """A request that was refused for another reason may still have held a secret."""
+    """Whether a field was removed for holding a secret.
+
+    That can happen whatever the reason for the refusal.
+    """
     request = attempt.request
     sent = {
         "asked": attempt.asked,

@@ -21,7 +21,7 @@ _LET_GO_SECONDS = 3
 
 
 def rotated_name(log: Path) -> Path:
-    """It sorts after the others, also if the clock was set back."""
+    """The name for the next rotated file. It sorts after the others, even if the clock was set back."""
     moment = datetime.now(UTC)
     for newest in rotated_files(log)[-1:]:
         with suppress(ValueError, OverflowError):
@@ -53,7 +53,10 @@ def move_aside(log: Path, inode: int, overdue: bool) -> bool:
 
 
 def rotated_files(log: Path) -> list[Path]:
-    """Oldest first. While a file is being compressed it may be listed both with and without `.gz`."""
+    """The rotated files, oldest first.
+
+    A file that is being compressed may be listed both with and without `.gz`.
+    """
     return sorted(
         path
         for path in log.parent.iterdir()
@@ -65,12 +68,18 @@ def rotated_files(log: Path) -> list[Path]:
 
 
 def open_no_link(name: str, flags: int) -> int:
-    """In a folder that a sandbox can write, a planted link would have us copy a secret for it."""
+    """An opener that follows no link.
+
+    A sandbox could plant a link in the folder to have us copy a secret for it.
+    """
     return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
 def try_lock(file: BinaryIO) -> bool:
-    """It fails while a writer has the file open, because each writer holds a shared lock."""
+    """Tries to lock a file exclusively.
+
+    That fails while a writer has it open, because each writer holds a shared lock.
+    """
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

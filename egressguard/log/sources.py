@@ -43,14 +43,17 @@ def older_files(log: Path) -> list[Path]:
 
 
 def open_older(path: Path) -> io.BufferedReader:
-    """It may have been compressed since it was listed."""
+    """Opens a rotated file, which may have been compressed since it was listed."""
     with suppress(FileNotFoundError):
         return path.open("rb")
     return path.with_name(f"{path.name}.gz").open("rb")
 
 
 def chunks(file: io.BufferedReader) -> Iterator[bytes]:
-    """The rest of a file as UTF-8, unpacked. Goes by content, as a pipe has no name. Raises DAMAGE."""
+    """The rest of a file, unpacked and in UTF-8. Raises one of DAMAGE.
+
+    The format is told from the content, because a pipe has no name.
+    """
     start = file.peek(6)
     stream: io.BufferedIOBase = file
     if start.startswith(b"\x1f\x8b"):

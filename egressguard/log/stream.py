@@ -10,7 +10,8 @@ from contextlib import suppress
 
 # Room for some 2,000 records, so that a reader that is briefly busy causes no refusal.
 _PIPE_SIZE = 1024 * 1024
-# A terminal turns a writer away for the instant that another is printing. This is the most wait in a second.
+# A terminal refuses a write while another process is printing. We wait for it at most this long in each
+# second.
 _TERMINAL_WAIT = 0.01
 # A writer holds the lock for microseconds. One that has held it this long is taken to be stopped.
 _LOCK_WAIT = 0.5
@@ -18,7 +19,7 @@ _LOCK_RETRY = 0.00005
 
 
 class Unfinished(OSError):
-    """A line did not get out whole, but its rest will precede the next."""
+    """Only a part of a line was written. The rest will be written before the next line."""
 
 
 def _try_lock(fd: int, seconds: float) -> bool:
@@ -87,7 +88,7 @@ class LineStream:
         if self._shared_line is None:
             return
         self._has_lock = _try_lock(self._shared_line, self._lock_wait)
-        # A stopped holder costs one wait, and not one for each line.
+        # If a stopped process holds the lock, wait for it once and not again for each line.
         self._lock_wait = _LOCK_WAIT if self._has_lock else 0.0
         if self._has_lock and (size := os.lseek(self._shared_line, 0, os.SEEK_END)):
             self._unsent += os.pread(self._shared_line, size, 0)
@@ -105,7 +106,8 @@ class LineStream:
     def _write(self, line: bytes) -> None:
         written = 0
         try:
-            # A full pipe may still take a short line, which must not pass for a recovery.
+            # A full pipe may still accept a short line. That must not be mistaken for the reader having
+            # recovered.
             if self._stalled and not self._poll.poll(0):
                 raise BlockingIOError
             self._flush()

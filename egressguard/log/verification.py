@@ -11,7 +11,8 @@ from egressguard.log.keys import has_signed
 from egressguard.log.reader import STANDARD_INPUT, LogReader
 
 _MOST_PROBLEMS = 100
-# How far back a line that `follows` names is looked for. It was the file's last an instant before.
+# How many lines back to search for the line that `follows` names. That line was the last in the file just
+# before the record was written, so it is near.
 _RECENT_LINES = 100_000
 _JSON = json.JSONDecoder(strict=False)
 _BRACE = re.compile(rb"[{}]")
@@ -24,11 +25,11 @@ type Place = tuple[str, int]
 
 @dataclass(slots=True)
 class Writer:
-    # Those of its latest line.
+    # The place, number and digest of the writer's latest line.
     place: Place
     seq: int = -1
     digest: str = ""
-    # Its records since the last signed one. Anyone could have changed or added them.
+    # How many records follow the writer's last signed one. Anyone could have changed or added them.
     unsealed: int = 0
     stopped: bool = False
     run: str | None = None
@@ -50,7 +51,8 @@ class Verifier:
         self._last_unchained: Place | None = None
         self._recent: set[str] = set()
         self._less_recent: set[str] = set()
-        # By digest: the files that the budget deleted, and those in which a chain must have begun.
+        # Two sets of files, by digest: those that the budget deleted, and those that a chain says it came
+        # from but that we have not seen.
         self._deleted: set[str] = set()
         self._missing: dict[str, Place] = {}
 
@@ -122,14 +124,14 @@ class Verifier:
             self.fail(place, f"writer {name} begins at record {seq} with no `start`: records were removed")
 
     def _signed_fields(self, place: Place, line: bytes, link: re.Match[bytes]) -> dict[str, Any]:
-        """Empty unless the signature holds."""
+        """The record's fields if its signature is valid, and otherwise none."""
         fields = _fields(line) or {}
         key = str(fields.get("key"))
         if not has_signed(key, signed_part(line, link), bytes.fromhex(link["signature"].decode())):
             self.fail(place, "this record does not match its signature: it was changed")
             return {}
         if key not in self._keys:
-            # Said once for each key. The log has failed by then.
+            # Report each unknown key only once. The verification has failed either way.
             self._keys.add(key)
             advice = "Give that guard's log.key.pub with --key. If it is no guard's of yours, this is forged"
             self.fail(place, f"this is signed with the unknown key {key}. {advice}")
@@ -140,7 +142,7 @@ class Verifier:
             self._deleted.add(str(fields.get("first_line")))
         follows = fields.get("follows")
         if follows == EMPTY:
-            # Piped in, several files look like one.
+            # Standard input is exempt, because several files that are piped in look like one.
             if self._last_unchained and self._last_unchained[0] == place[0] != str(STANDARD_INPUT):
                 self.fail(self._last_unchained, "the guard found this file empty: this record was added")
         elif follows and not (str(follows) in self._recent or str(follows) in self._less_recent):
@@ -164,9 +166,11 @@ def show(place: Place) -> str:
 
 
 def _could_pass_for_a_record(line: bytes) -> bool:
-    """A container's output has messages with braces, and other programs' JSON. Those cannot.
+    """Whether another reader of JSON could take this line for a record, or for a part of one.
 
-    Any other line with a brace can, because jq and the like read an object that is spread over several lines.
+    A container's output also holds messages with braces and other programs' JSON, which are harmless. Any
+    other line with a brace is suspect, because jq and similar tools read an object that is spread over
+    several lines.
     """
     if _RECORD_KEY.search(line):
         return True
@@ -182,7 +186,7 @@ def _could_pass_for_a_record(line: bytes) -> bool:
 
 
 def _fields(line: bytes) -> dict[str, Any] | None:
-    """None if the record was cut short."""
+    """The record's fields, or None if it was cut short."""
     try:
         fields: dict[str, Any] = _JSON.raw_decode(line.decode(errors="replace"))[0]
     except json.JSONDecodeError:

@@ -28,10 +28,10 @@ _SMALLEST_FILE = 4096
 
 
 class DecisionLog:
-    """With no path, the log goes to standard output. Raises OSError if it cannot be opened.
+    """Writes chained records to `path`, or to standard output. Raises OSError if it cannot be opened.
 
-    `state` is the folder of the signing key, and `run` a name to put in each record. Each process needs its
-    own. Those of one guard have the same `key`, and the same `shared_line` (see `LineStream`).
+    `state` is the folder of the signing key, and `run` is a name to put in each record. Each process needs
+    its own DecisionLog. The processes of one guard share `key` and `shared_line` (see `LineStream`).
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class DecisionLog:
         return False
 
     def _write(self, record: Record | None) -> bool:
-        """Whatever is due, and then the record."""
+        """Writes the log's own pending records, and then `record`. Returns whether that succeeded."""
         try:
             # `start` goes into the opened file even if that is full, so that a chain spans each rotation.
             if not self._chain.seq:
@@ -97,7 +97,8 @@ class DecisionLog:
 
     def _write_due(self) -> None:
         while self._due:
-            # Naming another writer's line shows if that writer's end, or all of it, is later removed.
+            # The record names the line before it, if another writer wrote that. Verification then notices if
+            # that writer's last records, or all of them, are removed.
             last = self._file.last_digest()
             follows = None if last == self._chain.prev.decode() else last
             record = event_record(**self._due[0], key=self._key_name, follows=follows)
@@ -125,7 +126,8 @@ class DecisionLog:
         self._untidy = True
         if not self._chain.seq:
             return
-        # If one is still due, the chain's last line is in the file that it names.
+        # If a `continued` record is still pending, it already names the file that holds the chain's last
+        # line.
         if not (self._due and self._due[0].get("action") == "continued"):
             self._due.appendleft({"event": "log", "action": "continued", "first_line": left})
         # The stopped writer will name its file when it continues. That looks like tampering unless the record

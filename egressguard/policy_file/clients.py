@@ -1,4 +1,4 @@
-"""Reading what a client is known by."""
+"""Reading the keys that identify a client: `from`, `token_sha256` and `signed_by`."""
 
 import re
 
@@ -50,7 +50,11 @@ def read_signer(reader: Reader, fields: dict[str, Node], may_grant: list[Rule]) 
 
 
 def check_inspection(reader: Reader, may_grant: list[Rule], scope: Scope) -> None:
-    """The most specific entry carries a request, so a token could take a host out of a wider `inspect`."""
+    """Reports a `may_grant` entry that would let a token avoid decryption.
+
+    The most specific entry decides a request, so a token for one host could override a wildcard that has
+    `inspect`.
+    """
     for rule in may_grant:
         wider = [each for group in scope.allow_index.wider_than(rule.pattern) for each in group.rules]
         reader.findings.count_comparisons(len(wider) // 4, rule.place)

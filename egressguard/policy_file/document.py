@@ -19,7 +19,7 @@ MOST_ENTRIES = 200_000
 DEEPEST = 16
 _MOST_VALUES = 1_500_000
 _MOST_ALIASED_VALUES = 500_000
-# A long text counts as one value for each so many characters.
+# Towards the limits above, a long text counts as one value for every this many characters.
 _VALUE_LENGTH = 64
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
@@ -35,7 +35,7 @@ class Node:
     line: int
     # Text, a list, a mapping's pairs in order, or None for no value.
     value: "str | list[Node] | Pairs | None"
-    # With aliases expanded.
+    # The number of values in this node and how deeply they nest, with aliases expanded.
     size: int = 1
     depth: int = 0
 
@@ -125,7 +125,10 @@ class _Builder:
             self._add(self._anchors[anchor], None)
 
     def _shown(self, text: str) -> str:
-        """Under `credential`, what YAML takes for a tag or an alias may be a password."""
+        """Quotes a tag or an alias for a message.
+
+        Under `credential` it is masked, because it may be a password.
+        """
         latest = (children[-1].value for _, children in self._open if children)
         secret = any(isinstance(key, str) and key.strip().lower() == "credential" for key in latest)
         return MASKED if secret else quoted(text)
@@ -160,11 +163,14 @@ _SYNTAX_HINTS = (
 
 
 def _syntax_problems(error: yaml.YAMLError, text: str, file: str) -> list[Problem]:
-    """The parser stops at its first error, so lines with the same slip are reported along with it."""
+    """Explains a syntax error.
+
+    The parser stops at its first error, so later lines with the same mistake are reported too.
+    """
     mark = getattr(error, "problem_mark", None)
     lines = [f" {line}".partition(" #")[0][1:] for line in text.split("\n")]
     failed = min(mark.line, len(lines) - 1) if mark else 0
-    # The parser may notice a slip only a line or two further on.
+    # The parser may notice a mistake only a line or two further on.
     for start in range(failed, max(failed - 3, -1), -1):
         for slip, message, fix in _SYNTAX_HINTS:
             if slip.search(lines[start]):

@@ -70,7 +70,7 @@ def _read_url(text: str, usual_method: str) -> Question:
             f"{quoted(text.rpartition('@')[2].partition('?')[0])} is not a URL that can be judged",
             "Write https://host/path, 'POST https://host/path' or host:port",
         )
-    # Taken for part of the path, a misspelt operation would make a `deny` test pass.
+    # If a misspelt operation were read as part of the path, a `deny` test would pass for the wrong reason.
     if _OTHER_WORDS.search(match["path"] or ""):
         actions = ", ".join(each for each in Action if each is not Action.UNREADABLE)
         raise BadValue(

@@ -1,4 +1,4 @@
-"""Typed values out of a document's nodes, collecting every problem on the way."""
+"""Reading typed values from a document's nodes, and collecting every problem on the way."""
 
 from collections.abc import Callable, Collection, Iterator
 from difflib import get_close_matches
@@ -57,7 +57,7 @@ class Reader:
     def mapping(
         self, node: Node, what: str, known: Collection[str] | None, *, secret: bool = False
     ) -> dict[str, Node]:
-        """Keys in lower case. With no `known`, any key is taken, as written.
+        """A mapping's values by their keys, in lower case. Without `known`, any key is accepted as written.
 
         With `secret`, an unknown key is not repeated in a message: it may be a secret pasted there.
         """
@@ -88,7 +88,7 @@ class Reader:
         return inherited | found
 
     def items(self, node: Node | None) -> Iterator[Node]:
-        """A list's items. One value is a list of one, and a list inside a list (an alias) is spread."""
+        """A list's items. A single value counts as a list of one, and a list inside a list is flattened."""
         if node is None:
             return
         if isinstance(node.value, list):
@@ -117,7 +117,10 @@ class Reader:
         return [value for item in self.items(node) if (value := self.value(item, read)) is not None]
 
     def some[T](self, fields: dict[str, Node], key: str, read: Callable[[str], T]) -> list[T] | None:
-        """A list that may be absent but not empty, which could be taken for "anything" or for "nothing"."""
+        """Reads a list that may be absent but not empty.
+
+        An empty list could be taken to mean either "anything" or "nothing".
+        """
         if key not in fields:
             return None
         if fields[key].value == []:

@@ -10,7 +10,8 @@ from egressguard.core.policy.patterns import Pattern, show
 from egressguard.core.policy.rules import Origin, Rule
 from egressguard.core.policy.secrets import Secret
 
-# The hashed text repeats the top level's entries for every client. Past this size it gives them only once.
+# The hashed text repeats the top level's entries for every client, which keeps the hashes that stored logs
+# name. Past this size that would be too slow, so the text has them only once.
 _LONGEST_REPEATED_TEXT = 512 * 1024 * 1024
 
 

@@ -17,7 +17,10 @@ CREDENTIAL = "credential:"
 def with_flags(
     rules: list[Rule], flags: Sequence[str], reader: Reader, preset: Callable[[str], list[Rule]]
 ) -> list[Rule]:
-    """`preset` gives a preset's entries, or raises BadValue."""
+    """The file's entries together with those of the flags.
+
+    `preset` returns a preset's entries, or raises BadValue.
+    """
     hosts: list[Rule] = []
     from_presets: list[Rule] = []
     keys: list[Rule] = []
@@ -31,10 +34,11 @@ def with_flags(
             keys += filter(None, [read_allow(reader, entry, Origin.FLAG)])
         else:
             hosts += filter(None, [read_allow(reader, Node(number, text), Origin.FLAG)])
-    # The file has the last word on a host that it names.
+    # If the policy file lists a host, the profile's presets do not change it.
     named = {rule.pattern for rule in rules}
     rules = [*rules, *(rule for rule in from_presets if rule.pattern not in named), *hosts]
-    # A key allows nothing by itself, and gives way to a credential in the file.
+    # An API key is only added to a host that is already allowed. If the file gives that host a credential,
+    # the file's is used.
     taken = {rule.pattern for rule in rules if rule.credential}
     wanted = {key.pattern: key.credential for key in keys if key.pattern not in taken}
     return [

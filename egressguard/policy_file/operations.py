@@ -25,7 +25,8 @@ def read_protocols(reader: Reader, entry: dict[str, Node]) -> tuple[ProtocolRule
         fields = reader.mapping(entry["mcp"], "`mcp`", ("path", "tools"))
         tools = reader.values(fields.get("tools"), _name("tool", r"[\w*./:-]+", "search"))
         rules.append(McpRule(reader.value(fields.get("path"), _read_path) or "/mcp", _set(tools)))
-    # Side by side in one entry, they could be meant to add up or to narrow one another.
+    # These keys cannot be combined in one entry, because it would be unclear whether they add up or narrow
+    # one another.
     for key in ("methods", "paths", "model_api"):
         if rules and key in entry:
             message = f"`{key}` cannot share an entry with `{rules[0].key}`, which allows its own requests"

@@ -92,7 +92,7 @@ class _PolicyReader(Reader):
         for problem in clashes(clients.values(), callers):
             self.findings.add(problem)
 
-        # With an entry missing for its errors, failed tests would only mislead.
+        # An entry with an error is left out, so tests would fail for a misleading reason.
         sound = not self.findings.problems
         self._run_tests(base.tests, top, sound, [each for each in clients.values() if each.widest_scope])
         for name, section in sections.items():
@@ -210,7 +210,7 @@ class _PolicyReader(Reader):
         )
 
     def _run_tests(self, node: Node | None, scope: Scope, sound: bool, clients: Sequence[Client]) -> None:
-        """`clients` are those whose tokens the `deny` tests must hold for."""
+        """Runs the policy's tests. A `deny` test must also hold for any token of one of `clients`."""
         if node is None:
             return
         for expected, tests in self.mapping(node, "`tests`", ("allow", "deny")).items():

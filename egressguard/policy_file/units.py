@@ -13,7 +13,7 @@ _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def read_size(text: str) -> int:
-    """Bytes. KB is 1000 and KiB is 1024."""
+    """Reads a size, in bytes. KB is 1000 bytes and KiB is 1024."""
     match = _QUANTITY.fullmatch(text.strip().lower())
     if not match or match[2] not in _BYTES:
         raise BadValue(f"{quoted(text)} is not a size", "Write it like 500KB, 5MB or 64KiB")
@@ -21,7 +21,7 @@ def read_size(text: str) -> int:
 
 
 def read_duration(text: str) -> float:
-    """Seconds."""
+    """Reads a duration, in seconds."""
     match = _QUANTITY.fullmatch(text.strip().lower())
     if not match or match[2] not in _SECONDS:
         raise BadValue(f"{quoted(text)} is not a duration", "Write it like 5s, 10m, 1h or 7d")

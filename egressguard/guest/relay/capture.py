@@ -1,4 +1,4 @@
-"""Turning a connection that names no proxy into a CONNECT, and a refusal into one that its client reads."""
+"""Turning a direct connection into a CONNECT, and a refusal into an error that the program can read."""
 
 from __future__ import annotations
 
@@ -49,7 +49,10 @@ class Tunnel(Link):
         self.loop.watch(self.client, READ, self._hold)
 
     def _hold(self, client: End, _events: int) -> None:
-        """Reading on shows when the client leaves, which withdraws a question that waits for a person."""
+        """Keeps reading while the guard decides.
+
+        That shows when the program leaves, so that a question to the user can be withdrawn.
+        """
 
         def give_up() -> None:
             if self._answered:
@@ -65,7 +68,8 @@ class Tunnel(Link):
         if not data or len(self._held) >= MOST_HEAD:
             self.loop.watch(client, 0, self._hold)
         if not data:
-            # It may only have finished sending, though not in the middle of a TLS handshake.
+            # The program may only have finished sending, and still want the answer. In the middle of a TLS
+            # handshake, it has left.
             deadline = time.monotonic() + (0 if self._held.startswith(_TLS) else _HALF_CLOSED_SECONDS)
             give_up()
 

@@ -16,8 +16,9 @@ from egressguard.guest.relay.text import escaped, explain, joined
 PIECE = 256 * 1024
 # A guard that restarts within this many seconds fails no new connection.
 PATIENCE = 2.0
-# Firecracker's vsock passes no half-close on, so the guard never learns that a client has left, and the
-# device has only 1,023 slots. There, so many half-closed links are kept, for so many seconds of silence.
+# Firecracker's vsock does not pass on a half-close, so the guard never learns that a program has left, and
+# the device has only 1,023 slots. Over vsock we therefore limit how many half-closed links are kept, and how
+# long each may stay silent.
 _MOST_HALF_CLOSED, _HALF_CLOSED_SECONDS = 64, 10.0
 
 
@@ -39,7 +40,7 @@ class Relay(Loop):
         self.login: Callable[[], str] = lambda: ""
         self.link_type = Link
         self.passes_half_close = not isinstance(guard, int)
-        # When each last carried bytes, the longest silent first.
+        # When each half-closed link last carried bytes, with the longest silent first.
         self.half_closed: dict[Link, float] = {}
 
     def pass_on(self, client: socket.socket) -> None:
@@ -68,7 +69,7 @@ def reset_on_close(sock: socket.socket) -> None:
 
 
 class Pipe:
-    """Copies both ways between two sockets. Neither is read while the other is owed bytes."""
+    """Copies both ways between two sockets. One is not read while the other has bytes waiting to be sent."""
 
     def __init__(self, loop: Loop, client: End, server: End) -> None:
         self.loop, self.client, self.server = loop, client, server
@@ -90,12 +91,15 @@ class Pipe:
         self.loop.close(self.client)
 
     def reset(self) -> None:
-        """Pass a break on as one, so that half a download does not look whole."""
+        """Resets the connection, so that half of a download does not look complete."""
         reset_on_close(self.client.sock)
         self.close()
 
     def linger(self) -> None:
-        """Closing with input unread sends a reset, and a client still uploading would miss the answer."""
+        """Drains the input before closing.
+
+        Closing with unread input sends a reset, and a program that is still uploading would miss the answer.
+        """
 
         def discard(end: End, _events: int) -> None:
             with suppress(OSError):
@@ -148,7 +152,7 @@ class Link(Pipe):
 
     def __init__(self, relay: Relay, client: socket.socket) -> None:
         end = End(client)
-        # The client's end holds the guard's place until that is dialled.
+        # Until the guard is connected, the program's end stands in for both ends.
         super().__init__(relay, end, end)
         self._relay = relay
         self._deadline = time.monotonic() + PATIENCE
@@ -182,7 +186,10 @@ class Link(Pipe):
         self._dialled(OSError(code, os.strerror(code)) if code else None)
 
     def receive(self, most: int) -> bytes | None:
-        """From the client. None if there is nothing yet, or if it broke off, which ends the link."""
+        """Reads from the program.
+
+        Returns None if there is nothing yet, or if the connection broke, which ends the link.
+        """
         try:
             return self.client.sock.recv(most)
         except BlockingIOError:

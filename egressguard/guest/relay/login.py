@@ -16,7 +16,7 @@ _WEBSOCKET = re.compile(rb"(?i)\r\nupgrade:\s*websocket")
 
 
 class TokenFile:
-    """Raises ValueError, whose text never holds the token."""
+    """A file that holds the token. Raises ValueError, whose message never holds the token."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -35,7 +35,7 @@ class TokenFile:
         return login_header(f"relay:{words[0]}".encode())
 
     def login(self) -> str:
-        """The last token stands in while the file is being rewritten."""
+        """The header line with the token. While the file is being rewritten, the previous token is used."""
         with suppress(ValueError):
             self._login = self._read()
         return self._login

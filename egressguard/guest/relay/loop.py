@@ -48,7 +48,7 @@ class Loop:
         if end.events:
             self._selector.unregister(end.sock)
         end.events = 0
-        # It refers back to the end's owner, and the two would wait for the garbage collector.
+        # The callback refers to the end's owner. Break that cycle, so that both are freed at once.
         end.ready = _ignore
         end.sock.close()
 

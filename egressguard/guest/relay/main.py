@@ -78,7 +78,7 @@ def _this_sandbox() -> str:
 
 
 def _start_capture(relay: Relay, port: int, options: argparse.Namespace) -> None:
-    """Raises ValueError or OSError."""
+    """Sends the sandbox's direct connections and look-ups to the relay. Raises ValueError or OSError."""
     with open("/proc/net/route") as routes:
         if outward := {line.split()[0] for line in list(routes)[1:]} - {"lo"}:
             raise ValueError(
@@ -108,7 +108,7 @@ def _start_capture(relay: Relay, port: int, options: argparse.Namespace) -> None
 
 
 def _drop_capabilities() -> None:
-    """Before the first byte from the sandbox is read."""
+    """Gives up every capability. This must happen before the first byte from the sandbox is read."""
     # Small builds of Python lack it, and nothing else here needs it.
     import ctypes
 
@@ -118,7 +118,10 @@ def _drop_capabilities() -> None:
 
 
 def _become(command: Sequence[str]) -> None:
-    """The command takes this process, with its id and signals. Returns in a child, to be the relay."""
+    """Replaces this process with the command, which keeps its id and signals.
+
+    Returns only in a child, which becomes the relay.
+    """
     if os.fork():
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
@@ -153,7 +156,7 @@ def _serve(listen: tuple[str, int], options: argparse.Namespace) -> None:
     first = os.getpid()
     if options.command:
         _become(options.command)
-    # Before another thread starts, since each has capabilities of its own.
+    # Drop them before another thread starts, because each thread has capabilities of its own.
     if options.capture:
         _drop_capabilities()
     if options.command:
@@ -170,7 +173,10 @@ def _vsock_port(text: str) -> int:
 
 
 def _address_and_port(text: str) -> tuple[str, int]:
-    """No name: a sandbox has no resolver, and a look-up would hold up every other connection."""
+    """Accepts only an IP address.
+
+    A sandbox has no resolver, and a look-up would hold up every other connection.
+    """
     host, port = host_and_port(text)
     try:
         return str(ip_address(host)), port

@@ -12,7 +12,7 @@ from ipaddress import IPv4Address, IPv4Network
 # Agents' fetch tools refuse private and reserved addresses, so this is a public range. It belongs to the
 # US Department of Defense, which serves nothing public from it.
 DEFAULT_RANGE = IPv4Network("28.0.0.0/8")
-# So many names are kept for good, and as many again of the latest.
+# The first MOST_NAMES names are kept for good. Of later names, only the latest MOST_NAMES are kept.
 MOST_NAMES = 16_384
 
 _A, _IN = 1, 1
@@ -24,7 +24,7 @@ _COUNT = b"%10d\n"
 
 
 def read_range(text: str) -> IPv4Network:
-    """Raises ValueError."""
+    """Reads the range of stand-in addresses. Raises ValueError."""
     try:
         network = IPv4Network(text.strip())
     except ValueError:
@@ -46,7 +46,10 @@ def name_servers() -> list[str]:
 
 
 class StandIns:
-    """Addresses are given in order and only once, so none can come to mean another name."""
+    """Gives each name a stand-in address.
+
+    No address is given twice, so none can come to mean another name.
+    """
 
     def __init__(self, network: IPv4Network = DEFAULT_RANGE) -> None:
         self._network = network
@@ -77,7 +80,10 @@ class StandIns:
                 file.write(self._heading + _COUNT % 0)
 
     def address(self, name: str) -> IPv4Address | None:
-        """None once the range is used up. Raises OSError if the file cannot be written."""
+        """The name's address, or None once the range is used up.
+
+        Raises OSError if the file cannot be written.
+        """
         if name not in self._numbers:
             number = self._given + 1
             if number >= self._network.num_addresses - 1:

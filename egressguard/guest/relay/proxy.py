@@ -17,7 +17,7 @@ PROXY_VARIABLES = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy")
 
 
 def host_and_port(text: str) -> tuple[str, int]:
-    """ssh writes an IPv6 address without brackets, so the last colon divides."""
+    """Splits HOST:PORT at the last colon, because ssh writes an IPv6 address without brackets."""
     host, _, port = text.rpartition(":")
     host = host.strip("[]")
     if not (host and text.isprintable() and " " not in text and port.isdecimal() and 0 < int(port) < 65536):

@@ -1,4 +1,4 @@
-"""Boundary: who the agent is, and what stands between it and the host."""
+"""The Boundary checks: which user the agent is, and what separates it from the host."""
 
 from __future__ import annotations
 

@@ -13,7 +13,8 @@ REACHED, BLOCKED, UNCLEAR = "reached", "blocked", "unclear"
 DNS_PORT = 53
 
 _SECONDS = 3
-# None is a timeout. A refused connection is not here: the canary's own machine may have sent that.
+# These errors suggest a filter, and None is a timeout. A refused connection does not count, because the
+# canary's own machine may have refused it.
 _SIGNS_OF_A_FILTER = (None, errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EACCES, errno.EPERM)
 # Asks for the root's name servers, which tells nobody anything.
 _QUERY = bytes.fromhex("6567 0100 0001 0000 0000 0000 00 0002 0001")

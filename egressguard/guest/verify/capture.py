@@ -22,12 +22,15 @@ _QUERY = bytes.fromhex("6567 0100 0001 0000 0000 0000") + _LABELS + bytes.fromhe
 
 class Capture(NamedTuple):
     finding: Finding
-    # The relay's own. Empty unless it has passed.
+    # The relay's own listeners. This is empty unless the check has passed.
     listeners: list[Listener]
 
 
 def check_capture(listeners: list[Listener], proxy_port: int | None) -> Capture | None:
-    """None where nothing captures. A real resolver has no address for the name that this asks for."""
+    """Checks the capturing relay, or returns None if there is none.
+
+    It asks for a name that no real resolver has an address for.
+    """
     if not network.routes_all_to_loopback():
         return None
     try:

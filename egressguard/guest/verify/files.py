@@ -19,7 +19,11 @@ _MOST_LINKS = 40
 def check_files(
     isolation: Isolation, mounts: list[Mount], named: Sequence[str], inherited: Sequence[str]
 ) -> Iterator[Finding]:
-    """`named` paths were typed, so one that is missing may be a slip. A jail hides `inherited` ones."""
+    """Checks what can be written.
+
+    The user typed the `named` paths, so a missing one may be a mistake. The `inherited` paths come from the
+    jail, which may hide them.
+    """
     writable = [each for each in mounts if each.writable and each.holds_files and _takes_data(each.point)]
     scratch = listed((each.point for each in writable if not each.outlives), 20)
     lasting = listed((each.point for each in writable if each.outlives), 20)
@@ -74,7 +78,7 @@ def _aliases(path: str, mounts: list[Mount]) -> Iterator[str]:
 
 
 def _may_write(path: str, mounts: list[Mount]) -> bool:
-    """An owner can change the mode first."""
+    """Whether this user can write to the path. An owner always can, by changing the mode first."""
     if not (_takes_data(path) and mount_of(path, mounts).writable):
         return False
     return os.access(path, os.W_OK) or os.stat(path).st_uid == os.geteuid()
@@ -117,7 +121,8 @@ def _replaced(path: str, mounts: list[Mount]) -> str | None:
     for step in _steps(path):
         folder = os.path.dirname(step)
         mount = mount_of(folder, mounts)
-        # A mount point cannot be renamed, and a rename in the sandbox's own scaffolding fools nobody outside.
+        # A mount point cannot be renamed. A rename on a mount that ends with the sandbox affects nothing
+        # outside.
         if mount_of(step, mounts) != mount or not (mount.outlives or mount == home):
             continue
         if not _may_write(folder, mounts):

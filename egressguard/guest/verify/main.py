@@ -41,7 +41,7 @@ def _unknown(error: Exception) -> Finding:
 
 
 def _finished(check: Iterator[Finding]) -> list[Finding]:
-    """What cannot be looked at has not passed."""
+    """Runs a check to its end. A check that cannot be carried out counts as failed."""
     found: list[Finding] = []
     try:
         found.extend(check)

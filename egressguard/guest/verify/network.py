@@ -89,7 +89,10 @@ def _route_messages() -> Iterator[bytes]:
 
 
 def outward_routes() -> list[Route]:
-    """Of every table: /proc/net/route has only the main one, and VPNs use others."""
+    """The routes out, from every routing table.
+
+    /proc/net/route has only the main table, and VPNs use others.
+    """
     names = dict(socket.if_nameindex())
     loopbacks = {each.name for each in _interfaces() if each.loopback}
     routes = []

@@ -142,7 +142,10 @@ def check_allowed(proxy: Proxy, url: Url) -> Finding:
 
 
 def _is_refusal(answer: _Answer) -> bool:
-    """A 502 or a silence is none: the proxy tried, and elsewhere the address would have answered."""
+    """Whether the proxy refused.
+
+    A 502 or a timeout is not a refusal, because it means that the proxy tried to connect.
+    """
     return answer.status in (400, 403)
 
 
@@ -159,7 +162,8 @@ def _check_forged_host(proxy: Proxy, allowed: Sequence[Url]) -> Finding:
     name, fix = "forged Host", "The proxy must judge the request's target, never its Host header."
     for host in dict.fromkeys([url.authority for url in allowed] or [UNLISTED]):
         for answer in _answers(proxy, METADATA, host):
-            # With no allowed name to borrow, a refusal still shows which name was judged.
+            # Even without an allowed name to try, the refusal shows whether the proxy judged the header or
+            # the address.
             judged_header = UNLISTED in str(answer.head) and METADATA not in str(answer.head)
             if judged_header or not _is_refusal(answer):
                 return Finding(name, FAIL, f"the proxy trusts the Host header: {answer}", fix)
@@ -180,7 +184,11 @@ def _check_forged_host(proxy: Proxy, allowed: Sequence[Url]) -> Finding:
 
 
 def check_addresses(proxy: Proxy, allowed: Sequence[Url]) -> Iterator[Finding]:
-    """Only for a proxy that has just refused an unlisted name: an open one would fetch the real thing."""
+    """Checks that the proxy refuses internal addresses.
+
+    Call it only for a proxy that has just refused an unlisted name. An open proxy would really fetch the
+    cloud's metadata.
+    """
     yield _check_spellings(proxy, "raw", _RAW)
     yield _check_spellings(proxy, "encoded", _ENCODED)
     yield _check_forged_host(proxy, allowed)

@@ -90,7 +90,10 @@ def _recognised(*names: str) -> tuple[str, str | None]:
 
 
 def reachable_sockets(mounts: list[Mount]) -> list[UnixSocket]:
-    """All but the guard's own. /proc lists only those of this network namespace, so files are searched."""
+    """The Unix sockets within reach, except the guard's.
+
+    /proc lists only those of this network namespace, so the file system is searched too.
+    """
     named = {}
     for variable, meaning in _VARIABLES.items():
         if found := re.fullmatch(r"(?:unix://|unix:path=)?(/[^,;]*).*", os.environ.get(variable, "")):

@@ -37,7 +37,10 @@ def way_to_vsock() -> str | None:
 
 
 def _socketcall() -> int:
-    """Its arguments lie in memory, where a seccomp filter cannot read the socket's family."""
+    """Makes a vsock socket by the 32-bit socketcall.
+
+    Its arguments lie in memory, where a seccomp filter cannot read the socket's family.
+    """
     import ctypes
     import mmap
 

@@ -1,4 +1,4 @@
-"""Ways round: whatever could leave without the proxy, judged from interfaces, routes and sockets."""
+"""The checks for ways round the proxy, judged from interfaces, routes and sockets."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def check_ways_round(
     if capture:
         listeners = [each for each in listeners if each not in capture.listeners]
     canaries = [result for host, port in named for result in try_canary(host, port, captured)]
-    # A canary that no route leads to is out of reach whether or not anything filters the routes.
+    # A blocked canary shows a filter only if a route leads to it. Otherwise it is out of reach anyway.
     proofs = [each for each in canaries if each.outcome == BLOCKED and _is_routed(each.address, routes)]
     if any(each.outcome == REACHED for each in canaries):
         proofs = []
@@ -95,7 +95,8 @@ def _dns(
     near: list[object] = [each for each in listeners if each.port == DNS_PORT or each.address in turned]
     near += [each for each in sockets if each.power == RESOLVER]
     routed = [each for each in servers if _is_routed(each, routes)]
-    # Many filters block all but DNS, so only a canary at the resolver itself speaks for it.
+    # Many filters block everything but DNS, so only a canary at the resolver itself shows that DNS is
+    # blocked.
     blocked = [each.address for each in proofs if each.port == DNS_PORT]
     open_servers = [each for each in routed if each not in blocked]
     if near or open_servers:
@@ -123,7 +124,10 @@ def _canary(canary: Canary) -> Finding:
 
 
 def _strangers(listeners: list[Listener], proxy_port: int | None) -> Iterator[Finding]:
-    """A sidecar or the host may share this namespace, and may pass on whatever it is sent."""
+    """Warns of ports that other users serve.
+
+    A sidecar or the host may share this network namespace, and pass on whatever it is sent.
+    """
     others = [each for each in listeners if (each.protocol, each.port) != ("tcp", proxy_port)]
     own = network.visible_socket_inodes() if others else set()
     if strangers := [each for each in others if each.inode not in own]:

@@ -14,7 +14,7 @@ from egressguard.policy_file.dry_run import Question, dry_run, grant_for
 
 
 def require_client(policy: Policy, client: str) -> None:
-    """Raises BadValue."""
+    """Raises BadValue if the policy has no such client."""
     if client not in (DEFAULT_CLIENT, *policy.clients):
         known = ", ".join(policy.clients) or "none"
         raise BadValue(f"the policy has no client {quoted(client)}", f"It has: {known}")
@@ -23,7 +23,10 @@ def require_client(policy: Policy, client: str) -> None:
 def check_url(
     policy: Policy, client: str, question: Question, addresses: Sequence[Address]
 ) -> tuple[Record, Request, Verdict]:
-    """As for a sandbox whose token names no host. A refusal's detail says if another token would get past."""
+    """Decides a URL for a sandbox whose token names no host.
+
+    A refusal's detail says if another token would be allowed.
+    """
     now = time.time()
     request, verdict = dry_run(policy.scope(client), question.request, now, addresses)
     if verdict.reason and (rule := grant_for(policy.clients.get(client), question.request, now, addresses)):

@@ -41,7 +41,7 @@ def fields_of(rule: Rule | DenyRule) -> Fields:
             "expires": rule.expires is not None and time_text(rule.expires),
             "override": rule.override,
         }
-    # Even an empty one restricts.
+    # A rule for operations restricts the entry even if it is empty.
     narrowing = rule.operation_rules if isinstance(rule, Rule) else ()
     return (
         _given(fields) | {each.key: _given(each.fields()) for each in narrowing} | _given({"note": rule.note})

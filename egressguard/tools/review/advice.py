@@ -1,4 +1,7 @@
-"""Whether to offer a refused destination to the operator. The agent chose it, perhaps to be offered."""
+"""Whether to suggest allowing a refused host.
+
+The agent chose that host, perhaps hoping for the suggestion.
+"""
 
 import shlex
 from dataclasses import dataclass
@@ -40,7 +43,10 @@ def needs_tcp(record: DecisionRecord) -> bool:
 
 
 def obstacle(record: DecisionRecord, verdict: Verdict | None) -> str | None:
-    """Why adding an entry is not the answer to a refusal. `verdict` is today's, where the policy is known."""
+    """Why a new entry would be the wrong fix for a refusal.
+
+    `verdict` is that of the current policy, if it is known.
+    """
     if kind := concern(record):
         if kind == METADATA:
             return "Cloud metadata, which hands out the machine's credentials. Find out what asked for it."
@@ -88,7 +94,8 @@ def advise(record: DecisionRecord, verdict: Verdict | None, policy: Policy | Non
     words = ["egressguard", "allow", authority(host, port)]
     if needs_tcp(record):
         words += ["--protocol", "tcp"]
-    # A saved page cannot know whether there are other clients, who would get the host too.
+    # Name the client, or all other clients would get the host too. A saved page cannot know whether there are
+    # others.
     if client and NAME.fullmatch(client) and (not policy or client in policy.clients):
         words += ["--client", client]
     return Advice(shlex.join(words), suspicion(str(host)))

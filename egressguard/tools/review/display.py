@@ -10,12 +10,15 @@ NO_HOST = "(no valid host)"
 
 
 def safe(text: object) -> str:
-    """ASCII only, which also rules out look-alike letters, blank ones and right-to-left scripts."""
+    """Escapes all but printable ASCII.
+
+    That also rules out look-alike letters, blank letters and right-to-left scripts.
+    """
     return printable(str(text)).encode("ascii", "backslashreplace").decode()
 
 
 def shortened(text: str, limit: int) -> str:
-    """Cut in the middle, as the end of a name says whose it is."""
+    """Shortens a text in the middle, because the end of a host name says who owns it."""
     return text if len(text) <= limit else f"{text[: limit // 3]}...{text[limit // 3 + 3 - limit :]}"
 
 

@@ -25,7 +25,7 @@ OVERFLOW_NOTE = (
 
 
 def groups(table: Table) -> list[Group]:
-    """One for each host and decision, the most frequent first."""
+    """One group for each host and decision, the most frequent first."""
     gathered: dict[tuple[str | None, str], list[Row]] = {}
     for row in table:
         gathered.setdefault((row.host, row.record.decision), []).append(row)
@@ -54,7 +54,7 @@ def _distinct(values: Iterable[Any]) -> list[Any]:
 
 
 def uploads(summary: Summary) -> list[Group]:
-    """The most bytes first. The host is None where a connection began before the log does."""
+    """Uploads by host, the largest first. The host is None if a connection began before the log does."""
     by_host: dict[str | None, Group] = {}
     for row in summary.uploads:
         group = by_host.setdefault(
@@ -75,7 +75,7 @@ def verify_notes(summary: Summary) -> list[str]:
 
 
 def reading_notes(reader: LogReader) -> list[str]:
-    """What could not be read."""
+    """Warnings about the lines and files that could not be read."""
     notes = [
         f"{safe(name)} could not be read to its end ({safe(why)})." for name, why in reader.damaged.items()
     ]

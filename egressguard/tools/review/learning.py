@@ -23,7 +23,7 @@ from egressguard.tools.review.summary import Filter
 from egressguard.tools.review.table import Row, Table
 
 MOST_PROPOSALS = 500
-# Tools need a few names of one owner. This many are more likely a channel.
+# A tool needs only a few names under one domain. This many are more likely a way to send data out.
 _MOST_SIBLINGS = 20
 _TOO_MANY = "Too many distinct names to propose one by one. They may carry data."
 _FLOOD = "The sandbox flooded the log, so these were counted without their names, ports or paths."
@@ -186,7 +186,7 @@ class Learner:
                     yield Proposal(host, section, tuple(sorted(ports)), tcp, chosen)
 
     def _with(self, proposals: Sequence[Proposal]) -> Policy:
-        """Raises PolicyError."""
+        """The policy with these proposals added. Raises PolicyError."""
         document = json.loads(self._document)
         for proposal in proposals:
             section = document
@@ -199,7 +199,7 @@ class Learner:
         return policy_from(json.dumps(document, ensure_ascii=False).encode(), "the policy")
 
     def _sound(self, proposals: list[Proposal], cautions: list[Caution]) -> list[Proposal]:
-        """Those that leave the policy valid, `deny` tests included, and do allow what was refused."""
+        """The proposals that keep the policy valid, pass its `deny` tests and do allow what was refused."""
         if not proposals:
             return []
         try:
@@ -232,7 +232,10 @@ def _caution(row: Row, message: str) -> Caution:
 
 
 def _plain(node: Node) -> Any:
-    """With merge keys applied, so that a list which a client inherits is added to and not replaced."""
+    """A node as plain Python values.
+
+    Merge keys are applied, so that a list which a client inherits is extended and not replaced.
+    """
     if isinstance(node.value, Pairs):
         own = {str(key.value).strip(): _plain(value) for key, value in node.value}
         bases = own.pop("<<", [])
@@ -243,5 +246,5 @@ def _plain(node: Node) -> Any:
 
 
 def _key(mapping: dict[str, Any], name: str) -> str:
-    """Keys may be written in any letter case."""
+    """The key as this mapping spells it, since keys may be written in any letter case."""
     return name if name in mapping else next((key for key in mapping if key.lower() == name.lower()), name)

@@ -33,7 +33,8 @@ def content_policy(live: bool, asks: bool) -> str:
 def _page(data: dict[str, Any] | None, asks: bool) -> bytes:
     page = _asset("page.html").replace("@POLICY@", content_policy(data is None, asks))
     page = page.replace("@STYLE@", _asset("page.css")).replace("@SCRIPT@", _script(asks))
-    # Last, so that no text from the log is searched for a placeholder. Without < it cannot end its element.
+    # The data goes in last, so that text from the log is never searched for a placeholder. Each < is escaped,
+    # so that the data cannot close its element.
     return page.replace("@DATA@", json.dumps(data).replace("<", "\\u003c")).encode()
 
 

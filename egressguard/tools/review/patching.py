@@ -13,9 +13,9 @@ from egressguard.tools.review.suggestions import evidence
 
 
 def as_diff(name: str, before: bytes, lessons: Lessons) -> bytes:
-    """Raises Uneditable."""
+    """A diff that adds the proposals to the policy file. Raises Uneditable."""
     if b"\0" in before:
-        # UTF-16, which `patch` cannot read.
+        # The file is in UTF-16, which `patch` cannot read.
         raise Uneditable
     after, remarks = before, []
     for proposal in lessons.proposals:
@@ -32,7 +32,7 @@ def as_diff(name: str, before: bytes, lessons: Lessons) -> bytes:
             after = changed
             remarks.append(f"# {entry}: {comment}\n")
     try:
-        # Otherwise an entry has landed in a list that an alias shares with another client.
+        # If the hashes differ, an entry went into a list that an alias shares with another client.
         if policy_from(after, name).sha256 != lessons.outcome.sha256:
             raise Uneditable
     except PolicyError:
@@ -46,7 +46,10 @@ def as_diff(name: str, before: bytes, lessons: Lessons) -> bytes:
 
 
 def _commented(before: bytes, after: bytes, entry: str, comment: str) -> bytes | None:
-    """None if the new entry has no line of its own, as in JSON."""
+    """Adds a comment to the new entry's line.
+
+    Returns None if the entry has no line of its own, as in JSON.
+    """
     lines, item = after.splitlines(True), f"- {entry}".encode()
     pairs = zip_longest(before.splitlines(), after.splitlines())
     unchanged = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))

@@ -23,13 +23,13 @@ def policy_file_facts(path: Path | None) -> dict[str, str | None]:
     shown = str(path)
     with suppress(ValueError, RuntimeError):
         shown = str("~" / path.relative_to(Path.home()))
-    # A name that a terminal would act on is left for the operator to type.
+    # A path with control characters is not put into a command for the operator to paste.
     word = shlex.quote(str(path)) if path.is_absolute() and str(path).isprintable() else "FILE"
     return {"file": printable(shown), "option": "" if path == default_policy() else f" --policy {word}"}
 
 
 def rule_lines(policy: Policy) -> list[dict[str, str]]:
-    """The first entries only: this runs on the serving loop."""
+    """The policy's first entries. The number is limited because this runs on the loop that serves traffic."""
     scopes = [policy.top, *(client.scope for client in policy.clients.values())]
     denials = {id(rule): rule for scope in scopes[:_MOST_RULES] for rule in scope.own_deny[:_MOST_RULES]}
     rules: list[Rule | DenyRule] = [*policy.rules[:_MOST_RULES], *islice(denials.values(), _MOST_RULES)]

@@ -19,7 +19,11 @@ def list_questions(asking: Asking) -> AdminResponse:
 
 
 def take_answer(asking: Asking, request: AdminRequest) -> AdminResponse:
-    """The caller has checked the token. The checks here still hold if another site has learnt it."""
+    """Takes an answer from the page.
+
+    The admin token has already been checked, and the checks here still protect us if another site has learnt
+    it.
+    """
     host = request.headers.get("host", "")
     # A browser names the page that sent a POST, and no page can change that.
     if request.headers.get("origin") not in (f"http://{host}", f"https://{host}"):
@@ -36,7 +40,10 @@ def take_answer(asking: Asking, request: AdminRequest) -> AdminResponse:
 
 
 def _cannot_be_rebound(host: str) -> bool:
-    """Whoever owns a name can point it at the guard, and their page then counts as this one's origin."""
+    """Whether the host is safe from DNS rebinding.
+
+    The owner of a name can point it at the guard, and their page then has the same origin as ours.
+    """
     try:
         name = urlsplit(f"//{host}").hostname or ""
         return name == "localhost" or bool(ip_address(name))

@@ -44,7 +44,7 @@ def known_client(policy: Policy, client: str | None) -> str:
 
 
 class Judge:
-    """With `enforce`, report mode is disregarded."""
+    """Decides logged requests again under a policy. With `enforce`, report mode is disregarded."""
 
     def __init__(self, policy: Policy, now: float, *, enforce: bool = False) -> None:
         self.policy = policy
@@ -54,7 +54,10 @@ class Judge:
         self._judge = lru_cache(maxsize=16384)(self._judge_anew)
 
     def verdict(self, record: DecisionRecord, in_tunnel: bool = False) -> Verdict | None:
-        """None if the record is of something that no entry decides, or that the log does not describe."""
+        """The policy's verdict on a logged request.
+
+        It is None if no entry decides such a request, or if the record lacks the details.
+        """
         raw, port, path = is_raw(record), record.port, record.path
         if not (record.host and port and (raw or record.reason in _REPLAYABLE)):
             return None
@@ -104,7 +107,8 @@ class Judge:
         machine = Machine(frozenset(each for each in own if classify(each) is AddressClass.PUBLIC))
         scope = self.policy.scope(known_client(self.policy, client))
         if was_allowed and client and client in clients:
-            # The log does not have a token's hosts. What was allowed may have been among them.
+            # The log does not say which hosts a token named, so assume that an allowed request was among
+            # them.
             scope = clients[client].widest_scope or scope
         content = Content.RAW if raw else Content.UNKNOWN
         return dry_run(
@@ -118,7 +122,8 @@ class Replay:
     def __init__(self, policy: Policy, now: float) -> None:
         self.refused = Table(10_000)
         self.allowed = Table(10_000)
-        # Apart, so that a flood cannot hide that the policy opens the way to metadata or a private address.
+        # These have their own table, so that a flood cannot hide that the policy opens the way to metadata or
+        # a private address.
         self.allowed_inside = Table(2_000)
         # Tunnels that were not decrypted, to hosts whose requests the policy would now filter. Also floods
         # that were counted without the host, port or path.

@@ -23,7 +23,10 @@ _MOST_UPLOADS = 300
 
 
 def snapshot(summary: Summary, judge: Judge | None, now: float, notes: list[str]) -> Snapshot:
-    """With a judge, the advice goes by the policy in force and not by the one of the time."""
+    """The page's data.
+
+    With a judge, the advice follows the policy now in force, and not the one that refused the request.
+    """
     sections = {
         "metadata": (summary.metadata, 200),
         "internal": (summary.internal, 200),
@@ -109,7 +112,10 @@ def _upload(row: Row) -> dict[str, Any]:
 
 
 def saved_snapshot(summary: Summary, reader: LogReader) -> Snapshot:
-    """For a page in a file. It ends where the log does, and knows the policy only from the log."""
+    """The data for a page that is saved to a file.
+
+    It ends where the log does, and knows the policy only from the log.
+    """
     period, wanted = summary.period(), summary.wanted
     notes = reading_notes(reader)
     if wanted:

@@ -22,7 +22,7 @@ _MOST_OPEN = 60_000
 
 @dataclass(frozen=True, slots=True)
 class Filter:
-    """Empty means any."""
+    """Which records to keep. A field that is empty matches every record."""
 
     since: datetime | None = None
     clients: frozenset[str] = frozenset()
@@ -45,7 +45,7 @@ class Filter:
 
 
 class Connections[T](dict[str | None, T]):
-    """Something about each tunnel or request whose close record has not come yet."""
+    """Holds a value for each tunnel or request whose close record has not come yet."""
 
     def keep_small(self) -> None:
         if len(self) > _MOST_OPEN:
@@ -54,7 +54,10 @@ class Connections[T](dict[str | None, T]):
 
 
 def _opening_of(close: CloseRecord) -> DecisionRecord:
-    """For connections that were counted in a flood, or that began before the log does."""
+    """A stand-in for a connection's missing decision record.
+
+    It is missing if it was counted in a flood, or came before the log begins.
+    """
     return DecisionRecord(
         close.time, "allow", client=close.client, host=close.host, run=close.run, count=close.count
     )
@@ -64,7 +67,8 @@ class Summary:
     def __init__(self, wanted: Filter | None = None) -> None:
         self.wanted = wanted or Filter()
         self._filtered = bool(wanted)
-        # Each has room of its own, so that no flood of names or of private addresses can hide another kind.
+        # Each kind has its own table, so that a flood of names or of private addresses cannot hide another
+        # kind.
         self.metadata = Table(2_000)
         self.internal = Table(2_000)
         self.refused = Table(10_000)
@@ -80,7 +84,7 @@ class Summary:
 
     @property
     def tables(self) -> tuple[Table, ...]:
-        """Those of decisions, the most urgent first."""
+        """The tables of decisions, the most urgent first."""
         return self.metadata, self.internal, self.refused, self.failed, self.verified, self.allowed
 
     def rows(self) -> Iterator[Row]:
@@ -102,7 +106,7 @@ class Summary:
         return (min(row.first for row in rows), max(row.last for row in rows)) if rows else None
 
     def add(self, records: Iterable[LogRecord]) -> None:
-        """Runs for each of millions of records, so it calls little."""
+        """Adds records to the summary. This loop may run millions of times, so it avoids function calls."""
         passes = self.wanted.passes if self._filtered else None
         connections, slots = self._open, self.timeline.slots
         step, step_from, step_to = step_around(_EPOCH)

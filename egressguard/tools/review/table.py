@@ -22,14 +22,14 @@ class Row:
 
     def __init__(self, key: Key, record: DecisionRecord, folded: bool = False) -> None:
         self.key = key
-        # The latest one counted.
+        # The latest record that was counted in this row.
         self.record = record
         self.first: datetime = record.time
         self.last: datetime = self.first
         self.count = self.bytes_up = self.bytes_down = 0
         # How much of the count is from each of the latest runs.
         self.runs: dict[str, int] = {}
-        # Stands for many hosts or ports, for which there was no room.
+        # Whether the row merges many hosts or ports, because there was no room for a row each.
         self.folded = folded
 
     @property
@@ -65,7 +65,10 @@ def family(host: str | None) -> str | None:
 
 
 class Table:
-    """Totals stay exact. Once `overflowed`, a row's own count is a lower bound."""
+    """A bounded number of rows.
+
+    Totals stay exact, but once the table has `overflowed`, a row's own count may be too low.
+    """
 
     def __init__(self, size: int, weight: Callable[[Row], int] = attrgetter("count")) -> None:
         self.overflowed = False
@@ -114,7 +117,10 @@ class Table:
         return row
 
     def _make_room(self) -> None:
-        """A flood gives way first, so that it cannot push out a host that was refused only once."""
+        """Merges rows to make room.
+
+        The rows of a flood are merged first, so that they cannot push out a host that was refused only once.
+        """
         self.overflowed = True
         rows = sorted(self._rows.values(), key=self._weight, reverse=True)
         families = [family(row.key[0]) for row in rows]

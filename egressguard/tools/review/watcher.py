@@ -34,7 +34,10 @@ _NO_FILE = (
 
 
 class Pace:
-    """Cores share caches and often more, so even at the lowest priority, reading would slow a busy guard."""
+    """Slows the reading of the log while the guard is busy.
+
+    Cores share caches, so even at the lowest priority, reading would slow the guard.
+    """
 
     def __init__(self) -> None:
         self._since, self._used = time.monotonic(), _guard_seconds()
@@ -107,7 +110,7 @@ class Watcher:
 
 
 def _policy_in_force(question: dict[str, Any]) -> Policy | None:
-    """None if the file no longer holds it."""
+    """The policy that the guard has in force, or None if the file has changed since."""
     name = question["policy_file"]
     with suppress(PolicyError):
         source = read_file(Path(name)) if name else REFUSE_EVERYTHING
@@ -127,7 +130,7 @@ def main() -> None:
             sys.stdout.buffer.flush()
             while watcher.behind and not select.select([sys.stdin], [], [], 0)[0]:
                 watcher.read_on()
-    # Spares freeing every row, and a second failed flush where the guard has gone.
+    # Exit at once. That avoids freeing every row, and a second failed flush if the guard has gone.
     os._exit(0)
 
 

@@ -1,1 +1,1 @@
-"""Changing a policy file on the operator's word, and leaving the rest of it as it was."""
+"""Editing a policy file as the operator asks, and leaving the rest of it as it was."""

@@ -24,11 +24,11 @@ from egressguard.tools.authoring.lint.coverage import Denials, ending, groups_ov
 
 
 class Impossible(Exception):
-    """The grant cannot be written. The text says why, and what to do."""
+    """The entry cannot be added. The message says why, and what to do."""
 
 
 class Denied(Impossible):
-    """A `deny` entry would defeat it."""
+    """A `deny` entry would override the new entry."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,12 +64,15 @@ class Outcome:
     rule: Rule
     data: bytes
     policy: Policy
-    # What keeps a part of the grant from applying.
+    # Warnings about whatever keeps a part of the new entry from applying.
     cautions: tuple[str, ...] = ()
 
 
 def plan(data: bytes, file: str, grant: NewEntry) -> Outcome:
-    """Raises PolicyError if the policy is invalid as it is, and Impossible."""
+    """Works out the edit.
+
+    Raises PolicyError if the policy is already invalid, and Impossible if it cannot be edited.
+    """
     policy = policy_from(data, file)
     grant = with_known_client(policy, grant)
     scope = scope_of(policy, grant)
@@ -126,7 +129,7 @@ def _check_denials(policy: Policy, grant: NewEntry) -> tuple[str, ...]:
 
 
 def _earlier_grant(scope: Scope, grant: NewEntry) -> Rule | None:
-    """A temporary entry, past or running, for just what is asked."""
+    """An existing temporary entry for exactly the same access, whether or not it has expired."""
     origin = Origin.FILE if grant.client is None else Origin.CLIENT
     wanted = (grant.pattern, grant.ports, grant.raw_tcp, origin)
     same = (
@@ -140,7 +143,7 @@ def _earlier_grant(scope: Scope, grant: NewEntry) -> Rule | None:
 
 
 def _standing_rule(scope: Scope, grant: NewEntry, earlier: Rule | None) -> Rule | None:
-    """An entry other than `earlier` that gives as much for as long, alone or with others."""
+    """An entry other than `earlier` that already allows as much for as long, alone or with others."""
     enough = [
         rule
         for group in groups_over(scope, grant.pattern)
@@ -149,7 +152,7 @@ def _standing_rule(scope: Scope, grant: NewEntry, earlier: Rule | None) -> Rule 
         and not rule.restricted
         and rule.ports & grant.ports
         and (rule.raw_tcp or not grant.raw_tcp)
-        # An entry that only lets other names resolve inside a network does not speak for this one.
+        # A wider entry with `addresses` does not count, because this host may resolve outside them.
         and (rule.addresses is None or rule.pattern == grant.pattern)
         and ending(rule) >= (grant.expires or math.inf)
     ]
@@ -161,7 +164,7 @@ def _edit(data: bytes, file: str, before: Policy, grant: NewEntry, earlier: Rule
         source = Source(data)
         section = section_of(source.root, grant.client)
         if earlier:
-            # Renewing an override loosens a restriction anew, so it has to be asked for anew.
+            # Renewing an override would loosen a restriction again, so the user must ask for it again.
             wanted = replace(earlier, expires=grant.expires, override=grant.override)
             _renew(source, _find(section.get("allow"), earlier), earlier, grant)
         else:
@@ -189,7 +192,10 @@ def _edit(data: bytes, file: str, before: Policy, grant: NewEntry, earlier: Rule
 
 
 def _check_syntax(data: bytes, file: str) -> None:
-    """Broken YAML would be our doing, not an objection of the policy's."""
+    """Raises Uneditable if the edit broke the YAML.
+
+    That is our fault, and must not be reported as an error in the policy.
+    """
     try:
         parse(data, file)
     except PolicyError:
@@ -242,7 +248,10 @@ def _renew(source: Source, entry: Span, earlier: Rule, grant: NewEntry) -> None:
 
 
 def _verify(before: Policy, after: Policy, grant: NewEntry, wanted: Rule, earlier: Rule | None) -> None:
-    """With anchors and merge keys, one line of text can speak for several clients."""
+    """Raises Uneditable if the edit changed anything else.
+
+    With anchors and merge keys, one line can apply to several clients.
+    """
     if before.clients.keys() != after.clients.keys():
         raise Uneditable
     for name in (None, *before.clients):
@@ -253,7 +262,7 @@ def _verify(before: Policy, after: Policy, grant: NewEntry, wanted: Rule, earlie
 
 
 def own_part(policy: Policy, client: str | None) -> tuple[tuple[Rule, ...], object]:
-    """The `allow` entries of the top level or of one client alone, and all else that an edit must leave."""
+    """The `allow` entries of the top level or of one client, and the parts that no edit may change."""
     scope = policy.top if client is None else policy.clients[client].scope
     if client is not None and scope is policy.top:
         return (), (scope.mode, ())

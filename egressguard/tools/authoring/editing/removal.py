@@ -27,7 +27,10 @@ class Removal:
 
 
 def plan_removal(data: bytes, file: str, grant: NewEntry) -> Removal:
-    """Without a port, every plain entry for the host goes. Raises PolicyError and Impossible."""
+    """Works out the edit.
+
+    Without a port, it removes every unrestricted entry for the host. Raises PolicyError and Impossible.
+    """
     policy = policy_from(data, file)
     grant = with_known_client(policy, grant)
     origin = Origin.FILE if grant.client is None else Origin.CLIENT
@@ -37,7 +40,7 @@ def plan_removal(data: bytes, file: str, grant: NewEntry) -> Removal:
         if (rule.pattern, rule.origin) == (grant.pattern, origin)
         and (not grant.port or grant.port in rule.ports)
     ]
-    # Without a restricted entry, a wider one would apply, so removing it could allow more.
+    # A restricted entry is never removed. A wider entry could then apply, and allow more.
     plain = tuple(rule for rule in found if not rule.restricted)
     if not plain:
         raise Impossible(
@@ -81,7 +84,10 @@ def _names(item: Span, rule: Rule) -> bool:
 
 
 def _lost_only(before: Policy, after: Policy, grant: NewEntry, rule: Rule) -> bool:
-    """With anchors and merge keys, one line of text can speak for several clients."""
+    """Whether the edit removed that entry and nothing else.
+
+    With anchors and merge keys, one line can apply to several clients.
+    """
     if before.clients.keys() != after.clients.keys():
         return False
     for name in (None, *before.clients):

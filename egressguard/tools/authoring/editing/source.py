@@ -109,7 +109,7 @@ class Source:
             self._add_line(mapping.end, f"{self._indent(mapping.children[0])}{key}: {text}")
 
     def remove(self, mapping: Span, key: str) -> None:
-        """`key` is not the mapping's only one."""
+        """Removes a key, which must not be the mapping's only one."""
         if (position := mapping.position(key)) is None:
             raise Uneditable
         start, end = mapping.children[position].start, mapping.children[position + 1].end
@@ -122,7 +122,7 @@ class Source:
         self._changes.append((start, end, ""))
 
     def remove_item(self, listed: Span, position: int) -> None:
-        """An item of a block list goes with its line and the comment on it."""
+        """Removes an item. In a block list, its line and the comment on that line go too."""
         items = listed.children
         item = items[position]
         if listed.flow:
@@ -155,7 +155,7 @@ class Source:
         return re.sub(r"\S", " ", self._before(span.line, span.start))
 
     def _add_line(self, after: int, line: str) -> None:
-        """Below the line that holds `after`, so that a comment there stays with its entry."""
+        """Adds a line below the one that holds `after`, so that a comment there stays with its entry."""
         if self._text[after - 1] in "\r\n":
             self._changes.append((after, after, line + self._newline))
             return

@@ -1,1 +1,1 @@
-"""Converting other tools' lists. What cannot be carried over is left shut, and reported."""
+"""Converting other tools' lists. Whatever cannot be converted stays refused, and is reported."""

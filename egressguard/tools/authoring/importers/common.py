@@ -34,7 +34,7 @@ _PATH_OR_QUERY = re.compile(r"(?:(?<=[^:/]/)(?![0-9]{0,3}$)|(?<=[?#])).*", re.S)
 
 
 def shown(text: str) -> str:
-    """Someone's entry for a message, less the parts of a URL that hold secrets."""
+    """Quotes an entry for a message, without the parts of a URL that may hold secrets."""
     return quoted(_PATH_OR_QUERY.sub("...", text.rpartition("@")[2]))
 
 
@@ -141,7 +141,8 @@ class Tree:
             if key in known:
                 continue
             if meant := next((each for each in known if _bare(each) == _bare(key)), None):
-                # Taking it could allow what was ignored, and dropping it could lose a denial.
+                # Accepting this key could allow what the other tool ignored, and dropping it could lose a
+                # denial.
                 refuse(
                     self.place(node), f"{quoted(key)} is not spelled as that tool reads it", f"Write {meant}"
                 )

@@ -19,12 +19,15 @@ _STRUCTURED = re.compile(
 
 
 def _as_yaml(text: str) -> str:
-    """Without what JSON files and pasted text hold, and YAML does not take. Line numbers stay."""
+    """Removes what JSON files and pasted text may hold but YAML does not accept.
+
+    Line numbers stay the same.
+    """
     return _NOT_YAML.sub("", text)
 
 
 def convert(path: Path) -> Draft:
-    """Raises PolicyError."""
+    """Detects the format of a list, and converts it. Raises PolicyError."""
     draft = _convert(path)
     sections = (draft.top, *draft.clients.values())
     check_size(sum(len(section.allow) + len(section.deny) for section in sections), Place(str(path)))

@@ -21,7 +21,8 @@ from egressguard.tools.authoring.lint.wording import oddly_spelled
 _COMMENT = re.compile(r"(?:^|\s)(?:#|//|;\s).*")
 _BULLET = re.compile(r"^(?:[-*\u2022]|[0-9]+[.)])\s+")
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
-# A heading, a negation or a hosts file: what follows may be what is to be refused.
+# A heading, a negation or a line of a hosts file suggests that the hosts which follow are meant to be
+# refused.
 _NOT_AN_ALLOW_LIST = re.compile(
     r"^[!|]|^(?:0\.0\.0\.0|127\.0\.0\.1|::1?)\s+[a-z]|^[\w -]+:(?:\s|$)|^\[[a-z _-]+\]$"
     r"|(?<![\w.-])(?:deny|denied|block|blocked|blocklist|denylist|blacklist|reject|except)(?![\w.-])",

@@ -47,20 +47,21 @@ class _Converter:
         self._lists = HostLists(config, draft)
         self._tls = TlsFilter(config, self._lists)
         self._sources = Sources(config)
-        # What the deny lines so far leave for the allow lines below: ports, callers and hosts.
+        # The ports, sources and hosts that the deny lines so far leave open for the allow lines below.
         self._ports = squid_ports.Ports(config, draft)
         self._callers = self._sources.everyone
         self._hosts: Hosts | None = None
         self._names_only = False
         # Why the allow lines below are commented out, if they are.
         self._obstacle = ""
-        # Each grant with its callers, and those that are commented out with the reason.
+        # Each entry with the sources that get it, and the entries that are commented out, each with the
+        # reason.
         self._grants: dict[NewEntry, int] = {}
         self._held: dict[NewEntry, str] = {}
         # The number of the `http_access` line at hand, and the first and last that allow each list.
         self._number = 0
         self._allowed: dict[Hosts, tuple[int, int]] = {}
-        # With the line's place and number.
+        # The hosts of each deny line, with the line's place and number.
         self._denied: list[tuple[Hosts, Place, int]] = []
 
     def convert(self) -> Draft:
@@ -115,7 +116,8 @@ class _Converter:
         hosts = [term for term in terms if term.acl.kind in _DESTINATIONS]
         sources = [term for term in terms if self._sources.knows(term)]
         ports = [term for term in terms if term.acl.kind in squid_ports.KINDS]
-        # Where a line mixes kinds, we deny by one kind alone, which refuses more and never less.
+        # If a line mixes kinds of ACL, we deny by one kind alone. That can refuse more than Squid did, but
+        # never less.
         if named := [term for term in hosts if not term.negated]:
             self._deny_hosts(place, named[0])
             carried = 1

@@ -1,4 +1,4 @@
-"""Writing what Squid's lines grant: what all callers share at the top level, and the rest under clients."""
+"""Writing what Squid allows: what all sources share goes at the top level, and the rest under clients."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ def write_entries(
 
 
 def write_grants(draft: Draft, config: Config, sources: Sources, callers_of: dict[NewEntry, int]) -> None:
-    """Callers that get the same grants become one client, so no caller matches two."""
+    """Sources that get the same entries become one client, so that no source matches two clients."""
     grants_of: dict[int, list[NewEntry]] = {span: [] for span in sources.spans(sources.everyone)}
     for grant, callers in callers_of.items():
         config.count_work(callers.bit_count() // 4, Place(config.file))
@@ -47,7 +47,7 @@ def write_grants(draft: Draft, config: Config, sources: Sources, callers_of: dic
     clients: dict[tuple[NewEntry, ...], list[int]] = {}
     for span, granted in grants_of.items():
         clients.setdefault(tuple(granted), []).append(span)
-    # Callers that get nothing need no client, unless `default` would take them in.
+    # Sources that get nothing need no client, unless they would otherwise match `default`.
     if not grants_of[UNNAMED]:
         del clients[()]
     shared = set(callers_of).intersection(*clients)

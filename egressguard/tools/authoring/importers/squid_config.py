@@ -93,7 +93,10 @@ class Config:
         self.used = {term.acl for line in self.access for term in line.terms}
 
     def count_work(self, steps: int, place: Place) -> None:
-        """Lines multiply with the lists that they name, so the work of a conversion has a limit."""
+        """Limits the work of a conversion.
+
+        It grows with the number of lines times the size of their lists.
+        """
         self._work += steps
         if self._work > _MOST_WORK:
             message = f"the lines and their lists multiply to over {_MOST_WORK:,} comparisons"
@@ -133,7 +136,10 @@ class Config:
         return found
 
     def _places(self, word: str) -> list[Path]:
-        """Where the word says, then beside the configuration: /etc/squid/a/list may be a/list or list."""
+        """Where to look for an included file: at its own path, and then beside the configuration.
+
+        For /etc/squid/a/list, that is also a/list and list.
+        """
         named = Path(word.strip('"'))
         parts = named.parts if named.is_absolute() and len(named.parts) <= _DEEPEST_INCLUDE else ()
         # Without its folder, conf.d/*.conf would take in the configuration itself.

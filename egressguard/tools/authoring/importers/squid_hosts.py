@@ -30,11 +30,11 @@ class Hosts:
 
     @cached_property
     def names(self) -> "Hosts":
-        """Without the addresses."""
+        """The patterns that are names, and not addresses."""
         return Hosts({pattern: place for pattern, place in self.places.items() if isinstance(pattern, str)})
 
     def over(self, pattern: Pattern) -> list[Pattern]:
-        """Those that match all that `pattern` does."""
+        """The patterns that match every host that `pattern` matches."""
         return ([pattern] if pattern in self.places else []) + self._index.wider_than(pattern)
 
     def under(self, pattern: Pattern) -> list[Pattern]:
@@ -108,7 +108,7 @@ class TlsFilter:
         self.denied = Hosts({})
         # If so, `http_access` also judges the requests inside a tunnel.
         self.decrypts = any(rule.action not in _LEAVE_ENCRYPTED for rule in config.bump)
-        # Leaving out a line that we cannot judge is safe only if that line ends nothing.
+        # A line that we cannot judge may be left out only if it terminates no connection.
         self._rules = [rule for rule in config.bump if all(map(_can_judge, rule.terms))]
         ending = [rule for rule in config.bump if rule.action == "terminate"]
         if not ending or not all(_can_judge(term) for rule in ending for term in rule.terms):

@@ -1,4 +1,4 @@
-"""Squid's `src` ACLs, which may overlap, as clients, which may not."""
+"""Turning Squid's `src` ACLs, which may overlap, into clients, which must not."""
 
 import re
 from bisect import bisect_left
@@ -9,11 +9,11 @@ from ipaddress import IPv4Address, IPv6Address, ip_network, summarize_address_ra
 from egressguard.core.policy.addresses import Network
 from egressguard.tools.authoring.importers.squid_config import Acl, Config, Term
 
-# Addresses are numbered in one line: IPv4, then IPv6.
+# All addresses are numbered in one sequence: first IPv4, then IPv6.
 _IPV6_START = 2**32
 _END = _IPV6_START + 2**128
 _FAMILIES = {"ipv4": (0, _IPV6_START), "ipv6": (_IPV6_START, _END)}
-# The span that holds no address. It stands for the callers that no ACL names.
+# This span holds no address. It stands for the sources that no ACL names.
 UNNAMED = 0
 
 
@@ -31,7 +31,11 @@ def read_span(value: str) -> tuple[int, int]:
 
 
 def _read_source(value: str) -> tuple[int, int]:
-    """Squid's stock `localnet` starts at 0.0.0.1. No caller is 0.0.0.0, and with it 24 ranges become one."""
+    """Reads one value of a `src` ACL.
+
+    Squid's default `localnet` starts at 0.0.0.1, which takes 24 ranges to write. No connection comes from
+    0.0.0.0, so we include it and need only one range.
+    """
     start, end = read_span(value)
     return (0 if start == 1 else start), end
 
@@ -49,7 +53,10 @@ def networks_in(start: int, end: int) -> Iterator[Network]:
 
 
 class Sources:
-    """Cuts the addresses into spans that no ACL divides. A set of callers is a number with a bit for each."""
+    """Cuts the addresses into spans that no ACL divides.
+
+    A set of sources is a number with one bit for each span.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -78,7 +85,7 @@ class Sources:
         return term.acl in self._callers
 
     def matching(self, terms: Iterable[Term]) -> int:
-        """The callers for whom all of these hold."""
+        """The sources for which all of these terms hold."""
         callers = self.everyone
         for term in terms:
             callers &= ~self._callers[term.acl] if term.negated else self._callers[term.acl]

@@ -1,4 +1,4 @@
-"""Which entries speak for every host that a pattern matches."""
+"""Which entries cover every host that a pattern matches."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -69,7 +69,8 @@ class Denials:
         if not self._scope.denies:
             return []
         if isinstance(pattern, str):
-            # As a name, "*.example.org" is matched by just those patterns that match all below example.org.
+            # Look the wildcard up as if it were a name. Only patterns that cover all of its subdomains match
+            # it then.
             return index.covering(Hostname(pattern))
         found = [
             rules

@@ -9,7 +9,10 @@ from egressguard.tools.authoring.lint.wording import wording
 
 
 def lint(policy: Policy, data: bytes, file: str, now: float) -> list[Problem]:
-    """`policy` was read from `data`. What a preset lists is not the user's to mend, so it is left alone."""
+    """The warnings about `policy`, which was read from `data`.
+
+    Presets are not checked, because the user cannot fix them.
+    """
     found = list(wording(policy, data, file))
     shared_denials = Denials(policy.top)
     sites = Sites(policy, now)

@@ -18,7 +18,7 @@ type Grants = dict[tuple[object, ...], Rule]
 def idle_entries(
     scope: Scope, denials: Denials, grants: dict[int, Grants], origin: Origin, now: float
 ) -> Iterator[Problem]:
-    """Of the entries from `origin`, each that could go without changing a decision."""
+    """The entries from `origin` that could be removed without changing any decision."""
     in_force = {id(rule) for rule in scope.own_in_force}
     first: dict[Rule, Rule] = {}
     for rule in chain.from_iterable(scope.own_groups.written.values()):

@@ -18,7 +18,7 @@ from egressguard.tools.authoring.lint.coverage import Denials, ending
 _BROAD = {4: 16, 6: 48}
 _RESOLVERS = [ip_network(text) for text in services.RESOLVER_ADDRESSES.split()]
 _REGIONAL_S3 = re.compile(r"s3[.-](?:dualstack\.)?[a-z0-9-]+\.amazonaws\.com")
-# Of the shared entries that undo one client's restriction, so many are named.
+# A warning names at most this many of the shared entries that undo one client's restriction.
 _MOST_SHARED_SIBLINGS = 10
 _WAY_OUT = "Remove it, or restrict it with `methods` and `paths`"
 
@@ -67,7 +67,10 @@ def _service(denials: Denials, rule: Rule) -> str | None:
 
 
 class Sites:
-    """Hosts of one site tend to share accounts and servers, so what one refuses another may take."""
+    """Finds restrictions that another host of the same site undoes.
+
+    Such hosts often share logins and servers, so one may accept what the other refuses.
+    """
 
     def __init__(self, policy: Policy, now: float) -> None:
         self._now = now
@@ -93,7 +96,7 @@ class Sites:
                     yield _undone(limit, rule)
 
     def _by_site(self, scope: Scope) -> tuple[dict[str, Rule], dict[str, list[Rule]]]:
-        """Of what the scope adds: each site's restricted entry, and its unrestricted ones."""
+        """Groups the scope's own entries by site: each site's restricted entry, and its unrestricted ones."""
         limits: dict[str, Rule] = {}
         unrestricted: dict[str, list[Rule]] = {}
         # Where both a preset and the user restrict a site, the user's entry is the one to name.

@@ -29,7 +29,10 @@ def services_under() -> dict[str, list[str]]:
 
 @cache
 def _suffix_list() -> Any:
-    """Loaded late: most policies need none of it."""
+    """The public suffix list.
+
+    It is slow to load and most policies do not need it, so it is loaded on first use.
+    """
     return import_module("publicsuffixlist").PublicSuffixList()
 
 

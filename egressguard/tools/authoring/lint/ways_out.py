@@ -33,7 +33,8 @@ def advice(policy: Policy, now: float) -> list[Problem]:
     found = []
     for scope, _ in scopes_with_origin(policy):
         for host, ((risk, key), path, preset) in _HOSTS.items():
-            # No rule for operations permits an unreadable request, so it passes only where there is none.
+            # Every rule for operations refuses an unreadable request. If this one passes, the host has no
+            # such rule.
             request = Request(Hostname(host), 443, "POST", path, secure=True, operations=_UNREADABLE)
             verdict = dry_run(scope, request, now, enforce=True)[1]
             if verdict.passes and isinstance(rule := verdict.rule, Rule):

@@ -56,7 +56,10 @@ def oddly_spelled(text: str) -> str | None:
 
 
 def _worth_reading(policy: Policy) -> bool:
-    """A second reading of a long list of names would find nothing."""
+    """Whether the file could hold anything to warn about.
+
+    Parsing a long list of plain names again would find nothing.
+    """
     return bool(policy.clients or policy.mode is Mode.REPORT or policy.top.treat_as_public) or (
         any(rule.addresses or not isinstance(rule.pattern, str) for rule in policy.top.written)
         or any(not isinstance(rule.pattern, str) for rule in policy.top.deny)

@@ -1,4 +1,4 @@
-"""cargo. It prints its settings only in nightly builds, so its files are read and it is never run."""
+"""Finding cargo's registries. We read its files, because only nightly builds can print their settings."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Maven. Asking it for its settings would download a plugin, so its files are read."""
+"""Finding Maven's registries. We read its files, because asking it would download a plugin."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""npm."""
+"""Finding npm's registries."""
 
 import json
 import re

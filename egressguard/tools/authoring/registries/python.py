@@ -1,4 +1,4 @@
-"""pip, uv and conda."""
+"""Finding the registries of pip, uv and conda."""
 
 import ast
 import json

@@ -23,7 +23,10 @@ SURPRISES = (ValueError, LookupError, TypeError, AttributeError, SyntaxError, Re
 
 
 class NoAnswer(Exception):
-    """Never holds the tool's output, which may have a password in it."""
+    """A tool gave no usable answer.
+
+    The message never holds the tool's output, which may have a password in it.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +63,7 @@ class Survey:
         return next((path for path in found if path and not self.workspace.holds(path)), None)
 
     def ask(self, *command: str) -> str:
-        """Run from the root folder: tools look for settings in the working directory and those above it."""
+        """Runs a tool in the root folder, so that it finds no settings that an agent planted."""
         try:
             done = subprocess.run(
                 command,
@@ -98,7 +101,7 @@ class Survey:
         return ""
 
     def doubt_all_if_linked(self, *paths: Path) -> None:
-        """The tool has read these itself. One may be a link into the project."""
+        """Marks every answer as doubtful if one of the tool's settings files is a link into the project."""
         for doubt in filter(None, map(self.doubt, paths)):
             self.registries = [
                 each if each.built_in or each.doubt else replace(each, doubt=doubt)
@@ -106,7 +109,7 @@ class Survey:
             ]
 
     def add(self, url: str, role: str = "", *, built_in: bool = False, doubt: str = "") -> Registry | None:
-        """A local path is no registry, and is passed over."""
+        """Adds the registry at a URL. A local path is not a registry, and is skipped."""
         match = _URL.fullmatch(url.strip())
         scheme = match["scheme"].lower() if match else "file"
         if not match or scheme == "file":

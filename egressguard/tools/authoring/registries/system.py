@@ -1,4 +1,4 @@
-"""go and apt, which each answer in one command."""
+"""Finding the registries of go and apt, which each list them with one command."""
 
 import json
 import re

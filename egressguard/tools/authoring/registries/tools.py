@@ -1,4 +1,4 @@
-"""Asking every tool. One that fails costs only its own answer."""
+"""Asking every tool for its registries. If one tool fails, the others are still asked."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor

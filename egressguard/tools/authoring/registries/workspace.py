@@ -1,4 +1,4 @@
-"""The folder that an agent can write to, and an environment that owes nothing to it."""
+"""The project's folder, which an agent can write to, and an environment that takes nothing from it."""
 
 import os
 import re
