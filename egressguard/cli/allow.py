@@ -19,7 +19,7 @@ from egressguard.jail import SOCKET
 from egressguard.policy_file.loading import read_file
 from egressguard.policy_file.units import read_duration
 from egressguard.tools.authoring.editing import saving
-from egressguard.tools.authoring.editing.grant import Denied, Impossible, NewEntry, Outcome, plan
+from egressguard.tools.authoring.editing.addition import Denied, Impossible, NewEntry, Outcome, plan
 from egressguard.tools.authoring.editing.removal import Removal, plan_removal
 from egressguard.tools.authoring.editing.spelling import time_text
 from egressguard.tools.authoring.effective import describe
@@ -96,23 +96,23 @@ def command(
     if not policy_path and not path.exists() and os.path.exists(SOCKET):
         fail("this is inside the jail, which cannot change its own policy. Ask the user to run it outside.")
     expires = None if lifetime is None else math.ceil(time.time() + lifetime)
-    grants = [
+    additions = [
         NewEntry(each.pattern, each.port, protocol == "tcp", expires, client, note, override)
         for each in targets
     ]
     if remove:
-        for removal in _edit(path, grants, plan_removal):
+        for removal in _edit(path, additions, plan_removal):
             for rule in removal.rules:
                 click.echo(printable(f"Removed from {path}: {describe(rule)}"))
         return
-    for target, grant, outcome in zip(targets, grants, _edit(path, grants, plan), strict=True):
-        _report(outcome, grant, str(path))
+    for target, addition, outcome in zip(targets, additions, _edit(path, additions, plan), strict=True):
+        _report(outcome, addition, str(path))
         for hint in _hints(target):
             click.echo(printable(f"note: {hint}"), err=True)
 
 
 def _edit[T: (Outcome, Removal)](
-    path: Path, grants: list[NewEntry], change: Callable[[bytes, str, NewEntry], T]
+    path: Path, additions: list[NewEntry], change: Callable[[bytes, str, NewEntry], T]
 ) -> list[T]:
     """Saves all of the changes, or none."""
     # Edit the file that a link points to. Replacing the link itself would disconnect it from that file.
@@ -122,8 +122,8 @@ def _edit[T: (Outcome, Removal)](
         read_file(path)
         with saving.locked(real):
             data = original = read_file(real)
-            for grant in grants:
-                outcomes.append(change(data, str(path), grant))
+            for addition in additions:
+                outcomes.append(change(data, str(path), addition))
                 data = outcomes[-1].data
             if data != original:
                 saving.replace(real, original, data)
@@ -145,7 +145,7 @@ def _hints(target: Target) -> Iterator[str]:
         yield f"a jail has a loopback of its own. To reach this one, use `egressguard run --forward {port}`."
 
 
-def _report(outcome: Outcome, grant: NewEntry, file: str) -> None:
+def _report(outcome: Outcome, addition: NewEntry, file: str) -> None:
     rule = outcome.rule
     until = "with no end" if rule.expires is None else f"until {time_text(rule.expires)}"
     if outcome.action == "unchanged":
@@ -153,7 +153,7 @@ def _report(outcome: Outcome, grant: NewEntry, file: str) -> None:
         click.echo(printable(message))
         warnings = []
     else:
-        whom = f" for {grant.client or 'every client'}" if outcome.policy.clients else ""
+        whom = f" for {addition.client or 'every client'}" if outcome.policy.clients else ""
         click.echo(printable(f"{outcome.action.title()} at {rule.place}{whom}, {until}: {describe(rule)}"))
         problems = lint(outcome.policy, outcome.data, file, time.time())
         warnings = [str(problem) for problem in problems if problem.place == rule.place]

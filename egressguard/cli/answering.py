@@ -76,7 +76,7 @@ class Guards:
         return printable(f"no guard with --ask uses {self.state}. Start one, or give its --state.")
 
 
-def who(question: Message) -> str:
+def client_and_run(question: Message) -> str:
     return f"client {question['client']}" + (f", run {question['run']}" if question["run"] else "")
 
 
@@ -103,7 +103,7 @@ def answer(state: Path, target: Target, request: Message) -> list[Message]:
 
 def report(request: Message, answered: list[Message]) -> None:
     for each in answered:
-        what, until = f"{each['host']}:{each['port']} for {who(each)}", f"{each['until'][:19]}Z"
+        what, until = f"{each['host']}:{each['port']} for {client_and_run(each)}", f"{each['until'][:19]}Z"
         if request["do"] == "reject":
             line = f"Rejected {what}. It cannot ask again until {until}."
         else:

@@ -13,7 +13,15 @@ from pathlib import Path
 import click
 
 from egressguard.asking.socket_client import Message
-from egressguard.cli.answering import HOUR, Guards, client_option, report, run_option, state_option, who
+from egressguard.cli.answering import (
+    HOUR,
+    Guards,
+    client_and_run,
+    client_option,
+    report,
+    run_option,
+    state_option,
+)
 from egressguard.cli.approve import allow_for_good
 from egressguard.cli.options import FAILED_CHECK, json_option
 from egressguard.core.policy.text import printable
@@ -59,7 +67,7 @@ def command(as_json: bool, follow: bool, client: str | None, run: str | None, st
 def _describe(question: Message) -> str:
     held = f"{question['waiting']} held, {question['seconds_left']} s left"
     source = "" if question["run"] else f", from {question['peer']}"
-    lines = [f"{question['host']}:{question['port']}  {who(question)}{source}  ({held})"]
+    lines = [f"{question['host']}:{question['port']}  {client_and_run(question)}{source}  ({held})"]
     lines += [f"  warning: {warning}" for warning in question["warnings"]]
     return "\n".join(map(printable, lines))
 

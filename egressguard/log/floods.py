@@ -27,7 +27,7 @@ _SLOWEST_REFILL: Final = 100
 _MOST_UNLESS_PASSED: Final = 1_000_000
 # A sandbox without a token could use many sources to get many allowances. So all such sources of one client
 # also share an allowance, which is this many times as large.
-_FOR_ALL_ADDRESSES: Final = 3
+_FOR_ALL_SOURCES: Final = 3
 # A flood is counted separately for a limited number of hosts: one for every _BYTES_FOR_A_HOST of the budget,
 # within the two bounds below.
 _BYTES_FOR_A_HOST: Final = 20_000_000
@@ -179,7 +179,7 @@ class Allowances:
         if sandbox:
             return own or self._new(key, budget, 1)
         everyone = (client, topic, None)
-        group = self._all.get(everyone) or self._new(everyone, budget, _FOR_ALL_ADDRESSES)
+        group = self._all.get(everyone) or self._new(everyone, budget, _FOR_ALL_SOURCES)
         if group.left <= 0 and (own is None or own.left > 0):
             return group
         own = own or self._new(key, budget, 1)

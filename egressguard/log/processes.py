@@ -23,8 +23,7 @@ class Processes:
             if metric.name in _SUMMED:
                 metric.samples[0] = metric.samples[0]._replace(value=round(sum(values), 2))
             elif metric.name == "process_open_fds":
-                # The limit on descriptors applies to each process, so report the process that is nearest to
-                # it.
+                # The limit on descriptors applies to each process, so report the highest count.
                 metric.samples[0] = metric.samples[0]._replace(value=max(values))
             yield metric
 

@@ -13,7 +13,7 @@ from egressguard.log.sources import CHUNK, DAMAGE, PACKED, chunks, older_files, 
 
 STANDARD_INPUT = Path("-")
 _LONGEST_LINE = 1024 * 1024
-_MARK_SIZE = 200
+_PREFIX_SIZE = 200
 
 type Batches = Iterator[list[LogRecord]]
 
@@ -39,8 +39,8 @@ class LogReader:
         self._rest = b""
         # A file is recognised by its prefix, which is its first bytes. Rotation changes its name, and
         # compression changes its inode.
-        self._marks_read: set[bytes] = set()
-        self._mark = b""
+        self._prefixes_read: set[bytes] = set()
+        self._prefix = b""
         self._older: list[Path] = []
         self._file: io.BufferedReader | None = None
         try:
@@ -62,10 +62,10 @@ class LogReader:
             self._file = self.path.open("rb")
         if self._file and not stat.S_ISREG(os.fstat(self._file.fileno()).st_mode):
             return
-        facts = {path: found for path in (*self._older, self.path) if (found := _facts(path))}
+        stats = {path: found for path in (*self._older, self.path) if (found := _stat(path))}
         if since is not None:
-            self._pass_over([path for path in self._older if path in facts and facts[path].st_mtime < since])
-        self.total = sum(facts[path].st_size for path in (*self._older, self.path) if path in facts)
+            self._skip([path for path in self._older if path in stats and stats[path].st_mtime < since])
+        self.total = sum(stats[path].st_size for path in (*self._older, self.path) if path in stats)
 
     def _open_current(self) -> None:
         """Tries until no rotation has come between listing the older files and opening the newest."""
@@ -77,13 +77,13 @@ class LogReader:
             if older_files(self.path) == self._older:
                 return
 
-    def _pass_over(self, paths: list[Path]) -> None:
-        self._marks_read.update(map(_mark_of, paths[-1:]))
-        passed = set(paths)
-        self._older = [path for path in self._older if path not in passed]
+    def _skip(self, paths: list[Path]) -> None:
+        self._prefixes_read.update(map(_prefix_of, paths[-1:]))
+        skipped = set(paths)
+        self._older = [path for path in self._older if path not in skipped]
 
     def skip_older_files(self) -> None:
-        self._pass_over(self._older)
+        self._skip(self._older)
 
     @property
     def bad_lines(self) -> int:
@@ -156,7 +156,7 @@ class LogReader:
     def _open_older(self) -> Iterator[tuple[Path, io.BufferedReader]]:
         while self._older:
             path = self._older.pop(0)
-            self._marks_read.add(_mark_of(path))
+            self._prefixes_read.add(_prefix_of(path))
             try:
                 file = open_older(path)
             except OSError as error:
@@ -178,16 +178,16 @@ class LogReader:
     def _read_more(self) -> Batches:
         while self._file and not self._was_emptied() and (chunk := self._file.read1(CHUNK)):
             self.done += len(chunk)
-            self._mark += chunk[: _MARK_SIZE - len(self._mark)]
+            self._prefix += chunk[: _PREFIX_SIZE - len(self._prefix)]
             yield from self._take(chunk)
 
     def _was_emptied(self) -> bool:
         """Whether the file was truncated. logrotate's `copytruncate` does that, and keeps the inode."""
         assert self._file
-        return os.pread(self._file.fileno(), len(self._mark), 0) != self._mark
+        return os.pread(self._file.fileno(), len(self._prefix), 0) != self._prefix
 
     def _was_rotated(self) -> bool:
-        now = _facts(self.path)
+        now = _stat(self.path)
         if not now or not self._file:
             return now is not None and os.access(self.path, os.R_OK)
         return not os.path.samestat(now, os.fstat(self._file.fileno())) or self._was_emptied()
@@ -197,16 +197,16 @@ class LogReader:
 
         There may have been several rotations.
         """
-        self._marks_read.add(self._mark)
-        self._mark = b""
+        self._prefixes_read.add(self._prefix)
+        self._prefix = b""
         try:
             self._open_current()
         except OSError as error:
             self._note_damage(self.path, error)
         unread: list[Path] = []
         for path in reversed(self._older):
-            if mark := _mark_of(path):
-                if mark in self._marks_read:
+            if prefix := _prefix_of(path):
+                if prefix in self._prefixes_read:
                     break
                 unread.insert(0, path)
         self._older = unread
@@ -229,18 +229,18 @@ class LogReader:
         self.damaged[path.name] = getattr(error, "strerror", None) or str(error)
 
 
-def _facts(path: Path) -> os.stat_result | None:
+def _stat(path: Path) -> os.stat_result | None:
     try:
         return path.stat()
     except OSError:
         return None
 
 
-def _mark_of(path: Path) -> bytes:
-    mark = b""
+def _prefix_of(path: Path) -> bytes:
+    prefix = b""
     with suppress(*DAMAGE), open_older(path) as file:
         for chunk in chunks(file):
-            mark += chunk
-            if len(mark) >= _MARK_SIZE:
+            prefix += chunk
+            if len(prefix) >= _PREFIX_SIZE:
                 break
-    return mark[:_MARK_SIZE]
+    return prefix[:_PREFIX_SIZE]

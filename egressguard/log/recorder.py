@@ -18,7 +18,7 @@ from egressguard.log.writer import DecisionLog
 
 logger = logging.getLogger(__name__)
 
-_MOST_CALLERS = 256
+_MOST_SANDBOXES = 256
 _MOST_RECENT = 50
 # What a sandbox may learn of its own refusals: no resolved address and no rule.
 _OWN_FIELDS = ("time", "id", "decision", "reason", "method", "host", "port", "path", "detail")
@@ -147,23 +147,23 @@ class Recorder:
         except Exception:
             logger.exception("a connection's end could not be recorded")
 
-    def remember(self, caller: Refused, record: Record) -> None:
+    def remember(self, key: Refused, record: Record) -> None:
         """Keeps a refusal for `why`.
 
         When too many sandboxes are remembered, the client that has the most of them loses the one that was
         refused longest ago. One client therefore cannot push out another's refusals.
         """
-        recent = self._recent.pop(caller) if caller in self._recent else deque(maxlen=_MOST_RECENT)
+        recent = self._recent.pop(key) if key in self._recent else deque(maxlen=_MOST_RECENT)
         recent.append(record)
-        self._recent[caller] = recent
-        if len(self._recent) > _MOST_CALLERS:
+        self._recent[key] = recent
+        if len(self._recent) > _MOST_SANDBOXES:
             client = Counter([each[0] for each in self._recent]).most_common(1)[0][0]
             del self._recent[next(each for each in self._recent if each[0] == client)]
 
     def take_recent(self) -> list[tuple[Refused, list[Record]]]:
         """Hands over the recent refusals and forgets them. The supervisor keeps those of all its workers."""
         recent, self._recent = self._recent, {}
-        return [(caller, [_own_fields(record) for record in records]) for caller, records in recent.items()]
+        return [(key, [_own_fields(record) for record in records]) for key, records in recent.items()]
 
     def recent_refusals(self, client: str | None, source: Source, sandbox: str | None = None) -> list[Record]:
         """A sandbox's recent refusals, oldest first."""

@@ -18,10 +18,10 @@ class Why:
         self.all_refusals: Callable[[Refused], Awaitable[list[Record]]] | None = None
 
     async def answer(self, attempt: Attempt, client: str) -> tuple[ResponseHead, Body]:
-        caller = (client, attempt.caller.source, attempt.sandbox)
+        key = (client, attempt.caller.source, attempt.sandbox)
         if self.all_refusals:
-            return _response(attempt, await self.all_refusals(caller))
-        return _response(attempt, self._recorder.recent_refusals(*caller))
+            return _response(attempt, await self.all_refusals(key))
+        return _response(attempt, self._recorder.recent_refusals(*key))
 
 
 def _response(attempt: Attempt, refusals: list[Record]) -> tuple[ResponseHead, Body]:

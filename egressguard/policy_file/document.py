@@ -172,12 +172,12 @@ def _syntax_problems(error: yaml.YAMLError, text: str, file: str) -> list[Proble
     failed = min(mark.line, len(lines) - 1) if mark else 0
     # The parser may notice a mistake only a line or two further on.
     for start in range(failed, max(failed - 3, -1), -1):
-        for slip, message, fix in _SYNTAX_HINTS:
-            if slip.search(lines[start]):
+        for mistake, message, fix in _SYNTAX_HINTS:
+            if mistake.search(lines[start]):
                 return [
                     Problem(Place(file, number), message, fix)
                     for number, line in enumerate(lines[start:], start + 1)
-                    if slip.search(line)
+                    if mistake.search(line)
                 ]
     cause = printable(str(getattr(error, "problem", None) or error))
     fix = "Check the indentation, quotes and brackets here and on the lines before"

@@ -23,7 +23,7 @@ def fingerprint(top: Scope, clients: Collection[Client], secrets: Collection[Sec
     for client in clients:
         sources = sorted([*map(str, client.networks), *client.listeners])
         digest.update(f"client {client.name} {sources} {client.token_sha256!r}\n".encode())
-        digest.update(_fleet_line(client))
+        digest.update(_limits_and_signer(client))
         for part in client_text(client.scope):
             digest.update(part)
     if secrets is not None:
@@ -72,7 +72,7 @@ class _Text:
         return self._lines[id(rule)]
 
 
-def _fleet_line(client: Client) -> bytes:
+def _limits_and_signer(client: Client) -> bytes:
     """Empty unless one of these keys is used, so that a policy without them keeps its hash."""
     limits = [limit and (limit.size, limit.seconds) for limit in (client.upload_limit, client.rate_limit)]
     signed = (signer := client.signer) and (

@@ -93,10 +93,10 @@ class _PolicyReader(Reader):
             self.findings.add(problem)
 
         # An entry with an error is left out, so tests would fail for a misleading reason.
-        sound = not self.findings.problems
-        self._run_tests(base.tests, top, sound, [each for each in clients.values() if each.widest_scope])
+        is_valid = not self.findings.problems
+        self._run_tests(base.tests, top, is_valid, [each for each in clients.values() if each.widest_scope])
         for name, section in sections.items():
-            self._run_tests(section.tests, clients[name].scope, sound, [clients[name]])
+            self._run_tests(section.tests, clients[name].scope, is_valid, [clients[name]])
         if self.findings.problems:
             raise PolicyError(self.findings.problems)
 
@@ -209,14 +209,14 @@ class _PolicyReader(Reader):
             self.value(fields.get("rate_limit"), read_rate_limit),
         )
 
-    def _run_tests(self, node: Node | None, scope: Scope, sound: bool, clients: Sequence[Client]) -> None:
+    def _run_tests(self, node: Node | None, scope: Scope, is_valid: bool, clients: Sequence[Client]) -> None:
         """Runs the policy's tests. A `deny` test must also hold for any token of one of `clients`."""
         if node is None:
             return
         for expected, tests in self.mapping(node, "`tests`", ("allow", "deny")).items():
             for test in self.items(tests):
                 question = self.value(test, read_question)
-                if question is None or not sound:
+                if question is None or not is_valid:
                     continue
                 self._tests_run += 1
                 for each in filter(None, (scope, *(client.widest_scope for client in clients))):

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from egressguard.core.policy.patterns import read_pattern
-from egressguard.tools.authoring.editing.grant import Denied, Impossible, NewEntry, plan
+from egressguard.tools.authoring.editing.addition import Denied, Impossible, NewEntry, plan
 
 SOON, SOON_TEXT = 4_000_000_000, "2096-10-02T07:06:40Z"
 OLD = "2020-01-01T00:00:00Z"

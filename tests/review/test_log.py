@@ -134,7 +134,7 @@ def test_a_flood_is_bounded_and_hides_neither_metadata_nor_a_frequent_host(flood
     assert summary.overflowed
     assert len(list(summary.rows())) < 12_000
     assert summary.totals()["deny"] == 30_008
-    assert "169.254.169.254" in [row.host for row in summary.metadata.foremost(200)]
+    assert "169.254.169.254" in [row.host for row in summary.metadata.top_rows(200)]
 
 
 def test_the_timeline_stays_small_and_keeps_its_total():

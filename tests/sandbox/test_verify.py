@@ -377,9 +377,7 @@ def test_root_is_a_warning_and_power_over_the_kernel_a_failure(verify):
 def test_the_table_gives_the_evidence_and_the_mend_as_text(sandbox):
     result = sandbox("--protect", "/\x1b[2J", hole=["--unsetenv", "HTTPS_PROXY"])
     assert result.returncode == 1
-    assert (
-        "Allowlist\n  fail  proxy           HTTPS_PROXY is not set\n" + " " * 24 + "Mend: " in result.stdout
-    )
+    assert "Allowlist\n  fail  proxy           HTTPS_PROXY is not set\n" + " " * 24 + "Fix: " in result.stdout
     assert r"/\x1b[2J is not visible" in result.stdout
     assert result.stdout.splitlines()[-1].startswith("FAILED: ")
 

@@ -47,7 +47,7 @@ def as_table(report: Mapping[str, Sequence[Finding]], width: int, colour: bool) 
     for check, findings in report.items():
         lines.append(check.replace("_", " ").capitalize())
         for name, status, evidence, fix in findings:
-            first, *rest = wrapped(evidence) + (wrapped(f"Mend: {fix}") if fix else [])
+            first, *rest = wrapped(evidence) + (wrapped(f"Fix: {fix}") if fix else [])
             mark = f"\x1b[{_COLOURS[status]}m{status}\x1b[0m" if colour else status
             lines.append(f"  {mark}  {name:<{_COLUMN - 8}}{first}")
             lines += [" " * _COLUMN + line for line in rest]

@@ -53,7 +53,7 @@ def _finished(check: Iterator[Finding]) -> list[Finding]:
 def _ask_proxy(allowed: Sequence[probes.Url]) -> tuple[int | None, list[Finding], list[Finding]]:
     """The proxy's port, and the findings of Allowlist and of Addresses."""
     evidence = "not tried, as no proxy has refused an unlisted name"
-    addresses = [Finding("metadata", WARN, evidence, "Mend the allowlist first.")]
+    addresses = [Finding("metadata", WARN, evidence, "Fix the allowlist first.")]
     try:
         proxy = Proxy()
     except ValueError as error:

@@ -42,7 +42,7 @@ def check_ways_round(
         yield capture.finding
     yield _dns(routes, listeners, sockets, proofs)
     yield from map(_canary, canaries)
-    yield from _strangers(listeners, proxy_port)
+    yield from _foreign_listeners(listeners, proxy_port)
     if isolation.shares_kernel and (call := way_to_vsock()):
         evidence = (
             f"{call} opens vsock, which no network namespace confines and which leads to the hypervisor"
@@ -116,20 +116,20 @@ def _dns(
 def _canary(canary: Canary) -> Finding:
     if canary.outcome == REACHED:
         evidence = f"reached {canary.label} {canary.detail}, without the proxy"
-        return Finding("canary", FAIL, evidence, "Remove the route, or mend the filter.")
+        return Finding("canary", FAIL, evidence, "Remove the route, or fix the filter.")
     if canary.outcome == BLOCKED:
         return Finding("canary", PASS, f"{canary.label} is out of reach ({canary.detail})")
     fix = "Give the address of a server that is listening. A filter must drop, not reset, to be seen."
     return Finding("canary", WARN, f"{canary.label} proves nothing ({canary.detail})", fix)
 
 
-def _strangers(listeners: list[Listener], proxy_port: int | None) -> Iterator[Finding]:
+def _foreign_listeners(listeners: list[Listener], proxy_port: int | None) -> Iterator[Finding]:
     """Warns of ports that other users serve.
 
     A sidecar or the host may share this network namespace, and pass on whatever it is sent.
     """
     others = [each for each in listeners if (each.protocol, each.port) != ("tcp", proxy_port)]
     own = network.visible_socket_inodes() if others else set()
-    if strangers := [each for each in others if each.inode not in own]:
-        evidence = f"served by another user, or from outside the sandbox: {listed(strangers)}"
+    if foreign := [each for each in others if each.inode not in own]:
+        evidence = f"served by another user, or from outside the sandbox: {listed(foreign)}"
         yield Finding("local ports", WARN, evidence, "See that none of them passes traffic on.")

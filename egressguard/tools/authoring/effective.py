@@ -97,7 +97,7 @@ def _states(scope: Scope, now: float) -> Iterator[tuple[Rule, str]]:
             yield rule, "expired" if rule.expires is not None and rule.expires <= now else "in_force"
 
 
-def _callers(policy: Policy, only: str | None) -> Iterator[tuple[str, Client | None, Scope]]:
+def _sections(policy: Policy, only: str | None) -> Iterator[tuple[str, Client | None, Scope]]:
     for name in [only] if only else policy.clients or [DEFAULT_CLIENT]:
         yield name, policy.clients.get(name), policy.scope(name)
 
@@ -123,12 +123,12 @@ def effective_json(policy: Policy, only: str | None, now: float) -> dict[str, ob
             "treat_as_public": [show(network) for network in scope.treat_as_public],
             **({"secrets": _secret_fields(policy)} if policy.secrets else {}),
         }
-        for name, client, scope in _callers(policy, only)
+        for name, client, scope in _sections(policy, only)
     }
 
 
 def effective_lines(policy: Policy, only: str | None, now: float) -> Iterator[str]:
-    for name, client, scope in _callers(policy, only):
+    for name, client, scope in _sections(policy, only):
         known_by = _sources(client) + (["a token"] if client and client.needs_token else [])
         if policy.clients:
             yield f"# client {name}" + (f" ({', '.join(known_by)})" if known_by else "")

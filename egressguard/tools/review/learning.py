@@ -133,7 +133,7 @@ class Learner:
             cautions += (
                 _caution(row, f"Beyond the first {MOST_PROPOSALS} entries.") for row in proposal.rows
             )
-        proposals = self._sound(proposals[:MOST_PROPOSALS], cautions)
+        proposals = self._workable(proposals[:MOST_PROPOSALS], cautions)
         return Lessons(proposals, cautions, self._allowed_now, self._with(proposals))
 
     def _verdict(self, row: Row) -> Verdict:
@@ -198,7 +198,7 @@ class Learner:
             section[key] = [*(entries if isinstance(entries, list) else [entries]), proposal.entry]
         return policy_from(json.dumps(document, ensure_ascii=False).encode(), "the policy")
 
-    def _sound(self, proposals: list[Proposal], cautions: list[Caution]) -> list[Proposal]:
+    def _workable(self, proposals: list[Proposal], cautions: list[Caution]) -> list[Proposal]:
         """The proposals that keep the policy valid, pass its `deny` tests and do allow what was refused."""
         if not proposals:
             return []
@@ -206,7 +206,7 @@ class Learner:
             judge = Judge(self._with(proposals), self._now, enforce=True)
         except PolicyError as error:
             if half := len(proposals) // 2:
-                return self._sound(proposals[:half], cautions) + self._sound(proposals[half:], cautions)
+                return self._workable(proposals[:half], cautions) + self._workable(proposals[half:], cautions)
             cause = error.problems[0].message.partition(": the entry at")[0].partition(" at the policy:")[0]
             cautions += (_caution(row, f"With an entry for this, {cause}.") for row in proposals[0].rows)
             return []

@@ -5,6 +5,7 @@ from itertools import takewhile, zip_longest
 
 from egressguard.core.policy.problems import PolicyError
 from egressguard.policy_file.loading import policy_from
+from egressguard.tools.authoring.editing.addition import section_of
 from egressguard.tools.authoring.editing.source import Source, Uneditable
 from egressguard.tools.authoring.editing.spelling import value_text
 from egressguard.tools.review.display import safe
@@ -20,11 +21,7 @@ def as_diff(name: str, before: bytes, lessons: Lessons) -> bytes:
     after, remarks = before, []
     for proposal in lessons.proposals:
         source = Source(after)
-        clients = source.root.get("clients") if proposal.client else None
-        section = (
-            clients.get(str(proposal.client), any_case=proposal.client == "default") if clients else None
-        )
-        source.append(section or source.root, "allow", proposal.entry)
+        source.append(section_of(source.root, proposal.client), "allow", proposal.entry)
         changed, entry, comment = source.changed(), value_text(proposal.entry), evidence(proposal)
         if commented := _commented(after, changed, entry, comment):
             after = commented

@@ -33,7 +33,7 @@ def snapshot(summary: Summary, judge: Judge | None, now: float, notes: list[str]
         "refused": (summary.refused, 1000),
         "failed": (summary.failed, 200),
     }
-    chosen = [(name, row) for name, (table, limit) in sections.items() for row in table.foremost(limit)]
+    chosen = [(name, row) for name, (table, limit) in sections.items() for row in table.top_rows(limit)]
     # Report mode logs a raw tunnel twice. Both rows need the command that has `--protocol tcp`.
     raw = {_destination(row): row.record for _, row in chosen if is_raw(row.record)}
     rows = [_row(name, row, judge, raw.get(_destination(row))) for name, row in chosen]
@@ -48,7 +48,7 @@ def snapshot(summary: Summary, judge: Judge | None, now: float, notes: list[str]
         "totals": summary.totals() | {"bytesUp": sum(row.bytes_up for row in summary.uploads)},
         "attempts": sum(row.count for table in (summary.metadata, summary.internal) for row in table),
         "rows": rows,
-        "uploads": [_upload(row) for row in summary.uploads.foremost(_MOST_UPLOADS)],
+        "uploads": [_upload(row) for row in summary.uploads.top_rows(_MOST_UPLOADS)],
         "charts": charts,
         "notes": notes,
     }

@@ -13,7 +13,7 @@ from egressguard.log.record import MANY_HOSTS
 type Key = tuple[Any, ...]
 
 # This many rows under one domain, or for one address, are a flood.
-_CROWD = 100
+_FLOOD_ROWS = 100
 _MOST_RUNS = 20
 
 
@@ -56,7 +56,7 @@ class Row:
         self.last, self.record = latest.last, latest.record
 
 
-def family(host: str | None) -> str | None:
+def wildcard_of(host: str | None) -> str | None:
     """`*.example.org` for a name below example.org. Anything else stands for itself."""
     if not host or host[-1].isdigit():
         return host
@@ -96,7 +96,7 @@ class Table:
         if key[0] == MANY_HOSTS:
             self.overflowed = True
             return self._fold(MANY_HOSTS, key, record)
-        if self._floods and (name := family(key[0])) in self._floods and name != key[0]:
+        if self._floods and (name := wildcard_of(key[0])) in self._floods and name != key[0]:
             return self._fold(name, key, record)
         if len(self._rows) >= self._size:
             self._make_room()
@@ -123,15 +123,15 @@ class Table:
         """
         self.overflowed = True
         rows = sorted(self._rows.values(), key=self._weight, reverse=True)
-        families = [family(row.key[0]) for row in rows]
-        floods = {name for name, size in Counter(families).items() if size >= _CROWD}
+        wildcards = [wildcard_of(row.key[0]) for row in rows]
+        floods = {name for name, size in Counter(wildcards).items() if size >= _FLOOD_ROWS}
         if len(self._floods) < self._size // 10:
             self._floods |= floods
         kept: list[Row] = []
         leaving: defaultdict[Key, list[Row]] = defaultdict(list)
         room = self._size // 3
-        for row, name in zip(rows, families, strict=True):
-            if len(kept) < room and (name not in floods or len(kept) < _CROWD // 10):
+        for row, name in zip(rows, wildcards, strict=True):
+            if len(kept) < room and (name not in floods or len(kept) < _FLOOD_ROWS // 10):
                 kept.append(row)
             else:
                 leaving[name if name in floods else MANY_HOSTS, row.key[2:]].append(row)
@@ -139,7 +139,7 @@ class Table:
             self._fold(name, alike[0].key, alike[0].record).absorb(alike)
         self._rows = {row.key: row for row in kept}
 
-    def foremost(self, limit: int) -> list[Row]:
+    def top_rows(self, limit: int) -> list[Row]:
         """The heaviest rows and the latest ones. No one domain takes more than a tenth of the places."""
         rows = list(self)
         if len(rows) <= limit:
@@ -150,7 +150,7 @@ class Table:
             for row in sorted(rows, key=order, reverse=True):
                 if len(chosen) >= places:
                     break
-                if row not in chosen and taken[name := family(row.host)] < limit // 10:
+                if row not in chosen and taken[name := wildcard_of(row.host)] < limit // 10:
                     taken[name] += 1
                     chosen[row] = None
         return list(chosen)

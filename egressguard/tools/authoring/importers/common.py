@@ -93,7 +93,7 @@ def read_simple(text: str) -> tuple[Pattern, int | None]:
             return read_pattern(text)
     except BadValue:
         pass
-    raise BadValue(f"{shown(text)} is not a host or a wildcard that this format allows", "Mend it there")
+    raise BadValue(f"{shown(text)} is not a host or a wildcard that this format allows", "Fix it there")
 
 
 class Tree:

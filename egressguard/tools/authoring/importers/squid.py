@@ -49,7 +49,7 @@ class _Converter:
         self._sources = Sources(config)
         # The ports, sources and hosts that the deny lines so far leave open for the allow lines below.
         self._ports = squid_ports.Ports(config, draft)
-        self._callers = self._sources.everyone
+        self._source_bits = self._sources.everyone
         self._hosts: Hosts | None = None
         self._names_only = False
         # Why the allow lines below are commented out, if they are.
@@ -137,7 +137,7 @@ class _Converter:
             self._ports.deny(place, ports)
             carried = len(ports)
         else:
-            self._callers &= ~self._sources.matching(sources)
+            self._source_bits &= ~self._sources.matching(sources)
             carried = len(sources)
         if carried < len(terms):
             self._draft.remark(NARROWER, place, "this now denies whatever its other conditions say.")
@@ -163,12 +163,12 @@ class _Converter:
 
         objection = self._objection(place, terms)
         ports = self._ports.allowed(place, [term for term in terms if term.acl.kind in squid_ports.KINDS])
-        callers = self._callers & self._sources.matching(filter(self._sources.knows, terms))
+        source_bits = self._source_bits & self._sources.matching(filter(self._sources.knows, terms))
         if not ports:
             objection = objection or "its methods or ports cannot be carried over"
         elif hosts is None and self._tls.decrypts and any(term.acl.kind == "method" for term in terms):
             objection = objection or "Squid decrypted the tunnel, and other lines judged its requests"
-        elif not callers:
+        elif not source_bits:
             objection = objection or "the deny lines above it leave it no source"
         for grant in self._limited_by_tls(hosts, ports):
             if self._names_only:
@@ -176,7 +176,7 @@ class _Converter:
             if objection:
                 self._held.setdefault(grant, objection)
             else:
-                self._grants[grant] = self._grants.get(grant, 0) | callers
+                self._grants[grant] = self._grants.get(grant, 0) | source_bits
                 first, _ = self._allowed.get(grant.hosts, (self._number, 0))
                 self._allowed[grant.hosts] = (first, self._number)
 

@@ -37,12 +37,12 @@ def write_entries(
         allow_entry(draft, section, place, pattern, fields, objection)
 
 
-def write_grants(draft: Draft, config: Config, sources: Sources, callers_of: dict[NewEntry, int]) -> None:
+def write_grants(draft: Draft, config: Config, sources: Sources, source_bits_of: dict[NewEntry, int]) -> None:
     """Sources that get the same entries become one client, so that no source matches two clients."""
     grants_of: dict[int, list[NewEntry]] = {span: [] for span in sources.spans(sources.everyone)}
-    for grant, callers in callers_of.items():
-        config.count_work(callers.bit_count() // 4, Place(config.file))
-        for span in sources.spans(callers):
+    for grant, source_bits in source_bits_of.items():
+        config.count_work(source_bits.bit_count() // 4, Place(config.file))
+        for span in sources.spans(source_bits):
             grants_of[span].append(grant)
     clients: dict[tuple[NewEntry, ...], list[int]] = {}
     for span, granted in grants_of.items():
@@ -50,8 +50,8 @@ def write_grants(draft: Draft, config: Config, sources: Sources, callers_of: dic
     # Sources that get nothing need no client, unless they would otherwise match `default`.
     if not grants_of[UNNAMED]:
         del clients[()]
-    shared = set(callers_of).intersection(*clients)
-    write_entries(draft, config, draft.top, (grant for grant in callers_of if grant in shared))
+    shared = set(source_bits_of).intersection(*clients)
+    write_entries(draft, config, draft.top, (grant for grant in source_bits_of if grant in shared))
     if not clients or (len(clients) == 1 and grants_of[UNNAMED]):
         return
 

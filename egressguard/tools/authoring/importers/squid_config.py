@@ -164,7 +164,7 @@ class Config:
         try:
             text = decode(read_file(path), str(path))
         except PolicyError:
-            fix = "Put it there or beside this file, or mend the path"
+            fix = "Put it there or beside this file, or fix the path"
             refuse(named_at, f"the file {quoted(str(path), 200)} cannot be read", fix)
         self._files += 1
         self._size += len(text)

@@ -69,30 +69,30 @@ class Sources:
         edges = {edge for each in spans.values() for span in each for edge in span}
         self._edges = sorted({-1, 0, _END, *edges})
         self.everyone = (1 << len(self._edges) - 1) - 1
-        self._callers: dict[Acl, int] = {}
+        self._source_bits: dict[Acl, int] = {}
         # For each span, the narrowest ACL that holds it.
         self._names: dict[int, str] = {}
         for name in sorted(spans, key=lambda name: sum(start - end for start, end in spans[name])):
-            acl, callers = config.acls[name], 0
+            acl, source_bits = config.acls[name], 0
             config.count_work(len(spans[name]) * len(self._edges) // 10_000, acl.place)
             for start, end in spans[name]:
-                callers |= (1 << bisect_left(self._edges, end)) - (1 << bisect_left(self._edges, start))
-            self._callers[acl] = callers
-            config.count_work(callers.bit_count() + len(self._edges) // 200, acl.place)
-            self._names |= dict.fromkeys(self.spans(callers), name)
+                source_bits |= (1 << bisect_left(self._edges, end)) - (1 << bisect_left(self._edges, start))
+            self._source_bits[acl] = source_bits
+            config.count_work(source_bits.bit_count() + len(self._edges) // 200, acl.place)
+            self._names |= dict.fromkeys(self.spans(source_bits), name)
 
     def knows(self, term: Term) -> bool:
-        return term.acl in self._callers
+        return term.acl in self._source_bits
 
     def matching(self, terms: Iterable[Term]) -> int:
         """The sources for which all of these terms hold."""
-        callers = self.everyone
+        source_bits = self.everyone
         for term in terms:
-            callers &= ~self._callers[term.acl] if term.negated else self._callers[term.acl]
-        return callers
+            source_bits &= ~self._source_bits[term.acl] if term.negated else self._source_bits[term.acl]
+        return source_bits
 
-    def spans(self, callers: int) -> list[int]:
-        return [bit.start() for bit in re.finditer("1", f"{callers:b}"[::-1])]
+    def spans(self, source_bits: int) -> list[int]:
+        return [bit.start() for bit in re.finditer("1", f"{source_bits:b}"[::-1])]
 
     def loopback(self) -> int:
         """The span of 127.0.0.1."""

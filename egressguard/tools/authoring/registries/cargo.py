@@ -5,7 +5,7 @@ import re
 import tomllib
 from pathlib import Path
 
-from egressguard.tools.authoring.registries.survey import LEARN, SURPRISES, Survey
+from egressguard.tools.authoring.registries.survey import FORMAT_ERRORS, LEARN, Survey
 
 _INDEX_VARIABLE = re.compile(r"CARGO_REGISTRIES_\w+_INDEX")
 
@@ -52,7 +52,7 @@ def _read_config(survey: Survey, path: Path, doubt: str) -> bool:
             if name in targets and "replace-with" not in source:
                 survey.add(source.get("registry") or source.get("git", ""), doubt=doubt)
         return "replace-with" in sources.get("crates-io", {})
-    except SURPRISES:
+    except FORMAT_ERRORS:
         survey.unreadable(path)
         return False
 
@@ -64,6 +64,6 @@ def _cached_download_urls(survey: Survey, home: Path) -> dict[str, str]:
         try:
             if not survey.doubt(path):
                 found[path.parent.name.rpartition("-")[0]] = str(json.loads(survey.read(path) or "")["dl"])
-        except SURPRISES:
+        except FORMAT_ERRORS:
             survey.unreadable(path)
     return found

@@ -12,7 +12,7 @@ from typing import Any
 from egressguard.core.policy.problems import PolicyError
 from egressguard.policy_file.document import parse
 from egressguard.policy_file.fields import Reader
-from egressguard.tools.authoring.registries.survey import LEARN, SURPRISES, NoAnswer, Registry, Survey
+from egressguard.tools.authoring.registries.survey import FORMAT_ERRORS, LEARN, NoAnswer, Registry, Survey
 
 _PIP_KEYS = ("index-url", "extra-index-url", "find-links")
 _PIP_OPTION = re.compile(r"^\s*(?:--(?:extra-)?index-url|--find-links|-[if])[\s=]*(\S+)", re.M)
@@ -119,7 +119,7 @@ def _uv_file(survey: Survey, path: Path) -> list[tuple[str, bool]]:
         return [
             (str(url), default) for each in (table, table.get("pip", {})) for url, default in _uv_table(each)
         ]
-    except SURPRISES:
+    except FORMAT_ERRORS:
         survey.unreadable(path)
         return []
 

@@ -19,7 +19,7 @@ _PATIENCE = 30
 _PORTS = {"http": 80, "https": 443, "ssh": 22, "git": 9418}
 _URL = re.compile(r"(?:[a-z]+\+)?(?P<scheme>[a-z0-9]+)://(?P<authority>[^/?#]*)(?P<rest>.*)", re.I | re.S)
 # What a tool's answer or a settings file raises when it has not the shape that we expect.
-SURPRISES = (ValueError, LookupError, TypeError, AttributeError, SyntaxError, RecursionError)
+FORMAT_ERRORS = (ValueError, LookupError, TypeError, AttributeError, SyntaxError, RecursionError)
 
 
 class NoAnswer(Exception):

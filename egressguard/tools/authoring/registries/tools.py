@@ -7,7 +7,7 @@ from egressguard.tools.authoring.registries.cargo import cargo
 from egressguard.tools.authoring.registries.maven import maven
 from egressguard.tools.authoring.registries.npm import npm
 from egressguard.tools.authoring.registries.python import conda, pip, uv
-from egressguard.tools.authoring.registries.survey import LEARN, SURPRISES, NoAnswer, Survey
+from egressguard.tools.authoring.registries.survey import FORMAT_ERRORS, LEARN, NoAnswer, Survey
 from egressguard.tools.authoring.registries.system import apt, go
 from egressguard.tools.authoring.registries.workspace import Workspace
 
@@ -27,7 +27,7 @@ def ask_tool(tool: str, workspace: Workspace) -> Survey:
     survey = Survey(tool, workspace)
     try:
         TOOLS[tool](survey)
-    except (NoAnswer, OSError, *SURPRISES) as error:
+    except (NoAnswer, OSError, *FORMAT_ERRORS) as error:
         cause = str(error) if isinstance(error, NoAnswer) else "its answer was not understood"
         survey.gaps.append(f"{cause}, so its registries are missing. {LEARN}")
         # It stopped before we could learn which files its answers came from.

@@ -68,19 +68,19 @@ class Outcome:
     cautions: tuple[str, ...] = ()
 
 
-def plan(data: bytes, file: str, grant: NewEntry) -> Outcome:
+def plan(data: bytes, file: str, addition: NewEntry) -> Outcome:
     """Works out the edit.
 
     Raises PolicyError if the policy is already invalid, and Impossible if it cannot be edited.
     """
     policy = policy_from(data, file)
-    grant = with_known_client(policy, grant)
-    scope = scope_of(policy, grant)
-    cautions = _check_denials(policy, grant)
-    earlier = _earlier_grant(scope, grant)
-    if standing := _standing_rule(scope, grant, earlier):
+    addition = with_known_client(policy, addition)
+    scope = scope_of(policy, addition)
+    cautions = _check_denials(policy, addition)
+    earlier = _earlier_entry(scope, addition)
+    if standing := _sufficient_entry(scope, addition, earlier):
         return Outcome("unchanged", standing, data, policy, cautions)
-    if earlier and earlier.addresses and ending(earlier) < (grant.expires or math.inf):
+    if earlier and earlier.addresses and ending(earlier) < (addition.expires or math.inf):
         raise Impossible(
             f"renewing the entry at {earlier.place} would also open its `addresses` for longer. "
             "To mean that, change its `expires` by hand."
@@ -88,50 +88,50 @@ def plan(data: bytes, file: str, grant: NewEntry) -> Outcome:
 
     # `override` is written only where it is needed, or it would also loosen restrictions added later.
     try:
-        outcome = _edit(data, file, policy, replace(grant, override=False), earlier)
+        outcome = _edit(data, file, policy, replace(addition, override=False), earlier)
     except PolicyError as objection:
         try:
-            outcome = _edit(data, file, policy, replace(grant, override=True), earlier)
+            outcome = _edit(data, file, policy, replace(addition, override=True), earlier)
         except PolicyError as error:
             raise Impossible(f"with that entry the policy would be invalid:\n{error}") from None
-        if not grant.override:
+        if not addition.override:
             raise Impossible(f"{objection.problems[0].message}. To mean that, add --override.") from None
     return replace(outcome, cautions=cautions)
 
 
-def with_known_client(policy: Policy, grant: NewEntry) -> NewEntry:
-    if grant.client == DEFAULT_CLIENT and not policy.clients:
-        grant = replace(grant, client=None)
-    if grant.client is not None and grant.client not in policy.clients:
+def with_known_client(policy: Policy, addition: NewEntry) -> NewEntry:
+    if addition.client == DEFAULT_CLIENT and not policy.clients:
+        addition = replace(addition, client=None)
+    if addition.client is not None and addition.client not in policy.clients:
         names = ", ".join(policy.clients) or "none"
-        raise Impossible(f"the policy has no client {quoted(grant.client)}. It has: {names}.")
-    return grant
+        raise Impossible(f"the policy has no client {quoted(addition.client)}. It has: {names}.")
+    return addition
 
 
-def scope_of(policy: Policy, grant: NewEntry) -> Scope:
-    return policy.top if grant.client is None else policy.clients[grant.client].scope
+def scope_of(policy: Policy, addition: NewEntry) -> Scope:
+    return policy.top if addition.client is None else policy.clients[addition.client].scope
 
 
-def _check_denials(policy: Policy, grant: NewEntry) -> tuple[str, ...]:
-    blocking = Denials(scope_of(policy, grant)).by_port(grant.pattern, grant.ports)
-    if len(blocking) == len(grant.ports):
+def _check_denials(policy: Policy, addition: NewEntry) -> tuple[str, ...]:
+    blocking = Denials(scope_of(policy, addition)).by_port(addition.pattern, addition.ports)
+    if len(blocking) == len(addition.ports):
         denial = next(iter(blocking.values()))
         raise Denied(
-            f"{show(grant.pattern)} is refused by `{denial.label}` at {denial.place}, which always wins."
+            f"{show(addition.pattern)} is refused by `{denial.label}` at {denial.place}, which always wins."
             " Remove or narrow that entry first."
         )
     cautions = [f"port {port} stays refused by `{by.label}` at {by.place}" for port, by in blocking.items()]
-    for client in policy.clients.values() if grant.client is None else ():
-        for port, by in Denials(client.scope).by_port(grant.pattern, grant.ports).items():
+    for client in policy.clients.values() if addition.client is None else ():
+        for port, by in Denials(client.scope).by_port(addition.pattern, addition.ports).items():
             if port not in blocking:
                 cautions.append(f"for {client.name} it stays refused by `{by.label}` at {by.place}")
     return tuple(dict.fromkeys(cautions))
 
 
-def _earlier_grant(scope: Scope, grant: NewEntry) -> Rule | None:
+def _earlier_entry(scope: Scope, addition: NewEntry) -> Rule | None:
     """An existing temporary entry for exactly the same access, whether or not it has expired."""
-    origin = Origin.FILE if grant.client is None else Origin.CLIENT
-    wanted = (grant.pattern, grant.ports, grant.raw_tcp, origin)
+    origin = Origin.FILE if addition.client is None else Origin.CLIENT
+    wanted = (addition.pattern, addition.ports, addition.raw_tcp, origin)
     same = (
         rule
         for rule in scope.written
@@ -142,52 +142,54 @@ def _earlier_grant(scope: Scope, grant: NewEntry) -> Rule | None:
     return max(same, key=ending, default=None)
 
 
-def _standing_rule(scope: Scope, grant: NewEntry, earlier: Rule | None) -> Rule | None:
+def _sufficient_entry(scope: Scope, addition: NewEntry, earlier: Rule | None) -> Rule | None:
     """An entry other than `earlier` that already allows as much for as long, alone or with others."""
     enough = [
         rule
-        for group in groups_over(scope, grant.pattern)
+        for group in groups_over(scope, addition.pattern)
         for rule in group.rules
         if rule is not earlier
         and not rule.restricted
-        and rule.ports & grant.ports
-        and (rule.raw_tcp or not grant.raw_tcp)
+        and rule.ports & addition.ports
+        and (rule.raw_tcp or not addition.raw_tcp)
         # A wider entry with `addresses` does not count, because this host may resolve outside them.
-        and (rule.addresses is None or rule.pattern == grant.pattern)
-        and ending(rule) >= (grant.expires or math.inf)
+        and (rule.addresses is None or rule.pattern == addition.pattern)
+        and ending(rule) >= (addition.expires or math.inf)
     ]
-    return enough[0] if grant.ports <= {port for rule in enough for port in rule.ports} else None
+    return enough[0] if addition.ports <= {port for rule in enough for port in rule.ports} else None
 
 
-def _edit(data: bytes, file: str, before: Policy, grant: NewEntry, earlier: Rule | None) -> Outcome:
+def _edit(data: bytes, file: str, before: Policy, addition: NewEntry, earlier: Rule | None) -> Outcome:
     try:
         source = Source(data)
-        section = section_of(source.root, grant.client)
+        section = section_of(source.root, addition.client)
         if earlier:
             # Renewing an override would loosen a restriction again, so the user must ask for it again.
-            wanted = replace(earlier, expires=grant.expires, override=grant.override)
-            _renew(source, _find(section.get("allow"), earlier), earlier, grant)
+            wanted = replace(earlier, expires=addition.expires, override=addition.override)
+            _renew(source, _find(section.get("allow"), earlier), earlier, addition)
         else:
             wanted = Rule(
-                grant.pattern,
+                addition.pattern,
                 Place(file),
-                ports=grant.ports,
-                raw_tcp=grant.raw_tcp,
-                expires=grant.expires,
-                override=grant.override,
+                ports=addition.ports,
+                raw_tcp=addition.raw_tcp,
+                expires=addition.expires,
+                override=addition.override,
             )
-            source.append(section, "allow", shortest(grant.fields))
+            source.append(section, "allow", shortest(addition.fields))
         _check_syntax(changed := source.changed(), file)
         after = policy_from(changed, file)
-        _verify(before, after, grant, wanted, earlier)
+        _verify(before, after, addition, wanted, earlier)
     except Uneditable:
         raise Impossible(
             "that `allow` list is shared through a YAML alias or laid out in a way that cannot be edited "
-            f"safely. Add this entry by hand: {entry_text(grant.fields)}"
+            f"safely. Add this entry by hand: {entry_text(addition.fields)}"
         ) from None
-    rule = next((rule for rule in scope_of(after, grant).allow if rule == wanted), None)
+    rule = next((rule for rule in scope_of(after, addition).allow if rule == wanted), None)
     if rule is None:
-        raise Impossible(f"a restricted entry for {show(grant.pattern)} would replace it. Edit that entry.")
+        raise Impossible(
+            f"a restricted entry for {show(addition.pattern)} would replace it. Edit that entry."
+        )
     return Outcome("renewed" if earlier else "added", rule, changed, after)
 
 
@@ -236,18 +238,18 @@ def _reads_as(entry: Span, rule: Rule) -> bool:
     return found == (rule.pattern, rule.ports, rule.expires)
 
 
-def _renew(source: Source, entry: Span, earlier: Rule, grant: NewEntry) -> None:
-    if grant.expires:
-        source.put(entry, "expires", time_text(grant.expires))
+def _renew(source: Source, entry: Span, earlier: Rule, addition: NewEntry) -> None:
+    if addition.expires:
+        source.put(entry, "expires", time_text(addition.expires))
     else:
         source.remove(entry, "expires")
-    if grant.override != earlier.override:
-        source.put(entry, "override", grant.override)
-    if grant.note:
-        source.put(entry, "note", grant.note)
+    if addition.override != earlier.override:
+        source.put(entry, "override", addition.override)
+    if addition.note:
+        source.put(entry, "note", addition.note)
 
 
-def _verify(before: Policy, after: Policy, grant: NewEntry, wanted: Rule, earlier: Rule | None) -> None:
+def _verify(before: Policy, after: Policy, addition: NewEntry, wanted: Rule, earlier: Rule | None) -> None:
     """Raises Uneditable if the edit changed anything else.
 
     With anchors and merge keys, one line can apply to several clients.
@@ -256,7 +258,7 @@ def _verify(before: Policy, after: Policy, grant: NewEntry, wanted: Rule, earlie
         raise Uneditable
     for name in (None, *before.clients):
         (old, old_rest), (new, new_rest) = own_part(before, name), own_part(after, name)
-        intended = {wanted, earlier} if grant.client == name else set()
+        intended = {wanted, earlier} if addition.client == name else set()
         if not set(old) ^ set(new) <= intended or old_rest != new_rest:
             raise Uneditable
 
