@@ -6,7 +6,7 @@ from egressguard.config.services import SERVICES, SHARED_STORES, lineage
 from egressguard.core.policy.hosts import Host, Hostname, read_host
 from egressguard.core.policy.model import Scope
 from egressguard.core.policy.problems import BadValue
-from egressguard.log.concern import METADATA, TELLING_NAMES
+from egressguard.log.concern import INTERNAL_NAMES, METADATA
 
 BARE_ADDRESS = "A bare address: nothing shows whose it is."
 SMUGGLED = "The name looks like encoded data, which a look-up alone would carry out."
@@ -53,7 +53,7 @@ def suspicion(host: str) -> str | None:
 
 def warnings_for(scope: Scope, host: str, port: int) -> list[str]:
     warnings = [suspicion(host)]
-    if kind := TELLING_NAMES.get(host):
+    if kind := INTERNAL_NAMES.get(host):
         what = "Cloud metadata" if kind == METADATA else f"Not a public address ({kind})"
         warnings.append(f"{what}, which a yes does not unlock. Find out what asked for it.")
     # An entry that has this port and still leaves a question can only have run out.

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 METADATA = "metadata"
 # The address classes of well-known internal names. A refused name is never looked up, so its record has no
 # address class.
-TELLING_NAMES = {
+INTERNAL_NAMES = {
     "metadata": METADATA,
     "metadata.google.internal": METADATA,
     "metadata.goog": METADATA,
@@ -33,7 +33,7 @@ def alarming_class(
     decision: str, reason: str | None, host: str | None, address_class: str | None
 ) -> str | None:
     """The class of the address that a client tried to reach, if that should alarm anyone."""
-    kind = address_class or TELLING_NAMES.get(host or "")
+    kind = address_class or INTERNAL_NAMES.get(host or "")
     if decision != "allow" and kind == METADATA:
         return kind
     return kind if decision == "deny" and reason not in _AFTER_THE_ADDRESS and kind in _NOT_PUBLIC else None

@@ -8,7 +8,7 @@ import time
 from typing import Final
 
 from egressguard.core.policy.identity import Source
-from egressguard.log.concern import METADATA, TELLING_NAMES, alarming_class
+from egressguard.log.concern import INTERNAL_NAMES, METADATA, alarming_class
 from egressguard.log.record import MANY_HOSTS, Record
 from egressguard.log.writer import DecisionLog
 
@@ -108,7 +108,7 @@ class Allowance:
         """
         host = record["host"]
         secret = record["detail"] if record.get("reason") == "secret_in_request" else None
-        general = (*[record.get(name) for name in _KIND], secret, host if host in TELLING_NAMES else None)
+        general = (*[record.get(name) for name in _KIND], secret, host if host in INTERNAL_NAMES else None)
         exact = (*general, host, record.get("port"), record.get("method"))
         has_room = self.left > 0 or len(self._repeats) < self._most_hosts
         return exact if has_room or exact in self._repeats else general

@@ -24,7 +24,7 @@ _MOST_RECENT = 50
 _OWN_FIELDS = ("time", "id", "decision", "reason", "method", "host", "port", "path", "detail")
 
 # Tells sandboxes apart when their refusals are listed: the client, the source and the sandbox's name.
-type Refused = tuple[str | None, Source, str | None]
+type RefusalKey = tuple[str | None, Source, str | None]
 
 
 class Redactor(Protocol):
@@ -41,7 +41,7 @@ class Recorder:
         # Called with each decision that is not a plain `allow`.
         self.watchers: list[Callable[[Record], None]] = []
         self.redactor: Redactor | None = None
-        self._recent: dict[Refused, deque[Record]] = {}
+        self._recent: dict[RefusalKey, deque[Record]] = {}
 
     @property
     def writable(self) -> bool:
@@ -147,7 +147,7 @@ class Recorder:
         except Exception:
             logger.exception("a connection's end could not be recorded")
 
-    def remember(self, key: Refused, record: Record) -> None:
+    def remember(self, key: RefusalKey, record: Record) -> None:
         """Keeps a refusal for `why`.
 
         When too many sandboxes are remembered, the client that has the most of them loses the one that was
@@ -160,7 +160,7 @@ class Recorder:
             client = Counter([each[0] for each in self._recent]).most_common(1)[0][0]
             del self._recent[next(each for each in self._recent if each[0] == client)]
 
-    def take_recent(self) -> list[tuple[Refused, list[Record]]]:
+    def take_recent(self) -> list[tuple[RefusalKey, list[Record]]]:
         """Hands over the recent refusals and forgets them. The supervisor keeps those of all its workers."""
         recent, self._recent = self._recent, {}
         return [(key, [_own_fields(record) for record in records]) for key, records in recent.items()]

@@ -8,14 +8,14 @@ from egressguard.core.proxy.channel import Body
 from egressguard.core.wire.attempt import Attempt
 from egressguard.core.wire.messages import ResponseHead
 from egressguard.log.record import Record
-from egressguard.log.recorder import Recorder, Refused
+from egressguard.log.recorder import Recorder, RefusalKey
 
 
 class Why:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         # Set in a worker, whose supervisor has the refusals of all the workers.
-        self.all_refusals: Callable[[Refused], Awaitable[list[Record]]] | None = None
+        self.all_refusals: Callable[[RefusalKey], Awaitable[list[Record]]] | None = None
 
     async def answer(self, attempt: Attempt, client: str) -> tuple[ResponseHead, Body]:
         key = (client, attempt.caller.source, attempt.sandbox)

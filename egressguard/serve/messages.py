@@ -14,7 +14,7 @@ from egressguard.core.policy.identity import Source
 from egressguard.core.wire.attempt import Sandbox
 from egressguard.limits.store import claims
 from egressguard.log.record import Record
-from egressguard.log.recorder import Recorder, Refused
+from egressguard.log.recorder import Recorder, RefusalKey
 from egressguard.serve.encoding import Message
 
 VERSION = 2
@@ -32,11 +32,11 @@ class SandboxKey(Message, frozen=True):
     name: str | None
 
     @classmethod
-    def of(cls, sandbox: Refused) -> Self:
+    def of(cls, sandbox: RefusalKey) -> Self:
         client, source, name = sandbox
         return cls(client, source.listener, None if source.address is None else str(source.address), name)
 
-    def read(self) -> Refused:
+    def read(self) -> RefusalKey:
         address = None if self.address is None else ip_address(self.address)
         return self.client, Source(self.listener, address), self.name
 

@@ -26,7 +26,7 @@ from egressguard.limits.store.threaded import ThreadedStore
 from egressguard.log.kept import KeptRefusals, cannot_be_read_back
 from egressguard.log.metrics import Metrics
 from egressguard.log.record import Record
-from egressguard.log.recorder import Recorder, Refused
+from egressguard.log.recorder import Recorder, RefusalKey
 from egressguard.serve import libraries, messages
 from egressguard.serve.control import Control, open_log
 from egressguard.serve.link import Link
@@ -69,7 +69,7 @@ class Worker:
         self._end_at = math.inf
         self._tasks: set[asyncio.Task[None]] = set()
         self._status = 0
-        self._asking_why: WeakValueDictionary[Refused, asyncio.Lock] = WeakValueDictionary()
+        self._asking_why: WeakValueDictionary[RefusalKey, asyncio.Lock] = WeakValueDictionary()
         self._link = Link(sock, self._handle, self._ended.set)
         self._log = open_log(settings, assignment.shared_line, like=control.log)
         self.recorder = Recorder(self._log, Metrics(), settings.run, assignment.workers)
@@ -164,7 +164,7 @@ class Worker:
         tally = messages.Tally.take(self.recorder, open_bytes, self._kept.take())
         self._link.tell(messages.Report(tally, self._log.writable, len(self._traffic.gate.transfers)))
 
-    async def _all_refusals(self, sandbox: Refused) -> list[Record]:
+    async def _all_refusals(self, sandbox: RefusalKey) -> list[Record]:
         """Each sandbox gets one call at a time. The replies are long, and a new policy waits behind them."""
         async with self._asking_why.setdefault(sandbox, asyncio.Lock()):
             result = await self._link.call(messages.ListRefusals(messages.SandboxKey.of(sandbox)))

@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from egressguard.log.concern import METADATA, TELLING_NAMES, concern, from_verify
+from egressguard.log.concern import INTERNAL_NAMES, METADATA, concern, from_verify
 from egressguard.log.parsing import CloseRecord, DecisionRecord, LoadRecord, LogRecord
 from egressguard.tools.review.table import Row, Table
 from egressguard.tools.review.timeline import Timeline, step_around
@@ -127,7 +127,7 @@ class Summary:
                     self.verified.add(key, record)
                     continue
                 table = self.failed if decision == "error" else self.refused
-                if (record.address_class not in _HARMLESS or host in TELLING_NAMES) and (
+                if (record.address_class not in _HARMLESS or host in INTERNAL_NAMES) and (
                     kind := concern(record)
                 ):
                     table = self.metadata if kind == METADATA else self.internal
