@@ -11,6 +11,10 @@ allow:
   - {host: methods.example.com, methods: [GET], credential: {from_env: KEY}}
   - {host: paths.example.com, paths: [/search], credential: {from_env: KEY}}
   - {host: model.example.com, model_api: {}, credential: {from_env: KEY}}
+  - {host: key.example.com, credential: {from_env: KEY}}
+  - {host: key.example.com, mcp: {tools: [search]}}
+  - {host: limit.example.com, upload_limit: 1MB/hour}
+  - {host: limit.example.com, upload_limit: 1MB/hour, mcp: {tools: [search]}, credential: {from_env: KEY}}
 """
 FLAGS = {"env": {"KEY": "s3cr3t"}}
 
@@ -35,6 +39,14 @@ def test_it_passes_in_http2(guard, lab):
 def test_it_is_refused_if_the_entry_restricts_requests(guard, lab, host):
     assert guard.fetch(f"https://{host}.example.com/search", body=b"{}").reason == "method_not_allowed"
     assert lab.origin.requests == []
+
+
+@pytest.mark.parametrize("host", ["key", "limit"])
+def test_it_is_refused_if_another_entry_judges_operations_at_the_host(guard, lab, host):
+    url, smuggled = f"https://{host}.example.com/search", b"POST /mcp HTTP/1.1\r\n"
+    assert guard.fetch(url, body=smuggled).reason == "method_not_allowed"
+    assert lab.origin.requests == []
+    assert guard.fetch(url).body == guard.fetch(url, "POST", body=b"{}").body == HELLO
 
 
 def test_an_origin_that_ignores_the_body_cannot_take_the_next_credential_for_data(guard, lab):

@@ -111,8 +111,12 @@ def _judge_request(rules: list[Rule], request: Request, path: str) -> Verdict:
     willing = [rule for rule, objection in zip(rules, objections, strict=True) if not objection]
     if not willing:
         return Verdict(Decision.DENY, next(reason for reason in _NEAREST_FIRST if reason in objections))
-    if request.header_names & PATH_OVERRIDES and any(rule.operation_rules for rule in rules):
-        return _refused_operation("a header names another path")
+    if any(rule.operation_rules for rule in rules):
+        # In these two ways, a request under a wider entry could reach a path whose operations are judged.
+        if request.header_names & PATH_OVERRIDES:
+            return _refused_operation("a header names another path")
+        if _could_hide_request(request):
+            return Verdict(Decision.DENY, Reason.METHOD_NOT_ALLOWED)
 
     checks: list[OperationRule]
     if covering:
@@ -190,9 +194,7 @@ def _objection(rule: Rule, request: Request, path: RequestPath | None) -> Reason
         request.method not in rule.methods or request.header_names & METHOD_OVERRIDES
     ):
         return Reason.METHOD_NOT_ALLOWED
-    # A server that ignores the body of a GET would read it as the next request, which nobody has judged.
-    restricted = rule.methods or rule.paths or rule.operation_rules
-    if restricted and request.has_body and request.method.upper() in BODILESS_METHODS:
+    if (rule.methods or rule.paths or rule.operation_rules) and _could_hide_request(request):
         return Reason.METHOD_NOT_ALLOWED
     if rule.paths is not None and (
         path is None or not path_allowed(rule.paths, path) or request.header_names & PATH_OVERRIDES
@@ -201,3 +203,8 @@ def _objection(rule: Rule, request: Request, path: RequestPath | None) -> Reason
     if request.upgrade and not (rule.websocket or rule.operation_rules):
         return Reason.PROTOCOL_NOT_ALLOWED
     return None
+
+
+def _could_hide_request(request: Request) -> bool:
+    """A server that ignores the body of a GET would read it as the next request, which nobody has judged."""
+    return request.has_body and request.method.upper() in BODILESS_METHODS
