@@ -83,9 +83,10 @@ class Gate:
                     raise attempt.deferred_refusal
                 features.connections.assign(attempt.caller, identity)
 
+                # Only the first turn may ask. Later, the body may have been searched for old secrets.
+                may_ask = False
                 if verdict.need is Need.APPROVAL and features.questions:
                     await features.questions.ask(attempt, identity)
-                    may_ask = False
                     # A person takes time, in which the secrets may have changed.
                     if features.tripwire:
                         await features.tripwire.check_name(request.host)

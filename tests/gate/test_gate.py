@@ -155,6 +155,20 @@ async def test_an_approval_counts_like_an_entry_until_it_ends():
         assert [refusal.reason for refusal in revoked] == expected
 
 
+@in_loop
+async def test_nobody_is_asked_about_a_host_that_is_removed_while_its_request_waits():
+    world, asked = World("allow: [a.test]"), []
+
+    async def hold(subject, attempt):
+        asked.append(subject)
+
+    world.gate.features.questions = GateQuestions(SimpleNamespace(approvals=Approvals(), hold=hold))
+    admission = world.admit("a.test")
+    world.gate.policy = policy("allow: []")
+    world.resolver.asked["a.test"].set_result([PUBLIC])
+    assert await reason_of(admission) == "host_not_allowed" and not asked
+
+
 @pytest.mark.parametrize(
     ("entry", "content", "passes"),
     [
