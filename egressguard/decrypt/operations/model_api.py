@@ -236,6 +236,9 @@ def _updated_tools(update: dict[str, Any]) -> Iterator[Any]:
                 yield from (tool for tool in entry.values() if tool is not None)
             else:
                 yield entry
+                # A lenient server would ignore the other keys, which make the entry look like a function.
+                if isinstance(entry, dict) and (reference := _members(entry).get("reference")):
+                    yield reference
 
 
 def _media_in_result(result: dict[str, Any]) -> list[Any]:
