@@ -123,6 +123,15 @@ def test_a_request_that_breaks_the_protocol_is_reset_and_recorded(guard, origin,
     assert whole_requests(origin) == []
 
 
+def test_a_request_with_no_headers_at_all_gets_a_400(client):
+    number = client.h2.get_next_available_stream_id()
+    client.h2.send_headers(number, [(":method", "GET")])
+    # The client's h2 now expects an answer, but its own frame is thrown away.
+    client.h2.data_to_send()
+    send_unchecked(client, number, [[], END])
+    assert client.finished(number).outcome == (400, "invalid_request")
+
+
 def test_frames_after_the_end_of_a_stream_cost_nothing(client):
     number = client.request(TARGET, "/a")
     assert client.finished(number).body == HELLO

@@ -199,7 +199,7 @@ class Http2Stream(Body):
                 self._fail_for(invalid(f"it is past the limit of {MOST_STREAMS} streams at once"))
             else:
                 self._fail_for(invalid("it breaks the HTTP/2 protocol"))
-        elif fields := getattr(event, "headers", None):
+        elif (fields := getattr(event, "headers", None)) is not None:
             self._keep_fields([(name, value) for name, value in fields], event)
         self.changed.set()
 
