@@ -100,7 +100,8 @@ class FlowBody(Body):
             return True
         if self._withheld.holds_secret(header_text(self.trailers)):
             return False
-        head = Head("1.1", fields(self._message.headers))
+        # The header that names the body's coding may itself be withheld.
+        head = Head("1.1", fields(self._withheld.restored(self._message).headers))
         return not self._copy or await self._withheld.may_show(head, self._copy[0])
 
     def release(self) -> None:

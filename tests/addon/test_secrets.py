@@ -121,6 +121,12 @@ def test_a_secret_that_may_go_to_a_host_arrives_there_and_is_in_no_flow(guard, l
     assert (harmless.request.content, harmless.response.content) == (b"harmless", b"harmless" * 3)
 
 
+def test_a_body_is_decoded_for_the_search_even_if_its_coding_is_withheld(guard, tmp_path):
+    headers = {f"X-{n}": "1" for n in range(100)} | {"X-Key": SECRET, "Content-Encoding": "gzip"}
+    guard.fetch("https://admin.test/", "POST", headers, gzip.compress(SECRET.encode() * 3))
+    assert saved_flows(guard, tmp_path)[0].request.raw_content is None
+
+
 def test_a_body_that_expands_too_far_to_be_searched_passes_and_is_not_kept(guard, lab, tmp_path):
     bomb = gzip.compress(bytes(17 << 20) + SECRET.encode())
     lab.origin.routes["/bomb"] = lambda handler: handler.reply(bomb, headers={"Content-Encoding": "gzip"})
