@@ -1,5 +1,6 @@
 """Which refusals were attempts to reach cloud metadata or an internal address."""
 
+import re
 from typing import TYPE_CHECKING
 
 from egressguard.log.runs import VERIFY_RUN
@@ -19,6 +20,8 @@ INTERNAL_NAMES = {
     "localhost": "loopback",
     "host.docker.internal": "private",
 }
+# An IPv4 address has no letter, and an IPv6 address has a colon.
+_NAME = re.compile(r"[^:a-z]*[a-z][^:]*")
 _NOT_PUBLIC = frozenset({"private", "loopback", "link_local", "reserved"})
 # These reasons arise only after the policy has accepted the address, such as that of a company's mirror. They
 # are therefore no cause for alarm.
@@ -36,6 +39,9 @@ def alarming_class(
     kind = address_class or INTERNAL_NAMES.get(host or "")
     if decision != "allow" and kind == METADATA:
         return kind
+    # A name's record may have its addresses although they passed, and something else was refused.
+    if address_class and reason != "address_not_allowed" and host and _NAME.fullmatch(host):
+        return None
     return kind if decision == "deny" and reason not in _AFTER_THE_ADDRESS and kind in _NOT_PUBLIC else None
 
 

@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from egressguard.log.concern import alarming_class
 from egressguard.log.parsing import DecisionRecord, stamp
 from egressguard.tools.review.summary import Summary
 from tests.lab import wire
@@ -105,6 +106,14 @@ def test_what_counts_as_an_attempt(tmp_path):
         "10.0.0.1",
         "mirror.test",
     ]
+
+
+@pytest.mark.parametrize("reason", ["too_many_connections", "client_not_allowed", "invalid_request"])
+def test_a_refusal_at_a_mirror_whose_address_passed_is_no_attempt(reason):
+    assert alarming_class("deny", reason, "mirror.test", "private") is None
+    assert alarming_class("deny", "address_not_allowed", "mirror.test", "private") == "private"
+    for address in ("10.0.0.5", "fd00::a"):
+        assert alarming_class("deny", reason, address, "private") == "private"
 
 
 FLOODS = {
