@@ -40,7 +40,7 @@ _PAUSE_SECONDS: Final = 0.5
 _FAR_PAST: Final = -1_000_000
 
 # Requests are counted together only if these fields are equal, so that the metrics agree with the log.
-_KIND: Final = ("event", "decision", "reason", "address_class", "rule", "policy", "protocol")
+_KIND: Final = ("event", "decision", "reason", "address_class", "policy", "protocol")
 _SUMMED: Final = ("count", "bytes_up", "bytes_down", "duration_ms")
 
 type Kind = tuple[object, ...]
@@ -103,15 +103,19 @@ class Allowance:
     def _kind_of(self, record: Record) -> Kind:
         """The key under which a record is counted.
 
-        Once a flood has too many hosts and ports, the key leaves them out. It always keeps a well-known
-        internal name, so that a flood cannot hide an attempt on metadata.
+        Once a flood has too many hosts and ports, the key leaves them out. Later it leaves out the entry too,
+        since a policy can have thousands. It always keeps a well-known internal name, so that a flood cannot
+        hide an attempt on metadata.
         """
         host = record["host"]
         secret = record["detail"] if record.get("reason") == "secret_in_request" else None
         general = (*[record.get(name) for name in _KIND], secret, host if host in INTERNAL_NAMES else None)
-        exact = (*general, host, record.get("port"), record.get("method"))
-        has_room = self.left > 0 or len(self._repeats) < self._most_hosts
-        return exact if has_room or exact in self._repeats else general
+        by_entry = (*general, record.get("rule"))
+        exact = (*by_entry, host, record.get("port"), record.get("method"))
+        kinds = len(self._repeats)
+        if self.left > 0 or kinds < self._most_hosts or exact in self._repeats:
+            return exact
+        return by_entry if kinds < 2 * self._most_hosts or by_entry in self._repeats else general
 
     def _begin(self, kind: Kind) -> None:
         self._counted_at = time.monotonic()

@@ -128,6 +128,17 @@ def test_a_flood_from_many_addresses_has_a_bound_too(start_guard):
     assert counted(decisions(guard), client="default") == FLOOD > 10 * len(decisions(guard))
 
 
+def test_a_flood_that_is_refused_by_many_entries_has_a_bound_too(start_guard):
+    hosts = [f"h{number}.test" for number in range(FLOOD)]
+    guard = start_guard(json.dumps({"allow": hosts}), log_budget=BUDGET)
+    first = get(guard, "http://before.test/", source="127.0.0.2").id
+    for host in hosts:
+        assert get(guard, f"http://{host}:1/").reason == "port_not_allowed"
+    stop(guard)
+    assert decisions(guard)[0]["id"] == first
+    assert counted(decisions(guard), reason="port_not_allowed") == FLOOD > 10 * len(decisions(guard))
+
+
 def test_with_the_default_budget_counts_reach_the_log_the_page_and_why(start_guard, tmp_path):
     guard = start_guard("allow: [a.test]", run="busy", listen=[f"run=unix:{tmp_path}/s"], workers=1)
     refusals = Refusals(guard.log_file, "run", "busy")
