@@ -56,11 +56,13 @@ class Dialer:
 
     async def dial(self, grant: Grant) -> tuple[Socket, Sequence[Address]]:
         """A connected socket, and the address that it leads to if we know that. Raises Refusal."""
-        began, port = time.monotonic(), grant.request.port
+        began, port = time.monotonic(), grant.port
         target: Host
         try:
             if grant.parent:
-                targets: Sequence[Host] = grant.addresses or (grant.request.host,)
+                targets: Sequence[Host] = grant.addresses
+                if grant.parent.resolves and not targets:
+                    targets = (grant.host,)
                 connect = partial(self._connect_through, grant.parent, grant)
                 sock, target = await self._race(grant.account, connect, targets)
             elif len(grant.addresses) == 1:
@@ -157,7 +159,7 @@ class Dialer:
             raise OSError(error.errno, "the upstream proxy cannot be reached") from None
         try:
             if not grant.parent_takes_request:
-                await self._ask_for_tunnel(sock, parent, authority(target, grant.request.port).encode())
+                await self._ask_for_tunnel(sock, parent, authority(target, grant.port).encode())
         except BaseException:
             sock.close()
             raise

@@ -64,7 +64,10 @@ class Gate:
     async def admit(
         self, attempt: Attempt, tunnel: Transfer | None = None, inspection: Inspection | None = None
     ) -> Grant:
-        """Raises RecordedRefusal or Disconnected. A request in a `tunnel` is judged at its address."""
+        """Raises RecordedRefusal or Disconnected.
+
+        A request inside a `tunnel` is judged against the address that the tunnel is connected to.
+        """
         features, verdict = self.features, None
         addresses = tunnel.addresses if tunnel else None
         may_ask = features.questions is not None and not (tunnel or attempt.deferred_refusal)
@@ -98,7 +101,7 @@ class Gate:
                 else:
                     grant = self._grant(attempt, identity, verdict)
                     if tunnel and grant.budget:
-                        tunnel.pay_for_first(attempt)
+                        tunnel.count_with_first(attempt)
                     if not (grant.budget and (renewal := grant.budget.admit(attempt))):
                         self.record(attempt, identity.client, verdict)
                         return grant
@@ -137,7 +140,7 @@ class Gate:
         return decide(identity.scope(self.policy, request), request, self._clock(), known)
 
     def _cached_addresses(self, attempt: Attempt, request: Request) -> Sequence[Address] | None:
-        """These save a turn of the loop. Nothing leaves the machine for them."""
+        """The addresses from the hosts file or the cache, if it has any. No query is sent."""
         host = request.host
         if not isinstance(host, str) or attempt.deferred_refusal or self._upstream.parent_resolves(host):
             return None
@@ -155,7 +158,7 @@ class Gate:
         inspection.prepare(identity, verdict)
         if budget := self.features.budgets.of(self.policy, identity, verdict.rule):
             if tunnel:
-                tunnel.pay_for_first(attempt)
+                tunnel.count_with_first(attempt)
             while renewal := budget.admit(attempt):
                 await renewal
         await inspection.read()
@@ -195,7 +198,7 @@ class Gate:
         parent = self._upstream.parent_for(request.host, verdict.addresses)
         budget = self.features.budgets.of(self.policy, identity, verdict.rule)
         grant = Grant(attempt, identity, request, verdict, parent, budget)
-        # These two depend on how the guard was started and not on the policy, so `decide` cannot know them.
+        # The next two checks depend on how the guard was started, which `decide` does not know.
         may_use_credentials = attempt.caller.may_use_credentials
         if may_use_credentials and grant.sends_credential and not may_use_credentials():
             raise not_own_user()

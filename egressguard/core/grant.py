@@ -14,7 +14,7 @@ from egressguard.core.policy.verdict import Verdict
 from egressguard.core.settings import Parent
 from egressguard.core.wire.attempt import Attempt, RecordedRefusal
 
-# A part of a budget that must first come from the store. Wait for it and repeat the call: nothing was spent.
+# Completes when more of a budget has come from the shared store. Nothing was spent, so then repeat the call.
 type Renewal = asyncio.Future[None]
 
 
@@ -38,7 +38,18 @@ class Grant:
     It is no named tuple or dataclass, since those can be copied with other addresses.
     """
 
-    __slots__ = ("addresses", "attempt", "budget", "identity", "parent", "request", "rule", "verdict")
+    __slots__ = (
+        "addresses",
+        "attempt",
+        "budget",
+        "host",
+        "identity",
+        "parent",
+        "port",
+        "request",
+        "rule",
+        "verdict",
+    )
 
     def __init__(
         self,
@@ -52,6 +63,9 @@ class Grant:
         self.attempt: Final = attempt
         self.identity: Final = identity
         self.request: Final = request
+        # Copied, so that what is dialled cannot change with the request.
+        self.host: Final = request.host
+        self.port: Final = request.port
         self.verdict: Final = verdict
         # The entry that allows it. None for a destination that only report mode lets through.
         self.rule: Final[Rule | None] = verdict.allowing_rule
@@ -135,7 +149,7 @@ class Transfer:
         self.addresses, self.connected = addresses, True
 
     def charge(self, size: int, *, whole: bool = False) -> int | Renewal:
-        """How many of `size` bytes may go to the origin. Every byte from a client is charged here first.
+        """How many of `size` bytes may go to the origin. Each byte that a limit counts is charged here.
 
         At the upload limit the part that fits is sent, unless it is of no use in part, and the next call
         raises Refusal. So does any call after a revocation.
@@ -150,7 +164,7 @@ class Transfer:
             await fits
         return fits
 
-    def pay_for_first(self, request: Attempt) -> None:
+    def count_with_first(self, request: Attempt) -> None:
         """A tunnel and the first request inside it count as one request against a rate limit."""
         request.counted += self.grant.attempt.counted
         self.grant.attempt.counted = ()

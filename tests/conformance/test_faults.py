@@ -39,7 +39,7 @@ DECISION_STEPS = [
     "core.resolver:Resolver._conclude",
     "core.policy.decision:judge_addresses",
     "core.policy.by_address:classify",
-    "core.policy.by_address:_unlocks",
+    "core.policy.by_address:_allows_address",
     "limits.budgets:Budgets.of",
     "log.recorder:decision_record",
     "log.writer:encode",

@@ -74,15 +74,15 @@ def judged_as(address: Address) -> Address:
     return unmapped(address)
 
 
-def _look_up(address: Address) -> AddressClass:
+def _class_in_table(address: Address) -> AddressClass:
     return next((kind for network, kind in _TABLE if address in network), AddressClass.PUBLIC)
 
 
 @lru_cache(maxsize=4096)
 def classify(address: Address) -> AddressClass:
     address = judged_as(address)
-    outer, inner = _look_up(address), embedded(address)
-    return outer if inner is None else max(outer, _look_up(inner), key=_DANGER.index)
+    outer, inner = _class_in_table(address), embedded(address)
+    return outer if inner is None else max(outer, _class_in_table(inner), key=_DANGER.index)
 
 
 @lru_cache(maxsize=4096)

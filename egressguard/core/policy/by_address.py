@@ -45,7 +45,9 @@ def judge_addresses(
 
     matching_rules: Sequence[Rule | None] = verdict.matching_rules or (None,)
     for rule in matching_rules:
-        if passed := [(address, kind) for address, kind in candidates if _unlocks(rule, address, kind)]:
+        if passed := [
+            (address, kind) for address, kind in candidates if _allows_address(rule, address, kind)
+        ]:
             return Verdict(
                 verdict.decision,
                 verdict.reason,
@@ -64,7 +66,7 @@ def judge_addresses(
     return Verdict(Decision.DENY, reason, denial or verdict.rule, (), addresses, worst)
 
 
-def _unlocks(rule: Rule | None, address: Address, kind: AddressClass) -> bool:
+def _allows_address(rule: Rule | None, address: Address, kind: AddressClass) -> bool:
     """An entry without `addresses` allows only public ones. No range covers a metadata address."""
     networks = rule.addresses if rule else None
     if rule and not isinstance(rule.pattern, str):

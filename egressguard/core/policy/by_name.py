@@ -30,7 +30,7 @@ REPORTABLE = frozenset(
     {Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED, Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED}
 )
 # Report mode lets this through too. It stands apart because a log does not hold enough to judge it again.
-_REPORTED = REPORTABLE | {Reason.OPERATION_NOT_ALLOWED}
+_PASSED_IN_REPORT_MODE = REPORTABLE | {Reason.OPERATION_NOT_ALLOWED}
 # Where several entries refuse a request, the one that came nearest explains it best.
 _NEAREST_FIRST = (
     Reason.PROTOCOL_NOT_ALLOWED,
@@ -71,7 +71,7 @@ def judge_name(scope: Scope, request: Request, now: float, *, enforce: bool = Fa
 
     verdict = verdict._replace(rule=verdict.rule or next(iter(on_port or live or listed), None))
     reporting = scope.mode is Mode.REPORT and not enforce
-    if reporting and verdict.reason in _REPORTED and not any(rule.credential for rule in listed):
+    if reporting and verdict.reason in _PASSED_IN_REPORT_MODE and not any(rule.credential for rule in listed):
         return verdict._replace(decision=Decision.WOULD_DENY, matching_rules=on_port)
     return verdict
 

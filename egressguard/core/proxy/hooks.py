@@ -1,4 +1,4 @@
-"""What the proxy asks of the packages outside `core`. None of them is given a way to dial."""
+"""What the proxy asks of the packages outside `core`. None of them dials."""
 
 from __future__ import annotations
 

@@ -83,7 +83,7 @@ class Caller:
         self.peer: Final = peer
         # Its socket. Under --ask, a request that is held must notice that the client has left.
         self.fd: int | None = None
-        # Set on a listener that the operator did not choose, which other users of the machine can reach.
+        # Set on the default listener, which other users of the machine can reach.
         self.may_use_credentials: Callable[[], bool] | None = None
 
 

@@ -17,7 +17,7 @@ _PUSH_RESULT = "application/x-git-receive-pack-result"
 _FLUSH = b"0000"
 _LONGEST_PACKET = 65520
 # A longer list of refs gets the usual 403. Its report would be large, and the list is not kept for one.
-_MOST_REPORTED = 128 * 1024
+_MOST_PASSED_IN_REPORT_MODE = 128 * 1024
 _LENGTH = re.compile(rb"[0-9a-f]{4}")
 _SHALLOW = re.compile(rb"shallow (?:[0-9a-f]{40}|[0-9a-f]{64})")
 _COMMAND = re.compile(
@@ -68,7 +68,7 @@ class GitReader(Reader):
 
     def forget(self) -> None:
         super().forget()
-        if self._position > _MOST_REPORTED:
+        if self._position > _MOST_PASSED_IN_REPORT_MODE:
             self._commands, self._capabilities = [], []
 
     def refusal(self, message: str, fields: Fields) -> Reply | None:
