@@ -3,7 +3,7 @@
 Tools and URLs can stand in many places: in a batch, a cache, a tool's result, or a message that adds a tool
 in mid-conversation. So the whole document is walked, except for the parts that hold the caller's own data.
 Keys are compared `folded`. The names come from the request types of the vendors' Python SDKs, and
-tests/protocols/test_sdk_requests.py checks this reader against every field and endpoint that they have.
+tests/decrypt/test_sdk_requests.py checks this reader against every field and endpoint that they have.
 """
 
 import re

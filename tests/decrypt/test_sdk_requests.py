@@ -12,8 +12,8 @@ from typing_extensions import is_typeddict
 
 from egressguard.decrypt.operations.model_api import ModelApiReader
 from tests.authoring.test_presets import passes, policy_of
-from tests.protocols.sdk_requests import endpoints, fields, places, renamed_gemini_fields, type_names
-from tests.protocols.test_operations import UNREADABLE, URL, outcome, start
+from tests.decrypt.sdk_requests import endpoints, fields, places, renamed_gemini_fields, type_names
+from tests.decrypt.test_operations import UNREADABLE, URL, outcome, start
 
 # The parts of the APIs that may be written to. Each answers a prompt, or stores data or settings.
 PASSING_SERVICES = {

@@ -4,7 +4,7 @@ import pytest
 from graphql.language.block_string import print_block_string
 
 from egressguard.decrypt.operations.graphql import GraphqlReader
-from tests.protocols.test_operations import UNREADABLE, outcome, start
+from tests.decrypt.test_operations import UNREADABLE, outcome, start
 
 
 def read(query):

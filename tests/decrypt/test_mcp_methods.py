@@ -9,7 +9,7 @@ from mcp._method import Method
 from mcp_types.methods import SPEC_CLIENT_METHODS, SPEC_CLIENT_NOTIFICATION_METHODS
 
 from egressguard.decrypt.operations.mcp import McpReader
-from tests.protocols.test_operations import UNREADABLE, call, outcome, start
+from tests.decrypt.test_operations import UNREADABLE, call, outcome, start
 
 
 def extension_methods():

@@ -1,0 +1,3 @@
+from tests.core.policy.conftest import decide, errors, load
+
+__all__ = ["decide", "errors", "load"]
