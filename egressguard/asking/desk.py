@@ -53,9 +53,9 @@ class Asking:
         self._policy = policy
         self._policy_file = policy_file
         self._commands: set[asyncio.Task[None]] = set()
-        questions.watchers.append(self._announce)
 
-    def _announce(self, question: Question) -> None:
+    def announce(self, question: Question) -> None:
+        """Tells of a new question, and starts --ask-command if there is one."""
         target = f"{question.subject.host}:{question.subject.port}"
         logger.info("waiting for an answer: egressguard approve %s", target)
         if command := self._settings.ask_command:

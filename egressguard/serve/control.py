@@ -80,6 +80,7 @@ class Control(ABC):
         if settings.ask:
             questions = Questions(self.recorder, settings.limits.ask_timeout)
             self.asking = Asking(settings, questions, lambda: self.policy, self.policy_file.path)
+            questions.watchers.append(self.asking.announce)
             self.ask_socket = AskSocket(self.asking, settings.state, settings.run, inherited.ask_socket)
         self._upkeep: list[asyncio.Task[None]] = []
         self._servers: list[asyncio.Task[None]] = []

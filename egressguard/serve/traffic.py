@@ -88,8 +88,6 @@ class Traffic:
         self._keyring = keyring
         self._tasks: list[asyncio.Task[None]] = []
         self._put_in_force(policy)
-        if questions:
-            questions.approvals.watchers.append(self._answered)
 
     def start(self, own: Iterable[Endpoint]) -> None:
         self.gate.machine = Machine(interface_addresses())
@@ -104,6 +102,7 @@ class Traffic:
         if self._budgets.leases:
             jobs.append(self._budgets.leases.run())
         if self._questions:
+            self._questions.approvals.watchers.append(self._answered)
             jobs.append(repeat(self._follow_questions, TICK_SECONDS / 2))
         self._tasks = [asyncio.create_task(job) for job in jobs]
 

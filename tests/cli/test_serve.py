@@ -129,6 +129,15 @@ def test_a_policy_mounted_as_a_single_file_gets_a_warning(start_guard, tmp_path)
     wire.wait_for(lambda: "is mounted as a single file" in guard.output)
 
 
+@pytest.mark.parametrize("hosts", [b"", b"Host: localhost\r\nHost: evil.test\r\n"])
+def test_the_admin_address_answers_no_request_without_exactly_one_host(start_guard, hosts):
+    guard = start_guard("allow: []")
+    sock = guard.socket(guard.admin_port)
+    sock.sendall(b"GET /metrics HTTP/1.1\r\n" + hosts + b"\r\n")
+    assert wire.read_to_end(sock) == b""
+    assert guard.admin("/healthz") == (200, "ok\n")
+
+
 def test_the_admin_address_is_read_only_and_survives_abuse(start_guard):
     guard = start_guard("allow: []")
     idle = [guard.socket(guard.admin_port) for _ in range(100)]
