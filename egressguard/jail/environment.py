@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,10 +37,16 @@ def _holds(value: str, secrets: Iterable[str]) -> bool:
 
 
 def without_secret_files(plan: Plan, secrets: set[str]) -> Plan:
-    left_out = [path for path, content in plan.files.items() if _holds(os.fsdecode(content), secrets)]
-    files = {path: content for path, content in plan.files.items() if path not in left_out}
+    """A setting that is copied into the jail, such as a mirror's URL, may hold a secret of the policy."""
+    files, home_files = _without_secrets(plan.files, secrets), _without_secrets(plan.home_files, secrets)
+    left_out = [path for path in plan.files if path not in files]
+    left_out += [homes()[0] / name for name in plan.home_files if name not in home_files]
     notices = [f"{path} holds a secret of the policy, so the jail gets no copy." for path in left_out]
-    return replace(plan, files=files, notices=(*plan.notices, *notices))
+    return replace(plan, files=files, home_files=home_files, notices=(*plan.notices, *notices))
+
+
+def _without_secrets[K](files: Mapping[K, bytes], secrets: set[str]) -> dict[K, bytes]:
+    return {name: content for name, content in files.items() if not _holds(os.fsdecode(content), secrets)}
 
 
 def environment(

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from egressguard.cli.run import command
 from egressguard.jail import JailError, bubblewrap, own_code, survey
 from egressguard.jail.covers import Kind, in_order, strongest
+from egressguard.jail.environment import without_secret_files
 from egressguard.jail.guard import listener_for
 from egressguard.jail.operations import STAGING, Bind, Cover, RemoveStaging, list_operations
 from egressguard.jail.options import Options
@@ -176,6 +177,15 @@ def test_a_log_that_appears_later_is_covered_after_the_mounts_and_the_plan_stays
     ]
     assert [each for each in operations if each in expected] == expected
     assert made.covers == covers and rotated not in covers
+
+
+def test_a_setting_that_holds_a_secret_of_the_policy_is_not_copied_into_the_home_folder(home, plan):
+    write(home / ".npmrc", "registry=https://mirror.test/the-real-key/")
+    made = plan()
+    assert b"the-real-key" in made.home_files[".npmrc"]
+    made = without_secret_files(made, {"the-real-key"})
+    assert ".npmrc" not in made.home_files
+    assert made.notices[-1] == f"{home}/.npmrc holds a secret of the policy, so the jail gets no copy."
 
 
 def test_a_secret_that_the_jail_would_see_needs_a_folder_of_its_own(work, plan):
