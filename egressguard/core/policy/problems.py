@@ -49,7 +49,7 @@ class Findings:
         self.problems[problem] = None
         if len(self.problems) >= self.MOST_PROBLEMS:
             message = f"reading stopped after {self.MOST_PROBLEMS:,} errors"
-            raise PolicyError([*self.problems, Problem(problem.place, message, "Mend these first")])
+            raise PolicyError([*self.problems, Problem(problem.place, message, "Fix these first")])
 
     def count_comparisons(self, number: int, place: Place) -> None:
         """For work that can grow faster than the file: entries for one host, checked against each other."""
