@@ -49,7 +49,7 @@ def _fuzz(name, seconds):
         cause = re.search(r"=== Uncaught Python exception: ===(.*?)==\d+==", output, re.DOTALL)
         click.echo(cause[1] if cause else output[-2000:])
         if saved := re.search(r"Test unit written to (.*)", output):
-            click.echo(f"Mend it, and add to test_findings.py: {Path(saved[1]).read_bytes()!r}\n")
+            click.echo(f"Fix it, and add to test_findings.py: {Path(saved[1]).read_bytes()!r}\n")
     return not result.returncode
 
 
