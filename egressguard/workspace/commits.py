@@ -84,6 +84,10 @@ def _kinds(git: Runner, ids: Iterable[str]) -> dict[str, str]:
     return {name: kind for name, _, kind in (line.partition(" ") for line in lines)}
 
 
+def _present(git: Runner, ids: Iterable[str]) -> set[str]:
+    return {name for name, kind in _kinds(git, ids).items() if kind != "missing"}
+
+
 def _transfer(source: Runner, target: Runner, asked: str, scratch: Path, *checks: str) -> None:
     with tempfile.TemporaryFile(dir=scratch) as pack:
         source("pack-objects", "--revs", "--stdout", "--quiet", "--missing=allow-any", given=asked, into=pack)
@@ -93,7 +97,7 @@ def _transfer(source: Runner, target: Runner, asked: str, scratch: Path, *checks
 
 def _check_complete(git: Runner, wanted: set[str], known: set[str]) -> None:
     # With this option, rev-list in git 2.45 and later passes over a tip that is missing.
-    if "missing" in _kinds(git, wanted).values():
+    if _present(git, wanted) != wanted:
         raise GitError("a commit is missing")
     git(
         "rev-list",
@@ -164,10 +168,12 @@ def _receive(workspace: Workspace, prefix: str, start: Repository | None) -> Com
 
 def send(workspace: Workspace, prefix: str, tips: Iterable[str], target: UsersRepository) -> None:
     """Gives the user's repository all that these commits need. No ref changes."""
-    tips, history = set(tips) - {""}, history_of(workspace, prefix)
+    history = history_of(workspace, prefix)
+    # The commit that holds a run's uncommitted changes was made in the user's repository itself.
+    tips = _present(history, set(tips) - {""})
     began = workspace.record.repositories.get(prefix, Repository()).tips()
     # The user may have rewritten and pruned the commits that the run began with.
-    known = {name for name, kind in _kinds(target.git, began).items() if kind != "missing"}
+    known = _present(target.git, began)
     if tips - known:
         _transfer(history, target.git, revisions(tips, known), workspace.folder)
         _send_large_files(workspace.copy / prefix / ".git/lfs/objects", target.common_folder / "lfs/objects")

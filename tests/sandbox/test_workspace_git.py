@@ -115,6 +115,14 @@ def test_a_stash_and_rewritten_history_arrive_as_branches(dev):
     assert "+stashed" in dev.outside("git stash show -p $(git branch --list '*-stash-*')")
 
 
+def test_when_both_have_committed_the_uncommitted_changes_end_the_branch(dev):
+    dev.does(f"{EDIT}; touch draft", "run")
+    dev.outside("git commit -q --allow-empty -m Outside")
+    dev.follow(dev.said("--apply"), "git merge")
+    assert {"Edit", "Outside", "Uncommitted changes of the run run"} < set(dev.subjects) and dev.has("draft")
+    assert "continuing" not in dev.does("git log | grep Outside")
+
+
 def test_a_conflict_changes_nothing_and_the_offered_branch_frees_the_next_run(dev):
     dev.does("echo jail >> main.py; touch more", "run")
     dev.outside("echo user >> main.py")
