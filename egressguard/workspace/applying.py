@@ -19,7 +19,7 @@ from egressguard.workspace.operation import (
 )
 from egressguard.workspace.project import UsersRepository
 from egressguard.workspace.record import Move, Operation, Repository
-from egressguard.workspace.review import EXCLUDED, IGNORED, Change, Work
+from egressguard.workspace.review import EXCLUDED, IGNORED, IN_THE_WAY, Change, Work
 from egressguard.workspace.trees import differences, some
 from egressguard.workspace.writing import modes_of
 
@@ -174,6 +174,9 @@ class _Plan:
         self.operation.moves += delivery.moves
         self.outcome.notes += delivery.notes
         refs, old, new = commits.changed(HEADS, STASHES), commits.began.commit, commits.now.commit
+        moves_head = commits.head_moved and repository.state.commit != new
+        if moves_head:
+            self._refuse_overwriting(committed)
         if unaccepted := self._unaccepted(committed):
             self.outcome.held_commits[commits.path] = unaccepted
             refs.pop(commits.began.branch, None)
@@ -182,8 +185,7 @@ class _Plan:
             return
         self._note_taken(commits, refs, head=True)
         self._with_commits.update(committed)
-        if commits.head_moved and repository.state.commit != new:
-            self._refuse_overwriting(committed)
+        if moves_head:
             send(self._workspace, commits.prefix, [new], repository)
             staged = staged_in_the_way(repository, old, new)
             self.operation.moves.append(
@@ -199,9 +201,10 @@ class _Plan:
         """Once git tracks such a path, the next `git restore` would overwrite the user's file."""
         project, shared = self._workspace.project, self._workspace.record.shared_ignored
         ignored = (path for path, why in committed.items() if why and path not in self._work.base)
-        if own := [
+        own = {
             path for path in ignored if path not in shared and files.has_content(files.status(project / path))
-        ]:
+        }
+        if own := own | {path for path, why in committed.items() if why == IN_THE_WAY}:
             raise Conflict(f"the run committed {some(own)}, and you have a file there that it never had", own)
 
     def _plan_new_repository(self, commits: Commits, committed: dict[str, str | None]) -> None:
@@ -209,12 +212,15 @@ class _Plan:
         unaccepted = self._unaccepted(committed)
         if prefix and any(path.startswith(prefix) for path in self._work.base):
             unaccepted = {commits.path: "git would no longer see your own files in that folder"}
+        elif prefix and self._work.holds_ignored(prefix):
+            unaccepted = {commits.path: "the next run would see your ignored files in that folder"}
         if unaccepted and commits.path not in self._named.paths:
             self.outcome.held_commits[commits.path] = {
                 commits.path: "; ".join(sorted(set(unaccepted.values())))
             }
             return
-        self._refuse_overwriting({path: why for path, why in committed.items() if why in (IGNORED, EXCLUDED)})
+        unseen = (IGNORED, IN_THE_WAY, EXCLUDED)
+        self._refuse_overwriting({path: why for path, why in committed.items() if why in unseen})
         refs = {ref: commit for ref, commit in now.refs.items() if not ref.startswith(TAGS)}
         for ref, commit in refs.items():
             name = f"{HEADS}stash-{commit[:7]}" if ref.startswith(STASHES) else ref
@@ -234,7 +240,7 @@ class _Plan:
         for change in changes.values():
             if not self._is_ignored(change.path) and owner(change.path, work.repositories) in self._untouched:
                 continue
-            is_held = change.mark and not any(map(self._named.accepts, change.paths))
+            is_held = change.mark and not self._named.accepts(change.path)
             (outcome.held if is_held else outcome.applied).append(change)
         # A file cannot take the place of a folder that still holds something, nor the other way round.
         chosen = {path for change in outcome.applied for path in change.paths}
@@ -268,7 +274,7 @@ class _Plan:
         operation.after = store.merge(base, operation.before, store.patch(base, wanted))
         written = differences(store.git, operation.before, operation.after)
         # The merge follows a file that the user has renamed, and its new name may be a marked one.
-        moved = (self._work.judge(store.git, *each) for each in written if each.path not in wanted)
+        moved = (self._work.judge(store.git, *each[:3]) for each in written if each.path not in wanted)
         if marked := [change.path for change in moved if change.mark]:
             raise Conflict(f"the run changed what you have since renamed to {some(marked)}")
         paths = [each.path for each in written]

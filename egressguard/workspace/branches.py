@@ -5,17 +5,18 @@ import re
 import shlex
 import tempfile
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from itertools import count
 
 from egressguard.workspace import WorkspaceError, files
 from egressguard.workspace.commits import HEADS, STASHES, Commits, history_of, send
-from egressguard.workspace.git import GitError
+from egressguard.workspace.git import GitError, split
 from egressguard.workspace.ignoring import owner
 from egressguard.workspace.operation import checked_out_branches, update_refs, users_repository
 from egressguard.workspace.project import UsersRepository
 from egressguard.workspace.record import Move
 from egressguard.workspace.review import Work
-from egressguard.workspace.trees import LINK, SUBMODULE, differences, empty_tree, entries, set_entries
+from egressguard.workspace.trees import LINK, SUBMODULE, differences, empty_tree, entries, set_entries, some
 
 _MOST_LISTED = 20
 # Git would read such a name as an option, an object, one of its own refs, or a branch that we made.
@@ -32,7 +33,11 @@ class Delivery:
         self._workspace, self._git = work.workspace, repository.git
         self._refs = dict(repository.state.refs)
         self._checked_out = checked_out_branches(repository)
-        self._default = "egressguard/" + re.sub(r"\.(?=\.|lock\Z|\Z)", "-", work.workspace.name)
+        # Beside a branch named `egressguard`, no name below `egressguard/` could ever be free.
+        start = (
+            "egressguard-" if f"{HEADS}egressguard" in (*self._refs, *self._checked_out) else "egressguard/"
+        )
+        self._default = start + re.sub(r"\.(?=\.|lock\Z|\Z)", "-", work.workspace.name)
         self.moves: list[Move] = []
         self.notes: list[str] = []
 
@@ -75,10 +80,17 @@ class Delivery:
         return next(name for name in names if self._refs.get(HEADS + name) == commit or self._is_free(name))
 
     def _plan(self, name: str, commit: str) -> None:
-        ref = HEADS + name
-        if self._refs.get(ref) != commit:
-            self.moves.append(Move(self._commits.prefix, ref, self._refs.get(ref, ""), commit))
-            self._refs[ref] = commit
+        ref, prefix = HEADS + name, self._commits.prefix
+        if (old := self._refs.get(ref, "")) == commit:
+            return
+        self.moves.append(Move(prefix, ref, old, commit))
+        self._refs[ref] = commit
+        if old:
+            # The run may since have dropped what we delivered before, which then exists only here.
+            send(self._workspace, prefix, [commit], self._repository)
+            if self._git("rev-list", "--max-count=1", old, f"^{commit}"):
+                self._plan(kept := self._spare_name(f"-earlier-{old[:7]}", old), old)
+                self.notes.append(f"What {name} held before is now on the branch {kept}.")
 
     def _git_command(self, *words: str) -> str:
         tree = self._repository.tree
@@ -93,7 +105,7 @@ class Delivery:
             name = ref.removeprefix(HEADS)
             if ref.startswith(STASHES):
                 self._plan(name := self._spare_name(f"-stash-{commit[:7]}", commit), commit)
-                self.notes.append(f"A stash of the run's is on the branch {name}.")
+                self.notes.append(f"A stash or a detached commit of the run's is on the branch {name}.")
             elif (ref != commits.began.branch or commits.switched) and self._refs.get(ref) != commit:
                 if not self._is_ours(ref) and (self._means_something(name) or not self._is_free(name)):
                     name = self._spare_name(f"/{name}", commit)
@@ -121,10 +133,13 @@ class Delivery:
     def _commit_the_rest(self, paths: Collection[str]) -> str:
         commits, git, store = self._commits, self._git, self._workspace.store
         prefix, parent = commits.prefix, commits.now.commit
-        now = entries(store.git, self._work.tree)
-        # The run may have committed a change and then taken it back in the file alone.
-        committed = differences(history_of(self._workspace, prefix), commits.began.commit, parent)
-        paths = {*paths, *(prefix + each.path for each in committed if prefix + each.path in now)}
+        now, paths = entries(store.git, self._work.tree), set(paths)
+        # The run may have committed a change and then taken it back in the file alone. No diff shows that.
+        for each in differences(history_of(self._workspace, prefix), commits.began.commit, parent):
+            path = prefix + each.path
+            is_added = not each.old and not each.new.startswith(SUBMODULE)
+            if path in now or (is_added and not files.status(self._workspace.copy / path)):
+                paths.add(path)
         changed = {path.removeprefix(prefix): self._as_git_adds(path, now.get(path, "")) for path in paths}
         with store.scratch_index() as index:
             builder = git.using(GIT_INDEX_FILE=index)
@@ -160,7 +175,9 @@ class Delivery:
     def _advice(self, name: str, tip: str) -> Iterator[str]:
         head = self._repository.state.commit
         fork = self._git.line("merge-base", head, tip, accept=(0, 1)) if head else ""
-        committed = self._work.committed(self._commits.prefix, self._git, fork, tip)
+        # A few small trees that hold each other can list billions of paths.
+        bounded = replace(self._git, scratch=self._workspace.folder)
+        committed = self._work.committed(self._commits.prefix, bounded, fork, tip)
         risky = sorted((path, why) for path, why in committed.items() if why)
         yield f"The work is on the branch {name}, and your files are as they were."
         if risky:
@@ -169,6 +186,15 @@ class Delivery:
             if len(risky) > _MOST_LISTED:
                 yield f"  and {len(risky) - _MOST_LISTED:,} more"
         elif fork or not head:
+            # Git refuses to merge over these, and over anything that is staged.
+            status = split(self._git("status", "--porcelain", "-z", "--no-renames", "--untracked-files=all"))
+            unsaved = [
+                each[3:]
+                for each in status
+                if each[0] not in " ?" or self._commits.prefix + each[3:] in committed
+            ]
+            if unsaved:
+                yield f"First commit your own changes to {some(unsaved)}."
             yield f"To take it: {self._git_command('merge', name)}"
 
 

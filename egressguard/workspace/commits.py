@@ -20,7 +20,7 @@ from egressguard.workspace.project import UsersRepository, read_refs
 from egressguard.workspace.record import Repository
 
 HEADS, TAGS = "refs/heads/", "refs/tags/"
-# Not a name of git's: each entry of the stash is listed under it, with its id.
+# Not a name of git's. Under it are the stashes, and the commits that only a second working tree names.
 STASHES = "stashes/"
 _ID = re.compile(r"[0-9a-f]{40}(?:[0-9a-f]{24})?")
 _REF = re.compile(r"refs/(?:heads|tags)/[^\x00-\x20\x7f]{1,200}")
@@ -88,11 +88,34 @@ def _present(git: Runner, ids: Iterable[str]) -> set[str]:
     return {name for name, kind in _kinds(git, ids).items() if kind != "missing"}
 
 
-def _transfer(source: Runner, target: Runner, asked: str, scratch: Path, *checks: str) -> None:
+def _transfer(source: Runner, target: Runner, asked: str, scratch: Path, *options: str) -> None:
     with tempfile.TemporaryFile(dir=scratch) as pack:
         source("pack-objects", "--revs", "--stdout", "--quiet", "--missing=allow-any", given=asked, into=pack)
         pack.seek(0)
-        target("index-pack", "--stdin", *checks, given=pack)
+        target("index-pack", "--stdin", *options, given=pack)
+
+
+def _take_pack(workspace: Workspace, prefix: str, source: Runner, asked: str) -> None:
+    """Git makes its last checks after it has stored a pack, and a stored pack would count as checked."""
+    name, checks = f"pack-{os.urandom(20).hex()}", ("--fsck-objects", f"--max-input-size={LARGEST_PACK}")
+    with tempfile.TemporaryDirectory(dir=workspace.folder) as aside:
+        _transfer(
+            source, history_of(workspace, prefix), asked, workspace.folder, *checks, f"{aside}/{name}.pack"
+        )
+        for file in (f"{name}.pack", f"{name}.idx"):
+            os.rename(f"{aside}/{file}", workspace.history(prefix) / "objects/pack" / file)
+
+
+def _detached_elsewhere(jail: Runner) -> list[str]:
+    """The commits of second working trees that no branch holds."""
+    trees = jail("worktree", "list", "--porcelain", "-z", seconds=_SECONDS_TO_LIST).split("\0\0")[1:]
+    heads = {
+        line.removeprefix("HEAD ") for tree in trees if "\0detached" in tree for line in tree.split("\0")
+    }
+    if not (heads := set(filter(_ID.fullmatch, heads))):
+        return []
+    options = ("--stdin", "--ignore-missing", "--not", "--branches", "--remotes", "--tags", "HEAD")
+    return sorted(heads.intersection(jail("rev-list", *options, given=revisions(heads, ())).split()))
 
 
 def _check_complete(git: Runner, wanted: set[str], known: set[str]) -> None:
@@ -129,6 +152,8 @@ def _receive(workspace: Workspace, prefix: str, start: Repository | None) -> Com
     )
     now = read_refs(jail, _SECONDS_TO_LIST)
     stashes = jail("rev-list", "--walk-reflogs", "refs/stash").split() if "refs/stash" in now.refs else []
+    if files.status(workspace.copy / prefix / ".git/worktrees"):
+        stashes += _detached_elsewhere(jail)
     now.refs = {ref: each for ref, each in now.refs.items() if ref.startswith((HEADS, TAGS))}
     names = [*now.refs, *filter(None, [now.branch])]
     now.refs |= {STASHES + each: each for each in stashes}
@@ -151,10 +176,7 @@ def _receive(workspace: Workspace, prefix: str, start: Repository | None) -> Com
         _check_complete(history, wanted, known)
     except GitError:
         borrowed = f"{HISTORY_INSIDE}/{workspace.history(prefix).name}/objects"
-        source = jail.using(GIT_ALTERNATE_OBJECT_DIRECTORIES=borrowed)
-        _transfer(
-            source, history, asked, workspace.folder, "--fsck-objects", f"--max-input-size={LARGEST_PACK}"
-        )
+        _take_pack(workspace, prefix, jail.using(GIT_ALTERNATE_OBJECT_DIRECTORIES=borrowed), asked)
         _check_complete(history, wanted, known)
     if branches:
         if set(_kinds(history, branches).values()) != {"commit"}:

@@ -20,6 +20,26 @@ def owner(path: str, prefixes: Container[str]) -> str:
     return next((f"{each}/" for each in files.parents(path.rstrip("/")) if f"{each}/" in prefixes), "")
 
 
+def is_always_ignored(path: str) -> bool:
+    return any(part.startswith(ALWAYS_IGNORED[:-1]) for part in path.split("/"))
+
+
+def only_ignores_more(old: str, new: str) -> bool:
+    """Whether a .gitignore keeps its rules in their order, and gains none that takes a file back."""
+
+    def rules(text: str) -> list[str]:
+        lines = (line.removesuffix("\r") for line in text.removeprefix("\ufeff").split("\n"))
+        return [line for line in lines if line and not line.startswith("#")]
+
+    ahead = rules(old)[::-1]
+    for rule in rules(new):
+        if ahead and rule == ahead[-1]:
+            ahead.pop()
+        elif rule.startswith("!"):
+            return False
+    return not ahead
+
+
 def ignored_among(
     store: Store, paths: Iterable[str], lists: Mapping[str, str], read_rules: Callable[[str], str | None]
 ) -> set[str]:
@@ -30,7 +50,7 @@ def ignored_among(
     """
     ignored, groups = set(), defaultdict(list)
     for path in paths:
-        if any(part.startswith(ALWAYS_IGNORED[:-1]) for part in path.split("/")):
+        if is_always_ignored(path):
             ignored.add(path)
         else:
             groups[owner(path, lists)].append(path)

@@ -12,7 +12,7 @@ from egressguard.workspace import files
 from egressguard.workspace.folders import Workspace
 from egressguard.workspace.git import split
 from egressguard.workspace.git_commands import files_of_command, is_command
-from egressguard.workspace.project import UsersRepository
+from egressguard.workspace.project import UsersRepository, has_repository
 
 _GIT = "git runs or obeys it"
 _SHELL = "a shell runs it"
@@ -34,7 +34,7 @@ _PATTERNS = {
     why: re.compile(rf"(?:^|/)(?:{names})(?:/|\Z)", re.I) for why, names in _RUN_BY_THEMSELVES.items()
 }
 # As links, these would put a folder of the jail's choice where one of those above is looked for.
-_PARENTS = (".github", ".config", ".forgejo", ".gitea")
+_PARENTS = (".github", ".config", ".forgejo", ".gitea", ".venv", "venv", "node_modules")
 _PARTS_OF_A_REPOSITORY = ("objects", "refs", "config", "hooks")
 _INCLUDE = re.compile(r"include\.path|includeif\..*\.path", re.DOTALL)
 
@@ -49,9 +49,11 @@ def _by_name(name: str) -> str | None:
 
 
 def _named_by_git(repository: UsersRepository) -> Iterator[Path]:
-    """The files and folders from which the user's settings make git take commands."""
+    """The files and folders from which the user's settings make git take commands or ignore rules."""
     settings, seen = list(repository.settings), set()
     hooks = [repository.tree / ".git/hooks"]
+    if has_repository(repository.tree):
+        yield repository.common_folder
     for key, value, origin in settings:
         if _INCLUDE.fullmatch(key) and value:
             yield (file := origin.parent / os.path.expanduser(value))
@@ -63,6 +65,8 @@ def _named_by_git(repository: UsersRepository) -> Iterator[Path]:
         elif key in ("core.hookspath", "init.templatedir") and value:
             # Husky's hooks, in `.husky/_`, only call the scripts in the folder above.
             hooks.append(repository.tree / os.path.normpath(os.path.expanduser(value)).removesuffix("/_"))
+        elif key == "core.excludesfile" and value:
+            yield repository.tree / os.path.expanduser(value)
         elif is_command(key):
             yield from files_of_command(value, repository.tree)
     for folder in hooks:

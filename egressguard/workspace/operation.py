@@ -157,10 +157,8 @@ def _note_done(workspace: Workspace, operation: Operation) -> None:
             record.repositories[prefix] = new
         else:
             record.repositories.pop(prefix, None)
-    for move in operation.moves:
-        if not move.checked_out:
-            record.delivered[f"{move.prefix}:{move.ref}"] = move.new
-    record.delivered_work = ""
+    # A branch may now be the only copy of its work, so it is the user's, and no later run moves it.
+    record.delivered, record.delivered_work = {}, ""
     for prefix in operation.created if operation.is_undo else ():
         if (tree := workspace.project / prefix).joinpath(".git").is_dir():
             # It is kept, since the user may have added settings or hooks.

@@ -164,4 +164,15 @@ def list_project(git: Git, project: Path, excluded: Collection[str], spare: Path
         for name in (*held, *(f"{each}.gitignore" if each.endswith("/") else each for each in ignored)):
             if name.endswith(".gitignore") and (rules := files.read(project / name)):
                 listing.ignore_files[name] = os.fsdecode(rules)
+    _leave_out_git_folders(listing, project)
     return listing
+
+
+def _leave_out_git_folders(listing: Listing, project: Path) -> None:
+    """Git lists one that is not named `.git` like any folder, with the tokens in its settings."""
+    for repository in listing.repositories.values():
+        folder = repository.common_folder
+        if project in folder.parents and ".git" not in (inner := folder.relative_to(project)).parts:
+            listing.files = {
+                name: size for name, size in listing.files.items() if not name.startswith(f"{inner}/")
+            }

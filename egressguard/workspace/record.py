@@ -80,7 +80,7 @@ class Record(Struct):
     # Whether it was made for one run alone, and whether it holds what an apply leaves: ignored files or tags.
     disposable: bool = False
     holds_more: bool = False
-    # The branches that we made for the user, as "PREFIX:REF" with the commit, and the work that they hold.
+    # The branches that --branch made, as "PREFIX:REF" with the commit, and the work that they hold.
     delivered: dict[str, str] = field(default_factory=dict)
     delivered_work: str = ""
     unfinished: Operation | None = None

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,12 +14,22 @@ from egressguard.workspace import STAGING, WorkspaceError, files
 from egressguard.workspace.commits import HEADS, STASHES, TAGS, Commits, history_of, receive, revisions
 from egressguard.workspace.folders import Workspace
 from egressguard.workspace.git import GitError, Runner, split
-from egressguard.workspace.ignoring import ignored_among
+from egressguard.workspace.ignoring import ignored_among, is_always_ignored, only_ignores_more
 from egressguard.workspace.marks import Marks
-from egressguard.workspace.trees import EXECUTABLE, LINK, SUBMODULE, differences, entries, git_can_store
+from egressguard.workspace.project import list_project
+from egressguard.workspace.trees import (
+    EXECUTABLE,
+    LINK,
+    PLAIN,
+    SUBMODULE,
+    differences,
+    entries,
+    git_can_store,
+)
 
 IGNORED = "it is an ignored file"
 EXCLUDED = "the run was not given it"
+IN_THE_WAY = "it would replace an ignored file or folder of yours"
 _LARGEST_NEW_FILE = 1024**3
 # In characters, each of which may take four of the 4,096 bytes that a path can have.
 _LONGEST_PATH = 900
@@ -158,48 +168,65 @@ class Work:
             self.workspace, links + [each for each in self._record.ignored if (project / each).is_symlink()]
         )
 
-    def judge(self, git: Runner, path: str, old: str, new: str, source: str | None = None) -> Change:
-        """The change with its mark. `git` is a repository that holds the new content."""
-        mark = self.marks.of_path(path) or (self.marks.of_path(source) if source else None)
+    @cached_property
+    def _users_ignored(self) -> set[str]:
+        """What the jail must not get of the user's files as they are now. A folder ends with a slash."""
+        workspace, excluded = self.workspace, self._record.excluded
+        if not workspace.project.is_dir():
+            return set()
+        listing = list_project(workspace.git, workspace.project, excluded, self._store.folder)
+        return {*listing.ignored, *excluded}
+
+    def holds_ignored(self, prefix: str) -> bool:
+        """Whether a file in this folder of the user's stays out of a workspace only by an ignore rule."""
+        below = (path for path in self._users_ignored if path.startswith(prefix))
+        return any(not is_always_ignored(path) and path not in self.excluded for path in below)
+
+    def _in_the_way(self, paths: Collection[str]) -> Iterator[str]:
+        """Git removes an ignored file without asking, even to put a file in the place of its folder."""
+        ignored = self._users_ignored - self._record.shared_ignored.keys() if paths else set()
+        places = {path.rstrip("/") for path in ignored}
+        above = {parent for path in ignored for parent in files.parents(path)}
+        for path in paths:
+            is_there = files.is_within(path, places) and files.status(self.workspace.project / path)
+            if path in above or files.is_within(path, ignored) or is_there:
+                yield path
+
+    def judge(self, git: Runner, path: str, old: str, new: str) -> Change:
+        """The change with its mark. `git` is a repository that holds the content."""
+        mark = self.marks.of_path(path)
         target = git("cat-file", "blob", new.split()[1])[:4096] if new.startswith(LINK) else None
         if target is not None:
             mark = mark or self.marks.of_link(path, target)
         elif new.startswith(EXECUTABLE):
             mark = mark or self.marks.of_program(path)
-        return Change(path, old, new, source, mark, target)
+        if not mark and os.path.basename(path) == ".gitignore":
+            # Each is judged alone, since any of the others may be held back. Git reads no rules from a link.
+            texts = (
+                git("cat-file", "blob", each.split()[1]) if each.startswith(PLAIN) else ""
+                for each in (old, new)
+            )
+            if not only_ignores_more(*texts) and self.holds_ignored(path.removesuffix(".gitignore")):
+                mark = "it drops or reverses a rule, so the next run could see your ignored files"
+        return Change(path, old, new, None, mark, target)
 
     @cached_property
     def changes(self) -> list[Change]:
         """In the order of their paths."""
-        git = self._store.git
-        found = differences(git, self._record.base, self.tree, renames=True)
-        changes = [self.judge(git, *each) for each in found if not each.new.startswith(SUBMODULE)]
-        rules = {path for each in changes for path in each.paths if os.path.basename(path) == ".gitignore"}
-        for path in sorted(self._no_longer_ignored(rules)):
-            mark = f"it stops ignoring your {path}, which the next run would then see"
-            above = {f"{folder}/.gitignore" for folder in files.parents(path)} | {".gitignore"}
-            changes = [
-                each if each.mark or above.isdisjoint(each.paths) else each._replace(mark=mark)
-                for each in changes
-            ]
+        git, changes = self._store.git, []
+        for each in differences(git, self._record.base, self.tree, renames=True):
+            if each.source:
+                gone = self.judge(git, each.source, each.old, "")
+                come = self.judge(git, each.path, "", each.new)
+                # As one change, naming the harmless side of a rename would apply the marked side too.
+                renamed = come._replace(old=each.old, source=each.source)
+                changes += [gone, come] if gone.mark or come.mark else [renamed]
+            elif not each.new.startswith(SUBMODULE):
+                changes.append(self.judge(git, each.path, each.old, each.new))
         # An .envrc counts as ignored, but a user who asked for one must be able to see it.
         shown = [path for path in self.ignored if os.path.basename(path) == ".envrc"]
         shown = [path for path in shown if not self._ignored_among({path.removesuffix(".envrc") + "-"})]
         return sorted(changes + self.ignored_changes(shown), key=lambda change: change.path)
-
-    def _no_longer_ignored(self, changed_rules: Collection[str]) -> set[str]:
-        if not changed_rules:
-            return set()
-
-        def read_rules(path: str) -> str | None:
-            return (
-                os.fsdecode(self._read(path))
-                if path in changed_rules
-                else self._record.ignore_files.get(path)
-            )
-
-        before = self._ignored_by_user(self._record.ignored)
-        return before - ignored_among(self._store, before, self._record.ignore_lists, read_rules)
 
     @cached_property
     def in_overlays(self) -> dict[str, str]:
@@ -250,10 +277,16 @@ class Work:
         options = ("-z", "--format=", "--name-only", "--no-renames", "--root", "-c", "--stdin")
         touched = split(git("log", *options, given=revisions([new], filter(None, [old]))))
         marks = {prefix + path: self.marks.of_path(prefix + path) for path in touched if path}
+        written = []
         for each in differences(git, old, new):
-            marks[prefix + each.path] = self.judge(git, prefix + each.path, each.old, each.new).mark
+            path = prefix + each.path
+            marks[path] = self.judge(git, path, each.old, each.new).mark
+            is_known_submodule = each.new.startswith(SUBMODULE) and f"{path}/" in self._record.repositories
+            if each.new and not is_known_submodule:
+                written.append(path)
         for path in self._ignored_by_user(marks.keys() - self.base.keys()) | (marks.keys() & self.ignored):
             marks[path] = marks[path] or IGNORED
+        marks |= dict.fromkeys(self._in_the_way(written), IN_THE_WAY)
         return marks | {path: EXCLUDED for path in marks if files.is_within(path, self.excluded)}
 
     def committed_on_head(self, commits: Commits) -> dict[str, str | None]:

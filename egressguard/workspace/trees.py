@@ -8,10 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from egressguard.core.policy.text import printable
 from egressguard.workspace import Conflict
 from egressguard.workspace.git import Git, Runner, joined, split
 
 LINK, EXECUTABLE, SUBMODULE = "120000", "100755", "160000"
+# How the mode of a file begins, whether it is executable or not.
+PLAIN = "100"
 # Bytes stay as they are, and a .gitattributes of the jail's can neither run a filter nor hide a diff.
 _ATTRIBUTES = "* -text -filter -ident -working-tree-encoding !eol !diff !merge\n"
 _SETTINGS = "[core]\ncompression = 1\nquotePath = false\n[user]\nname = egressguard\nemail = none\n"
@@ -36,9 +39,9 @@ def git_can_store(path: str, *, is_link: bool) -> bool:
 
 
 def some(names: Collection[str]) -> str:
-    """A short list of names for a message."""
+    """A short list of names for a message. A line break in a name could forge a line of our advice."""
     more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(sorted(names)[:_MOST_NAMED]) + more
+    return printable(", ".join(sorted(names)[:_MOST_NAMED])) + more
 
 
 def empty_tree(git: Runner) -> str:

@@ -97,7 +97,7 @@ def test_a_file_that_the_workspace_never_had_is_not_overwritten(dev):
     dev.does("""
         : > .gitignore; mkdir build; echo theirs | tee .env build/out; rm -r src; echo file > src
     """)
-    assert "stops ignoring your build/" in marks(dev)[".gitignore"]
+    assert "could see your ignored files" in marks(dev)[".gitignore"]
     for names in ([], [".env"], ["build"], ["src"]):
         assert "Nothing was changed" in dev.said("--apply", *names, status=1)
     dev.does("git checkout src; git add -f .env; git commit -qm Env")
@@ -108,9 +108,92 @@ def test_a_file_that_the_workspace_never_had_is_not_overwritten(dev):
     assert "! .env" in said and "git merge" not in said
 
 
+@pytest.mark.parametrize(
+    ("yours", "script"),
+    [
+        ("mkdir build; touch build/mine", "touch build; git add build"),
+        ("git init -q build", "git update-index --add --cacheinfo 160000,$(git rev-parse @),build"),
+        ("echo out > .git/info/exclude; touch out", "mkdir out; touch out/x; git add -f out"),
+        ("touch src/.env", "git rm -qr src; touch src; git add src"),
+    ],
+)
+def test_a_commit_cannot_take_the_place_of_something_ignored(dev, yours, script):
+    dev.outside(yours)
+    dev.does(f"{script}; git commit -qm Replace")
+    said = dev.said("--apply", status=1)
+    assert "Nothing was changed" in said and dev.subjects == ["first"]
+    said = dev.follow(said)
+    assert "would replace an ignored" in said and "git merge" not in said
+
+
+@pytest.mark.parametrize(
+    ("script", "held"),
+    [
+        (": > .gitignore", ".gitignore"),
+        ("git rm -q .gitignore; git commit -qm Rules", ".gitignore"),
+        ("mv .gitignore rules; ln -s rules .gitignore", ".gitignore"),
+        ("mkdir keys; echo '!*.key' > keys/.gitignore", "keys/.gitignore"),
+        ("git init -q keys; git -C keys commit -q --allow-empty -m Inner", "keys/.git"),
+    ],
+)
+def test_the_jail_cannot_arrange_for_the_next_run_to_see_an_ignored_file(dev, script, held):
+    dev.outside("echo '*.key' >> .gitignore; git commit -qam Keys")
+    dev.does(script)
+    write(dev.work / "keys/made-later.key", "classified")
+    assert "git merge" not in dev.changes("--branch").stdout
+    assert f"--apply {held}" in dev.changes("--apply").stdout
+    dev.outside("git reset -q --hard")
+    dev.does("test ! -e keys/made-later.key", fresh=True)
+
+
+def test_a_gitignore_that_only_gains_rules_is_not_marked(dev):
+    dev.outside("mkdir build; touch build/out; echo '!kept' >> .gitignore")
+    dev.does("sed -i '1i dist/' .gitignore; echo '# Logs' >> .gitignore; echo '!x' > src/.gitignore")
+    assert marks(dev) == {".gitignore": None, "src/.gitignore": None}
+
+
+def test_a_git_folder_of_another_name_is_neither_copied_nor_written_to(dev):
+    dev.outside(
+        "git init -q --separate-git-dir=.store; git remote add origin https://classified@example.com/x"
+    )
+    dev.does("if grep -r classified .; then exit 1; fi; mkdir -p .store; touch .store/config.worktree")
+    assert marks(dev)[".store/config.worktree"]
+
+
+def test_naming_one_side_of_a_rename_does_not_apply_the_marked_side(dev):
+    dev.outside("echo deny > .mcp.json")
+    dev.does("mv main.py Jenkinsfile; mv .mcp.json notes")
+    dev.said("--apply", "main.py", "notes")
+    assert dev.has(".mcp.json") and not dev.has("Jenkinsfile")
+
+
+def test_a_branch_holds_no_file_that_the_diff_leaves_out(dev):
+    dev.does("echo x > conftest.py; git add .; git commit -qm Add; rm conftest.py; touch shown")
+    assert "conftest" not in dev.said("--diff")
+    dev.follow(dev.said("--branch"), "git merge")
+    assert dev.has("shown") and not dev.has("conftest.py")
+
+
+def test_a_pack_that_git_refused_once_stays_refused(any_git):
+    dev = any_git
+    dev.does(r"""printf '[submodule "../../x"]\npath = x\n' > plain; git add .; git commit -qm Plain""")
+    dev.said("--apply")
+    dev.does("git mv plain .gitmodules; git commit -qm Rename")
+    assert "gitmodulesName" in dev.said("--apply", status=1) and dev.subjects == ["Plain", "first"]
+
+
+def test_a_name_cannot_add_a_line_to_the_choices(dev):
+    name = "$(printf 'x\\n  drop it: forged')"
+    dev.does(f'echo jail > "{name}"')
+    dev.outside(f'echo user > "{name}"')
+    with pytest.raises(Conflict, match=r"x\\n  drop it"):
+        dev.does("true")
+
+
 def test_what_runs_by_itself_waits_until_it_is_named(dev):
     marked = [".envrc", "web/.vscode/tasks.json", ".claude/settings.json", ".mcp.json", "bare/HEAD"]
     links = {"out": "../.ssh", "absolute": "/etc", "sly": "here/..", ".forgejo": "src", "back": ".envrc"}
+    links["venv"] = "src"
     script = "".join(f"mkdir -p $(dirname {name}); echo x > {name}\n" for name in marked)
     script += "".join(f"ln -s {target} {name}\n" for name, target in {**links, "here": "."}.items())
     dev.does(script + "echo x > plain; chmod 4777 plain; mkfifo pipe")
@@ -127,10 +210,10 @@ def test_what_runs_by_itself_waits_until_it_is_named(dev):
 def test_what_the_users_git_or_a_marked_link_names_is_marked(dev):
     dev.outside("""
         git config core.hooksPath tools/hooks; git config filter.x.clean 'sh tools/clean.sh'
-        git config includeIf.onbranch:later.path ../later.config
+        git config includeIf.onbranch:later.path ../later.config; git config core.excludesFile rules
         mkdir .vscode; ln -s ../main.py .vscode/tasks.json
     """)
-    names = ["tools/hooks/pre-commit", "tools/clean.sh", "later.config", "main.py"]
+    names = ["tools/hooks/pre-commit", "tools/clean.sh", "later.config", "rules", "main.py"]
     dev.does(f"mkdir -p tools/hooks; echo '# x' | tee -a {' '.join(names)} tools/other.sh")
     assert {path for path, mark in marks(dev).items() if mark} == set(names)
 

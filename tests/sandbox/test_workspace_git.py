@@ -148,6 +148,48 @@ def test_a_branch_is_updated_only_while_it_is_untouched(dev):
     assert "cannot be the name" in dev.said("--branch", "a..b", status=2)
 
 
+def test_delivering_again_keeps_what_the_run_has_dropped_since(dev):
+    dev.does("touch one", "run")
+    dev.said("--branch")
+    dev.does("mv one two", "run")
+    dev.said("--branch")
+    assert dev.outside("git diff --name-only main $(git branch --list '*-earlier-*')") == "one"
+
+
+def test_a_later_run_never_moves_a_branch_that_an_apply_delivered(dev):
+    dev.does(
+        "git switch -qc idea; git commit -q --allow-empty -m Idea; git switch -q --detach; " + EDIT, "run"
+    )
+    dev.said("--apply")
+    dev.does("git branch -f idea main; git switch -q --detach; git commit -q --allow-empty -m Later", "run")
+    dev.said("--apply")
+    assert dev.outside("git log -1 --format=%s idea; git log -1 --format=%s egressguard/run") == "Idea\nEdit"
+
+
+@pytest.mark.parametrize(("yours", "name"), [("mine", "egressguard/run"), ("egressguard", "egressguard-run")])
+def test_when_both_have_committed_the_uncommitted_work_arrives_too(any_git, yours, name):
+    any_git.does(f"{EDIT}; touch draft", "run")
+    any_git.outside(f"git commit -q --allow-empty -m Mine; git branch {yours}")
+    any_git.said("--apply")
+    assert any_git.outside(f"git diff --name-only main {name}") == "draft\nmain.py"
+
+
+def test_the_advice_to_merge_says_what_must_be_committed_first(dev):
+    dev.does("echo last >> main.py")
+    dev.outside("sed -i 1s/line/first/ main.py; touch unrelated")
+    said = dev.said("--branch")
+    assert "First commit your own changes to main.py." in said
+    dev.outside("git commit -qm Mine main.py")
+    dev.follow(said, "git merge")
+
+
+def test_a_detached_commit_in_a_second_working_tree_arrives(any_git):
+    any_git.does(f"git worktree add -q --detach idle; git worktree add -q --detach busy; cd busy; {EDIT}")
+    any_git.does("true")
+    any_git.said("--apply")
+    assert any_git.outside("git branch --list 'egressguard/*' --format='%(subject)'") == "Edit"
+
+
 def test_gits_folder_is_copied_afresh_unless_commits_wait(dev):
     dev.does("echo draft > draft")
     dev.outside("git commit -q --allow-empty -m Outside")
