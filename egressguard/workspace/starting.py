@@ -262,6 +262,10 @@ def _update(workspace: Workspace, listing: Listing, request: Request, say: Say) 
             share_history(workspace, prefix, repository)
             tags = work.repositories[prefix].changed(TAGS) if prefix in work.repositories else {}
             copy_git_folder(workspace, prefix, repository, listing.withheld, tags)
+    if applied := record.applied:
+        # A git folder that was copied afresh no longer holds the delivered work, so --undo must leave it.
+        still_held = {*kept, *applied.created}
+        applied.moves = [each for each in applied.moves if each.checked_out or each.prefix in still_held]
     if kept or merged != yours:
         say(f"continuing the work that waits in {workspace.name}. To start without it, pass --fresh.")
     else:

@@ -174,6 +174,14 @@ def test_when_both_have_committed_the_uncommitted_work_arrives_too(any_git, your
     assert any_git.outside(f"git diff --name-only main {name}") == "draft\nmain.py"
 
 
+def test_an_undo_after_a_later_run_leaves_the_only_copy_of_the_work(dev):
+    dev.does(f"git switch -qc idea; {EDIT}")
+    dev.said("--apply")
+    dev.does("git branch -D idea")
+    dev.said("--undo")
+    assert dev.outside("git log -1 --format=%s idea") == "Edit"
+
+
 def test_the_advice_to_merge_says_what_must_be_committed_first(dev):
     dev.does("echo last >> main.py")
     dev.outside("sed -i 1s/line/first/ main.py; touch unrelated")
