@@ -91,6 +91,9 @@ class Tripwire(Protocol):
 class Inspection(Protocol):
     """From `decrypt`. It looks into one HTTP request."""
 
+    async def search_head(self, identity: Identity) -> None:
+        """Raises Refusal if the head holds a secret. Nobody is asked to approve such a request."""
+
     def prepare(self, identity: Identity, verdict: Verdict) -> None:
         """Choose how the request will be read, which also decides how a refusal is worded."""
 

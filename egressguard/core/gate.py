@@ -89,6 +89,8 @@ class Gate:
                 # Only the first turn may ask. Later, the body may have been searched for old secrets.
                 may_ask = False
                 if verdict.need is Need.APPROVAL and features.questions:
+                    if inspection:
+                        await inspection.search_head(identity)
                     await features.questions.ask(attempt, identity)
                     # A person takes time, in which the secrets may have changed.
                     if features.tripwire:

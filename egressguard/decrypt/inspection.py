@@ -80,6 +80,20 @@ class RequestInspection:
     def may_list_tools(self) -> bool:
         return isinstance(self._reader, McpReader) and self._reader.may_list_tools
 
+    async def search_head(self, identity: Identity) -> None:
+        if secrets := self._watched():
+            work = self._work = self._resources.work_for(identity.account, costly_request)
+            await self._search_head(secrets, work)
+
+    def _watched(self) -> SecretSet | None:
+        tripwire, request = self._resources.tripwire, self._attempt.request
+        return tripwire.watched_at(request.host) if tripwire and request else None
+
+    async def _search_head(self, secrets: SecretSet, work: Work) -> None:
+        head = self._head
+        text = b"%b %b\0%b" % (head.method.encode(), head.target, header_text(head.headers))
+        refuse_if_found(await work.run(partial(secrets.find, text)))
+
     def prepare(self, identity: Identity, verdict: Verdict) -> None:
         self._account, self._verdict = identity.account, verdict
         if verdict.read_for:
@@ -89,9 +103,8 @@ class RequestInspection:
             self._attempt.format_refusal = self._reader.refusal
 
     async def read(self) -> None:
-        tripwire, request = self._resources.tripwire, self._attempt.request
         try:
-            await self._read(tripwire.watched_at(request.host) if tripwire and request else None)
+            await self._read(self._watched())
         except (Disconnected, asyncio.CancelledError) as error:
             # Work was done for it, so it gets a record. A timeout and a revocation make their own.
             if not (isinstance(error, Idle) or (self._tunnel and self._tunnel.revoked)):
@@ -107,8 +120,7 @@ class RequestInspection:
         work = self._work = self._resources.work_for(self._account, costly_request, self._check_wanted)
         self.body = EarningBody(self.body, work)
         if secrets:
-            text = b"%b %b\0%b" % (head.method.encode(), head.target, header_text(head.headers))
-            refuse_if_found(await work.run(partial(secrets.find, text)))
+            await self._search_head(secrets, work)
             if size:
                 self.body = WatchedBody(head, self.body, secrets, work, self._allowance())
         if reader:
