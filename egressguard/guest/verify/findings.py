@@ -29,7 +29,11 @@ def count(report: Mapping[str, Sequence[Finding]], status: str) -> int:
 
 
 def as_json(report: Mapping[str, Sequence[Finding]]) -> str:
-    rows = [{"check": check, **each._asdict()} for check, findings in report.items() for each in findings]
+    rows = [
+        {"check": check, "name": name, "status": status, "evidence": evidence, "mend": fix}
+        for check, findings in report.items()
+        for name, status, evidence, fix in findings
+    ]
     return json.dumps({"passed": not count(report, FAIL), "findings": rows})
 
 
