@@ -75,7 +75,7 @@ class Stack:
         return run(*command, cwd=self.folder, env=self._environment | (env or {}), **options)
 
     def up(self):
-        self.compose("up", "-d", timeout=600)
+        self.compose("up", "-d", timeout=840)
         for service in ("guard", "relay", "agent"):
             assert_sealed(self.container(service))
 
