@@ -6,6 +6,7 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -239,12 +240,17 @@ def _kept_git_folders(work: Work, listing: Listing) -> set[str]:
 
 def _update(workspace: Workspace, listing: Listing, request: Request, say: Say) -> None:
     record, store, copy = workspace.record, workspace.store, workspace.copy
-    yours = store.snapshot(workspace.project, listing.files, store.folder / "project-index")
     for path in set(record.excluded).difference(request.excluded):
         # An earlier --mount of a file has left its empty mount point.
         if (found := files.status(copy / path)) and files.is_plain(found) and not found.st_size:
             files.remove(copy / path)
-    work = Work(workspace, listing.files)
+    # The two snapshots have separate indexes, and each mostly waits for git, so they are taken together.
+    with ThreadPoolExecutor(1) as pool:
+        snapshot = pool.submit(
+            store.snapshot, workspace.project, listing.files, store.folder / "project-index"
+        )
+        work = Work(workspace, listing.files)
+    yours = snapshot.result()
     kept = _kept_git_folders(work, listing)
     merged = store.merge(record.base, yours, work.tree)
     paths = [each.path for each in differences(store.git, work.tree, merged)]
