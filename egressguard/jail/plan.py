@@ -17,7 +17,7 @@ from egressguard.jail.mirrors import mirror_files
 from egressguard.jail.options import Options
 from egressguard.jail.own_files import OwnFiles, rotated_beside
 from egressguard.jail.survey import hide_private_settings, search_shared_folders
-from egressguard.jail.toolchains import show_toolchains
+from egressguard.jail.toolchains import advise_mount, show_toolchains
 from egressguard.jail.view import Placement, View, entries, homes, real
 
 _make_private_folder = partial(Path.mkdir, mode=0o700)
@@ -61,6 +61,8 @@ def make_plan(asked: View, options: Options, own: OwnFiles) -> Plan:
 
     covers = Covers(view)
     covers.notices += own.notices
+    if options.command:
+        covers.notices += advise_mount(view, options.command[0])
     home_files = mirror_files(homes()[0], view.changeable, covers.notices.append)
     home_files |= git_settings(view) | dict(options.files)
     _cover_inner_mounts(covers)

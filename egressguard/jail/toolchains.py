@@ -1,10 +1,12 @@
 """Showing the programs on PATH, with what they need to run and without the credentials kept beside them."""
 
 import os
+import shlex
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from egressguard.jail.view import View, holds_home, homes, real
+from egressguard.jail.view import View, entries, holds_home, homes, is_too_wide, real
 from egressguard.workspace.files import way_to
 
 _PROGRAM_FOLDERS = ("bin", "sbin", "shims", "condabin")
@@ -34,8 +36,8 @@ def show_toolchains(view: View) -> dict[str, str]:
     for folder in folders:
         if not view.changeable(folder) and real(folder) not in _SYSTEM_FOLDERS and os.path.isdir(folder):
             show_installation(view, folder)
-            with suppress(OSError), os.scandir(folder) as entries:
-                for link in [Path(entry.path) for entry in entries if entry.is_symlink()]:
+            with suppress(OSError), os.scandir(folder) as listed:
+                for link in [Path(entry.path) for entry in listed if entry.is_symlink()]:
                     if view.visible(real(folder)):
                         _show_program(view, link)
     for folder in filter(view.changeable, folders):
@@ -44,7 +46,7 @@ def show_toolchains(view: View) -> dict[str, str]:
         for link in view.work.glob(pattern):
             _show_base_python(view, link)
 
-    variables: dict[str, str] = {}
+    variables = _show_terminal(view)
     for folder in folders:
         if folder.parts[-2:] == ("mise", "shims") and view.visible(real(folder)):
             # Its record of trusted folders is outside. In the jail, the project's files can do no harm.
@@ -61,8 +63,64 @@ def show_toolchains(view: View) -> dict[str, str]:
     return variables
 
 
+def _show_terminal(view: View) -> dict[str, str]:
+    """The terminal's description, which the system lacks if the terminal was installed by the user."""
+    variables = {name: os.environ[name] for name in ("TERMINFO", "TERMINFO_DIRS") if name in os.environ}
+    named = os.pathsep.join(variables.values()).split(os.pathsep)
+    for folder in (homes()[0] / ".terminfo", *map(Path, named)):
+        if folder.is_absolute() and not view.changeable(folder):
+            view.show(folder)
+    return variables
+
+
+def is_homebrew(folder: Path) -> bool:
+    return os.path.isdir(folder / "Cellar") and os.path.isdir(folder / "opt")
+
+
+def _is_package(folder: Path) -> bool:
+    """The packages that are shown whole. For any other, `advise_mount` tells the user what to do."""
+    return (
+        # npm's, in which most agents come.
+        folder.name == "node_modules"
+        or folder.parts[-2:] == ("claude", "versions")
+        or os.path.isfile(folder / "codex-package.json")
+        or is_homebrew(folder)
+    )
+
+
+def _show_package(view: View, inner: Path) -> None:
+    """The outermost package that holds the folder `inner`, if there is one."""
+    package = next(filter(_is_package, (*reversed(inner.parents), inner)), None)
+    if package and not view.visible(package) and not view.changeable(package):
+        view.show(package)
+        if is_homebrew(package) and view.visible(package):
+            # The data of its services, such as databases.
+            view.blank(package / "var")
+
+
+def advise_mount(view: View, command: str) -> list[str]:
+    """Says how to share the command's own folder, if the command leads to one that the jail lacks."""
+    found = shutil.which(command)
+    # Through a link of its own, the jail could choose the folder that the user is advised to share.
+    if not found or view.changeable(link := Path(os.path.abspath(found))):
+        return []
+    view.keep_links(link)
+    program = real(link)
+    folder = program.parent.parent if program.parent.name in _PROGRAM_FOLDERS else program.parent
+    if is_too_wide(folder) or folder.name == ".local":
+        folder = program
+    is_installation = real(link.parent).is_relative_to(folder) or os.path.exists(folder / "pyvenv.cfg")
+    if view.visible(program) and (is_installation or all(map(view.visible, entries(folder)))):
+        return []
+    return [
+        f"{command} is in {folder}, which the jail does not see{' whole' * view.visible(program)}. "
+        f"To show it, add: --mount {shlex.quote(f'{folder}:ro')}"
+    ]
+
+
 def show_installation(view: View, programs: Path) -> None:
     """A folder of programs, and its `lib` and the like."""
+    _show_package(view, real(programs))
     view.show(programs)
     prefix = real(programs).parent
     if real(programs).name not in _PROGRAM_FOLDERS or holds_home(prefix):
@@ -86,11 +144,10 @@ def _show_program(view: View, link: Path) -> None:
     if view.changeable(link) or not (os.path.isfile(target) and os.access(target, os.X_OK)):
         return
     if not view.visible(target):
-        packages = [folder for folder in target.parents if folder.name == "node_modules"]
-        if packages:
-            view.show(packages[-1])
-        elif target.parent.name in _PROGRAM_FOLDERS:
+        if target.parent.name in _PROGRAM_FOLDERS:
             show_installation(view, target.parent)
+        else:
+            _show_package(view, target.parent)
     view.show(link)
 
 

@@ -91,6 +91,11 @@ def holds_home(path: Path) -> bool:
     return any(real(home).is_relative_to(path) for home in homes())
 
 
+def is_too_wide(path: Path) -> bool:
+    """Whether it holds a whole home or scratch folder."""
+    return holds_home(path) or any(Path(name).is_relative_to(path) for name in _SCRATCH)
+
+
 def _refuse_special(path: Path) -> None:
     if path in (Path("/dev"), Path("/run")) or any(map(path.is_relative_to, ("/proc", "/sys", INSIDE))):
         raise JailError(f"{path} cannot be shared with the jail. Name a narrower folder, or another.")
@@ -240,7 +245,7 @@ class View:
         if not os.path.exists(target) or any(map(target.is_relative_to, ("/proc", "/dev", "/sys", INSIDE))):
             return
         if self._access(target) is Access.FRESH:
-            if holds_home(target) or any(Path(name).is_relative_to(target) for name in _SCRATCH):
+            if is_too_wide(target):
                 return
             self.mounts[target] = Access.READ
             if os.path.isdir(target):

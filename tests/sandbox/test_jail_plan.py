@@ -17,7 +17,7 @@ from egressguard.jail.options import Options
 from egressguard.jail.own_files import OwnFiles
 from egressguard.jail.plan import make_plan
 from egressguard.jail.refusals import Refusals
-from egressguard.jail.toolchains import show_toolchains
+from egressguard.jail.toolchains import advise_mount, show_toolchains
 from egressguard.jail.view import Mount, View
 from egressguard.policy_file.loading import policy_from
 from egressguard.workspace.files import way_to
@@ -121,6 +121,21 @@ def test_links_on_path_are_followed_to_programs_alone(home, work, monkeypatch):
     private = [home / ".ssh/key", write(share / "single/login.json")]
     view = view_with_path(monkeypatch, work, tools)
     assert list(filter(view.visible, needed + private)) == needed
+
+
+def test_no_mount_is_advised_for_what_is_whole_nor_for_a_link_of_the_jails(home, work, monkeypatch):
+    tools, share = home / ".local/bin", home / ".local/share"
+    link(tools / "claude", program(share / "claude/versions/2.0"))
+    link(tools / "aider", program(share / "aider/bin/aider"))
+    link(tools / "alone", program(home / "alone"))
+    link(home / ".cargo/bin/cargo", program(home / ".cargo/bin/rustup"))
+    link(work / "planted", program(home / ".ssh/rc"))
+    for name in ("claude/versions/1.0", "aider/pyvenv.cfg", "aider/receipt", "../../.cargo/credentials.toml"):
+        write(share / name)
+    view = view_with_path(monkeypatch, work, tools, home / ".cargo/bin", "/bin")
+    for name in ("claude", "aider", "alone", "cargo", "./planted", "sh", "missing"):
+        assert advise_mount(view, name) == []
+    assert advise_mount(view, str(program(home / "loose")))[0].endswith(f"--mount {home}/loose:ro")
 
 
 def test_links_that_the_jail_could_plant_show_nothing_but_a_python(home, work, monkeypatch):
