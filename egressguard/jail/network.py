@@ -9,15 +9,14 @@ import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from ipaddress import IPv4Network
 from pathlib import Path
 from typing import NoReturn
 
 from egressguard.core.policy.hosts import read_port
 from egressguard.core.policy.problems import BadValue
-from egressguard.guest.relay.links import Pipe, reset_on_close
-from egressguard.guest.relay.loop import End, Loop, listen_on
+from egressguard.guest.relay.loop import Loop, listen_on
+from egressguard.guest.relay.publish import publish
 from egressguard.guest.relay.redirect import RESOLVER, redirect
 from egressguard.guest.relay.text import explain
 from egressguard.jail import PROXY, JailError, kernel
@@ -25,7 +24,6 @@ from egressguard.jail import PROXY, JailError, kernel
 _NFTABLES, _NO_NFTABLES = b"1", b"0"
 # Where a guard that `serve` started has its proxy and its review page.
 _GUARD_PORTS = (3128, 9750)
-_CONNECT_SECONDS = 2
 
 
 def read_published(text: str) -> tuple[int, int]:
@@ -89,7 +87,7 @@ class Network:
             if listeners:
                 loop = Loop()
                 for listener, port in listeners:
-                    loop.serve(listener, partial(_pass_in, loop, port))
+                    publish(loop, listener, port)
                 loop.run()
         except OSError as error:
             os.write(report, explain(error).encode())
@@ -105,15 +103,3 @@ def _listen_outside(port: int) -> socket.socket:
             f"cannot publish on 127.0.0.1:{port} ({os.strerror(error.errno or 0)}). "
             "Choose another port with --publish OUTSIDE:PORT."
         ) from None
-
-
-def _pass_in(loop: Loop, port: int, client: socket.socket) -> None:
-    """A server that was told `localhost` may listen on either address. Loopback answers at once."""
-    for address in ("127.0.0.1", "::1"):
-        with suppress(OSError):
-            server = socket.create_connection((address, port), _CONNECT_SECONDS)
-            server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            Pipe(loop, End(client), End(server)).copy()
-            return
-    reset_on_close(client)
-    client.close()

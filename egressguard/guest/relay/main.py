@@ -27,12 +27,14 @@ from egressguard.guest.relay.proxy import (
     Proxy,
     host_and_port,
 )
+from egressguard.guest.relay.publish import listen_at, publish
 from egressguard.guest.relay.redirect import redirect
 from egressguard.guest.relay.text import escaped, explain, joined
 
 _DESCRIPTION = "Pass a loopback port to the guard, or pass ssh through the proxy."
 _SO_NETNS_COOKIE = 71
 _CAPABILITY_VERSION = 0x20080522
+_CANARY_SECONDS = 2
 
 
 def _say(message: str, status: int = 1) -> int:
@@ -145,10 +147,26 @@ def _end_with(parent: int) -> None:
     threading.Thread(target=follow, daemon=True).start()
 
 
+def _require_closed_network(canary: tuple[str, int]) -> None:
+    """Raises ValueError if the canary answers, since the sandbox could then go round the guard."""
+    with suppress(OSError), socket.create_connection(canary, _CANARY_SECONDS):
+        raise ValueError(
+            f"the network is not closed: {joined(*canary)} can be reached without the guard. "
+            "In Kubernetes, check that the NetworkPolicy exists and that the network plugin enforces it."
+        )
+
+
 def _serve(listen: tuple[str, int], options: argparse.Namespace) -> None:
+    for canary in options.canary:
+        _require_closed_network(canary)
     relay = Relay((options.guard or options.socket) if options.vsock is None else options.vsock)
     if options.token_file is not None:
         relay.login, relay.link_type = TokenFile(options.token_file).login, LoginLink
+    for path, port in options.publish:
+        try:
+            publish(relay, listen_at(path), port)
+        except OSError as error:
+            raise ValueError(f"cannot listen on {escaped(path)}: {explain(error)}") from None
     if options.capture:
         _start_capture(relay, listen[1], options)
     else:
@@ -184,6 +202,13 @@ def _address_and_port(text: str) -> tuple[str, int]:
         raise argparse.ArgumentTypeError(f"'{escaped(host)}' is not an IP address") from None
 
 
+def _socket_and_port(text: str) -> tuple[str, int]:
+    path, _, port = text.rpartition(":")
+    if not (path and port.isdecimal() and 0 < int(port) < 65536):
+        raise argparse.ArgumentTypeError(f"'{escaped(text)}' is not a socket's path, a colon and a port")
+    return path, int(port)
+
+
 def _range(text: str) -> IPv4Network:
     try:
         return read_range(text)
@@ -211,14 +236,24 @@ def _read_options(arguments: list[str], name: str | None) -> argparse.Namespace:
     add("--capture", action="store_true", help="also carry programs that use no proxy; needs NET_ADMIN")
     add("--capture-range", metavar="RANGE", type=_range, help=f"the stand-in addresses ({DEFAULT_RANGE})")
     add("--capture-state", metavar="FILE", help="keep the stand-in addresses here, for a relay that restarts")
+    for flag, value, read, text in (
+        ("--publish", "SOCKET:PORT", _socket_and_port, "pass this Unix socket to a port of the loopback"),
+        ("--canary", "IP:PORT", _address_and_port, "do not start if this server can be reached directly"),
+    ):
+        add(flag, metavar=value, type=read, action="append", default=[], help=text)
     split = arguments.index("--") if "--" in arguments else len(arguments)
     options = parser.parse_args(arguments[:split])
     options.command = arguments[split + 1 :]
     if "--" in arguments and not options.command:
         parser.error("name a command after --")
     serving = options.listen or options.token_file or options.capture or options.command
-    if (options.stdio or options.export) and serving:
-        parser.error("--listen, --token-file, --capture and a command go with --socket, --vsock or --guard")
+    if (options.stdio or options.export) and (serving or options.publish or options.canary):
+        parser.error("--stdio and --export take no other option and no command")
+    if options.capture and options.canary:
+        parser.error("--canary cannot go with --capture, where the relay itself accepts every connection")
+    own_port = (options.listen or host_and_port(DEFAULT_LISTEN))[1]
+    if any(port == own_port for _, port in options.publish):
+        parser.error(f"--publish cannot name {own_port}, which is the relay's own port")
     if (options.capture_range or options.capture_state) and not options.capture:
         parser.error("--capture-range and --capture-state go with --capture")
     if options.capture and options.listen and options.listen[0] != "127.0.0.1":
