@@ -30,6 +30,7 @@ COMMANDS = {
     "verify": "From inside a sandbox: check the ways out.",
     "why": "From inside a sandbox: list recent refusals.",
 }
+_AGENTS = "Run that agent in a jail. The name of your own profile works too."
 # setup.py makes this library.
 _COMPILED = find_spec("egressguard.hot_path__mypyc") is not None
 
@@ -45,7 +46,22 @@ class LazyGroup(click.Group):
             command: click.Command = import_module(f"egressguard.cli.{cmd_name}").command
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS:
+            # Imported only here, since no other command needs the jail's code.
+            with without_collection():
+                from egressguard.cli.run import arguments_for
+                from egressguard.jail.profiles import known_profiles
+
+            if any(path.stem == args[0] for path in known_profiles()):
+                args = ["run", *arguments_for(args[0], args[1:])]
+        return super().resolve_command(ctx, args)
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Agents"):
+            formatter.write_dl([("claude, codex, gemini, aider", _AGENTS)])
         with formatter.section("Commands"):
             formatter.write_dl(list(COMMANDS.items()))
 

@@ -13,11 +13,11 @@ from egressguard.core.policy.problems import BadValue, PolicyError
 from egressguard.jail import CANNOT_BUILD
 from egressguard.jail.flags import FLAGS, read_options
 from egressguard.jail.launch import launch
-from egressguard.jail.profiles import Flag, Given
+from egressguard.jail.profiles import Flag, Given, Profile
 from egressguard.tools.review.factory import make_page
 
 _HAVE_VARIABLES = (
-    *("policy", "allow", "report", "ask", "ask-command"),
+    *("policy", "allow", "preset", "report", "ask", "ask-command"),
     *("log", "state", "upstream-ca", "upstream-direct"),
 )
 
@@ -48,13 +48,14 @@ def _given(context: click.Context, values: dict[str, Any], source: ParameterSour
     options_metavar="[OPTIONS] --",
     epilog="Exits as CMD does, with 124 at the --timeout, or with 125 if the jail cannot be built.",
 )
-@click.argument("arguments", metavar="CMD [ARG]...", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.argument("arguments", metavar="CMD [ARG]...", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
 def command(context: click.Context, /, arguments: tuple[str, ...], **values: Any) -> None:
     """Run a command in a jail whose only way out is the guard.
 
     It works in a private copy of the project, whose changes wait for `egressguard changes`. The system and
-    the toolchains on PATH are read-only, and your home folder, sockets and variables are absent.
+    the toolchains on PATH are read-only, and your home folder, sockets and variables are absent. A profile's
+    `command` is the default for CMD.
     """
     on_the_line = list(_given(context, values, ParameterSource.COMMANDLINE))
     from_variables = _given(context, values, ParameterSource.ENVIRONMENT)
@@ -66,3 +67,15 @@ def command(context: click.Context, /, arguments: tuple[str, ...], **values: Any
         fail(str(error))
     except StartError as error:
         fail(str(error), CANNOT_BUILD)
+
+
+def arguments_for(name: str, arguments: list[str]) -> list[str]:
+    """The arguments of `run` that `egressguard NAME ARGUMENTS...` stands for."""
+    profile = Profile()
+    try:
+        profile.add(name, FLAGS)
+    except PolicyError as error:
+        fail(error)
+    if not profile.command:
+        fail(f"{profile.paths[0]} has no `command`. Add one, as in `command: my-agent --its-flag`.")
+    return ["--profile", name, "--ask", "--", *profile.command, *arguments]

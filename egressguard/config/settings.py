@@ -28,6 +28,8 @@ from egressguard.core.policy.patterns import Pattern, read_pattern
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.text import quoted
 from egressguard.core.settings import Limits, Parent, Upstream
+from egressguard.policy_file.flags import PRESET
+from egressguard.policy_file.loading import read_preset
 from egressguard.policy_file.schema import Flags
 from egressguard.policy_file.units import read_size
 
@@ -181,6 +183,9 @@ class Settings:
 
     policy: Annotated[Path | None, _value("FILE", read_path, "The policy file.")]
     allow: Annotated[tuple[str, ...], _values("HOST", str, "Allow a host beside the policy's.")]
+    preset: Annotated[
+        tuple[str, ...], _values("NAME", read_preset, "Allow a preset's hosts, unless the policy lists them.")
+    ]
     report: Annotated[bool, Setting("Let unlisted public hosts through, and log them as would_deny.")]
     ask: Annotated[bool, Setting("Hold a request for an unlisted host until a person answers.")]
     ask_command: Annotated[
@@ -258,7 +263,7 @@ class Settings:
 
     @property
     def flags(self) -> Flags:
-        return Flags(self.allow, self.report)
+        return Flags((*(f"{PRESET}{name}" for name in self.preset), *self.allow), self.report)
 
     @property
     def upstream(self) -> Upstream:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from egressguard import jail
 from egressguard.jail import JailError, kernel, own_code, seccomp
+from egressguard.jail.home import file_mode
 from egressguard.jail.network import Network
 from egressguard.jail.operations import staging_arguments
 from egressguard.jail.view import View, homes
@@ -125,7 +126,7 @@ class Bubblewrap:
         for path, content in files.items():
             handles.append(_in_memory(content))
             how = "--ro-bind-data" if self._view.visible(path) else "--file"
-            arguments += ["--perms", "0644", how, str(handles[-1]), str(path)]
+            arguments += ["--perms", f"{file_mode(content):04o}", how, str(handles[-1]), str(path)]
         process = subprocess.Popen(
             [str(self.program), *arguments, "--seccomp", str(self._filter), "--", *first],
             stdin=subprocess.DEVNULL,

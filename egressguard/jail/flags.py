@@ -16,6 +16,7 @@ from egressguard.jail.profiles import Flag, Given, Profile
 from egressguard.jail.streams import say
 from egressguard.jail.view import read_mount
 from egressguard.policy_file.fields import did_you_mean
+from egressguard.policy_file.loading import read_preset
 from egressguard.policy_file.units import read_duration
 
 
@@ -76,10 +77,11 @@ FLAGS = {
     "fresh": Flag("Start a new workspace, without the work that waits in the last one."),
     "apply": Flag("If CMD succeeds, apply its unmarked changes, or exit with 1. It implies --fresh."),
     "home": Flag("A private home folder that lasts between runs.", "NAME", read_name),
+    "project-home": Flag("Like --home, but a separate folder for each project.", "NAME", read_name),
     "name": Flag("The run's name in the log, and the workspace to use.", "NAME", read_name),
     "timeout": Flag("End the command after 90s, 10m, 8h...", "DURATION", _read_timeout),
     "fail-on-refusal": Flag("Exit with 1 if CMD succeeds but something was refused."),
-    "ask": Flag("Hold a request for an unlisted host until you answer, with `egressguard asks`."),
+    "ask": Flag("Hold a request for an unlisted host until you answer: Ctrl-] or `egressguard asks`."),
     "ask-command": Flag(
         "Ask by running this outside the jail. Exit 0 is yes, 1 no.", "CMD", _read_ask_command
     ),
@@ -90,6 +92,7 @@ FLAGS = {
         settings.read_path,
     ),
     "allow": _several("Allow a host beside the policy's.", "HOST", str),
+    "preset": _several("Allow a preset's hosts, unless the policy lists them.", "NAME", read_preset),
     "report": Flag("Let unlisted public hosts through, and log them as would_deny."),
     "mount": _several("Share a folder, file or socket; with :ro, read-only.", "PATH[:DEST][:ro]", read_mount),
     "hide": _several("Keep a file, folder or glob from the jail.", "PATH", str),
@@ -135,7 +138,9 @@ def read_options(command: Sequence[str], given: Sequence[Given], defaults: Itera
     texts = _by_flag(defaults) | _by_flag([*profile.flags, *given])
     texts.pop("profile", None)
     values = {flag.replace("-", "_"): _read(flag, each) for flag, each in texts.items()}
-    return Options(command, profile.paths, profile.files, **values)
+    if not (command := command or profile.command):
+        raise BadValue("there is no command to run", "Give one after --, or as a profile's `command`")
+    return Options(command, profile.paths, profile.files, profile.share, profile.instructions, **values)
 
 
 def _by_flag(given: Iterable[Given]) -> dict[str, list[str | None]]:

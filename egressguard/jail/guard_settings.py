@@ -16,6 +16,8 @@ from egressguard.serve.events import GivenSettings
 def guard_settings(options: Options, name: str, *, rotates_log: bool) -> GivenSettings:
     """The run's options come first, and then the variables of `serve`. Raises StartError or BadValue."""
     settings = _from_variables()
+    # The run's presets are among what it allows.
+    settings.pop("preset", None)
     direct = list(options.upstream_direct)
     if options.forward and (options.upstream_proxy or settings.get("upstream_proxy")):
         # Otherwise the parent proxy would be asked for a forwarded port.

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
@@ -48,6 +49,17 @@ def _as_config(setting: bytes) -> bytes:
     return b'[%b]\n\t%b = "%b"\n' % (*key.split(b"."), escaped if has_value else b"true")
 
 
+def project_home_name(name: str, project: Path) -> str:
+    """No name that --home accepts has an @, so this one is the project's alone."""
+    stem = re.sub(r"[^A-Za-z0-9]+", "-", project.name)[:30]
+    return f"{name}@{stem}-{_digest(os.fsencode(project))[:16]}"
+
+
+def file_mode(content: bytes) -> int:
+    """A shared skill may have scripts, which the agent runs by their names."""
+    return 0o755 if content.startswith((b"#!", b"\x7fELF")) else 0o644
+
+
 def lasting_home(state: Path, name: str) -> Path:
     folder = real(state) / "homes" / name
     for each in (real(state), folder.parent, folder):
@@ -64,14 +76,16 @@ def furnish(home: Path, wanted: Mapping[str, bytes]) -> None:
     for name in {*written, *wanted}:
         # The jail may have left a link on the way, which `files` refuses to follow.
         with suppress(OSError):
-            if files.status(home / name) and _digest(files.read(home / name)) != written.get(name):
+            present = _digest(files.read(home / name)) if files.status(home / name) else None
+            if present not in (None, written.get(name)):
                 continue
-            if name in wanted:
-                files.write(home / name, wanted[name])
-                written[name] = _digest(wanted[name])
-            else:
+            if name not in wanted:
                 files.remove(home / name)
                 del written[name]
+            elif present != _digest(wanted[name]):
+                files.write(home / name, wanted[name])
+                files.set_mode(home / name, file_mode(wanted[name]))
+                written[name] = _digest(wanted[name])
     with suppress(OSError):
         files.write(record, json.dumps({"version": 1, "written": written}).encode())
 

@@ -17,6 +17,7 @@ from egressguard.jail.guard_settings import guard_settings, guard_variables
 from egressguard.jail.options import Options, store_file
 from egressguard.jail.own_files import OwnFiles
 from egressguard.jail.seccomp import compile_filter
+from egressguard.jail.sharing import with_home
 from egressguard.jail.streams import check_streams, say
 from egressguard.jail.view import View, holds_home, real
 from egressguard.jail.workspaces import choose_workspace, close_workspace
@@ -61,6 +62,7 @@ def _launch(options: Options, make_page: PageFactory, may_ask: bool, cleanup: Ex
     policy = _load(options.policy, Flags(options.allowed(), options.report))
     own = OwnFiles(options, work, policy)
     own.refuse_loose(view)
+    options = with_home(options, view, own)
     listener, name = listener_for(policy, options.client), options.run_name(project or work)
     _clean_up_on_signals()
     workspace = None

@@ -16,6 +16,7 @@ from egressguard.guest.relay.names import DEFAULT_RANGE
 from egressguard.jail.network import Network
 from egressguard.jail.view import Mount
 from egressguard.log.runs import VERIFY_RUN
+from egressguard.policy_file.flags import PRESET
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
@@ -36,21 +37,26 @@ def store_file() -> Path | None:
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """Each is the flag of that name, but for the first three. Raises BadValue."""
+    """Each is the flag of that name, but for the first block. Raises BadValue."""
 
     command: Sequence[str] = ()
     # The profiles that were read, and the files that they put in the jail's home folder.
     profiles: Sequence[Path] = ()
     files: Mapping[str, bytes] = field(default_factory=dict)
+    # The profiles' keys of these names.
+    share: Sequence[str] = ()
+    instructions: Sequence[str] = ()
 
     policy: Path | None = None
     allow: Sequence[str] = ()
+    preset: Sequence[str] = ()
     report: bool = False
     client: str | None = None
     mount: Sequence[Mount] = ()
     hide: Sequence[str] = ()
     env: Sequence[tuple[str, str | None]] = ()
     home: str | None = None
+    project_home: str | None = None
     no_overlay: bool = False
     include: Sequence[str] = ()
     fresh: bool = False
@@ -97,7 +103,8 @@ class Options:
         return Network(stand_ins, self.publish, list(dict.fromkeys(self.forward)))
 
     def allowed(self) -> list[str]:
-        return [*self.allow, *(f"tcp://127.0.0.1:{port}" for port in dict.fromkeys(self.forward))]
+        presets = (f"{PRESET}{name}" for name in dict.fromkeys(self.preset))
+        return [*presets, *self.allow, *(f"tcp://127.0.0.1:{port}" for port in dict.fromkeys(self.forward))]
 
     @property
     def only_verifies(self) -> bool:

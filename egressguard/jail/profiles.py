@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -12,10 +13,10 @@ from egressguard.core.policy.problems import BadValue, PolicyError, Problem
 from egressguard.core.policy.text import quoted
 from egressguard.policy_file.document import Node, Pairs, parse
 from egressguard.policy_file.fields import Reader, did_you_mean, one_of, read_boolean
-from egressguard.policy_file.loading import presets, read_file
+from egressguard.policy_file.loading import read_file, read_preset
 
 BUILT_IN = Path(__file__).parent.parent / "profiles"
-_OWN_KEYS = ("version", "presets", "credentials", "files")
+_OWN_KEYS = ("version", "command", "presets", "credentials", "files", "share", "instructions")
 _CREDENTIAL_KEYS = ("host", "header", "from_env")
 # A relative path counts from the profile, so that the working directory has no say in these.
 _GUARD_FILES = ("policy", "log", "state", "upstream-ca")
@@ -39,6 +40,10 @@ class Profile:
     flags: list[Given] = field(default_factory=list)
     # For the jail's home folder.
     files: dict[str, bytes] = field(default_factory=dict)
+    share: list[str] = field(default_factory=list)
+    # The files in which the agent looks for instructions. It reads the first that exists.
+    instructions: list[str] = field(default_factory=list)
+    command: list[str] = field(default_factory=list)
     paths: list[Path] = field(default_factory=list)
 
     def add(self, name: str, flags: Mapping[str, Flag]) -> None:
@@ -49,9 +54,13 @@ class Profile:
         reader.value(fields.pop("version", None), one_of("version that this release reads", "1"))
         for node in reader.items(fields.pop("profile", None)):
             reader.value(node, lambda text: self.add(text, flags))
-        self.flags += (
-            ("allow", f"preset:{each}") for each in reader.values(fields.pop("presets", None), _preset)
-        )
+        if command := fields.pop("command", None):
+            is_line = isinstance(command.value, str)
+            self.command = (reader.value(command, _words) or []) if is_line else reader.values(command, str)
+        self.flags += (("preset", each) for each in reader.values(fields.pop("presets", None), read_preset))
+        self.share += reader.values(fields.pop("share", None), _in_home)
+        if instructions := fields.pop("instructions", None):
+            self.instructions = reader.values(instructions, _in_home)
         for node in reader.items(fields.pop("credentials", None)):
             self.flags += _credential(reader, node, self.files)
         if files := fields.pop("files", None):
@@ -63,15 +72,22 @@ class Profile:
 
     def _find(self, name: str) -> Path:
         """The user's own comes first, and can build on the built-in one of its name."""
-        folder = default_policy().parent / "profiles"
-        known = [path for each in (folder, BUILT_IN) for path in sorted(each.glob("*.y*ml"))]
+        known = known_profiles()
         found = [path for path in known if path.stem == name]
         if unread := [path for path in found if path not in self.paths]:
             return unread[0]
         if found:
             raise BadValue(f"the profile {quoted(name)} is read twice", "Name it only once")
         fix = did_you_mean(name, list(dict.fromkeys(path.stem for path in known)))
-        raise BadValue(f"there is no profile {quoted(name)}, built in or in {folder}", fix)
+        raise BadValue(f"there is no profile {quoted(name)}, built in or in {_own_folder()}", fix)
+
+
+def _own_folder() -> Path:
+    return default_policy().parent / "profiles"
+
+
+def known_profiles() -> list[Path]:
+    return [path for folder in (_own_folder(), BUILT_IN) for path in sorted(folder.glob("*.y*ml"))]
 
 
 def _parse(path: Path) -> Node:
@@ -86,10 +102,18 @@ def _parse(path: Path) -> Node:
         raise PolicyError(problems) from None
 
 
-def _preset(text: str) -> str:
-    if text.lower() not in presets():
-        raise BadValue(f"there is no preset {quoted(text)}", did_you_mean(text.lower(), sorted(presets())))
-    return text.lower()
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError:
+        raise BadValue("the command has an open quotation mark", "Close it, or write a list") from None
+
+
+def _in_home(text: str) -> str:
+    name = PurePosixPath(text.removeprefix("~/"))
+    if name.is_absolute() or ".." in name.parts or name.parts in ((), ("~",)):
+        raise BadValue(f"{quoted(text)} is not in the home folder", "Write it like .config/tool.toml")
+    return str(name)
 
 
 def _word(text: str) -> str:
@@ -113,13 +137,9 @@ def _credential(reader: Reader, node: Node, files: dict[str, bytes]) -> Iterator
 
 def _files(reader: Reader, node: Node) -> Iterator[tuple[str, bytes]]:
     for written, content in reader.mapping(node, "`files`", None).items():
-        name = PurePosixPath(written.removeprefix("~/"))
-        if name.is_absolute() or ".." in name.parts or not name.parts:
-            reader.complain(
-                content, f"{quoted(written)} is not in the home folder", "Write it like .config/tool.toml"
-            )
-        elif (text := reader.value(content, str)) is not None:
-            yield str(name), f"{text}\n".encode()
+        name = reader.value(Node(content.line, written), _in_home)
+        if name and (text := reader.value(content, str)) is not None:
+            yield name, f"{text}\n".encode()
 
 
 def _given(reader: Reader, key: str, node: Node, flags: Mapping[str, Flag]) -> Iterator[Given]:

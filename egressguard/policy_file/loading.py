@@ -6,8 +6,10 @@ from functools import cache
 from pathlib import Path
 
 from egressguard.core.policy.model import Policy
-from egressguard.core.policy.problems import Place, PolicyError, Problem
+from egressguard.core.policy.problems import BadValue, Place, PolicyError, Problem
+from egressguard.core.policy.text import quoted
 from egressguard.policy_file.document import LARGEST_FILE
+from egressguard.policy_file.fields import did_you_mean
 from egressguard.policy_file.schema import Flags, read_policy
 
 REFUSE_EVERYTHING = b"allow: []\n"
@@ -19,6 +21,12 @@ SCHEMA_FILE = Path(__file__).with_name("policy.schema.json")
 @cache
 def presets() -> dict[str, bytes]:
     return {path.stem: path.read_bytes() for path in sorted(PRESET_FOLDER.glob("*.yaml"))}
+
+
+def read_preset(text: str) -> str:
+    if text.lower() not in presets():
+        raise BadValue(f"there is no preset {quoted(text)}", did_you_mean(text.lower(), sorted(presets())))
+    return text.lower()
 
 
 def read_file(path: Path) -> bytes:

@@ -1,6 +1,10 @@
-# aider: egressguard run --profile aider -- aider
+# aider: egressguard aider
 version: 1
-home: aider
+command: aider
+project-home: aider
+# Its own settings, .aider.conf.yml, may hold keys, so they are not shared.
+share: [.aider/CONVENTIONS.md]
+instructions: .aider/CONVENTIONS.md
 presets: [anthropic-strict, openai-strict, gemini-strict]
 credentials:
   - {host: api.anthropic.com, header: x-api-key, from_env: ANTHROPIC_API_KEY}
@@ -13,5 +17,6 @@ env:
   AIDER_SHOW_RELEASE_NOTES: "false"
   LITELLM_LOCAL_MODEL_COST_MAP: "True"
 files:
+  .aider.conf.yml: "read: [~/.aider/CONVENTIONS.md]"
   # Without a fresh list here it fetches one from GitHub. With this one it uses the list that it came with.
   .aider/caches/model_prices_and_context_window.json: '{"none": {}}'

@@ -1,6 +1,9 @@
-# Claude Code: egressguard run --profile claude -- claude
+# Claude Code: egressguard claude
 version: 1
-home: claude
+command: claude
+project-home: claude
+share: [.claude/CLAUDE.md, .claude/rules, .claude/skills, .claude/commands, .claude/agents, .claude/output-styles]
+instructions: .claude/CLAUDE.md
 presets: [anthropic-strict]
 credentials:
   - {host: api.anthropic.com, header: x-api-key, from_env: ANTHROPIC_API_KEY}

@@ -1,6 +1,9 @@
-# Codex: egressguard run --profile codex -- codex
+# Codex: egressguard codex
 version: 1
-home: codex
+command: codex
+project-home: codex
+share: [.codex/AGENTS.override.md, .codex/AGENTS.md, .codex/prompts, .codex/skills, .agents/skills]
+instructions: [.codex/AGENTS.override.md, .codex/AGENTS.md]
 presets: [openai-strict]
 credentials:
   - host: api.openai.com

@@ -1,6 +1,9 @@
-# Gemini CLI: egressguard run --profile gemini -- gemini
+# Gemini CLI: egressguard gemini
 version: 1
-home: gemini
+command: gemini
+project-home: gemini
+share: [.gemini/GEMINI.md, .gemini/commands, .gemini/skills, .agents/skills]
+instructions: .gemini/GEMINI.md
 presets: [gemini-strict]
 credentials:
   - {host: generativelanguage.googleapis.com, header: x-goog-api-key, from_env: GEMINI_API_KEY}

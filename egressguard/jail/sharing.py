@@ -1,0 +1,87 @@
+"""What a profile brings into the jail's home folder: copies of the user's files, and a note to the agent."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from fnmatch import fnmatch
+from pathlib import Path
+
+from egressguard.jail import JailError
+from egressguard.jail.home import project_home_name
+from egressguard.jail.options import Options
+from egressguard.jail.own_files import OwnFiles
+from egressguard.jail.streams import say
+from egressguard.jail.view import View, entries, homes, real
+from egressguard.workspace import files
+
+NOTE = b"""# You are in an egressguard jail
+
+Your network reaches only the hosts that your user has allowed. You cannot use sudo, and your user's other
+files, keys and tokens are not here. A key or token that you find is a stand-in, which is useless elsewhere.
+
+- If a download or a request fails, run `egressguard why`. It lists what was refused, and the reason.
+- A request may wait for up to a minute while your user is asked about it.
+- Do not work round a refusal with another host, a mirror, a proxy or a tunnel. Tell your user what you need
+  and why, and ask them to allow it. Pressing Ctrl-] in this terminal shows them the questions and refusals.
+"""
+# Inside a shared folder, these may hold a token or be very large.
+_LEFT_OUT = (".git", ".env*", "node_modules", ".venv", "venv", "__pycache__")
+_MOST_BYTES = 256 * 1024 * 1024
+# Without a lasting home, each file takes a descriptor while the jail is built.
+_MOST_FILES_IN_MEMORY = 500
+
+
+def with_home(options: Options, view: View, own: OwnFiles) -> Options:
+    """The options, with the name of this project's home and all the files for it. Raises JailError."""
+    home = options.home
+    if options.project_home and not home:
+        home = project_home_name(options.project_home, view.project or view.work)
+    wanted = _copies(options.share, view, own) | dict(options.files)
+    if not home and len(wanted) > _MOST_FILES_IN_MEMORY:
+        raise JailError(f"the profile shares {len(wanted):,} files, which needs a `project-home` or `home`.")
+    if options.instructions:
+        name = next((each for each in options.instructions if wanted.get(each)), options.instructions[-1])
+        wanted[name] = b"\n\n".join(filter(None, (wanted.get(name), NOTE)))
+    return replace(options, home=home, files=wanted)
+
+
+def _copies(names: Sequence[str], view: View, own: OwnFiles) -> dict[str, bytes]:
+    copies: dict[str, bytes] = {}
+    if not names:
+        return copies
+    home, private, size = homes()[0], set(own.kept_from_workspace()), 0
+    for name in names:
+        for path in _files_at(home / name, view, private, ()):
+            try:
+                content = copies[str(path.relative_to(home))] = files.read(real(path))
+            except OSError as error:
+                say(f"{path} is not shared: {error.strerror}.")
+                continue
+            if (size := size + len(content)) > _MOST_BYTES:
+                raise JailError(f"the profile's `share` comes to over 256 MiB at {path}. Share less.")
+    return copies
+
+
+def _files_at(path: Path, view: View, private: set[Path], above: tuple[Path, ...]) -> Iterator[Path]:
+    """`above` holds the folders that led here, so that a loop of links ends."""
+    target = real(path)
+    if not os.path.exists(path) or target in above or private.intersection((target, *target.parents)):
+        return
+    if view.changeable(path):
+        say(f"{path} is not shared, since the jail can change what it leads to.")
+    elif link := next(filter(_leaves_its_repository, files.way_to(path)), None):
+        say(f"{path} is not shared, since the link {link} leads out of its git repository.")
+    elif target.is_file():
+        yield path
+    else:
+        for each in sorted(entries(path)):
+            if not any(fnmatch(each.name, pattern) for pattern in _LEFT_OUT):
+                yield from _files_at(each, view, private, (*above, target))
+
+
+def _leaves_its_repository(step: Path) -> bool:
+    """Users link to their dotfiles. But a link in a cloned skill is a stranger's, and may lead to ~/.ssh."""
+    if not os.path.islink(step):
+        return False
+    top = next((folder for folder in step.parents if os.path.lexists(folder / ".git")), None)
+    return top is not None and not real(step).is_relative_to(top)
