@@ -9,7 +9,15 @@ from pathlib import Path
 import click
 
 from egressguard.cli.options import fail, json_option, policy_option
-from egressguard.cli.reading import log_option, open_log, read_all, run_option, since_option, warn_of_damage
+from egressguard.cli.reading import (
+    log_option,
+    open_log,
+    read_all,
+    run_option,
+    sandbox_option,
+    since_option,
+    warn_of_damage,
+)
 from egressguard.config.places import default_policy
 from egressguard.core.policy.problems import PolicyError
 from egressguard.policy_file.loading import REFUSE_EVERYTHING, read_file
@@ -25,6 +33,7 @@ from egressguard.tools.review.summary import Filter
 @log_option
 @since_option
 @run_option
+@sandbox_option
 @click.option("--client", "clients", metavar="NAME", multiple=True, help="Only this client. Repeatable.")
 @click.option("--diff", is_flag=True, help="Print a diff of the policy file, for `patch`.")
 @json_option
@@ -33,6 +42,7 @@ def command(
     log_path: Path | None,
     since: datetime | None,
     runs: tuple[str, ...],
+    sandboxes: tuple[str, ...],
     clients: tuple[str, ...],
     diff: bool,
     as_json: bool,
@@ -45,11 +55,10 @@ def command(
         raise click.UsageError("Give only one of --diff and --json.")
     path = policy_path or default_policy()
     unwritten = not (policy_path or diff or path.exists())
+    wanted = Filter(since, frozenset(clients), runs=frozenset(runs), sandboxes=frozenset(sandboxes))
     try:
         source = REFUSE_EVERYTHING if unwritten else read_file(path)
-        learner = Learner(
-            source, str(path), time.time(), Filter(since, frozenset(clients), runs=frozenset(runs))
-        )
+        learner = Learner(source, str(path), time.time(), wanted)
     except PolicyError as error:
         fail(error)
     reader = open_log(log_path, since)

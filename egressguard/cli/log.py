@@ -14,7 +14,15 @@ import click
 
 from egressguard.cli.log_verify import report_verification
 from egressguard.cli.options import FAILED_CHECK, Read, fail, json_option, path_type
-from egressguard.cli.reading import log_option, open_log, read_all, run_option, since_option, warn_of_damage
+from egressguard.cli.reading import (
+    log_option,
+    open_log,
+    read_all,
+    run_option,
+    sandbox_option,
+    since_option,
+    warn_of_damage,
+)
 from egressguard.config.output import write_file
 from egressguard.config.places import default_state
 from egressguard.core.policy.hosts import read_host
@@ -51,6 +59,7 @@ def _read_host(text: str) -> str:
 @click.option("--all", "everything", is_flag=True, help="Show what was allowed too.")
 @since_option
 @run_option
+@sandbox_option
 @click.option("--client", "clients", metavar="NAME", multiple=True, help="Only this client. Repeatable.")
 @click.option(
     "--reason",
@@ -86,6 +95,7 @@ def command(
     everything: bool,
     since: datetime | None,
     runs: tuple[str, ...],
+    sandboxes: tuple[str, ...],
     clients: tuple[str, ...],
     reasons: tuple[str, ...],
     hosts: tuple[str, ...],
@@ -104,7 +114,7 @@ def command(
     Rotated and compressed files beside the log are read too.
     """
     if verify:
-        if any((everything, since, runs, clients, reasons, hosts, each, follow, as_csv, html)):
+        if any((everything, since, runs, sandboxes, clients, reasons, hosts, each, follow, as_csv, html)):
             raise click.UsageError(
                 "--verify reads the whole log. It takes --key, --state, --partial and --json."
             )
@@ -116,7 +126,9 @@ def command(
         raise click.UsageError("Give only one of --json, --csv and --html.")
     if html and (each or follow):
         raise click.UsageError("--html writes a summary. For a live page, open the URL that `serve` prints.")
-    wanted = Filter(since, frozenset(clients), frozenset(reasons), hosts, frozenset(runs))
+    wanted = Filter(
+        since, frozenset(clients), frozenset(reasons), hosts, frozenset(runs), frozenset(sandboxes)
+    )
     reader = open_log(log_path, since)
     if each or follow:
         form = listing.as_json if as_json else listing.as_csv if as_csv else listing.as_text

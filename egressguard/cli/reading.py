@@ -41,6 +41,13 @@ log_option = click.option(
     help="The decision log, or - for standard input.  [default: in your state folder]",
 )
 run_option = click.option("--run", "runs", metavar="NAME", multiple=True, help="Only this run. Repeatable.")
+sandbox_option = click.option(
+    "--sandbox",
+    "sandboxes",
+    metavar="NAME",
+    multiple=True,
+    help="Only this sandbox. Repeatable.",
+)
 since_option = click.option(
     "--since", type=Read("WHEN", _read_since), help="Only the last 10m, 1h or 7d, or from a time (UTC) on."
 )

@@ -58,6 +58,7 @@ class CloseRecord(Struct, tag_field="event", tag="close", gc=False):
     run: Text | None = None
     client: Text | None = None
     host: Text | None = None
+    sandbox: Text | None = None
     count: Count = 1
     first_time: Time | None = None
 

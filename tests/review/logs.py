@@ -59,6 +59,7 @@ def close(record_id, up=0, down=0):
 def hostile_records():
     """Each string in each field, also those in which a guard would never put it."""
     fields = ("host", "asked", "path", "method", "client", "detail", "reason", "decision", "address_class")
+    fields += ("sandbox",)
     records = [refusal("a.test") | {field: text} for text in HOSTILE for field in fields]
     for text in HOSTILE:
         records.append(refusal("b.test", rule=f"deny {text}"))

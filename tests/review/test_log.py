@@ -56,6 +56,7 @@ def test_refusals_are_grouped_by_host_with_the_alarming_ones_on_top():
         "address_class": None,
         "first_seen": "2026-12-25T06:30:37.719Z",
         "last_seen": "2026-12-25T06:30:37.732Z",
+        "sandboxes": [],
     }
     text = invoke("log", "--log", SAMPLE).stdout
     assert text.index("169.254.169.254") < text.index("wiki.docs") < text.index("cdn.example.org")

@@ -12,6 +12,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.lab import network, wire
+from tests.lab.fleet import Issuer
 from tests.lab.programs import need, run
 from tests.review import scene
 from tests.review.logs import HOSTILE, SAMPLE, hostile_records, invoke, refusal, write_log
@@ -231,3 +232,21 @@ def test_a_host_breaks_only_after_a_dot(visit, saved, tmp_path):
     boxes = [label.bounding_box() for label in page.locator("#refused .label").all()]
     assert len({box["y"] for box in boxes}) > 1
     assert len({box["height"] for box in boxes}) == 1
+
+
+def test_the_page_tells_sandboxes_apart_and_offers_none_anothers_host(start_guard, visit, saved, tmp_path):
+    issuer = Issuer(tmp_path)
+    guard = start_guard(f"clients: {{evals: {{signed_by: {issuer.file}, may_grant: ['*.tasks.test']}}}}")
+    for sandbox, host in (("job-1", "cdn.test"), ("job-2", "cdn.test"), ("job-2", "one.tasks.test")):
+        assert guard.connect(f"{host}:443", issuer.login(sandbox, "two.tasks.test")).status == 403
+    page = visit(scene.review_url(guard))
+    cdn, tasks = (page.locator("#refused tbody", has_text=host) for host in ("cdn.test", "one.tasks.test"))
+    expect(cdn.locator(".sandbox")).to_have_text(["job-1", "job-2"])
+    expect(cdn).to_contain_text("Every sandbox of this client would get it")
+    expect(tasks).to_contain_text("The may_grant of evals keeps this")
+    expect(tasks.locator(".command")).to_have_count(0)
+    page.select_option("#sandbox", "job-1")
+    assert hosts(page) == ["cdn.test"]
+    expect(cdn.locator(".c-count")).to_have_text("1")
+    # A saved page does not know the policy, so it can only warn.
+    expect(visit(saved(guard.log_file)).get_by_text("Every sandbox of this client")).to_have_count(2)

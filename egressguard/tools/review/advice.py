@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from egressguard.asking.warnings import plain_host, suspicion
 from egressguard.config.ports import RAW_SERVICES
 from egressguard.core.policy.hosts import authority
-from egressguard.core.policy.model import Policy
 from egressguard.core.policy.reasons import Reason
 from egressguard.core.policy.rules import WEB_PORTS, DenyRule, Rule
 from egressguard.core.policy.verdict import Verdict
 from egressguard.log.concern import METADATA, concern
 from egressguard.log.parsing import DecisionRecord
 from egressguard.policy_file.clients import NAME
-from egressguard.tools.review.replay import is_raw, known_client
+from egressguard.tools.review.replay import Judge, is_raw, known_client
 
 _OF_A_RESTRICTED_ENTRY = (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED)
+_FOR_EVERY_SANDBOX = "Every sandbox of this client would get it. To give it to one, use `may_grant`."
 _NO_ENTRY_HELPS: dict[str | None, str] = {
     Reason.HOST_MISMATCH: "The Host header named another host, as in domain fronting. No entry allows that.",
     Reason.SNI_MISMATCH: "TLS named another host or none, as in domain fronting. No entry allows that.",
@@ -42,10 +42,10 @@ def needs_tcp(record: DecisionRecord) -> bool:
     return is_raw(record) or (record.port in RAW_SERVICES and record.path is None)
 
 
-def obstacle(record: DecisionRecord, verdict: Verdict | None) -> str | None:
+def obstacle(record: DecisionRecord, verdict: Verdict | None, judge: Judge | None) -> str | None:
     """Why a new entry would be the wrong fix for a refusal.
 
-    `verdict` is that of the current policy, if it is known.
+    `verdict` and `judge` are those of the current policy, if it is known.
     """
     if kind := concern(record):
         if kind == METADATA:
@@ -75,6 +75,11 @@ def obstacle(record: DecisionRecord, verdict: Verdict | None) -> str | None:
         return "This is not the name of a real host."
     if str(record.host).endswith(".invalid"):
         return "No such name can exist. `egressguard verify` asks for one in order to be refused."
+    if judge and (client := judge.granting_client(record)):
+        return (
+            f"The `may_grant` of {client} keeps this for the sandboxes whose tokens name it. An entry "
+            "would open it to the others too. If this sandbox needs it, name it in the sandbox's token."
+        )
     return None
 
 
@@ -84,10 +89,11 @@ class Advice:
     note: str | None = None
 
 
-def advise(record: DecisionRecord, verdict: Verdict | None, policy: Policy | None) -> Advice:
+def advise(record: DecisionRecord, verdict: Verdict | None, judge: Judge | None) -> Advice:
     """The `egressguard allow` command for a refusal, or why there is none."""
-    if note := obstacle(record, verdict):
+    if note := obstacle(record, verdict, judge):
         return Advice(note=note)
+    policy = judge.policy if judge else None
     host, port = plain_host(record.host), record.port
     client = known_client(policy, record.client) if policy else record.client
     assert host is not None
@@ -98,4 +104,5 @@ def advise(record: DecisionRecord, verdict: Verdict | None, policy: Policy | Non
     # others.
     if client and NAME.fullmatch(client) and (not policy or client in policy.clients):
         words += ["--client", client]
-    return Advice(shlex.join(words), suspicion(str(host)))
+    warnings = [suspicion(str(host)), record.sandbox and _FOR_EVERY_SANDBOX]
+    return Advice(shlex.join(words), " ".join(filter(None, warnings)) or None)

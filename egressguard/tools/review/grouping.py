@@ -1,23 +1,24 @@
 """A summary's rows gathered by host, as `log` prints them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from egressguard.log.concern import concern
 from egressguard.log.parsing import stamp
 from egressguard.log.reader import LogReader
-from egressguard.tools.review.display import counted, safe
+from egressguard.tools.review.display import counted, listed, safe, shortened
 from egressguard.tools.review.summary import Summary
-from egressguard.tools.review.table import Row, Table
+from egressguard.tools.review.table import MOST_SENDERS, Row, Table, sandboxes_of
 
 type Group = dict[str, Any]
 
 GROUP_FIELDS = (
     *("host", "decision", "count", "ports", "reasons", "clients"),
-    *("address_class", "first_seen", "last_seen"),
+    *("address_class", "first_seen", "last_seen", "sandboxes"),
 )
 # The record's detail names the ref, mutation, tool or secret.
 _NAMED = ("operation_not_allowed", "secret_in_request")
+_WIDEST_SANDBOX = 40
 OVERFLOW_NOTE = (
     "There were too many distinct hosts to list. The rest are counted under *.DOMAIN or *, "
     "so the totals are exact but a single host's count may be too low."
@@ -45,12 +46,19 @@ def _group(host: str | None, decision: str, rows: list[Row]) -> Group:
         "address_class": concern(latest.record) or latest.record.address_class,
         "first_seen": stamp(min(row.first for row in rows)),
         "last_seen": stamp(latest.last),
+        "sandboxes": sandboxes_of(rows),
         **({"detail": latest.record.detail} if latest.record.reason in _NAMED else {}),
     }
 
 
 def _distinct(values: Iterable[Any]) -> list[Any]:
     return sorted({value for value in values if value is not None})
+
+
+def sandbox_list(sandboxes: Sequence[str]) -> str:
+    """The first two, and how many more there are. A row that is full may have dropped some."""
+    text = listed([shortened(sandbox, _WIDEST_SANDBOX) for sandbox in sandboxes], 2)
+    return f"{text} or more" if len(sandboxes) >= MOST_SENDERS else text
 
 
 def uploads(summary: Summary) -> list[Group]:

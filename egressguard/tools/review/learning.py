@@ -20,7 +20,7 @@ from egressguard.tools.authoring.lint.services import site_of
 from egressguard.tools.review.advice import needs_tcp, obstacle
 from egressguard.tools.review.replay import Judge, is_raw, known_client, lacks_detail
 from egressguard.tools.review.summary import Filter
-from egressguard.tools.review.table import Row, Table
+from egressguard.tools.review.table import Row, Table, sandboxes_of
 
 MOST_PROPOSALS = 500
 # A tool needs only a few names under one domain. This many are more likely a way to send data out.
@@ -49,6 +49,10 @@ class Proposal:
         return stamp(max(row.last for row in self.rows))
 
     @property
+    def sandboxes(self) -> list[str]:
+        return sandboxes_of(self.rows)
+
+    @property
     def entry(self) -> str | dict[str, Any]:
         if self.tcp:
             return {"host": self.host, "ports": list(self.ports), "protocol": "tcp"}
@@ -68,6 +72,7 @@ class Caution:
     message: str
     # "METHOD /path", where those were the cause.
     request: str | None = None
+    sandboxes: Sequence[str] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,7 +146,7 @@ class Learner:
 
     def _obstacle(self, row: Row) -> str | None:
         verdict = self._verdict(row)
-        if message := obstacle(row.record, verdict):
+        if message := obstacle(row.record, verdict, self._judge):
             return message
         if isinstance(verdict.rule, Rule) and verdict.reason is Reason.HOST_NOT_ALLOWED:
             return f"The entry {verdict.rule.label} has expired. To renew it, use `egressguard allow --for`."
@@ -217,7 +222,7 @@ class Learner:
                 kept.append(proposal)
             else:
                 cautions += (
-                    _caution(row, obstacle(row.record, v) or "An entry would not help.")
+                    _caution(row, obstacle(row.record, v, judge) or "An entry would not help.")
                     for row, v in verdicts
                 )
         return kept
@@ -228,7 +233,8 @@ def _by_count(table: Table) -> list[Row]:
 
 
 def _caution(row: Row, message: str) -> Caution:
-    return Caution(row.host, None if row.folded else row.record.port, row.record.client, row.count, message)
+    port = None if row.folded else row.record.port
+    return Caution(row.host, port, row.record.client, row.count, message, sandboxes=sandboxes_of([row]))
 
 
 def _plain(node: Node) -> Any:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import click
 from msgspec.structs import asdict
@@ -21,7 +22,7 @@ from egressguard.tools.review.display import (
     size,
     target,
 )
-from egressguard.tools.review.grouping import Group, groups, uploads, verify_notes
+from egressguard.tools.review.grouping import Group, groups, sandbox_list, uploads, verify_notes
 from egressguard.tools.review.summary import Filter, Summary
 
 RECORD_FIELDS = DecisionRecord.__struct_fields__
@@ -73,6 +74,7 @@ def as_text(record: DecisionRecord) -> str:
         where,
         "[a check by verify]" if from_verify(record) else kind and f"[{kind} address]",
         record.client not in (None, "default") and f"from {record.client}",
+        record.sandbox and f"in sandbox {record.sandbox}",
         record.run and f"in run {record.run}",
         record.detail and f"({record.detail})",
         record.first_time and f"[{counted(record.count, 'time')} since {stamp(record.first_time)}]",
@@ -98,9 +100,12 @@ def summary_lines(summary: Summary, with_allowed: bool, limit: int | None) -> It
         ),
         ("Allowed", None, groups(summary.allowed) if with_allowed else []),
     ]
-    head = ("COUNT", "HOST", "PORT", "REASON", "CLIENT", "FIRST SEEN (UTC)", "LAST SEEN")
+    with_sandboxes = any(group["sandboxes"] for _, _, found in sections for group in found)
+    who = ("CLIENT", "SANDBOX") if with_sandboxes else ("CLIENT",)
+    head = ("COUNT", "HOST", "PORT", "REASON", *who, "FIRST SEEN (UTC)", "LAST SEEN")
+    cells = partial(_host_cells, with_sandboxes=with_sandboxes)
     for title, colour, found in sections:
-        yield from _section(click.style(title, fg=colour, bold=True), head, found, _host_cells, limit)
+        yield from _section(click.style(title, fg=colour, bold=True), head, found, cells, limit)
     if with_allowed:
         head_of_uploads = ("SENT", "RECEIVED", "CONNECTIONS", "HOST")
         title = click.style("Bytes by host, of connections that have ended", bold=True)
@@ -125,7 +130,7 @@ def _section(
     yield ""
 
 
-def _host_cells(group: Group) -> Sequence[str]:
+def _host_cells(group: Group, with_sandboxes: bool) -> Sequence[str]:
     return (
         f"{group['count']:,}",
         shortened(target(group["host"]), _WIDEST_HOST),
@@ -133,6 +138,7 @@ def _host_cells(group: Group) -> Sequence[str]:
         listed(group["reasons"], 2)
         + (f" ({shortened(safe(group['detail']), 60)})" if group.get("detail") else ""),
         listed(group["clients"], 2),
+        *([sandbox_list(group["sandboxes"])] if with_sandboxes else []),
         moment(group["first_seen"])[:16],
         moment(group["last_seen"])[:16],
     )

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
+from egressguard.asking.warnings import plain_host
 from egressguard.core.policy.addresses import AddressClass, Machine, classify
 from egressguard.core.policy.by_name import REPORTABLE
 from egressguard.core.policy.hosts import WHY_HOST, read_host
+from egressguard.core.policy.index import HostIndex
 from egressguard.core.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.reasons import Decision, Reason
@@ -52,6 +54,22 @@ class Judge:
         self._enforce = enforce
         self._filters_requests = any(rule.filters_requests for rule in policy.rules)
         self._judge = lru_cache(maxsize=16384)(self._judge_anew)
+
+    @cached_property
+    def _grantable(self) -> HostIndex[str]:
+        """The patterns of every `may_grant`, each with a client that has it."""
+        signers = {name: each.signer for name, each in self.policy.clients.items() if each.signer}
+        return HostIndex({rule.pattern: name for name, each in signers.items() for rule in each.may_grant})
+
+    def granting_client(self, record: DecisionRecord) -> str | None:
+        """The client whose `may_grant` keeps the record's host for the sandboxes whose tokens name it.
+
+        It is None if an entry for the record's client would give the host to no sandbox that has a token.
+        """
+        client = self.policy.clients.get(known_client(self.policy, record.client))
+        if not (host := plain_host(record.host)) or (client and not client.signer):
+            return None
+        return next(iter(self._grantable.covering(host)), None)
 
     def verdict(self, record: DecisionRecord, in_tunnel: bool = False) -> Verdict | None:
         """The policy's verdict on a logged request.

@@ -14,12 +14,16 @@ from egressguard.tools.review.grouping import OVERFLOW_NOTE, reading_notes, veri
 from egressguard.tools.review.policy_panel import policy_file_facts
 from egressguard.tools.review.replay import Judge, is_raw
 from egressguard.tools.review.summary import Summary
-from egressguard.tools.review.table import Row
+from egressguard.tools.review.table import MOST_SENDERS, Row
 
 type Snapshot = dict[str, Any]
 
 _SPANS = {"hour": 3600, "day": 86400, "week": 7 * 86400, "all": None}
 _MOST_UPLOADS = 300
+_MANY_SENDERS = (
+    f"A row names only its latest {MOST_SENDERS} runs and sandboxes. "
+    "For any other, give `egressguard log` its name with `--run` or `--sandbox`."
+)
 
 
 def snapshot(summary: Summary, judge: Judge | None, now: float, notes: list[str]) -> Snapshot:
@@ -40,6 +44,8 @@ def snapshot(summary: Summary, judge: Judge | None, now: float, notes: list[str]
     notes = [*notes, *verify_notes(summary), *([OVERFLOW_NOTE] if summary.overflowed else [])]
     if left_out := sum(1 for table, _ in sections.values() for _ in table) - len(rows):
         notes.append(f"{left_out:,} rarer and older rows are left out. `egressguard log` lists them.")
+    if any(len(row.senders) >= MOST_SENDERS for _, row in chosen):
+        notes.append(_MANY_SENDERS)
     charts = {name: summary.timeline.chart(now, span) for name, span in _SPANS.items()}
     for chart in charts.values():
         chart["points"] = [[bar, *map(_text, series), count] for bar, *series, count in chart["points"]]
@@ -72,7 +78,7 @@ def _row(section: str, row: Row, judge: Judge | None, raw: DecisionRecord | None
             note="Too many distinct names or ports to list. That may be a scan, or data in names."
         )
     else:
-        advice = Advice() if allowed_now else advise(cause, verdict, judge.policy if judge else None)
+        advice = Advice() if allowed_now else advise(cause, verdict, judge)
     facts = (
         record.path and f"{record.method} {record.path}",
         record.asked and record.asked != record.host and f"asked as {record.asked}",
@@ -90,7 +96,10 @@ def _row(section: str, row: Row, judge: Judge | None, raw: DecisionRecord | None
         "client": _text(record.client),
         "kind": concern(record),
         "count": row.count,
-        "runs": [[safe(run), count] for run, count in row.runs.items()],
+        "senders": [
+            {"run": _text(run), "sandbox": _text(sandbox), "count": count}
+            for (run, sandbox), count in row.senders.items()
+        ],
         "first": stamp(row.first),
         "last": stamp(row.last),
         "sample": "\n".join(shortened(safe(fact), 160) for fact in facts if fact),
@@ -125,6 +134,7 @@ def saved_snapshot(summary: Summary, reader: LogReader) -> Snapshot:
             *wanted.reasons,
             *wanted.hosts,
             *wanted.runs,
+            *wanted.sandboxes,
         ]
         notes.insert(0, f"Only part of the log is here: {safe(', '.join(filter(None, chosen)))}.")
     end = period[1].timestamp() if period else time.time()

@@ -1,11 +1,13 @@
 """What `learn` found, as YAML. Only checked host names stand outside comments, and comments are ASCII."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from egressguard.config.ports import RAW_SERVICES
 from egressguard.tools.authoring.editing.spelling import value_text
 from egressguard.tools.review.display import counted, moment, safe, shortened, target
+from egressguard.tools.review.grouping import sandbox_list
 from egressguard.tools.review.learning import Caution, Lessons, Proposal
 from egressguard.tools.review.replay import is_raw
 
@@ -14,6 +16,8 @@ _MOST_WARNINGS = 100
 
 def evidence(proposal: Proposal) -> str:
     comment = f"{counted(proposal.count, 'refusal')}, last {moment(proposal.last_seen)[:16]} UTC"
+    if sandboxes := proposal.sandboxes:
+        comment += f"; WARNING: only {sandbox_list(sandboxes)} asked, and every sandbox would get it"
     if any(is_raw(row.record) for row in proposal.rows):
         return f"{comment}; it spoke neither TLS nor HTTP"
     if proposal.tcp:
@@ -51,6 +55,8 @@ def comments(lessons: Lessons) -> Iterator[str]:
                 facts.append(shortened(safe(caution.request), 100))
             if caution.client not in (None, "default"):
                 facts.append(f"from {safe(caution.client)}")
+            if caution.sandboxes:
+                facts.append(f"in sandbox {sandbox_list(caution.sandboxes)}")
             yield f"#   {' '.join(facts)} ({counted(caution.count, 'refusal')})"
         if len(cautions) > room:
             yield f"#   and {len(cautions) - room:,} more: see --json"
@@ -59,12 +65,15 @@ def comments(lessons: Lessons) -> Iterator[str]:
 def as_json(lessons: Lessons) -> dict[str, Any]:
     return {
         "entries": [
-            {"entry": each.entry, "client": each.client, "count": each.count, "last_seen": each.last_seen}
+            {
+                "entry": each.entry,
+                "client": each.client,
+                "count": each.count,
+                "last_seen": each.last_seen,
+                "sandboxes": each.sandboxes,
+            }
             for each in lessons.proposals
         ],
-        "warnings": [
-            {name: getattr(each, name) for name in ("host", "port", "client", "request", "count", "message")}
-            for each in lessons.cautions
-        ],
+        "warnings": [asdict(each) for each in lessons.cautions],
         "allowed_now": lessons.allowed_now,
     }

@@ -30,9 +30,10 @@ class Filter:
     # Each matches its subdomains too.
     hosts: tuple[str, ...] = ()
     runs: frozenset[str] = frozenset()
+    sandboxes: frozenset[str] = frozenset()
 
     def __bool__(self) -> bool:
-        return bool(self.since or self.clients or self.reasons or self.hosts or self.runs)
+        return bool(self.since or self.clients or self.reasons or self.hosts or self.runs or self.sandboxes)
 
     def passes(self, record: DecisionRecord) -> bool:
         if (self.since and record.time < self.since) or (self.reasons and record.reason not in self.reasons):
@@ -40,6 +41,8 @@ class Filter:
         if (self.clients and record.client not in self.clients) or (
             self.runs and record.run not in self.runs
         ):
+            return False
+        if self.sandboxes and record.sandbox not in self.sandboxes:
             return False
         return not self.hosts or any(f".{record.host}".endswith(f".{wanted}") for wanted in self.hosts)
 
@@ -59,7 +62,13 @@ def _opening_of(close: CloseRecord) -> DecisionRecord:
     It is missing if it was counted in a flood, or came before the log begins.
     """
     return DecisionRecord(
-        close.time, "allow", client=close.client, host=close.host, run=close.run, count=close.count
+        close.time,
+        "allow",
+        client=close.client,
+        host=close.host,
+        run=close.run,
+        sandbox=close.sandbox,
+        count=close.count,
     )
 
 
@@ -131,12 +140,10 @@ class Summary:
                     kind := concern(record)
                 ):
                     table = self.metadata if kind == METADATA else self.internal
-                row = table.add(key, record)
-                if record.run:
-                    row.count_run(record.run, record.count)
+                table.add(key, record)
                 if not step_from <= record.time < step_to:
                     step, step_from, step_to = step_around(record.time)
-                slots[step, decision, reason, record.client, record.run] += record.count
+                slots[step, decision, reason, record.client, record.run, record.sandbox] += record.count
             elif type(record) is CloseRecord:
                 opened = connections.pop(record.id, None)
                 if record.first_time or not opened:

@@ -1,7 +1,7 @@
 """Counts by host in bounded memory, however many names an agent makes up."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from operator import attrgetter
 from typing import Any
@@ -11,14 +11,16 @@ from egressguard.log.record import MANY_HOSTS
 
 # The host and the port, and then fields of which a client can cause only a few values.
 type Key = tuple[Any, ...]
+# The run and the sandbox that a record names. Either may be missing.
+type Sender = tuple[str | None, str | None]
 
 # This many rows under one domain, or for one address, are a flood.
 _FLOOD_ROWS = 100
-_MOST_RUNS = 20
+MOST_SENDERS = 100
 
 
 class Row:
-    __slots__ = ("bytes_down", "bytes_up", "count", "first", "folded", "key", "last", "record", "runs")
+    __slots__ = ("bytes_down", "bytes_up", "count", "first", "folded", "key", "last", "record", "senders")
 
     def __init__(self, key: Key, record: DecisionRecord, folded: bool = False) -> None:
         self.key = key
@@ -27,8 +29,8 @@ class Row:
         self.first: datetime = record.time
         self.last: datetime = self.first
         self.count = self.bytes_up = self.bytes_down = 0
-        # How much of the count is from each of the latest runs.
-        self.runs: dict[str, int] = {}
+        # How much of the count is from each of the latest runs and sandboxes.
+        self.senders: dict[Sender, int] = {}
         # Whether the row merges many hosts or ports, because there was no room for a row each.
         self.folded = folded
 
@@ -42,10 +44,10 @@ class Row:
         port: int | None = self.key[1]
         return port
 
-    def count_run(self, run: str, count: int) -> None:
-        self.runs[run] = self.runs.pop(run, 0) + count
-        if len(self.runs) > _MOST_RUNS:
-            del self.runs[next(iter(self.runs))]
+    def count_sender(self, sender: Sender, count: int) -> None:
+        self.senders[sender] = self.senders.pop(sender, 0) + count
+        if len(self.senders) > MOST_SENDERS:
+            del self.senders[next(iter(self.senders))]
 
     def absorb(self, others: "list[Row]") -> None:
         self.count += sum([row.count for row in others])
@@ -54,6 +56,17 @@ class Row:
         self.first = min(self.first, *[row.first for row in others])
         latest = max(self, *others, key=attrgetter("last"))
         self.last, self.record = latest.last, latest.record
+        for row in others:
+            for sender, count in row.senders.items():
+                self.count_sender(sender, count)
+
+
+def sandboxes_of(rows: Iterable[Row]) -> list[str]:
+    """The sandboxes that the rows count, the most frequent first."""
+    counts: Counter[str] = Counter()
+    for row in rows:
+        counts.update({sandbox: count for (_, sandbox), count in row.senders.items() if sandbox})
+    return sorted(counts, key=lambda sandbox: (-counts[sandbox], sandbox))
 
 
 def wildcard_of(host: str | None) -> str | None:
@@ -85,6 +98,8 @@ class Table:
     def add(self, key: Key, record: DecisionRecord) -> Row:
         row = self._rows.get(key) or self._new_row(key, record)
         row.count += record.count
+        if record.run or record.sandbox:
+            row.count_sender((record.run, record.sandbox), record.count)
         time = record.time
         if time >= row.last:
             row.last, row.record = time, record

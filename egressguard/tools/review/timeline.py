@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from datetime import MAXYEAR, datetime, timedelta
 from typing import Any
 
-# The start of a step, the decision, the reason, the client and the run.
-type Slot = tuple[float, str, str | None, str | None, str | None]
+# The start of a step, the decision, the reason, the client, the run and the sandbox.
+type Slot = tuple[float, str, str | None, str | None, str | None, str | None]
 
 FINEST = 10
 _DAY = 86400
@@ -34,8 +34,8 @@ class Timeline:
         older, recent = ordered[: -_MOST_SLOTS // 4], ordered[-_MOST_SLOTS // 4 :]
         for step in _COARSER:
             self.slots = defaultdict(int, recent)
-            for (start, decision, reason, client, _), count in older:
-                self.slots[start // step * step, decision, reason, client, None] += count
+            for (start, decision, reason, client, _, _), count in older:
+                self.slots[start // step * step, decision, reason, client, None, None] += count
             if len(self.slots) <= _MOST_SLOTS // 2:
                 return
         # Only a log that no guard wrote has this many reasons or clients.

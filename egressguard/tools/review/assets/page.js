@@ -5,6 +5,8 @@ const POLL_MS = 2000;
 const HOSTS_AT_ONCE = 25;
 const SPANS = { hour: 3600, day: 86400, week: 604800, all: Infinity };
 const DECISIONS = { deny: "Refused", would_deny: "Would be refused", error: "Failed" };
+const SENDER_FILTERS = ["sandbox", "run"];
+const SANDBOXES_SHOWN = 3;
 const COLUMNS = { host: "Host", count: "Count", reason: "Reason", client: "Client", seen: "Seen", action: "What to do" };
 
 const byId = (id) => document.getElementById(id);
@@ -75,23 +77,32 @@ function found(item, ...texts) {
 }
 
 function matches(row) {
-  const texts = [`${row.host}:${row.port ?? ""}`, row.reason, row.client, row.kind, row.sample];
+  const texts = [`${row.host}:${row.port ?? ""}`, row.reason, row.client, row.kind, row.sample, ...sandboxesOf(row)];
   return wanted("decision", row.decision) && wanted("reason", row.reason) && found(row, ...texts);
 }
 
-function ofChosenRun(row) {
-  if (!byId("run").value) return [row];
-  return row.runs.filter(([run]) => wanted("run", run)).map(([, count]) => ({ ...row, count }));
+function sandboxesOf(row) {
+  return [...new Set(row.senders.toSorted((a, b) => b.count - a.count).map((each) => each.sandbox).filter(Boolean))];
+}
+
+function senderIsChosen() {
+  return SENDER_FILTERS.some((name) => byId(name).value);
+}
+
+function ofChosenSender(row) {
+  if (!senderIsChosen()) return [row];
+  const senders = row.senders.filter((sender) => SENDER_FILTERS.every((name) => wanted(name, sender[name])));
+  return senders.length ? [{ ...row, senders, count: sum(senders, "count") }] : [];
 }
 
 function drawChoices() {
-  const runs = data.log.rows.flatMap((row) => row.runs.map(([run]) => run));
-  byId("run").parentElement.hidden = !runs.length && !byId("run").value;
-  for (const name of ["decision", "reason", "client", "run"]) {
+  const senders = data.log.rows.flatMap((row) => row.senders);
+  for (const name of ["decision", "reason", "client", ...SENDER_FILTERS]) {
     const select = byId(name);
     const chosen = select.value;
-    const seen = name === "run" ? runs : [...data.log.rows, ...data.log.uploads].map((item) => item[name]);
+    const seen = [...data.log.rows, ...data.log.uploads, ...senders].map((item) => item[name]);
     const values = [...new Set([...seen, chosen].filter(Boolean))].sort();
+    select.parentElement.hidden = SENDER_FILTERS.includes(name) && !values.length;
     draw(select, values, () => [new Option("All", ""), ...values.map((value) => new Option(value, value))]);
     select.value = chosen;
   }
@@ -126,8 +137,8 @@ function drawTotals() {
 function drawChart() {
   const { start, step, bars, points } = data.log.charts[byId("range").value];
   const stacks = Array.from({ length: bars }, () => ({ deny: 0, would_deny: 0, error: 0 }));
-  for (const [bar, decision, reason, client, run, count] of points) {
-    const chosen = wanted("decision", decision) && wanted("reason", reason) && wanted("client", client) && wanted("run", run);
+  for (const [bar, decision, reason, client, run, sandbox, count] of points) {
+    const chosen = Object.entries({ decision, reason, client, run, sandbox }).every(([name, value]) => wanted(name, value));
     if (chosen && Object.hasOwn(DECISIONS, decision)) stacks[bar][decision] += count;
   }
   const kinds = Object.keys(DECISIONS).filter((kind) => sum(stacks, kind));
@@ -192,6 +203,11 @@ function action(row) {
   return [make("div", "command", code, button), note];
 }
 
+function sandboxList(names) {
+  const more = names.length > SANDBOXES_SHOWN && `and ${number(names.length - SANDBOXES_SHOWN)} more`;
+  return [...names.slice(0, SANDBOXES_SHOWN), more].filter(Boolean).map((name) => make("p", "sample sandbox", name));
+}
+
 function hostBody({ host, rows, count }) {
   const total = rows.length > 1 && make("p", "total", `${number(count)} in all`);
   const name = withAttributes(make("th", "c-host host", hostName(host), total), { scope: "rowgroup", rowspan: rows.length });
@@ -204,7 +220,7 @@ function hostBody({ host, rows, count }) {
         make("span", `tag ${Object.hasOwn(DECISIONS, row.decision) ? row.decision : ""}`, row.reason ?? row.decision), " ",
         make("span", "port", facts.filter(Boolean).join(", ")),
         row.sample && make("p", "sample", row.sample)),
-      make("td", "c-client", row.client ?? "-"),
+      make("td", "c-client", row.client ?? "-", sandboxList(sandboxesOf(row))),
       make("td", "c-seen", ["first", "last"].map((end) =>
         withAttributes(make("p", "", `${end} ${when(row[end])}`), { title: row[end] }))),
       make("td", "c-action", action(row)));
@@ -238,7 +254,7 @@ function byHost(rows) {
 
 function drawHosts(name, sections) {
   const all = data.log.rows.filter((row) => sections.includes(row.section));
-  const hosts = byHost(all.filter(matches).flatMap(ofChosenRun));
+  const hosts = byHost(all.filter(matches).flatMap(ofChosenSender));
   const visible = hosts.slice(0, shown[name]);
   byId(name).hidden = name !== "refused" && !all.length;
   const facts = [visible, hosts.length, all.length, byId("grant").value, data.policy?.option];
@@ -256,7 +272,7 @@ function drawUploads() {
     merged.set(upload.host, { host: upload.host, up: sum(parts, "up"), connections: sum(parts, "connections") });
   }
   const hosts = [...merged.values()].sort((a, b) => b.up - a.up);
-  byId("uploads").hidden = Boolean(data.log.refusalsOnly || byId("run").value);
+  byId("uploads").hidden = Boolean(data.log.refusalsOnly || senderIsChosen());
   draw(byId("uploads").querySelector(".rows"), [hosts, shown.uploads], () => {
     if (!hosts.length) return make("p", "empty", "No uploads to show.");
     const items = hosts.slice(0, shown.uploads).map(({ host, up, connections }) => {
