@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
 # Folders of tests with targets of their own, so that `make test` stays under five minutes.
 SLOW := conformance abuse workers clients sandbox agents
 
-.PHONY: install compiled test-compiled run test $(addprefix test-,$(SLOW)) test-docker test-cluster test-vm lint resolve format docs bench soak fuzz clean
+.PHONY: install wheel compiled test-compiled run test $(addprefix test-,$(SLOW)) test-docker test-cluster test-vm lint resolve format docs bench soak fuzz clean
 
 install: $(READY)
 
@@ -15,12 +15,19 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+wheel: dist/.built
+
+dist/.built: setup.py pyproject.toml $(shell find egressguard -type f -not -name '*.pyc') | $(READY)
+	rm -rf build dist
+	EGRESSGUARD_COMPILE=1 $(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+	touch $@
+
 compiled: $(COMPILED)/.installed
 
-$(COMPILED)/.installed: setup.py pyproject.toml constraints.txt $(shell find egressguard -type f -not -name '*.pyc')
-	test -x $(COMPILED)/bin/python || { python=$$(scripts/find-python) && "$$python" -m venv $(COMPILED); }
-	rm -rf build
-	EGRESSGUARD_COMPILE=1 $(COMPILED)/bin/python -m pip install --quiet --constraint constraints.txt '.[dev]'
+$(COMPILED)/.installed: dist/.built constraints.txt
+	test -x $(COMPILED)/bin/python || $(BIN)/python -m venv $(COMPILED)
+	$(BIN)/uv pip install --quiet --python $(COMPILED)/bin/python --constraint constraints.txt \
+		--reinstall-package egressguard "$$(echo dist/*.whl)[dev]"
 	touch $@
 
 run: $(READY)

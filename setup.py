@@ -1,17 +1,15 @@
-"""Compiles the hot path with mypyc when a wheel is built. All else about the package is in pyproject.toml.
+"""With EGRESSGUARD_COMPILE=1, compiles the hot path with mypyc, as `make wheel` and the image do.
 
-A checkout, and a machine with no C compiler, run the same source uncompiled. EGRESSGUARD_COMPILE=0 asks for
-that, and EGRESSGUARD_COMPILE=1 makes a missing compiler an error.
+Otherwise the same source is installed as it is. All else about the package is in pyproject.toml.
 """
 
 import os
-import shutil
 import sys
-import sysconfig
-from pathlib import Path
 
 from setuptools import setup
 
+# The version is exact, because the conformance suite has run on what it makes.
+COMPILER = "mypy==2.5.0"
 # A class of these modules can be subclassed only by another of them.
 COMPILED = {
     "asking": "approvals",
@@ -33,15 +31,7 @@ COMPILED = {
 MYPY_FLAGS = ["--config-file=", "--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
 
 
-def can_compile() -> bool:
-    compiler = (os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc").split()[0]
-    return bool(shutil.which(compiler)) and Path(sysconfig.get_path("include"), "Python.h").exists()
-
-
 def extensions() -> list:
-    wanted = os.environ.get("EGRESSGUARD_COMPILE")
-    if "bdist_wheel" not in sys.argv or wanted == "0" or not (wanted == "1" or can_compile()):
-        return []
     from mypyc.build import mypycify
 
     sources = [
@@ -53,4 +43,8 @@ def extensions() -> list:
     )
 
 
-setup(ext_modules=extensions())
+if os.environ.get("EGRESSGUARD_COMPILE") != "1":
+    setup()
+else:
+    # pip first asks what the build needs, and installs that. Only then does it ask for the wheel.
+    setup(setup_requires=[COMPILER], ext_modules=extensions() if "bdist_wheel" in sys.argv else [])

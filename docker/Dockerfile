@@ -1,17 +1,20 @@
 # From the root of the checkout: docker build -f docker/Dockerfile -t egressguard:local .
-# BASE needs Python 3.12 or later with venv, a shell and the system's root certificates.
+# BASE needs Python 3.12 or later with venv and its headers, a shell and the system's root certificates.
 ARG BASE=python:3.13-slim
 
 FROM ${BASE} AS build
-# The compiler stays in this stage. Without it or Python's headers, the guard runs uncompiled, and `--version` says so.
-RUN if ! command -v gcc && command -v apt-get; then \
+# PACKAGE can name a wheel that is already compiled, and COMPILE=0 gives a slower guard in less time.
+ARG PACKAGE=/source COMPILE=1
+# The compiler stays in this stage.
+RUN if [ "$COMPILE" = 1 ] && ! command -v gcc && command -v apt-get; then \
         apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev; \
     fi
 COPY . /source
 RUN python3 -m venv /opt/egressguard \
-    && /opt/egressguard/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source[redis]" \
+    && EGRESSGUARD_COMPILE=$COMPILE /opt/egressguard/bin/pip install --no-cache-dir \
+        --constraint /source/constraints.txt "${PACKAGE}[redis]" \
     && /opt/egressguard/bin/pip uninstall --yes pip \
-    && install -m 755 /source/docker/healthcheck /opt/egressguard/bin/healthcheck
+    && install -m 755 /source/docker/healthcheck /source/docker/setup /opt/egressguard/bin
 
 FROM ${BASE}
 COPY --from=build /opt/egressguard /opt/egressguard
@@ -28,6 +31,6 @@ ENV PATH=/opt/egressguard/bin:$PATH \
     EGRESSGUARD_STATE=/var/lib/egressguard \
     EGRESSGUARD_ALWAYS_BUNDLE=1
 USER 10001:10001
-HEALTHCHECK --interval=5s --timeout=5s --start-period=60s CMD ["healthcheck"]
+HEALTHCHECK --interval=30s --timeout=5s --start-period=60s --start-interval=1s CMD ["healthcheck"]
 ENTRYPOINT ["egressguard"]
 CMD ["serve"]

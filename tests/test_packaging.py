@@ -15,7 +15,7 @@ from tests.lab.lab import HELLO
 
 
 def check(*command, home):
-    """As on a machine with no compiler. `make test-compiled` tests the other build."""
+    """A plain install needs no compiler. `make test-compiled` tests the compiled wheel."""
     result = programs.run(*command, env=clean_environment(home, CC="no-such-compiler"), cwd=home)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout

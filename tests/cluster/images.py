@@ -22,11 +22,11 @@ def build(engine):
 def _guard(engine):
     wheels = {"/wheels": docker_engine.CACHE / "wheels"}
     # To compile takes minutes, and tests/docker already tries the compiled image.
-    base = engine.derive("python", wheels, "ENV PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels EGRESSGUARD_COMPILE=0")
+    base = engine.derive("python", wheels, "ENV PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels")
     tag = f"{engine.name}:guard"
     docker_engine.docker(
         *("build", "--network=none", "--force-rm", f"--file={ROOT}/docker/Dockerfile"),
-        *(f"--build-arg=BASE={base}", f"--tag={tag}", ROOT),
+        *(f"--build-arg=BASE={base}", "--build-arg=COMPILE=0", f"--tag={tag}", ROOT),
         timeout=900,
     )
     return tag
