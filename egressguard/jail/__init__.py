@@ -8,8 +8,9 @@ Read it in this order. These decide what the jail can reach:
    `workspaces` adds the private copy of the project: go on with `egressguard.workspace`.
 3. `plan` lists the `covers`: what is read-only or hidden within the view, such as the guard's `own_files`.
    `survey` finds their hard links, and git's folders. `environment` chooses the variables.
-4. `session` holds the order of the start. `bubblewrap` builds the namespaces, with the `seccomp` filter, and
-   starts `first`, which holds the command back until the guard serves and the next step is done.
+4. `session` holds the order of the start, and leaves the isolation to a `backend`, which is `namespaces`.
+   There, `bubblewrap` builds the jail, with the `seccomp` filter, and starts `first`, which holds the command
+   back until the guard serves and the next step is done.
 5. `network` sets up capture. `operations` lists the remaining mounts as data, and `mounting` makes them.
 
 `memory` and `disk` keep a runaway command from filling either.

@@ -16,7 +16,7 @@ from egressguard.jail import JailError, kernel, own_code, seccomp
 from egressguard.jail.home import file_mode
 from egressguard.jail.network import Network
 from egressguard.jail.operations import staging_arguments
-from egressguard.jail.view import View, homes
+from egressguard.jail.view import Layout, homes
 
 # Each flag here and below is in bubblewrap 0.5.
 _ISOLATION = (
@@ -49,7 +49,7 @@ _OTHERWISE = (
 )
 
 
-def find(view: View) -> Path:
+def find(view: Layout) -> Path:
     if program := view.program("bwrap"):
         return program
     raise JailError("bubblewrap is not installed. Install it, as with: sudo apt install bubblewrap")
@@ -92,7 +92,7 @@ class Bubblewrap:
 
     def __init__(
         self,
-        view: View,
+        view: Layout,
         command: Sequence[str],
         variables: Mapping[str, str],
         terminal: bool,

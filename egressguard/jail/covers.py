@@ -7,7 +7,7 @@ from enum import IntEnum
 from pathlib import Path
 
 from egressguard.jail import JailError
-from egressguard.jail.view import View, real
+from egressguard.jail.view import Layout, real
 from egressguard.workspace.files import way_to
 
 
@@ -23,7 +23,7 @@ class Kind(IntEnum):
 class Covers:
     """Collects the covers while a plan is made. Its methods raise JailError."""
 
-    def __init__(self, view: View, paths: Mapping[Path, Kind] | None = None) -> None:
+    def __init__(self, view: Layout, paths: Mapping[Path, Kind] | None = None) -> None:
         self.view = view
         self.paths = dict(paths or {})
         self.notices: list[str] = []
@@ -72,7 +72,7 @@ def strongest(covers: Mapping[Path, Kind], path: Path) -> Kind:
     return max((covers[each] for each in (path, *path.parents) if each in covers), default=Kind.PINNED)
 
 
-def in_order(covers: Mapping[Path, Kind], view: View) -> dict[Path, Kind]:
+def in_order(covers: Mapping[Path, Kind], view: Layout) -> dict[Path, Kind]:
     """By their paths in the jail, parents first. Those that a parent's cover makes needless are left out."""
     needed: dict[Path, Kind] = {}
     for path, cover in sorted(covers.items()):

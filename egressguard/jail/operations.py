@@ -13,7 +13,7 @@ from pathlib import Path
 from egressguard.jail.covers import Covers, Kind, in_order
 from egressguard.jail.own_files import rotated_beside
 from egressguard.jail.plan import Plan
-from egressguard.jail.view import View, real
+from egressguard.jail.view import Layout, real
 
 STAGING = "/run/egressguard-staging"
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
@@ -86,7 +86,7 @@ type Placing = Bind | CopyOnWrite | Remount | Isolate
 type Operation = Placing | Symlink | RemoveStaging | Cover | MakeReadOnly | HideSocket
 
 
-def staging_arguments(view: View) -> Iterator[str]:
+def staging_arguments(view: Layout) -> Iterator[str]:
     """For bubblewrap."""
     yield from ("--tmpfs", STAGING)
     for place, source in _staged(view).items():
@@ -103,16 +103,21 @@ def list_operations(plan: Plan) -> tuple[Operation, ...]:
         *_close_folders_above_project(view),
         # Root owns the host's device files, and could otherwise chmod them.
         *(Cover(Path("/dev", name), Kind.READ_ONLY) for name in _DEVICES),
-        *(Cover(path, kind, may_be_absent=True) for path, kind in _covers_now(plan).items()),
-        *_hide_sockets(plan),
+        *list_covers(plan),
     )
 
 
-def _staged(view: View) -> dict[Path, Path]:
+def list_covers(plan: Plan) -> Iterator[Cover | HideSocket]:
+    """The part of the operations that a container needs too."""
+    yield from (Cover(path, kind, may_be_absent=True) for path, kind in _covers_now(plan).items())
+    yield from _hide_sockets(plan)
+
+
+def _staged(view: Layout) -> dict[Path, Path]:
     return {place: Path(STAGING, str(number)) for number, place in enumerate(view.placed)}
 
 
-def _place_folders(view: View) -> Iterator[Operation]:
+def _place_folders(view: Layout) -> Iterator[Operation]:
     staged, places = _staged(view), {*view.placed, *view.isolated}
     hidden = {path for path in view.mounts if not places.isdisjoint(path.parents)}
     # Sorting puts each folder before what lies below it.
@@ -128,7 +133,7 @@ def _place_folders(view: View) -> Iterator[Operation]:
             yield Symlink(path, target)
 
 
-def _close_folders_above_project(view: View) -> Iterator[Operation]:
+def _close_folders_above_project(view: Layout) -> Iterator[Operation]:
     """They are in memory, so work that was put beside the project would vanish at exit without a word."""
     if not view.project:
         return
@@ -149,7 +154,7 @@ def _covers_now(plan: Plan) -> dict[Path, Kind]:
     return in_order(covers.paths, plan.view)
 
 
-def _hide_sockets(plan: Plan) -> Iterator[Operation]:
+def _hide_sockets(plan: Plan) -> Iterator[HideSocket]:
     for path in (*plan.sockets, *_bound_sockets()):
         if path not in plan.view.asked:
             yield from map(HideSocket, plan.view.places(path))

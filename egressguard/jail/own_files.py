@@ -14,7 +14,7 @@ from egressguard.core.policy.rules import Credential
 from egressguard.decrypt.secrets.reading import secret_file
 from egressguard.jail import JailError
 from egressguard.jail.options import Options, store_file
-from egressguard.jail.view import View, entries, real
+from egressguard.jail.view import Layout, View, entries, real
 from egressguard.workspace.files import way_to
 
 
@@ -66,7 +66,7 @@ class OwnFiles:
             if not names:
                 self.notices.append(f"--hide {pattern} matches nothing.")
 
-    def has_own_folder(self, path: Path, view: View) -> bool:
+    def has_own_folder(self, path: Path, view: Layout) -> bool:
         """Whether its folder holds nothing but the guard's files, so that all of it can be covered."""
         ours = {self.policy, self.log, real(self._options.state), *rotated_beside(self.log), *self.store}
         ours.update(map(real, self.secrets))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 
 from egressguard.config.places import default_policy, default_state
 from egressguard.config.trust import system_roots
@@ -18,7 +19,7 @@ from egressguard.jail.options import Options
 from egressguard.jail.own_files import OwnFiles, rotated_beside
 from egressguard.jail.survey import hide_private_settings, search_shared_folders
 from egressguard.jail.toolchains import advise_mount, show_toolchains
-from egressguard.jail.view import Placement, View, entries, homes, real
+from egressguard.jail.view import Layout, Placement, View, entries, homes, real
 
 _make_private_folder = partial(Path.mkdir, mode=0o700)
 _make_log = partial(Path.touch, mode=0o640)
@@ -26,9 +27,7 @@ _make_log = partial(Path.touch, mode=0o640)
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """Nothing changes a plan or its view once it is made."""
-
-    view: View
+    view: Layout
     covers: Mapping[Path, Kind]
     # Sockets and named pipes that were found in the shared folders.
     sockets: tuple[Path, ...]
@@ -47,19 +46,24 @@ class Plan:
     # What to tell the user before the command starts.
     notices: tuple[str, ...]
 
+    def files_for_home(self, trust: Mapping[str, bytes]) -> dict[str, bytes]:
+        """Nothing goes into a folder that the user shares, or their browser would come to trust the CA."""
+        home, files = real(homes()[0]), {**self.home_files, **trust}
+        return {name: content for name, content in files.items() if not self.view.visible(home / name)}
 
-def make_plan(asked: View, options: Options, own: OwnFiles) -> Plan:
-    """Adds to a copy of the view that the user asked for. Raises JailError.
+
+def make_plan(view: View, options: Options, own: OwnFiles) -> Plan:
+    """Completes the view that the user asked for, and freezes it. Raises JailError.
 
     On the host it makes only the lasting home, and those missing files and folders that need a cover.
     """
-    view = asked.copy()
     own_code.show_own_code(view)
     variables = show_toolchains(view)
     etc_files = own_etc(view)
     home = _place_lasting_home(view, options.state, options.home) if options.home else None
 
-    covers = Covers(view)
+    layout = view.frozen()
+    covers = Covers(layout)
     covers.notices += own.notices
     if options.command:
         covers.notices += advise_mount(view, options.command[0])
@@ -76,15 +80,15 @@ def make_plan(asked: View, options: Options, own: OwnFiles) -> Plan:
     found = search_shared_folders(covers, own_code.libraries(), _single_files(options, own))
     _cover_git(covers, found.repositories)
     return Plan(
-        view=view,
-        covers=covers.paths,
+        view=layout,
+        covers=MappingProxyType(covers.paths),
         sockets=found.sockets,
         log=own.log,
         store=tuple(own.store),
-        files=etc_files,
-        home_files=home_files,
+        files=MappingProxyType(etc_files),
+        home_files=MappingProxyType(home_files),
         lasting_home=home,
-        variables=variables,
+        variables=MappingProxyType(variables),
         protected=tuple(_protected(covers, options, own)),
         notices=tuple(covers.notices),
     )

@@ -5,16 +5,16 @@ from contextlib import ExitStack
 from egressguard.core.policy.model import Policy
 from egressguard.jail import CANNOT_BUILD, JailError
 from egressguard.jail.attention import Attention
-from egressguard.jail.bubblewrap import Bubblewrap, find, fix
+from egressguard.jail.bubblewrap import find, fix
 from egressguard.jail.environment import environment, secret_values, without_secret_files
 from egressguard.jail.guard import Guard
+from egressguard.jail.namespaces import Namespaces
 from egressguard.jail.options import Options
 from egressguard.jail.own_files import OwnFiles
 from egressguard.jail.plan import make_plan
 from egressguard.jail.refusals import Refusals
 from egressguard.jail.session import Session
 from egressguard.jail.streams import say
-from egressguard.jail.terminal import terminal_streams
 from egressguard.jail.view import View
 from egressguard.jail.workspaces import conclude, offer, open_workspace
 from egressguard.workspace.folders import Workspace
@@ -41,7 +41,7 @@ def run_jail(
     secrets = secret_values(policy, own.secrets)
     plan = without_secret_files(make_plan(view, options, own), secrets)
     inside = environment(plan, policy, secrets, options.env, say)
-    bubblewrap = Bubblewrap(plan.view, options.command, inside, bool(terminal_streams()), options.network)
+    backend = Namespaces(options, plan, inside)
     if not options.name:
         say(f"this run is named {name}.")
     for notice in plan.notices:
@@ -50,9 +50,9 @@ def run_jail(
     attention = Attention(
         name, view.program("notify-send"), state if options.ask or options.ask_command else None
     )
-    session = Session(options, plan, guard, refusals, attention)
+    session = Session(options, plan, backend, guard, refusals, attention)
     try:
-        status = session.run(bubblewrap, policy.decrypts)
+        status = session.run(policy.decrypts)
     finally:
         guard.stop()
         for message in (*refusals.summary(options.allow_command(), options.learn_command()), *session.notes):

@@ -4,24 +4,16 @@ import math
 import os
 import select
 import signal
-import socket
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 
-from egressguard.guest.relay.capture import FALLBACK_NOTICE
-from egressguard.jail import JailError, first
 from egressguard.jail.attention import Attention
-from egressguard.jail.bubblewrap import Bubblewrap, fix
+from egressguard.jail.backend import Backend
 from egressguard.jail.disk import DiskWatch
 from egressguard.jail.guard import Guard
-from egressguard.jail.home import furnish
-from egressguard.jail.memory import bound_folders
-from egressguard.jail.mounting import carry_out
-from egressguard.jail.operations import list_operations
 from egressguard.jail.options import Options
 from egressguard.jail.plan import Plan
 from egressguard.jail.redirects import piped_files
@@ -29,7 +21,6 @@ from egressguard.jail.refusals import Refusals
 from egressguard.jail.streams import say
 from egressguard.jail.terminal import Terminal, terminal_streams
 from egressguard.jail.trust import Trust, is_settled
-from egressguard.jail.view import homes, real
 
 TIMED_OUT = 124
 _TICK_SECONDS = 0.2
@@ -40,19 +31,21 @@ _PASSED_ON = (
 )
 
 
-def _end_child(pid: int) -> None:
-    os.kill(pid, signal.SIGKILL)
-    os.waitpid(pid, 0)
-
-
 class Session:
     """Raises JailError, StartError or OSError."""
 
     def __init__(
-        self, options: Options, plan: Plan, guard: Guard, refusals: Refusals, attention: Attention
+        self,
+        options: Options,
+        plan: Plan,
+        backend: Backend,
+        guard: Guard,
+        refusals: Refusals,
+        attention: Attention,
     ) -> None:
         self._options = options
         self._plan = plan
+        self._backend = backend
         self._guard = guard
         self._refusals = refusals
         self._attention = attention
@@ -64,31 +57,31 @@ class Session:
         self._over = False
         self._signals = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
-    def run(self, bubblewrap: Bubblewrap, decrypts: bool) -> int:
+    def run(self, decrypts: bool) -> int:
         """The command's exit status."""
+        backend, state = self._backend, self._options.state
         with ExitStack() as cleanup:
-            mounts, network, *terminal = self._build(bubblewrap, decrypts, cleanup)
-            bound_folders(self._plan.view.tmpfs_mounts(), mounts)
-            pid, nftables = self._options.network.start(network)
-            cleanup.callback(_end_child, pid)
-            if not nftables:
-                say(FALLBACK_NOTICE)
+            if not is_settled(state, decrypts):
+                # The jail is built with the CA and the bundles, so the guard must have written them.
+                self._guard.wait_until_ready()
+            self._trust = Trust(state, self._options.upstream_ca)
+            cleanup.callback(self._trust.remove)
+            terminal = backend.build(self._guard.socket, self._trust, cleanup)
+            self._guard.unlink_socket()
             if page_url := self._guard.wait_until_ready().page_url:
                 say(f"the review page is at {page_url}")
             self._trust.catch_up()
-            carry_out(list_operations(self._plan), mounts)
+            backend.protect()
             self._attention.start()
             cleanup.callback(self._attention.stop)
 
             # This starts threads, so it comes after the last fork.
             pipes = cleanup.enter_context(piped_files())
             # The pipes are emptied only once nothing can write to them any more.
-            cleanup.callback(self._end_jail)
+            cleanup.callback(backend.kill)
             outputs = [Path(f"/proc/self/fd/{number}") for number in pipes if number]
-            self._disks = DiskWatch(
-                [*self._plan.view.written_places(), self._options.state, *outputs], cleanup
-            )
-            streams = [pipes.get(number, number) for number in bubblewrap.streams]
+            self._disks = DiskWatch([*self._plan.view.written_places(), state, *outputs], cleanup)
+            streams = [pipes.get(number, number) for number in backend.streams]
             if terminal:
                 self._terminal = Terminal(*terminal)
                 cleanup.callback(self._terminal.release_keyboard)
@@ -98,53 +91,14 @@ class Session:
             if self._terminal:
                 self._terminal.take_keyboard()
             # The command starts here, and no sooner.
-            socket.send_fds(self._control, [first.GO if nftables else first.GO_WITHOUT_NFTABLES], streams)
-            self._follow(signals)
-            status = self._jail.wait()
+            self._follow(signals, backend.start(streams))
+            status = backend.wait()
             while self._terminal and self._terminal.show_output():
                 pass
             if self._timed_out:
                 self.notes.append("the command was ended at its --timeout.")
                 return TIMED_OUT
-            return status if status >= 0 else 128 - status
-
-    def _build(self, bubblewrap: Bubblewrap, decrypts: bool, cleanup: ExitStack) -> list[int]:
-        """The jail's mount and network namespaces, and the two ends of its terminal if it has one."""
-        if not is_settled(self._options.state, decrypts):
-            # The jail is built with the CA and the bundles, so the guard must have written them.
-            self._guard.wait_until_ready()
-        self._trust = Trust(self._options.state, self._options.upstream_ca)
-        cleanup.callback(self._trust.remove)
-        files = {**self._plan.files, **self._furnish_home()}
-        self._jail, self._control = bubblewrap.start(self._guard.socket, self._trust.folder, files)
-        assert self._jail.stderr
-        self._errors = self._jail.stderr
-        cleanup.callback(self._end_jail)
-        # This is needed only at the end. Loading it now costs nothing, since we would wait for bubblewrap.
-        import_module("egressguard.jail.record")
-        message, handles, _, _ = socket.recv_fds(self._control, 1, 4)
-        self._guard.unlink_socket()
-        if message != first.BUILT:
-            said = self._errors.read().decode(errors="replace").strip()
-            raise JailError(f"the jail cannot be built: {said}\n{fix(bubblewrap.program)}")
-        return handles
-
-    def _furnish_home(self) -> dict[Path, bytes]:
-        """Writes the home folder's files into a lasting home, or else returns them for bubblewrap to make."""
-        plan, home = self._plan, real(homes()[0])
-        files = {**plan.home_files, **self._trust.home_files()}
-        # Nothing goes into a shared folder of the user's own, or their browser would come to trust the CA.
-        files = {name: content for name, content in files.items() if not plan.view.visible(home / name)}
-        if plan.lasting_home:
-            furnish(plan.lasting_home, files)
-            return {}
-        return {home / name: content for name, content in files.items()}
-
-    def _end_jail(self) -> None:
-        self._jail.kill()
-        self._jail.wait()
-        # Its first process holds this pipe until the end.
-        self._errors.read()
+            return status
 
     def _catch_signals(self) -> int:
         """Returns a pipe that holds the number of each signal that has come."""
@@ -156,10 +110,10 @@ class Session:
                 signal.signal(number, lambda *_: None)
         return reader
 
-    def _follow(self, signals: int) -> None:
+    def _follow(self, signals: int, command: int) -> None:
         readers: dict[int, Callable[[], object]] = {
             signals: partial(self._pass_signals, signals),
-            self._control.fileno(): self._hear_jail,
+            command: self._hear_backend,
         }
         guard = self._guard.messages.fileno()
         readers[guard] = lambda: self._hear_guard() or readers.pop(guard)
@@ -192,29 +146,22 @@ class Session:
 
     def _keep_deadline(self, overdue: float) -> None:
         if overdue >= _SECONDS_TO_EXIT:
-            self._jail.kill()
+            self._backend.kill()
         if overdue >= 0 and not self._timed_out:
             self._timed_out = True
-            self._signal_command(signal.SIGTERM)
-            self._signal_command(signal.SIGCONT)
+            self._backend.signal(signal.SIGTERM)
+            self._backend.signal(signal.SIGCONT)
 
     def _pass_signals(self, pipe: int) -> None:
         for number in os.read(pipe, 256):
             if number != signal.SIGWINCH:
                 self._asked_to_stop |= number == signal.SIGTSTP
-                self._signal_command(number)
+                self._backend.signal(number)
             elif self._terminal:
                 self._terminal.resize()
 
-    def _signal_command(self, number: int) -> None:
-        with suppress(OSError):
-            self._control.send(bytes([number]))
-
-    def _hear_jail(self) -> None:
-        message = b""
-        with suppress(ConnectionError):
-            message = self._control.recv(1)
-        if not message:
+    def _hear_backend(self) -> None:
+        if self._backend.has_ended():
             self._over = True
         elif self._asked_to_stop or (self._terminal and self._terminal.holds_keyboard):
             self._suspend()
@@ -231,7 +178,7 @@ class Session:
         self._asked_to_stop = False
         if self._terminal:
             self._terminal.take_keyboard()
-        self._signal_command(signal.SIGCONT)
+        self._backend.signal(signal.SIGCONT)
 
     def _hear_guard(self) -> bool:
         """Whether it still runs."""

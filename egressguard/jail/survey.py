@@ -13,7 +13,7 @@ from pathlib import Path
 
 from egressguard.jail.covers import Covers, Kind
 from egressguard.jail.toolchains import is_homebrew
-from egressguard.jail.view import View, real
+from egressguard.jail.view import Layout, real
 
 MOST_ENTRIES = 500_000
 _SETTINGS_FOLDERS = (Path("/etc"), Path("/usr/local/etc"))
@@ -158,7 +158,7 @@ class _Search:
             )
 
 
-def _within_reach(view: View, code: Iterable[Path]) -> list[Path]:
+def _within_reach(view: Layout, code: Iterable[Path]) -> list[Path]:
     """A hard link cannot leave its file system."""
     devices = {path.stat().st_dev for path, writable in view.asked.items() if writable}
     folders = {real(path) for path in code if path.stat().st_dev in devices}

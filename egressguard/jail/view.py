@@ -1,16 +1,16 @@
 """What the jail sees of the host. What is not named here is absent."""
 
-import copy
 import os
 import pwd
 import shlex
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 from pathlib import Path
+from types import MappingProxyType
 
 from egressguard.core.policy.problems import BadValue
 from egressguard.jail import INSIDE, JailError
@@ -101,69 +101,25 @@ def _refuse_special(path: Path) -> None:
         raise JailError(f"{path} cannot be shared with the jail. Name a narrower folder, or another.")
 
 
-class View:
-    """With a `project`, the jail sees a workspace in place of that folder. Raises JailError."""
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """What a jail sees, as data. Its methods change nothing, and the `refuse_` ones raise JailError."""
 
-    def __init__(self, work: Path, asked: Sequence[Mount], project: Path | None = None) -> None:
-        self.work, self.project = work, project
-        self.copy_is_writable = all(m.writable for m in asked if not m.place and real(m.path) == project)
-        self.mounts = dict.fromkeys(map(Path, (*_SCRATCH, "/proc", "/dev")), Access.FRESH)
-        # By the path in the jail. All else keeps its own path.
-        self.placed: dict[Path, Placement] = {}
-        # Read-only folders that are shown through an overlay, where no named pipe or socket leads outside.
-        self.isolated: set[Path] = set()
-        # Each --mount that has a place of its own.
-        self._moved = [(m.place, Placement(real(m.path), m.writable)) for m in asked if m.place]
-        self._links: dict[Path, Path] = {}
-        for path in map(Path, _SYSTEM):
-            if os.path.exists(path):
-                self.mounts.setdefault(real(path), Access.READ)
-                self.keep_links(path)
-        self.asked: dict[Path, bool] = {}
-        # The real project is there, read-only, only until the workspace is mounted over it.
-        given = [*asked, Mount(project, False)] if project else [Mount(work, True), *asked]
-        for mount in given:
-            _refuse_special(path := real(mount.path))
-            self.asked[path] = mount.writable
-            if not mount.place:
-                self.mounts[path] = Access.WRITE if mount.writable else Access.READ
-        self.asked = {path: self.writable(path) for path in self.asked}
-        for mount in asked:
-            self.refuse_planted_link(mount.path)
-            if not mount.place:
-                self.keep_links(mount.path)
-        home = homes()[0]
-        if real(home) != Path("/") and not any(
-            real(home).is_relative_to(real(each.path)) for each in given if not each.place
-        ):
-            self.mounts[real(home)] = Access.FRESH
-        self.keep_links(home)
-        self._moved = [(self._checked_place(place), moved) for place, moved in self._moved]
-        self.placed |= dict(self._moved)
-        if project and self.writable(project):
-            raise JailError(
-                f"a --mount would make the real {project} writable at another place. "
-                "Add :ro to it, or pass --no-overlay."
-            )
-
-    def copy(self) -> "View":
-        """A view that can be added to without changing this one."""
-        other = copy.copy(self)
-        other.mounts, other.placed = dict(self.mounts), dict(self.placed)
-        other.isolated, other._links = set(self.isolated), dict(self._links)
-        return other
-
-    def _checked_place(self, written: Path) -> Path:
-        self.refuse_planted_link(written)
-        _refuse_special(place := real(written))
-        self.keep_links(written)
-        if self.work.is_relative_to(place):
-            raise JailError(f"a --mount at {written} would hide the working directory. Choose another place.")
-        if self._access(place) is not Access.FRESH and not os.path.exists(place):
-            raise JailError(
-                f"{written} does not exist, and lies in a folder of the host's. Make it, or choose another."
-            )
-        return place
+    work: Path
+    # If there is one, the jail sees a workspace in place of that folder.
+    project: Path | None
+    copy_is_writable: bool
+    mounts: Mapping[Path, Access]
+    # By the path in the jail. All else keeps its own path.
+    placed: Mapping[Path, Placement]
+    # Read-only folders that are shown through an overlay, where no named pipe or socket leads outside.
+    isolated: Set[Path]
+    # The host's paths that the user shared, and whether each is writable.
+    asked: Mapping[Path, bool]
+    # Each --mount that has a place of its own.
+    moved: Sequence[tuple[Path, Placement]]
+    # The links on the way to what is shown, with their targets.
+    links: Mapping[Path, Path]
 
     def places(self, path: Path) -> list[Path]:
         """Where the jail sees a path of the host's."""
@@ -171,13 +127,13 @@ class View:
         return found + [place for place, _ in self._moved_places(path)]
 
     def _moved_places(self, path: Path) -> Iterator[tuple[Path, bool]]:
-        for place, moved in self._moved:
+        for place, moved in self.moved:
             if path.is_relative_to(moved.source):
                 yield place / path.relative_to(moved.source), moved.writable
 
     def asked_places(self) -> list[Path]:
         """Where each --mount is in the jail."""
-        return [path for path in self.asked if path in self.mounts] + [place for place, _ in self._moved]
+        return [path for path in self.asked if path in self.mounts] + [place for place, _ in self.moved]
 
     def in_workspace(self, path: Path) -> bool:
         """Whether the jail has a private copy at that path, whose changes the user may apply later."""
@@ -219,9 +175,6 @@ class View:
                     f"Share it with --mount PATH:ro, or run: chmod u+rx {shlex.quote(str(folder))}"
                 )
 
-    def keep_links(self, path: Path) -> None:
-        self._links |= {step: step.readlink() for step in way_to(path) if os.path.islink(step)}
-
     def _access(self, path: Path) -> Access:
         """`path` lies under its real parent, as all paths do from here on."""
         return self.mounts.get(path) or next(filter(None, map(self.mounts.get, _parents(path))), Access.FRESH)
@@ -238,24 +191,6 @@ class View:
 
     def asked_within(self, folder: Path) -> Path | None:
         return next((path for path in self.asked if path.is_relative_to(folder)), None)
-
-    def show(self, path: Path) -> None:
-        """Read-only, unless it is visible already. Never a whole home or scratch folder."""
-        target = real(path)
-        if not os.path.exists(target) or any(map(target.is_relative_to, ("/proc", "/dev", "/sys", INSIDE))):
-            return
-        if self._access(target) is Access.FRESH:
-            if is_too_wide(target):
-                return
-            self.mounts[target] = Access.READ
-            if os.path.isdir(target):
-                self.isolated.add(target)
-        self.keep_links(path)
-
-    def blank(self, folder: Path) -> None:
-        """Takes a folder out of what `show` has shown."""
-        if os.path.isdir(folder) and not self.writable(real(folder)):
-            self.mounts.setdefault(real(folder), Access.FRESH)
 
     def program(self, name: str, first: str = "/usr/bin") -> Path | None:
         """A program to run outside the jail. The system's first: a jail elsewhere may write to PATH too."""
@@ -301,6 +236,107 @@ class View:
     def own_links(self) -> dict[Path, Path]:
         """Links on the way to what is shown, which lie where the host's folders are not."""
         absent = (
-            path for path in self._links if self._access(path) is Access.FRESH and path not in self.mounts
+            path for path in self.links if self._access(path) is Access.FRESH and path not in self.mounts
         )
-        return {path: self._links[path] for path in absent}
+        return {path: self.links[path] for path in absent}
+
+
+class View(Layout):
+    """A layout that is still being added to. Without `system`, an image supplies that. Raises JailError."""
+
+    mounts: dict[Path, Access]
+    placed: dict[Path, Placement]
+    isolated: set[Path]
+    asked: dict[Path, bool]
+    moved: list[tuple[Path, Placement]]
+    links: dict[Path, Path]
+
+    def __init__(
+        self, work: Path, asked: Sequence[Mount], project: Path | None = None, *, system: bool = True
+    ) -> None:
+        super().__init__(
+            work=work,
+            project=project,
+            copy_is_writable=all(m.writable for m in asked if not m.place and real(m.path) == project),
+            mounts=dict.fromkeys(map(Path, (*_SCRATCH, "/proc", "/dev")), Access.FRESH),
+            placed={},
+            isolated=set(),
+            asked={},
+            moved=[(m.place, Placement(real(m.path), m.writable)) for m in asked if m.place],
+            links={},
+        )
+        for path in map(Path, _SYSTEM if system else ()):
+            if os.path.exists(path):
+                self.mounts.setdefault(real(path), Access.READ)
+                self.keep_links(path)
+        # The real project is there, read-only, only until the workspace is mounted over it.
+        given = [*asked, Mount(project, False)] if project else [Mount(work, True), *asked]
+        for mount in given:
+            _refuse_special(path := real(mount.path))
+            self.asked[path] = mount.writable
+            if not mount.place:
+                self.mounts[path] = Access.WRITE if mount.writable else Access.READ
+        self.asked.update({path: self.writable(path) for path in self.asked})
+        for mount in asked:
+            self.refuse_planted_link(mount.path)
+            if not mount.place:
+                self.keep_links(mount.path)
+        home = homes()[0]
+        if real(home) != Path("/") and not any(
+            real(home).is_relative_to(real(each.path)) for each in given if not each.place
+        ):
+            self.mounts[real(home)] = Access.FRESH
+        self.keep_links(home)
+        self.moved[:] = [(self._checked_place(place), moved) for place, moved in self.moved]
+        self.placed.update(self.moved)
+        if project and self.writable(project):
+            raise JailError(
+                f"a --mount would make the real {project} writable at another place. "
+                "Add :ro to it, or pass --no-overlay."
+            )
+
+    def _checked_place(self, written: Path) -> Path:
+        self.refuse_planted_link(written)
+        _refuse_special(place := real(written))
+        self.keep_links(written)
+        if self.work.is_relative_to(place):
+            raise JailError(f"a --mount at {written} would hide the working directory. Choose another place.")
+        if self._access(place) is not Access.FRESH and not os.path.exists(place):
+            raise JailError(
+                f"{written} does not exist, and lies in a folder of the host's. Make it, or choose another."
+            )
+        return place
+
+    def keep_links(self, path: Path) -> None:
+        self.links.update({step: step.readlink() for step in way_to(path) if os.path.islink(step)})
+
+    def show(self, path: Path) -> None:
+        """Read-only, unless it is visible already. Never a whole home or scratch folder."""
+        target = real(path)
+        if not os.path.exists(target) or any(map(target.is_relative_to, ("/proc", "/dev", "/sys", INSIDE))):
+            return
+        if self._access(target) is Access.FRESH:
+            if is_too_wide(target):
+                return
+            self.mounts[target] = Access.READ
+            if os.path.isdir(target):
+                self.isolated.add(target)
+        self.keep_links(path)
+
+    def blank(self, folder: Path) -> None:
+        """Takes a folder out of what `show` has shown."""
+        if os.path.isdir(folder) and not self.writable(real(folder)):
+            self.mounts.setdefault(real(folder), Access.FRESH)
+
+    def frozen(self) -> Layout:
+        return Layout(
+            work=self.work,
+            project=self.project,
+            copy_is_writable=self.copy_is_writable,
+            mounts=MappingProxyType(dict(self.mounts)),
+            placed=MappingProxyType(dict(self.placed)),
+            isolated=frozenset(self.isolated),
+            asked=MappingProxyType(dict(self.asked)),
+            moved=tuple(self.moved),
+            links=MappingProxyType(dict(self.links)),
+        )

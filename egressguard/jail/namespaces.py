@@ -1,0 +1,95 @@
+"""The backend of a plain `run`: bubblewrap's namespaces, in the order in which they are set up."""
+
+import os
+import signal
+import socket
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from pathlib import Path
+
+from egressguard.guest.relay.capture import FALLBACK_NOTICE
+from egressguard.jail import JailError, first
+from egressguard.jail.bubblewrap import Bubblewrap, fix
+from egressguard.jail.home import furnish
+from egressguard.jail.memory import bound_folders
+from egressguard.jail.mounting import carry_out
+from egressguard.jail.operations import list_operations
+from egressguard.jail.options import Options
+from egressguard.jail.plan import Plan
+from egressguard.jail.streams import say
+from egressguard.jail.terminal import terminal_streams
+from egressguard.jail.trust import Trust
+from egressguard.jail.view import homes, real
+
+
+def _end_child(pid: int) -> None:
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+
+
+class Namespaces:
+    """A `Backend`."""
+
+    def __init__(self, options: Options, plan: Plan, variables: Mapping[str, str]) -> None:
+        self._plan = plan
+        self._network = options.network
+        has_terminal = bool(terminal_streams())
+        self._bubblewrap = Bubblewrap(plan.view, options.command, variables, has_terminal, self._network)
+        self.streams = self._bubblewrap.streams
+
+    def build(self, guard_socket: Path, trust: Trust, cleanup: ExitStack) -> list[int]:
+        files = {**self._plan.files, **self._furnish_home(trust)}
+        self._jail, self._control = self._bubblewrap.start(guard_socket, trust.folder, files)
+        assert self._jail.stderr
+        self._errors = self._jail.stderr
+        cleanup.callback(self.kill)
+        # This is needed only at the end. Loading it now costs nothing, since we would wait for bubblewrap.
+        import_module("egressguard.jail.record")
+        message, handles, _, _ = socket.recv_fds(self._control, 1, 4)
+        if message != first.BUILT:
+            said = self._errors.read().decode(errors="replace").strip()
+            raise JailError(f"the jail cannot be built: {said}\n{fix(self._bubblewrap.program)}")
+        self._mounts, network, *terminal = handles
+        bound_folders(self._plan.view.tmpfs_mounts(), self._mounts)
+        helper, self._has_nftables = self._network.start(network)
+        cleanup.callback(_end_child, helper)
+        if not self._has_nftables:
+            say(FALLBACK_NOTICE)
+        return terminal
+
+    def _furnish_home(self, trust: Trust) -> dict[Path, bytes]:
+        """Writes the home folder's files into a lasting home, or else returns them for bubblewrap to make."""
+        files = self._plan.files_for_home(trust.home_files())
+        if self._plan.lasting_home:
+            furnish(self._plan.lasting_home, files)
+            return {}
+        return {real(homes()[0]) / name: content for name, content in files.items()}
+
+    def protect(self) -> None:
+        carry_out(list_operations(self._plan), self._mounts)
+
+    def start(self, streams: list[int]) -> int:
+        socket.send_fds(
+            self._control, [first.GO if self._has_nftables else first.GO_WITHOUT_NFTABLES], streams
+        )
+        return self._control.fileno()
+
+    def has_ended(self) -> bool:
+        with suppress(ConnectionError):
+            return not self._control.recv(1)
+        return True
+
+    def signal(self, number: int) -> None:
+        with suppress(OSError):
+            self._control.send(bytes([number]))
+
+    def kill(self) -> None:
+        self._jail.kill()
+        self._jail.wait()
+        # Its first process holds this pipe until the end.
+        self._errors.read()
+
+    def wait(self) -> int:
+        status = self._jail.wait()
+        return status if status >= 0 else 128 - status
