@@ -45,6 +45,8 @@ class DecisionRecord(Struct, tag_field="event", tag="decision", gc=False):
     sandbox: Text | None = None
     http_version: Text | None = None
     stream: Count | None = None
+    # Whether `run --verify` made the request, in order to see it refused.
+    probe: bool = False
     # In a flood, one record stands for `count` requests, made from `first_time` to `time`.
     count: Count = 1
     first_time: Time | None = None
@@ -82,7 +84,7 @@ LogRecord = DecisionRecord | CloseRecord | LoadRecord
 
 _EVENTS = ("decision", "close", "policy")
 # An unknown event would send the lines around it down the slow path, so the usual events have types.
-_OTHER_EVENTS = ("start", "seal", "stop", "log", "response", "run", "question", "approval")
+_OTHER_EVENTS = ("start", "seal", "stop", "log", "response", "run", "verify", "question", "approval")
 _OTHERS = [msgspec.defstruct(event, [], bases=(_Other,), tag=event) for event in _OTHER_EVENTS]
 _DECODER: msgspec.json.Decoder[Any] = msgspec.json.Decoder(reduce(or_, _OTHERS, LogRecord))
 _BAD = (ValueError, msgspec.DecodeError, RecursionError)

@@ -10,6 +10,7 @@ import msgspec
 
 from egressguard.core.policy.hosts import Address, address_text
 from egressguard.core.policy.request import Request
+from egressguard.core.policy.signers import Verified
 from egressguard.core.policy.verdict import Verdict
 
 type Record = dict[str, Any]
@@ -58,6 +59,14 @@ def encode(record: Record) -> bytes:
 
 def event_record(event: str, **fields: object) -> Record:
     return {"v": FORMAT_VERSION, "time": timestamp(), "event": event, **fields}
+
+
+def verify_record(verified: Verified, client: str | None = None, sandbox: str | None = None) -> Record:
+    """The result of `run --verify`. Only a shared guard knows the client and the sandbox, from the token.
+
+    Otherwise the record's `run` names the sandbox. The probes' own decision records have `"probe": true`.
+    """
+    return event_record("verify", client=client, sandbox=sandbox, **verified.fields())
 
 
 def decision_record(

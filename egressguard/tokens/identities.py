@@ -11,11 +11,13 @@ import time
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from egressguard.core.policy.identity import Identity, Source, comes_from, identify, whole_client
 from egressguard.core.policy.model import Policy
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.reasons import Reason
-from egressguard.core.policy.signers import AUDIENCE, LONGEST_TOKEN, TokenHosts, read_sandbox
+from egressguard.core.policy.signers import AUDIENCE, LONGEST_TOKEN, TokenHosts, Verified, read_sandbox
 from egressguard.core.wire.attempt import Refusal, TokenRefused
 from egressguard.tokens.key_files import Key
 from egressguard.tokens.keyring import Keyring
@@ -121,6 +123,15 @@ def _claimed_client(token: bytes) -> tuple[str, object]:
     return ours.pop().removeprefix(AUDIENCE), unverified["header"].get("kid")
 
 
+def _read_verified(claim: object) -> Verified | None:
+    if claim is None:
+        return None
+    try:
+        return msgspec.convert(claim, Verified)
+    except msgspec.ValidationError:
+        raise TokenRefused("the token's verify is not a result of `run --verify`") from None
+
+
 def _read_identity(client: str, claims: dict[str, Any]) -> Identity:
     expires, hosts = claims["exp"], claims.get("allow", [])
     if type(expires) not in (int, float) or not -math.inf < expires < 2**63:
@@ -129,6 +140,8 @@ def _read_identity(client: str, claims: dict[str, Any]) -> Identity:
         raise TokenRefused("the token's allow is not a list of hosts")
     try:
         sandbox = read_sandbox(claims["sub"])
-        return Identity(client, f"{client}/{sandbox}", sandbox, expires, TokenHosts(hosts) if hosts else None)
+        account, granted = f"{client}/{sandbox}", TokenHosts(hosts) if hosts else None
+        probes, verified = claims.get("probe") is True, _read_verified(claims.get("verify"))
+        return Identity(client, account, sandbox, expires, granted, probes, verified)
     except BadValue as error:
         raise TokenRefused(f"the token cannot be used: {error.message}") from None

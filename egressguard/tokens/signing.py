@@ -11,7 +11,7 @@ import jwt
 
 from egressguard.core.policy.model import DEFAULT_CLIENT
 from egressguard.core.policy.problems import BadValue
-from egressguard.core.policy.signers import AUDIENCE, LONGEST_TOKEN, read_sandbox, read_token_host
+from egressguard.core.policy.signers import AUDIENCE, LONGEST_TOKEN, Verified, read_sandbox, read_token_host
 from egressguard.core.policy.text import quoted
 from egressguard.policy_file.clients import NAME
 from egressguard.tokens.key_files import read_key_file
@@ -25,11 +25,14 @@ def token(
     sandbox: str,
     lifetime: timedelta,
     allow: Iterable[str] = (),
+    probe: bool = False,
+    verified: Verified | None = None,
 ) -> str:
     """A proxy password for one sandbox of a client that has `signed_by`.
 
     `key` is the private key's path, or its PEM as bytes. `allow` names hosts for this sandbox alone; each
-    counts as far as the client's `may_grant` covers it. Raises ValueError, which names the cause.
+    counts as far as the client's `may_grant` covers it. A `probe` token is for `verify` alone, since its
+    refusals raise no alert. `verified` is what `verify` then found. Raises ValueError, which names the cause.
     """
     if not NAME.fullmatch(client) or client.lower() == DEFAULT_CLIENT:
         raise BadValue(f"{quoted(client)} cannot be a client with `signed_by`", "Give its name in the policy")
@@ -44,6 +47,10 @@ def token(
         for host in hosts:
             read_token_host(host)
         claims["allow"] = hosts
+    if probe:
+        claims["probe"] = True
+    if verified:
+        claims["verify"] = verified.fields()
     signing = private_key(key if isinstance(key, bytes) else read_key_file(Path(key).expanduser()))
     # Without `typ`, more of a SOCKS5 password's 255 bytes are left for the names.
     made = jwt.encode(claims, signing.material, signing.algorithm, headers={"typ": None})

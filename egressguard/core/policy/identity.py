@@ -11,7 +11,7 @@ from egressguard.core.policy.model import DEFAULT_CLIENT, Callers, Client, Polic
 from egressguard.core.policy.problems import Problem
 from egressguard.core.policy.reasons import Reason
 from egressguard.core.policy.request import Request
-from egressguard.core.policy.signers import TokenHosts
+from egressguard.core.policy.signers import TokenHosts, Verified
 
 
 class Source:
@@ -35,7 +35,7 @@ class Source:
 class Identity:
     """A caller that is known: a client or, with a signed token, one of a client's sandboxes."""
 
-    __slots__ = ("account", "client", "expires", "hosts", "sandbox")
+    __slots__ = ("account", "client", "expires", "hosts", "probes", "sandbox", "verified")
 
     def __init__(
         self,
@@ -44,6 +44,8 @@ class Identity:
         sandbox: str | None = None,
         expires: float = math.inf,
         hosts: TokenHosts | None = None,
+        probes: bool = False,
+        verified: Verified | None = None,
     ) -> None:
         self.client: Final = client
         # The name that limits and shares count under: the client's name, or CLIENT/SANDBOX.
@@ -51,6 +53,9 @@ class Identity:
         self.sandbox: Final = sandbox
         self.expires: Final = expires
         self.hosts: Final = hosts
+        # Whether the caller is `run --verify`, whose requests are meant to be refused.
+        self.probes: Final = probes
+        self.verified: Final = verified
 
     def scope(self, policy: Policy, request: Request) -> Scope:
         """The entries that decide this request."""

@@ -20,6 +20,19 @@ LONGEST_TOKEN = 8192
 _SANDBOX = re.compile(r"[!-~]{1,340}")
 
 
+@dataclass(frozen=True, slots=True)
+class Verified:
+    """What `run --verify` found in a sandbox: the names of the checks that failed, and of those that warned."""
+
+    failed: tuple[str, ...]
+    warned: tuple[str, ...]
+
+    def fields(self) -> dict[str, object]:
+        """As a token's claim `verify` has it, and the log's `verify` record."""
+        result = "failed" if self.failed else "passed"
+        return {"result": result, "failed": list(self.failed), "warned": list(self.warned)}
+
+
 def read_sandbox_pattern(text: str) -> str:
     if not _SANDBOX.fullmatch(text):
         raise BadValue(f"{quoted(text)} cannot name a sandbox", "Use up to 340 ASCII characters and no space")
