@@ -31,6 +31,6 @@ ENV PATH=/opt/egressguard/bin:$PATH \
     EGRESSGUARD_STATE=/var/lib/egressguard \
     EGRESSGUARD_ALWAYS_BUNDLE=1
 USER 10001:10001
-HEALTHCHECK --interval=30s --timeout=5s --start-period=60s --start-interval=1s CMD ["healthcheck"]
+HEALTHCHECK --interval=5s --timeout=5s --start-period=60s CMD ["healthcheck"]
 ENTRYPOINT ["egressguard"]
 CMD ["serve"]
