@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from egressguard.core.features import HeldRequest
 from egressguard.core.policy.hosts import Hostname
 from egressguard.core.policy.problems import Place
 from egressguard.core.policy.rules import ApprovedRule, Rule
@@ -24,6 +25,8 @@ class Subject(NamedTuple):
     sandbox: Sandbox
     host: Hostname
     port: int
+    # Set for a question about one request. It equals no other, and no answer about it is kept.
+    request: HeldRequest | None = None
 
 
 @dataclass(frozen=True, slots=True)

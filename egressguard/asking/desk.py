@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import shlex
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from egressguard.asking.approvals import REJECTION_SECONDS, Answer, Change, Subject
@@ -12,6 +13,7 @@ from egressguard.asking.command import run_ask_command
 from egressguard.asking.questions import Question, Questions, stamp
 from egressguard.asking.socket_client import Message
 from egressguard.asking.warnings import warnings_for
+from egressguard.config.places import default_state
 from egressguard.config.ports import RAW_SERVICES
 from egressguard.config.settings import Settings
 from egressguard.core.policy.model import Policy
@@ -19,6 +21,7 @@ from egressguard.core.policy.model import Policy
 logger = logging.getLogger(__name__)
 
 APPROVAL_SECONDS = 3600
+_TRUNCATED = "This request is too long to show in full. A yes also sends the part that you have not seen."
 
 
 class Unrecorded(Exception):
@@ -57,10 +60,20 @@ class Asking:
     def announce(self, question: Question) -> None:
         """Tells of a new question, and starts --ask-command if there is one."""
         target = f"{question.subject.host}:{question.subject.port}"
-        logger.info("waiting for an answer: egressguard approve %s", target)
+        if question.subject.request:
+            logger.info("a request to %s is waiting. To read it: %s", target, self._command("asks"))
+        else:
+            logger.info("%s is waiting for an answer: %s", target, self._command("approve", question.id))
         if command := self._settings.ask_command:
             self._commands.add(task := asyncio.create_task(self._run_command(command, question)))
             task.add_done_callback(self._commands.discard)
+
+    def _command(self, *words: str) -> str:
+        """A command to print. It names a question by its id, so it holds no text of a sandbox's."""
+        state = self._settings.state
+        return shlex.join(
+            ["egressguard", *words, *([] if state == default_state() else ["--state", str(state)])]
+        )
 
     async def _run_command(self, command: str, question: Question) -> None:
         if question.closed.is_set():
@@ -75,10 +88,10 @@ class Asking:
         return [self._describe(question) for question in self.questions.open.values()]
 
     def _describe(self, question: Question) -> Message:
-        (sandbox, host, port), policy = question.subject, self._policy()
+        (sandbox, host, port, request), policy = question.subject, self._policy()
         # A reload may have removed the client, and its worker has yet to withdraw the question.
         scope = policy.scope(sandbox.client) if sandbox.client in policy.clients else policy.top
-        warnings = warnings_for(scope, host, port)
+        warnings = [_TRUNCATED] * request.truncated if request else warnings_for(scope, host, port)
         if question.raw_tcp:
             warnings.append(f"This is {RAW_SERVICES[port]}'s port, so a yes lets any protocol through.")
         left = question.timer.when() - asyncio.get_running_loop().time()
@@ -89,6 +102,7 @@ class Asking:
             "waiting": len(question.waiting),
             "seconds_left": max(0, round(left)),
             "warnings": warnings,
+            "command": self._command("approve", question.id),
         }
 
     def _about(self, subject: Subject, raw_tcp: bool) -> Message:
@@ -100,6 +114,7 @@ class Asking:
             "sandbox": subject.sandbox.name,
             "run": self._settings.run,
             "policy_file": str(self._policy_file),
+            "request": asdict(subject.request) if subject.request else None,
         }
 
     def answer_question(self, question_id: str, reply: Reply) -> list[Message]:
@@ -109,8 +124,10 @@ class Asking:
         return [self._apply(subject, reply) for subject in subjects]
 
     def answer_open(self, wanted: Callable[[Subject], bool], reply: Reply) -> list[Message]:
+        """A yes passes over held requests. Whoever gives it by a host's name may not have seen them."""
         self.questions.release_departed()
-        return [self._apply(subject, reply) for subject in list(filter(wanted, self.questions.open))]
+        subjects = [each for each in self.questions.open if wanted(each) and not (each.request and reply.yes)]
+        return [self._apply(subject, reply) for subject in subjects]
 
     def change_answers(self, wanted: Callable[[Subject], bool], reply: Reply) -> list[Message]:
         """Approves what had timed out or was rejected, or takes an approval back."""
@@ -127,7 +144,8 @@ class Asking:
         waiting = len(question.waiting) if question else 0
         if not self.questions.answer(subject, answer):
             raise Unrecorded
-        return self._about(subject, answer.raw_tcp) | {"until": stamp(answer.until), "waiting": waiting}
+        until = None if subject.request else stamp(answer.until)
+        return self._about(subject, answer.raw_tcp) | {"until": until, "waiting": waiting}
 
     def stop(self) -> list[asyncio.Task[None]]:
         """Returns the tasks that are ending their commands."""

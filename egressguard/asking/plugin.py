@@ -2,6 +2,8 @@
 
 from egressguard.asking.approvals import Subject
 from egressguard.asking.questions import QuestionQueue
+from egressguard.core.features import HeldRequest
+from egressguard.core.policy.hosts import Hostname
 from egressguard.core.policy.identity import Identity
 from egressguard.core.policy.rules import Rule
 from egressguard.core.wire.attempt import Attempt
@@ -19,9 +21,16 @@ class GateQuestions:
         if subject := _subject(attempt, identity):
             await self._questions.hold(subject, attempt)
 
+    async def ask_about(self, request: HeldRequest, attempt: Attempt, identity: Identity) -> bool:
+        if not (target := attempt.request):
+            return False
+        sandbox = attempt.sandbox_as(identity.client)
+        subject = Subject(sandbox, Hostname(str(target.host)), target.port, request)
+        return await self._questions.hold(subject, attempt)
+
 
 def _subject(attempt: Attempt, identity: Identity) -> Subject | None:
-    """Nobody is asked about a bare address."""
+    """Nobody is asked to approve a bare address."""
     request = attempt.request
     if request is None or not isinstance(request.host, str):
         return None

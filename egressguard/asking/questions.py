@@ -1,6 +1,8 @@
 """Requests that wait for a person's answer.
 
 Waiting decides nothing. However it ends, the gate then judges the request, with whatever has been approved.
+A question is about a host, or about one request under `ask: true`. The answer to the second kind goes only to
+the request that waits for it.
 """
 
 import asyncio
@@ -28,6 +30,8 @@ class Question:
     subject: Subject
     # The address of the first caller that asked.
     peer: str
+    # The id of that caller's decision records.
+    attempt_id: str
     # A tunnel to a port such as SSH's, for which an approval must allow any protocol.
     raw_tcp: bool
     share: Share
@@ -44,7 +48,8 @@ class QuestionQueue(Protocol):
 
     approvals: Approvals
 
-    async def hold(self, subject: Subject, attempt: Attempt) -> None: ...
+    async def hold(self, subject: Subject, attempt: Attempt) -> bool:
+        """Whether the wait ended with a yes to the subject's `request`."""
 
     def release_where(self, done: Callable[[Subject, Attempt], bool]) -> None: ...
 
@@ -62,17 +67,18 @@ class Questions:
         self._timeout = timeout
         self._quota = Quota(_MOST_OPEN)
 
-    async def hold(self, subject: Subject, attempt: Attempt) -> None:
+    async def hold(self, subject: Subject, attempt: Attempt) -> bool:
         """Returns at once if there is an answer already, or no room for the question."""
         if self.approvals.has_answer(subject, time.time()):
-            return
+            return False
         if not (question := self.open.get(subject) or self._ask(subject, attempt)):
-            return
+            return False
         released = question.waiting[attempt] = asyncio.Event()
         try:
             await released.wait()
         finally:
             self._release(question, attempt)
+        return bool(subject.request and question.answer and question.answer.yes)
 
     def _ask(self, subject: Subject, attempt: Attempt) -> Question | None:
         share = self._quota.share(subject.sandbox.client)
@@ -82,7 +88,8 @@ class Questions:
             subject.port in RAW_SERVICES and attempt.request is not None and attempt.request.path is None
         )
         timer = asyncio.get_running_loop().call_later(self._timeout, self._time_out, subject)
-        question = self.open[subject] = Question(subject, attempt.caller.peer, raw_tcp, share, timer)
+        question = Question(subject, attempt.caller.peer, attempt.id, raw_tcp, share, timer)
+        self.open[subject] = question
         if not self._recorder.question(_record("question", subject, question), subject.sandbox):
             self._close(question)
             return None
@@ -102,16 +109,17 @@ class Questions:
         record = _record("approval", subject, question) | {
             "answer": "approve" if answer.yes else "reject",
             "by": answer.by,
-            "until": stamp(answer.until),
-            "once": answer.once,
-            "protocol": "tcp" if answer.raw_tcp else None,
+            "until": None if subject.request else stamp(answer.until),
+            "once": answer.once or subject.request is not None,
+            "protocol": "tcp" if answer.raw_tcp and not subject.request else None,
         }
         written = self._recorder.write(record)
-        if written or not answer.yes:
+        counts = written or not answer.yes
+        if counts and not subject.request:
             waiting = [attempt.id for attempt in question.waiting] if question else []
             self.approvals.apply(Change(subject, answer, waiting))
         if question:
-            question.answer = answer
+            question.answer = answer if counts else None
             self._close(question)
         return written
 
@@ -155,4 +163,6 @@ def _record(event: str, subject: Subject, question: Question | None) -> Record:
         peer=question.peer if question else None,
         host=str(subject.host),
         port=subject.port,
+        # The request's own text may hold a secret. Its decision record has the parts that may be logged.
+        request_id=question.attempt_id if question and subject.request else None,
     )

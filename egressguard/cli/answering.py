@@ -1,12 +1,15 @@
 """What `asks`, `approve` and `reject` share: calling every guard, and giving an answer."""
 
 import os
+import re
+import shlex
 from pathlib import Path
 from typing import NamedTuple
 
 import click
 
 from egressguard.asking import socket_client as ask_sockets
+from egressguard.asking.display import outcome
 from egressguard.asking.socket_client import Message, NoReply
 from egressguard.cli.options import FAILED_CHECK, Read, fail, path_type
 from egressguard.config.places import default_state
@@ -17,6 +20,7 @@ from egressguard.core.policy.text import printable, quoted
 from egressguard.jail import SOCKET
 
 HOUR = 3600
+_QUESTION_ID = re.compile(r"[0-9a-f]{16}")
 
 
 class Target(NamedTuple):
@@ -27,7 +31,10 @@ class Target(NamedTuple):
         return f"{self.host}:{self.port}" if self.port else self.host
 
 
-def _read_target(text: str) -> Target:
+def _read_target(text: str) -> Target | str:
+    """A host, or a question's id."""
+    if _QUESTION_ID.fullmatch(text.strip().lower()):
+        return text.strip().lower()
     host, port = read_pattern(text)
     if not isinstance(host, Hostname):
         fix = "Only single names are asked about. For a wildcard or an address, use `egressguard allow`"
@@ -35,7 +42,7 @@ def _read_target(text: str) -> Target:
     return Target(str(host), port)
 
 
-target_argument = click.argument("target", type=Read("HOST[:PORT]", _read_target), metavar="HOST[:PORT]")
+target_argument = click.argument("target", type=Read("HOST[:PORT]", _read_target), metavar="ID|HOST[:PORT]")
 state_option = click.option(
     "--state",
     type=path_type("DIR"),
@@ -76,17 +83,20 @@ class Guards:
         return printable(f"no guard with --ask uses {self.state}. Start one, or give its --state.")
 
 
-def client_and_run(question: Message) -> str:
-    return f"client {question['client']}" + (f", run {question['run']}" if question["run"] else "")
+def held_requests(state: Path) -> list[Message]:
+    """The open questions that are each about one request."""
+    replies = Guards(state).call({"do": "list"})
+    return [each for reply in replies for each in reply["questions"] if each.get("request")]
 
 
-def answer(state: Path, target: Target, request: Message) -> list[Message]:
-    """Answers the open questions about `target`.
+def answer(state: Path, target: Target | str, request: Message) -> list[Message]:
+    """Answers the question with that id, or the open questions about that host.
 
     If there are none, it changes earlier answers, and if there are none of those, it exits.
     """
-    guards, request = Guards(state), {"host": target.host, "port": target.port, "seconds": HOUR} | request
-    for again in (False,) if request.get("once") else (False, True):
+    named: Message = {"id": target} if isinstance(target, str) else {"host": target.host, "port": target.port}
+    guards, request = Guards(state), named | {"seconds": HOUR} | request
+    for again in (False,) if request.get("once") or "id" in request else (False, True):
         replies = guards.call(request | {"again": again})
         if answered := [each for reply in replies for each in reply["answered"]]:
             report(request, answered)
@@ -95,18 +105,20 @@ def answer(state: Path, target: Target, request: Message) -> list[Message]:
             fail("nothing is known to have been answered.", FAILED_CHECK)
         if not replies:
             fail(guards.absence, FAILED_CHECK)
-    hint = (
-        f", or add it to the policy with `egressguard allow {target}`" if request["do"] == "approve" else ""
-    )
-    return fail(f"no question about {target} is open. See `egressguard asks`{hint}.", FAILED_CHECK)
+    return fail(_nothing_answered(state, target, request["do"] == "approve"), FAILED_CHECK)
+
+
+def _nothing_answered(state: Path, target: Target | str, approving: bool) -> str:
+    asks = shlex.join(["egressguard", "asks", *([] if state == default_state() else ["--state", str(state)])])
+    if isinstance(target, str):
+        return f"no question with the id {target} is open. See `{asks}`."
+    if approving and any(each["host"] == target.host for each in held_requests(state)):
+        return f"a request to {target.host} is held, and only its id releases it. Read it with `{asks}`."
+    allow = shlex.join(["egressguard", "allow", *["--"] * target.host.startswith("-"), str(target)])
+    hint = f", or add it to the policy with `{allow}`" if approving else ""
+    return f"no question about {target} is open. See `{asks}`{hint}."
 
 
 def report(request: Message, answered: list[Message]) -> None:
     for each in answered:
-        what, until = f"{each['host']}:{each['port']} for {client_and_run(each)}", f"{each['until'][:19]}Z"
-        if request["do"] == "reject":
-            line = f"Rejected {what}. It cannot ask again until {until}."
-        else:
-            line = f"Approved {what}, " + ("once." if request.get("once") else f"until {until}.")
-            line += "" if each["waiting"] else " Its request was refused meanwhile, so it has to try again."
-        click.echo(printable(line))
+        click.echo(outcome(each, yes=request["do"] == "approve", once=bool(request.get("once"))))

@@ -11,6 +11,7 @@ from egressguard.cli.answering import (
     Target,
     answer,
     client_option,
+    held_requests,
     run_option,
     state_option,
     target_argument,
@@ -47,7 +48,7 @@ def _read_lifetime(text: str) -> float:
 )
 @state_option
 def command(
-    target: Target,
+    target: Target | str,
     lifetime: float | None,
     once: bool,
     always: bool,
@@ -59,23 +60,29 @@ def command(
 ) -> None:
     """Let a held request through, for the sandbox that asked.
 
+    A request that `ask: true` holds is released only by its question's id, and only once.
     Without a port, every open question about the host is answered. With none open, this replaces a
     rejection or a time-out of the last ten minutes.
     """
     if always and (once or lifetime):
         fail("--always has no end, so it cannot go with --once or --for.")
-    if protocol == "tcp" and not target.port:
+    exact_port = isinstance(target, str) or target.port is not None
+    if (always or lifetime or protocol) and any(each["id"] == target for each in held_requests(state)):
+        fail("this question is about one request, so --always, --for and --protocol do not apply.")
+    if protocol == "tcp" and not exact_port:
         fail("--protocol tcp needs a port, as in git.example.com:22.")
     request = {"do": "approve", "seconds": lifetime or HOUR, "once": once, "protocol": protocol}
     answered = answer(state, target, request | {"client": client, "run": run})
     if always:
-        allow_for_good(answered, policy, exact_port=target.port is not None)
+        allow_for_good(answered, policy, exact_port=exact_port)
 
 
 def allow_for_good(answered: list[Message], policy: Path | None = None, *, exact_port: bool = True) -> None:
     """Adds the approved hosts to the policy file, which a guard never writes itself. Exits if it cannot."""
     edits = []
     for each in answered:
+        if each.get("request"):
+            continue
         whole_host = not exact_port and each["port"] in WEB_PORTS and each["protocol"] != "tcp"
         target = each["host"] if whole_host else f"{each['host']}:{each['port']}"
         flags = {

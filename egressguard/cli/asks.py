@@ -12,11 +12,11 @@ from pathlib import Path
 
 import click
 
+from egressguard.asking.display import describe, prompt
 from egressguard.asking.socket_client import Message
 from egressguard.cli.answering import (
     HOUR,
     Guards,
-    client_and_run,
     client_option,
     report,
     run_option,
@@ -27,7 +27,6 @@ from egressguard.cli.options import FAILED_CHECK, json_option
 from egressguard.core.policy.text import printable
 
 _POLL_SECONDS = 0.25
-_PROMPT = "  [y]es for 1 hour, [o]nce, [a]lways, [n]o or [s]kip? "
 _CHOICES = {spelled: word for word in ("yes", "once", "always", "no", "skip") for spelled in (word, word[0])}
 
 
@@ -56,20 +55,12 @@ def command(as_json: bool, follow: bool, client: str | None, run: str | None, st
     if as_json:
         click.echo(json.dumps(chosen(replies), indent=2))
     elif replies:
-        click.echo("\n".join(map(_describe, chosen(replies))) or "No request is waiting.")
+        click.echo("\n".join(map(describe, chosen(replies))) or "No request is waiting.")
         for reply in replies:
             if reply["page"] and run in (None, reply["run"]):
                 click.echo(printable(f"Review page: {reply['page']}"), err=True)
     if guards.failures:
         sys.exit(FAILED_CHECK)
-
-
-def _describe(question: Message) -> str:
-    held = f"{question['waiting']} held, {question['seconds_left']} s left"
-    source = "" if question["run"] else f", from {question['peer']}"
-    lines = [f"{question['host']}:{question['port']}  {client_and_run(question)}{source}  ({held})"]
-    lines += [f"  warning: {warning}" for warning in question["warnings"]]
-    return "\n".join(map(printable, lines))
 
 
 def _follow(guards: Guards, listing: Callable[[], list[Message]], as_json: bool) -> None:
@@ -84,7 +75,7 @@ def _follow(guards: Guards, listing: Callable[[], list[Message]], as_json: bool)
             time.sleep(_POLL_SECONDS)
             continue
         seen.add(question["id"])
-        click.echo(json.dumps(question) if as_json else _describe(question))
+        click.echo(json.dumps(question) if as_json else describe(question))
         if prompting:
             try:
                 _prompt(guards, question, listing)
@@ -99,7 +90,7 @@ def _prompt(guards: Guards, question: Message, listing: Callable[[], list[Messag
         if os.isatty(0):
             # Keys that were meant for an earlier question must not answer this one.
             termios.tcflush(0, termios.TCIFLUSH)
-        click.echo(_PROMPT, nl=False)
+        click.echo(prompt(question), nl=False)
         while not select.select([0], [], [], _POLL_SECONDS)[0]:
             if all(each["id"] != question["id"] for each in listing()):
                 click.echo("\n  It was answered elsewhere, withdrawn or timed out.")
@@ -107,6 +98,8 @@ def _prompt(guards: Guards, question: Message, listing: Callable[[], list[Messag
                 time.sleep(2 if os.isatty(0) else 0)
                 return
         choice = _CHOICES.get(_read_line().strip().lower())
+        if choice == "always" and question.get("request"):
+            choice = None
     if choice == "skip":
         return
     request = {"do": "reject" if choice == "no" else "approve", "seconds": HOUR, "once": choice == "once"}

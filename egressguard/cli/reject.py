@@ -12,8 +12,8 @@ from egressguard.cli.answering import Target, answer, client_option, run_option,
 @client_option
 @run_option
 @state_option
-def command(target: Target, client: str | None, run: str | None, state: Path) -> None:
-    """Refuse a held request. Its sandbox does not ask about the host again for ten minutes.
+def command(target: Target | str, client: str | None, run: str | None, state: Path) -> None:
+    """Refuse a held request. After a question about a host, its sandbox does not ask again for ten minutes.
 
     With no question open, this takes an approval back, and closes its connections.
     """

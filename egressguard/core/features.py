@@ -72,6 +72,20 @@ class Budgets(Protocol):
         """The rate and upload limits that a request counts against, if there are any."""
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class HeldRequest:
+    """A request as a person is shown it. All its text is printable. The fields are public, in JSON."""
+
+    method: str
+    url: str
+    headers: list[str]
+    # Its refs, mutations or tools.
+    operations: list[str]
+    body: str
+    # Some of it is left out.
+    truncated: bool
+
+
 class Questions(Protocol):
     """From `asking`."""
 
@@ -79,6 +93,9 @@ class Questions(Protocol):
 
     async def ask(self, attempt: Attempt, identity: Identity) -> None:
         """Wait for a person's answer. However the wait ends, only `approval_of` says what was approved."""
+
+    async def ask_about(self, request: HeldRequest, attempt: Attempt, identity: Identity) -> bool:
+        """Wait for a person's answer about this one request. True only for a yes that is in the log."""
 
 
 class Tripwire(Protocol):
@@ -99,6 +116,12 @@ class Inspection(Protocol):
 
     async def read(self) -> None:
         """Search the request for secrets and fill in its operations. Raises Refusal or Disconnected."""
+
+    async def show(self) -> HeldRequest:
+        """Take in the rest of a request that has been read, so that it cannot change. Raises as `read`."""
+
+    async def search_again(self) -> None:
+        """Search a request that has been shown, for the secrets that the policy has now. Raises as `read`."""
 
 
 @dataclass(slots=True)

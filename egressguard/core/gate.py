@@ -71,6 +71,7 @@ class Gate:
         features, verdict = self.features, None
         addresses = tunnel.addresses if tunnel else None
         may_ask = features.questions is not None and not (tunnel or attempt.deferred_refusal)
+        unread = inspection is not None
         try:
             request = _destination(attempt)
             if features.tripwire:
@@ -79,8 +80,8 @@ class Gate:
             while True:
                 identity = self.identify(attempt)
                 resolved = self._cached_addresses(attempt, request) if addresses is None else addresses
-                verdict = self._decide(attempt, identity, resolved, may_ask, inspection is not None)
-                if not verdict.passes and verdict.need is not Need.APPROVAL:
+                verdict = self._decide(attempt, identity, resolved, may_ask, unread)
+                if not verdict.passes and verdict.need is None:
                     raise _Denied(verdict)
                 if attempt.deferred_refusal:
                     raise attempt.deferred_refusal
@@ -97,7 +98,13 @@ class Gate:
                         await features.tripwire.check_name(request.host)
                 elif verdict.need is Need.BODY and inspection:
                     await self._inspect(attempt, identity, verdict, tunnel, inspection)
-                    inspection = None
+                    unread = False
+                elif verdict.need is Need.RELEASE and inspection and features.questions:
+                    shown = await inspection.show()
+                    request.approved = await features.questions.ask_about(shown, attempt, identity)
+                    if request.approved and features.tripwire:
+                        await features.tripwire.check_name(request.host)
+                        await inspection.search_again()
                 elif verdict.need is Need.ADDRESSES:
                     addresses = await self._look_up(attempt, identity, verdict)
                 else:
@@ -138,7 +145,16 @@ class Gate:
         request, questions = _destination(attempt), self.features.questions
         approval = questions.approval_of(attempt, identity) if questions else None
         parent_resolves = self._upstream.parent_resolves(request.host)
-        known = Known(self.machine, addresses, parent_resolves, approval, may_ask, unread, content)
+        known = Known(
+            self.machine,
+            addresses,
+            parent_resolves,
+            approval,
+            may_ask,
+            unread,
+            content,
+            questions is not None,
+        )
         return decide(identity.scope(self.policy, request), request, self._clock(), known)
 
     def _cached_addresses(self, attempt: Attempt, request: Request) -> Sequence[Address] | None:
@@ -283,13 +299,13 @@ class Gate:
         if not verdict.passes:
             raise _Denied(verdict)
 
-    def still_needs_approval(self, attempt: Attempt, client: str) -> bool:
+    def still_needs_approval(self, attempt: Attempt, client: str, need: Need) -> bool:
         """Whether a request that waits for a person's answer as `client` has reason to go on waiting."""
         try:
             identity = self.identify(attempt)
         except Refusal:
             return False
-        return identity.client == client and self._decide(attempt, identity, None, True).need is Need.APPROVAL
+        return identity.client == client and self._decide(attempt, identity, None, True).need is need
 
 
 def _destination(attempt: Attempt) -> Request:

@@ -1,6 +1,6 @@
 """Where this package plugs into the proxy, and what all of its connections share."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 
 from egressguard.core.grant import Transfer
 from egressguard.core.net.stream import ByteStream, Stream
@@ -27,8 +27,10 @@ class Decrypter:
     ) -> ExchangeHooks:
         return ExchangeHooks(context.gate, self._resources, client, attempt, tunnel)
 
-    def to_origin(self, stream: Stream, transfer: Transfer) -> Awaitable[ByteStream]:
-        return self._tls.to_origin(stream, transfer)
+    def to_origin(
+        self, stream: Stream, transfer: Transfer, offers: Sequence[bytes] = ()
+    ) -> Awaitable[ByteStream]:
+        return self._tls.to_origin(stream, transfer, offers)
 
     async def serve_tunnel(
         self, connection: Connection, client: Stream, origin: Stream, tunnel: Transfer, hello: HelloReader

@@ -48,8 +48,9 @@ class ExchangeHooks:
             secret = await self._secret(credential, transfer, origin)
             head.credential = credential.header.encode(), header_value(credential, secret)
         lists_tools = bool(self._inspections) and self._inspections[-1].may_list_tools
+        asks = self._gate.features.questions is not None
         self._filtering = filtering_for(
-            self._resources, self._gate.policy, transfer.grant, head, secret, lists_tools
+            self._resources, self._gate.policy, transfer.grant, head, secret, lists_tools, asks
         )
 
     async def _secret(self, credential: Credential, transfer: Transfer, origin: Origin) -> bytes:

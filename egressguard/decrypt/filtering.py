@@ -16,6 +16,7 @@ from egressguard.core.policy.operations import Action, Operation
 from egressguard.core.policy.reasons import Reason
 from egressguard.core.policy.request import Request
 from egressguard.core.policy.secrets import SHORTEST
+from egressguard.core.policy.verdict import Need
 from egressguard.core.proxy.channel import Body
 from egressguard.core.wire.attempt import Refusal
 from egressguard.core.wire.messages import UNKNOWN_SIZE, UNTIL_CLOSE, Headers, RequestHead, ResponseHead
@@ -88,6 +89,7 @@ def filtering_for(
     outgoing: RequestHead,
     sent: bytes | None,
     lists_tools: bool,
+    asks: bool,
 ) -> ResponseFiltering | None:
     """None if the response may pass as it is. `sent` is the secret that goes with `outgoing`."""
     request = grant.request
@@ -109,13 +111,15 @@ def filtering_for(
         # A compressed response is decoded all the same, but a range of one could not be.
         outgoing.drop(b"accept-encoding")
         outgoing.set_headers([*outgoing.headers, (b"Accept-Encoding", b"identity")])
-    permits_tool = partial(_permits_tool, scope, request) if lists_tools else None
+    permits_tool = partial(_permits_tool, scope, request, asks) if lists_tools else None
     return ResponseFiltering(resources, grant.account, credentials, login, permits_tool)
 
 
-def _permits_tool(scope: Scope, request: Request, tool: str) -> bool:
-    call = replace(request, operations=(Operation(Action.TOOL, tool),), judged_by=None)
-    return decide(scope, call, time.time(), Known()).passes
+def _permits_tool(scope: Scope, request: Request, asks: bool, tool: str) -> bool:
+    """A tool that a person can release stays in the list, or the agent would never call it."""
+    call = replace(request, operations=(Operation(Action.TOOL, tool),), judged_by=None, approved=None)
+    verdict = decide(scope, call, time.time(), Known(asks=asks))
+    return verdict.passes or verdict.need is Need.RELEASE
 
 
 def _masked(masker: Masker, headers: Headers) -> Headers:

@@ -5,15 +5,18 @@ refused request gets no connection and no credential. All of it runs through the
 """
 
 import asyncio
+from collections.abc import Awaitable
 from contextlib import suppress
 from functools import partial
 
+from egressguard.core.features import HeldRequest
 from egressguard.core.gate import Gate
 from egressguard.core.grant import Transfer
 from egressguard.core.net.departures import departed
 from egressguard.core.net.stream import Disconnected, Idle
 from egressguard.core.policy.by_name import first_refused
 from egressguard.core.policy.identity import Identity
+from egressguard.core.policy.operations import Operation
 from egressguard.core.policy.request import Request
 from egressguard.core.policy.verdict import Verdict
 from egressguard.core.proxy.channel import Body, Client
@@ -37,6 +40,7 @@ from egressguard.decrypt.operations.mcp import McpReader
 from egressguard.decrypt.operations.reader import Reader
 from egressguard.decrypt.resources import Resources
 from egressguard.decrypt.secrets.search import SecretSet
+from egressguard.decrypt.showing import MOST_READ, shown
 from egressguard.decrypt.work import Work
 
 # A body that declares no more than this is searched whole before any of it is sent.
@@ -75,6 +79,8 @@ class RequestInspection:
         self._held: HeldBody | None = None
         self._allowances: list[Allowance] = []
         self._judged = False
+        # All that the reader found, for a question. The request itself keeps only a few.
+        self._operations: tuple[Operation, ...] = ()
 
     @property
     def may_list_tools(self) -> bool:
@@ -103,8 +109,21 @@ class RequestInspection:
             self._attempt.format_refusal = self._reader.refusal
 
     async def read(self) -> None:
+        await self._recording_departure(self._read(self._watched()))
+
+    async def show(self) -> HeldRequest:
+        return await self._recording_departure(self._show())
+
+    async def search_again(self) -> None:
+        if (secrets := self._watched()) and self._work:
+            # What is held becomes the start of a body that is searched, and held, afresh.
+            self._held = None
+            await self._watch(secrets, self._work)
+            await self._recording_departure(self._hold_for_question())
+
+    async def _recording_departure[T](self, reading: Awaitable[T]) -> T:
         try:
-            await self._read(self._watched())
+            return await reading
         except (Disconnected, asyncio.CancelledError) as error:
             # Work was done for it, so it gets a record. A timeout and a revocation make their own.
             if not (isinstance(error, Idle) or (self._tunnel and self._tunnel.revoked)):
@@ -114,15 +133,12 @@ class RequestInspection:
             raise
 
     async def _read(self, secrets: SecretSet | None) -> None:
-        request, reader, head, size = self._attempt.request, self._reader, self._head, self.body.size
+        request, reader, size = self._attempt.request, self._reader, self.body.size
         if request is None or not (secrets or reader):
             return
-        work = self._work = self._resources.work_for(self._account, costly_request, self._check_wanted)
-        self.body = EarningBody(self.body, work)
+        work = self._begin_work()
         if secrets:
-            await self._search_head(secrets, work)
-            if size:
-                self.body = WatchedBody(head, self.body, secrets, work, self._allowance())
+            await self._watch(secrets, work)
         if reader:
             if not reader.is_too_long(size):
                 await self._feed(reader, work)
@@ -132,6 +148,45 @@ class RequestInspection:
             while await held.hold():
                 pass
         self._judged = True
+
+    def _begin_work(self) -> Work:
+        self._work = self._resources.work_for(self._account, costly_request, self._check_wanted)
+        self.body = EarningBody(self.body, self._work)
+        return self._work
+
+    async def _watch(self, secrets: SecretSet, work: Work) -> None:
+        await self._search_head(secrets, work)
+        if self.body.size:
+            self.body = WatchedBody(self._head, self.body, secrets, work, self._allowance())
+
+    async def _show(self) -> HeldRequest:
+        request, verdict = self._attempt.request, self._verdict
+        if request is None:
+            raise ValueError("the attempt has no destination")
+        work = self._work or self._begin_work()
+        body = bytes((await self._hold_for_question()).held)
+        head = forwarding.request_head(self._head, self.body.size, verdict.allowing_rule)
+        trailers = forwarding.request_trailers(self._unread.trailers, verdict.allowing_rule)
+        found, window = (self._operations, verdict.read_for), self._allowance()
+        is_git = isinstance(self._reader, GitReader)
+        held = await work.run(
+            partial(shown, request, head, trailers, *found, body, window.add, is_git=is_git)
+        )
+        window.resize(0)
+        return held
+
+    async def _hold_for_question(self) -> HeldBody:
+        """All of the body, so that none of it is chosen after the yes. Only a push's pack is left out."""
+        most = self._resources.limits.body_size
+        too_long = invalid(f"it cannot be held for a question: the limit body_size is {most:,} bytes", 413)
+        pushes = isinstance(self._reader, GitReader) and self._head.target.endswith(b"/git-receive-pack")
+        if self.body.size > most and not pushes:
+            raise too_long
+        held = await self._hold()
+        while not (pushes and len(held.held) > MOST_READ) and await held.hold():
+            if len(held.held) > most and not pushes:
+                raise too_long
+        return held
 
     async def _hold(self) -> HeldBody:
         if not self._held:
@@ -154,6 +209,7 @@ class RequestInspection:
     def _find_operations(self, reader: Reader, request: Request) -> None:
         rules, operations = self._verdict.read_for, reader.finish()
         reader.on_growth(0)
+        self._operations = operations if self._gate.features.questions else ()
         many = len(operations) > _MOST_OPERATIONS_KEPT
         request.operations = first_refused(rules, with_checkpoints(operations)) if many else operations
         request.read_as, request.judged_by = rules[0].key, rules if many else None
@@ -179,7 +235,7 @@ class RequestInspection:
         if self._work:
             self._work.close()
         # The work refers back to this object, and that cycle would keep the bodies in memory.
-        self._work, self.body = None, self._unread
+        self._work, self.body, self._operations = None, self._unread, ()
         if self._held:
             self._held.forget()
             self._held = None

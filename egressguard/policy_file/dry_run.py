@@ -16,7 +16,7 @@ from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.request import Content, Request, opens_git_push
 from egressguard.core.policy.rules import DenyRule, Rule
 from egressguard.core.policy.text import quoted
-from egressguard.core.policy.verdict import Verdict
+from egressguard.core.policy.verdict import Need, Verdict
 
 BEFORE_ANY_EXPIRY = -math.inf
 # An operation after the URL, as in "https://git.example.com/acme/app push refs/heads/main".
@@ -100,10 +100,11 @@ def dry_run(
     enforce: bool = False,
     machine: Machine | None = None,
     content: Content = Content.UNKNOWN,
+    asks: bool = False,
 ) -> tuple[Request, Verdict]:
     """The request that the guard would see, and its verdict. A name's addresses are judged only if given."""
 
-    known = Known(machine or Machine(), addresses or None, content=content)
+    known = Known(machine or Machine(), addresses or None, content=content, asks=asks)
 
     def judge(seen: Request) -> Verdict:
         return decide(scope, seen, now, known, enforce=enforce)
@@ -116,6 +117,11 @@ def dry_run(
         if not (verdict.passes and verdict.allowing_rule and verdict.allowing_rule.decrypts):
             return tunnel, verdict
     return request, judge(request)
+
+
+def is_held(scope: Scope, request: Request, now: float, addresses: Sequence[Address] = ()) -> bool:
+    """Whether an entry's `ask: true` would hold the request, in a guard with --ask."""
+    return dry_run(scope, request, now, addresses, enforce=True, asks=True)[1].need is Need.RELEASE
 
 
 def grant_for(

@@ -18,11 +18,11 @@ from egressguard.policy_file.secrets import read_credential
 from egressguard.policy_file.units import read_size
 
 _ALLOW_KEYS = (
-    *("host", "ports", "protocol", "addresses", "expires", "note", "override"),
+    *("host", "ports", "protocol", "addresses", "expires", "note", "override", "ask"),
     *("methods", "paths", "websocket", "inspect", "credential", "upload_limit", "rate_limit"),
     *OPERATION_KEYS,
 )
-_DENY_KEYS = ("host", "ports", "note")
+_DENY_KEYS = ("host", "ports", "methods", "paths", "note")
 _WINDOWS = {"minute": 60, "hour": 3600, "day": 86400}
 _METHOD = re.compile(r"[A-Za-z_-]{1,32}")
 
@@ -38,8 +38,7 @@ def read_allow(reader: Reader, node: Node, origin: Origin) -> Rule | None:
     fields = _fields(reader, node, "an allow entry", _ALLOW_KEYS)
     pattern, ports = _target(reader, fields)
     addresses = reader.some(fields, "addresses", read_network)
-    methods = reader.some(fields, "methods", _read_method)
-    paths = reader.some(fields, "paths", read_path_pattern)
+    methods, paths = _methods_and_paths(reader, fields)
     rule = Rule(
         pattern or Wildcard(),
         reader.place(node),
@@ -48,8 +47,9 @@ def read_allow(reader: Reader, node: Node, origin: Origin) -> Rule | None:
         raw_tcp=reader.value(fields.get("protocol"), one_of("protocol", "tcp", "http")) == "tcp",
         addresses=None if addresses is None else tuple(addresses),
         expires=reader.value(fields.get("expires"), read_time),
-        methods=None if methods is None else frozenset(methods),
-        paths=None if paths is None else PathSet(paths),
+        methods=methods,
+        paths=paths,
+        ask=bool(reader.value(fields.get("ask"), read_boolean)),
         websocket=bool(reader.value(fields.get("websocket"), read_boolean)),
         inspect=bool(reader.value(fields.get("inspect"), read_boolean)),
         credential=read_credential(reader, fields["credential"]) if "credential" in fields else None,
@@ -80,6 +80,9 @@ def _check_keys_fit(reader: Reader, node: Node, rule: Rule, fields: dict[str, No
         reader.complain(node, "`addresses` applies to names, and this entry is an address", "Remove it")
     if rule.override and rule.origin is Origin.MAY_GRANT:
         reader.complain(node, "`override` in `may_grant` would let a token loosen a restriction", "Remove it")
+    if rule.ask and not rule.limits_requests:
+        message = "`ask` holds the requests that an entry would refuse, and this entry refuses none"
+        reader.complain(node, message, "Say what passes without a question, as in `methods: [GET, HEAD]`")
     if "websocket" in fields and not rule.websocket and not rule.decrypts:
         reader.complain(
             node, "`websocket: false` cannot be enforced without decryption", "Add `inspect: true`"
@@ -93,7 +96,16 @@ def read_deny(reader: Reader, node: Node) -> DenyRule | None:
     # Denying https://host/ must not leave http://host/ open.
     pattern, ports = _target(reader, fields, port_of_scheme=False)
     note = reader.value(fields.get("note"), str)
-    return None if pattern is None else DenyRule(pattern, reader.place(node), ports, note)
+    methods, paths = _methods_and_paths(reader, fields)
+    return None if pattern is None else DenyRule(pattern, reader.place(node), ports, note, methods, paths)
+
+
+def _methods_and_paths(
+    reader: Reader, fields: dict[str, Node]
+) -> tuple[frozenset[str] | None, PathSet | None]:
+    methods = reader.some(fields, "methods", _read_method)
+    paths = reader.some(fields, "paths", read_path_pattern)
+    return None if methods is None else frozenset(methods), None if paths is None else PathSet(paths)
 
 
 def _fields(reader: Reader, node: Node, what: str, known: Collection[str]) -> dict[str, Node]:
@@ -138,7 +150,7 @@ def read_time(text: str) -> float:
 
 def _read_method(text: str) -> str:
     if not _METHOD.fullmatch(text) or text.upper() == "CONNECT":
-        raise BadValue(f"{quoted(text)} is not a method that can be allowed", "Write a list like [GET, HEAD]")
+        raise BadValue(f"{quoted(text)} is not a method that can be listed", "Write a list like [GET, HEAD]")
     return text.upper()
 
 

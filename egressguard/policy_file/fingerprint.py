@@ -7,7 +7,7 @@ from functools import cache
 
 from egressguard.core.policy.model import Client, Scope
 from egressguard.core.policy.patterns import Pattern, show
-from egressguard.core.policy.rules import Origin, Rule
+from egressguard.core.policy.rules import DenyRule, Origin, Rule
 from egressguard.core.policy.secrets import Secret
 
 # The hashed text repeats the top level's entries for every client, which keeps the hashes that stored logs
@@ -89,7 +89,13 @@ def _preset_patterns(scope: Scope) -> dict[Pattern, bytes]:
 
 
 def _denials(scope: Scope) -> bytes:
-    return "".join(f"{denial.label} {sorted(denial.ports or ())}\n" for denial in scope.own_deny).encode()
+    return "".join(f"{_denial_line(denial)}\n" for denial in scope.own_deny).encode()
+
+
+def _denial_line(denial: DenyRule) -> str:
+    line = f"{denial.label} {sorted(denial.ports or ())}"
+    requests = (sorted(denial.methods or ()), sorted(path.text for path in denial.paths or ()))
+    return f"{line} {requests!a}" if denial.decrypts else line
 
 
 def _rule_line(rule: Rule) -> str:
@@ -100,6 +106,8 @@ def _rule_line(rule: Rule) -> str:
         optional.append((credential.from_command, credential.ttl, credential.placeholder_env))
     if rule.rate_limit:
         optional.append(("rate_limit", rule.rate_limit.size, rule.rate_limit.seconds))
+    if rule.ask:
+        optional.append("ask")
     return ascii(
         (
             rule.label,

@@ -1,8 +1,11 @@
 """What `--allow` adds to the file's entries: hosts, and the presets and API keys of a profile."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from egressguard.core.policy.index import HostIndex
+from egressguard.core.policy.patterns import Pattern
 from egressguard.core.policy.rules import Origin, Rule
 from egressguard.policy_file.document import Node, Pairs
 from egressguard.policy_file.entries import read_allow
@@ -16,8 +19,8 @@ CREDENTIAL = "credential:"
 
 def with_flags(
     rules: list[Rule], flags: Sequence[str], reader: Reader, preset: Callable[[str], list[Rule]]
-) -> list[Rule]:
-    """The file's entries together with those of the flags.
+) -> tuple[list[Rule], set[Pattern]]:
+    """The file's entries together with those of the flags, and the hosts that the flags' presets restrict.
 
     `preset` returns a preset's entries, or raises BadValue.
     """
@@ -34,18 +37,55 @@ def with_flags(
             keys += filter(None, [read_allow(reader, entry, Origin.FLAG)])
         else:
             hosts += filter(None, [read_allow(reader, Node(number, text), Origin.FLAG)])
-    # If the policy file lists a host, the profile's presets do not change it.
-    named = {rule.pattern for rule in rules}
-    rules = [*rules, *(rule for rule in from_presets if rule.pattern not in named), *hosts]
+    from_presets = list(_not_replaced(from_presets, rules))
+    strict = {rule.pattern for rule in from_presets if rule.restricted}
+    rules = [*without_loosening(rules, strict), *from_presets, *hosts]
     # An API key is only added to a host that is already allowed. If the file gives that host a credential,
     # the file's is used.
     taken = {rule.pattern for rule in rules if rule.credential}
-    wanted = {key.pattern: key.credential for key in keys if key.pattern not in taken}
+    wanted = {key.pattern: key.credential for key in keys}
     return [
         replace(rule, credential=wanted[rule.pattern])
-        if rule.pattern in wanted and not rule.raw_tcp
+        if rule.pattern in wanted and not rule.raw_tcp and (rule.starts or rule.pattern not in taken)
         else rule
         for rule in rules
+    ], strict
+
+
+def _not_replaced(from_presets: list[Rule], own: list[Rule]) -> Iterator[Rule]:
+    """A host's own terms in the policy file replace a profile's entries for it, but only while they last."""
+    patterns = {rule.pattern for rule in from_presets}
+    rivals = [rule for rule in own if rule.pattern in patterns]
+    for rule in from_presets:
+        ends = [
+            math.inf if each.expires is None else each.expires
+            for each in rivals
+            if each.pattern == rule.pattern
+            and (_has_own_terms(each) or (each.override and rule.ports <= each.ports))
+        ]
+        if math.inf not in ends:
+            yield replace(rule, starts=max(ends)) if ends else rule
+
+
+def _has_own_terms(rule: Rule) -> bool:
+    """False for every entry that `allow` and `approve` write."""
+    return rule.origin is Origin.PRESET or rule.restricted or rule.inspect or rule.addresses is not None
+
+
+def without_loosening(rules: list[Rule], strict: set[Pattern]) -> list[Rule]:
+    """Leaves out the plain entries for hosts that a profile restricts.
+
+    They are no error, because the same file also serves runs without that profile.
+    """
+    if not strict:
+        return rules
+    index = HostIndex(dict.fromkeys(strict, True))
+    return [
+        rule
+        for rule in rules
+        if rule.override
+        or _has_own_terms(rule)
+        or not (rule.pattern in strict or index.wider_than(rule.pattern))
     ]
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from egressguard.core.policy.addresses import Network, classify, needs_exact_entry
 from egressguard.core.policy.identity import clashes
 from egressguard.core.policy.model import DEFAULT_CLIENT, Callers, Client, Mode, Policy, Scope
-from egressguard.core.policy.patterns import read_network
+from egressguard.core.policy.patterns import Pattern, read_network
 from egressguard.core.policy.problems import BadValue, Place, PolicyError, Problem
 from egressguard.core.policy.request import Request
 from egressguard.core.policy.rules import DenyRule, Origin, Rule
@@ -22,11 +22,11 @@ from egressguard.policy_file.clients import (
     read_token_hash,
 )
 from egressguard.policy_file.document import MOST_ENTRIES, Node, parse
-from egressguard.policy_file.dry_run import BEFORE_ANY_EXPIRY, dry_run, grant_for, read_question
+from egressguard.policy_file.dry_run import BEFORE_ANY_EXPIRY, dry_run, grant_for, is_held, read_question
 from egressguard.policy_file.entries import read_allow, read_deny, read_rate_limit, read_upload_limit
 from egressguard.policy_file.fields import Reader, did_you_mean, one_of
 from egressguard.policy_file.fingerprint import fingerprint
-from egressguard.policy_file.flags import with_flags
+from egressguard.policy_file.flags import with_flags, without_loosening
 from egressguard.policy_file.secrets import read_secrets, secrets_of_credentials
 
 _SECTION_KEYS = ("mode", "presets", "allow", "deny", "tests")
@@ -68,6 +68,8 @@ class _PolicyReader(Reader):
         self._presets = presets
         self._flags = flags
         self._read_presets: dict[str, list[Rule]] = {}
+        # The hosts that the flags' presets restrict. It is known once the top level has been read.
+        self._strict_hosts: set[Pattern] = set()
         self._entries = 0
         self._tests_run = 0
         self._failed_tests: list[Problem] = []
@@ -113,7 +115,7 @@ class _PolicyReader(Reader):
             fingerprint(top, clients.values(), secrets),
             rules,
             tuple(sorted({rule.expires for rule in rules if rule.expires is not None})),
-            any(rule.decrypts for rule in rules),
+            any(rule.decrypts for rule in rules) or any(scope.denies_requests for scope in scopes),
             self._tests_run,
             tuple(self._failed_tests),
             () if secrets is None else (*secrets, *secrets_of_credentials(rules)),
@@ -168,12 +170,14 @@ class _PolicyReader(Reader):
         allow = [rule for name in section.presets for rule in self._preset_rules(name)] + section.allow
         if not shared:
             reader = Reader("--allow", self.findings)
-            allow = with_flags(
+            allow, self._strict_hosts = with_flags(
                 allow,
                 self._flags.allow,
                 reader,
                 lambda name: self._preset_rules(self._read_preset_name(name)),
             )
+        else:
+            allow = without_loosening(allow, self._strict_hosts)
         return Scope(mode, allow, section.deny, public, self.findings, shared)
 
     def _client_nodes(self, node: Node | None) -> dict[str, Node]:
@@ -213,7 +217,7 @@ class _PolicyReader(Reader):
         """Runs the policy's tests. A `deny` test must also hold for any token of one of `clients`."""
         if node is None:
             return
-        for expected, tests in self.mapping(node, "`tests`", ("allow", "deny")).items():
+        for expected, tests in self.mapping(node, "`tests`", ("allow", "deny", "ask")).items():
             for test in self.items(tests):
                 question = self.value(test, read_question)
                 if question is None or not is_valid:
@@ -224,15 +228,18 @@ class _PolicyReader(Reader):
                 grant = _granted_by_token(clients, question.request)
                 _, verdict = dry_run(scope, question.request, BEFORE_ANY_EXPIRY, enforce=True)
                 shown = quoted(_USERINFO.sub("", str(test.value).partition("?")[0]), 160)
-                if expected == "deny" and verdict.passes:
+                if expected != "allow" and verdict.passes:
                     by: Place | str = verdict.rule.place if verdict.rule else "the policy"
-                    message = f"the deny test {shown} fails: the entry at {by} allows it"
+                    message = f"the {expected} test {shown} fails: the entry at {by} allows it"
                     self.complain(test, message, "Narrow that entry, or remove the test")
-                elif expected == "deny" and grant:
-                    message = (
-                        f"the deny test {shown} fails: `may_grant` at {grant.place} lets a token allow it"
-                    )
+                elif expected != "allow" and grant:
+                    message = f"the {expected} test {shown} fails: "
+                    message += f"`may_grant` at {grant.place} lets a token allow it"
                     self.complain(test, message, "Narrow that entry, deny the host, or remove the test")
+                elif expected == "ask" and not is_held(scope, question.request, BEFORE_ANY_EXPIRY):
+                    message = f"the ask test {shown} fails: it is refused without a question"
+                    fix = "Give its entry `ask: true`, or remove the test"
+                    self._failed_tests.append(Problem(self.place(test), message, fix))
                 elif expected == "allow" and not verdict.passes:
                     message = f"the allow test {shown} fails with {verdict.reason}"
                     message += f" ({verdict.detail})" if verdict.detail else ""
@@ -256,6 +263,7 @@ def _work(scope: Scope, request: Request) -> int:
     """About how many comparisons it takes to judge a test."""
     rules = [rule for group in scope.allow_index.covering(request.host) for rule in group.rules]
     denials = sum(map(len, scope.deny_index.covering(request.host)))
+    denials += 8 * sum(map(len, scope.request_deny_index.covering(request.host)))
     patterns = sum(rule.paths.extra_steps // 16 for rule in rules if rule.paths)
     return 4 + len(rules) + denials // 8 + patterns + len(request.path or "") // 16
 

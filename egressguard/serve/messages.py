@@ -9,6 +9,7 @@ from ipaddress import ip_address
 from typing import Any, Self
 
 from egressguard.asking import approvals
+from egressguard.core.features import HeldRequest
 from egressguard.core.policy.hosts import Hostname
 from egressguard.core.policy.identity import Source
 from egressguard.core.wire.attempt import Sandbox
@@ -143,12 +144,16 @@ class Settle(Message, frozen=True):
 
 
 class Hold(Message, frozen=True):
-    """A request waits for a person's answer. The reply comes when it need wait no longer."""
+    """A request waits for a person's answer. The reply comes when it need wait no longer.
+
+    The reply is Released if the person has approved `request`.
+    """
 
     subject: Subject
     attempt_id: str
     peer: str
     is_tunnel: bool
+    request: HeldRequest | None = None
 
 
 class ListRefusals(Message, frozen=True):
@@ -168,7 +173,11 @@ class StoreFailed(Message, frozen=True):
     reason: str
 
 
+class Released(Message, frozen=True):
+    pass
+
+
 type ToWorker = SendReport | AdoptPolicy | ApplyAnswer | Retire | Drain
 type ToSupervisor = Serving | CatchUp | Report | Settle | Hold | ListRefusals
 type Request = ToWorker | ToSupervisor
-type Result = Settled | StoreFailed | SandboxRefusals | None
+type Result = Settled | StoreFailed | SandboxRefusals | Released | None

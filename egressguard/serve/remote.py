@@ -22,17 +22,20 @@ class RemoteQuestions:
         self._link = link
         self._held: dict[Attempt, tuple[Subject, asyncio.Task[messages.Result]]] = {}
 
-    async def hold(self, subject: Subject, attempt: Attempt) -> None:
+    async def hold(self, subject: Subject, attempt: Attempt) -> bool:
         if self.approvals.has_answer(subject, time.time()):
-            return
+            return False
         is_tunnel = attempt.request is not None and attempt.request.path is None
-        hold = messages.Hold(messages.Subject.of(subject), attempt.id, attempt.caller.peer, is_tunnel)
+        hold = messages.Hold(
+            messages.Subject.of(subject), attempt.id, attempt.caller.peer, is_tunnel, subject.request
+        )
         call = start(self._link.call(hold))
         self._held[attempt] = (subject, call)
         try:
-            await asyncio.gather(call, return_exceptions=True)
+            (result,) = await asyncio.gather(call, return_exceptions=True)
         finally:
             del self._held[attempt]
+        return isinstance(result, messages.Released)
 
     def release_where(self, done: Callable[[Subject, Attempt], bool]) -> None:
         for attempt, (subject, call) in self._held.items():

@@ -96,7 +96,7 @@ class Supervisor(Control):
             case messages.Settle(worker, claims):
                 return await self._budgets.settle(worker, claims)
             case messages.Hold():
-                await self._hold(request)
+                return messages.Released() if await self._hold(request) else None
             case messages.ListRefusals(sandbox):
                 await self._next_reports()
                 return messages.SandboxRefusals(sandbox, self.recorder.recent_refusals(*sandbox.read()))
@@ -114,12 +114,12 @@ class Supervisor(Control):
             for record in tally.kept:
                 self.page.kept.add(record)
 
-    async def _hold(self, hold: messages.Hold) -> None:
+    async def _hold(self, hold: messages.Hold) -> bool:
         assert self.asking
-        subject = hold.subject.read()
+        subject = hold.subject.read()._replace(request=hold.request)
         attempt = Attempt(Caller(subject.sandbox.source, hold.peer), hold.attempt_id)
         attempt.request = Request(subject.host, subject.port, path=None if hold.is_tunnel else "/")
-        await self.asking.questions.hold(subject, attempt)
+        return await self.asking.questions.hold(subject, attempt)
 
     # What the supervisor asks of workers.
 

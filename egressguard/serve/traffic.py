@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from egressguard.asking.approvals import Change
+from egressguard.asking.approvals import Change, Subject
 from egressguard.asking.plugin import GateQuestions
 from egressguard.asking.questions import QuestionQueue
 from egressguard.config.settings import Settings
@@ -20,8 +20,10 @@ from egressguard.core.grant import Transfer
 from egressguard.core.policy.addresses import Machine
 from egressguard.core.policy.hosts import Endpoint
 from egressguard.core.policy.model import Policy
+from egressguard.core.policy.verdict import Need
 from egressguard.core.proxy.context import Context
 from egressguard.core.resolver import Resolver
+from egressguard.core.wire.attempt import Attempt
 from egressguard.decrypt.decrypter import Decrypter
 from egressguard.decrypt.decryption import Decryption
 from egressguard.decrypt.resources import Resources
@@ -131,14 +133,16 @@ class Traffic:
             adopted()
             if self._questions:
                 # A request that the new policy decides by itself need not wait for an answer.
-                self._questions.release_where(
-                    lambda subject, attempt: not gate.still_needs_approval(attempt, subject.sandbox.client)
-                )
+                self._questions.release_where(self._is_decided)
         finally:
             await self._recheck(list(gate.transfers))
         while retired:
             del retired[-_FREED_AT_ONCE:]
             await asyncio.sleep(0)
+
+    def _is_decided(self, subject: Subject, attempt: Attempt) -> bool:
+        need = Need.RELEASE if subject.request else Need.APPROVAL
+        return not self.gate.still_needs_approval(attempt, subject.sandbox.client, need)
 
     def _put_in_force(self, policy: Policy) -> None:
         tripwire = None

@@ -59,7 +59,7 @@ FREE_TEXT = {
     "expires",
 }
 FREE_TEXT |= {"methods", "paths", "repos", "mutations", "tools", "hosted_tools", "header", "strip"}
-FREE_TEXT |= {"subjects", "revoked", "from_command"}
+FREE_TEXT |= {"subjects", "revoked", "from_command", "ask"}
 
 
 def errors(document):

@@ -8,14 +8,14 @@ from egressguard.core.policy.addresses import (
     embedded,
     needs_exact_entry,
 )
+from egressguard.core.policy.denials import judge_denials
 from egressguard.core.policy.hosts import WHY_HOST, Host
 from egressguard.core.policy.model import Mode, Scope
-from egressguard.core.policy.operations import Operation, OperationRule, might_match, repository
+from egressguard.core.policy.operations import Operation, OperationRule, repository
 from egressguard.core.policy.overlaps import Group
-from egressguard.core.policy.paths import RequestPath, path_allowed
+from egressguard.core.policy.paths import LoosePath, RequestPath, path_allowed
 from egressguard.core.policy.reasons import Decision, Reason
 from egressguard.core.policy.request import (
-    BODILESS_METHODS,
     ECHOING_METHODS,
     METHOD_OVERRIDES,
     PATH_OVERRIDES,
@@ -43,21 +43,28 @@ _UNLISTED = (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED)
 _NEVER_APPROVED = frozenset({WHY_HOST, "egressguard-verify.invalid"})
 
 
-def judge_name(scope: Scope, request: Request, now: float, *, enforce: bool = False) -> Verdict:
-    """Judge the name, the port and the HTTP request. The addresses are still to be judged."""
+def judge_name(
+    scope: Scope, request: Request, now: float, denials: Sequence[DenyRule] = (), *, enforce: bool = False
+) -> Verdict:
+    """Judge the name, the port and the HTTP request. The addresses are still to be judged.
+
+    `denials` are the `deny` entries with methods or paths that cover the request's host.
+    """
     # git shows the reason for a refusal only at a push's first request, so the POST to come is judged now.
     if request.opens_git_push and request.path:
         path = request.path.removesuffix("info/refs") + "git-receive-pack"
         push = replace(request, method="POST", path=path, opens_git_push=False)
-        if not (foreseen := judge_name(scope, push, now, enforce=enforce)).passes:
+        if not (foreseen := judge_name(scope, push, now, denials, enforce=enforce)).passes:
             return foreseen
 
     host = request.host
     if denial := deny_rule_for(scope, host, request.port):
         return Verdict(Decision.DENY, Reason.HOST_NOT_ALLOWED, denial)
+    if denials and (refusal := judge_denials(denials, request)):
+        return refusal
 
     listed = _listed(scope.allow_index.covering(host), host)
-    live = [rule for rule in listed if rule.expires is None or now < rule.expires]
+    live = [rule for rule in listed if rule.is_in_force(now)]
     on_port = [rule for rule in live if request.port in rule.ports]
     if not on_port:
         verdict = Verdict(Decision.DENY, Reason.PORT_NOT_ALLOWED if live else Reason.HOST_NOT_ALLOWED)
@@ -74,6 +81,12 @@ def judge_name(scope: Scope, request: Request, now: float, *, enforce: bool = Fa
     if reporting and verdict.reason in _PASSED_IN_REPORT_MODE and not any(rule.credential for rule in listed):
         return verdict._replace(decision=Decision.WOULD_DENY, matching_rules=on_port)
     return verdict
+
+
+def entries_for(scope: Scope, request: Request, now: float) -> list[Rule]:
+    """The entries in force for the request's host and port."""
+    listed = _listed(scope.allow_index.covering(request.host), request.host)
+    return [rule for rule in listed if rule.is_in_force(now) and request.port in rule.ports]
 
 
 def can_be_approved(scope: Scope, request: Request, verdict: Verdict) -> bool:
@@ -115,7 +128,7 @@ def _judge_request(rules: list[Rule], request: Request, path: str) -> Verdict:
         # In these two ways, a request under a wider entry could reach a path whose operations are judged.
         if request.header_names & PATH_OVERRIDES:
             return _refused_operation("a header names another path")
-        if _could_hide_request(request):
+        if request.could_hide_request:
             return Verdict(Decision.DENY, Reason.METHOD_NOT_ALLOWED)
 
     checks: list[OperationRule]
@@ -126,18 +139,18 @@ def _judge_request(rules: list[Rule], request: Request, path: str) -> Verdict:
     else:
         checks = [rule.model_api for rule in willing if rule.model_api]
         # Another spelling of a model's request must not slip under a wider entry.
-        checks = checks or [r.model_api for r in rules if r.model_api and _might_allow(r, request, path)]
+        checks = checks or [r.model_api for r in rules if r.model_api and might_allow(r, request, path)]
     if checks and (detail := _unpermitted(checks, request)):
         return _refused_operation(detail, willing[0])
     return Verdict(Decision.ALLOW, None, willing[0], willing, read_for=checks)
 
 
-def _might_allow(rule: Rule, request: Request, path: str) -> bool:
+def might_allow(rule: Rule, request: Request, path: str) -> bool:
     """Whether some server could take the request for one that `rule` allows."""
     any_method = rule.methods is None or request.header_names & METHOD_OVERRIDES
     if not (any_method or request.method.upper() in (rule.methods or ())):
         return False
-    return rule.paths is None or might_match(rule.paths, path)
+    return rule.paths is None or LoosePath(path).might_match(rule.paths)
 
 
 def _unpermitted(checks: list[OperationRule], request: Request) -> str | None:
@@ -194,7 +207,7 @@ def _objection(rule: Rule, request: Request, path: RequestPath | None) -> Reason
         request.method not in rule.methods or request.header_names & METHOD_OVERRIDES
     ):
         return Reason.METHOD_NOT_ALLOWED
-    if (rule.methods or rule.paths or rule.operation_rules) and _could_hide_request(request):
+    if rule.limits_requests and request.could_hide_request:
         return Reason.METHOD_NOT_ALLOWED
     if rule.paths is not None and (
         path is None or not path_allowed(rule.paths, path) or request.header_names & PATH_OVERRIDES
@@ -203,8 +216,3 @@ def _objection(rule: Rule, request: Request, path: RequestPath | None) -> Reason
     if request.upgrade and not (rule.websocket or rule.operation_rules):
         return Reason.PROTOCOL_NOT_ALLOWED
     return None
-
-
-def _could_hide_request(request: Request) -> bool:
-    """A server that ignores the body of a GET would read it as the next request, which nobody has judged."""
-    return request.has_body and request.method.upper() in BODILESS_METHODS

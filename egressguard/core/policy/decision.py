@@ -11,11 +11,13 @@ from typing import NamedTuple
 from egressguard.core.policy.addresses import Machine
 from egressguard.core.policy.by_address import judge_addresses, judge_literal, judge_unresolved
 from egressguard.core.policy.by_name import can_be_approved, judge_name
+from egressguard.core.policy.denials import request_denials, with_decryption
+from egressguard.core.policy.held import judge_held
 from egressguard.core.policy.hosts import Address
 from egressguard.core.policy.model import Scope
 from egressguard.core.policy.reasons import Decision, Reason
 from egressguard.core.policy.request import Content, Request
-from egressguard.core.policy.rules import Rule
+from egressguard.core.policy.rules import DenyRule, Rule
 from egressguard.core.policy.verdict import Need, Verdict
 
 
@@ -35,6 +37,8 @@ class Known(NamedTuple):
     unread: bool = False
     # What an open tunnel has turned out to hold.
     content: Content = Content.UNKNOWN
+    # The guard runs with --ask, so an entry with `ask: true` holds what it would refuse.
+    asks: bool = False
 
 
 def decide(scope: Scope, request: Request, now: float, known: Known, *, enforce: bool = False) -> Verdict:
@@ -43,8 +47,15 @@ def decide(scope: Scope, request: Request, now: float, known: Known, *, enforce:
     If the verdict has a `need`, supply that and ask again. Only a name that passes ever needs its addresses.
     """
     as_known = replace(request, operations=(), read_as=None, judged_by=None) if known.unread else request
-    verdict = judge_name(scope, as_known, now, enforce=enforce)
+    denials: Sequence[DenyRule] = ()
+    if scope.denies_requests:
+        denials = request_denials(scope, [request.host, *(known.addresses or ())], request.port)
+    verdict = judge_name(scope, as_known, now, denials, enforce=enforce)
 
+    if known.asks and not verdict.passes:
+        verdict = judge_held(scope, as_known, verdict, now, denials, known.unread)
+        if verdict.need:
+            return verdict
     if (known.approval or known.may_ask) and can_be_approved(scope, request, verdict):
         approval = known.approval
         if approval and approval.expires is not None and now < approval.expires:
@@ -64,6 +75,8 @@ def decide(scope: Scope, request: Request, now: float, known: Known, *, enforce:
 
     if not verdict.passes:
         return verdict
+    if denials:
+        verdict = with_decryption(verdict, denials[0])
     if known.content is not Content.UNKNOWN and not _may_carry(verdict.allowing_rule, known.content):
         return verdict.overruled(Decision.DENY, Reason.PROTOCOL_NOT_ALLOWED)
     return verdict._replace(need=need) if need else verdict

@@ -17,10 +17,25 @@ from egressguard.core.policy.signers import Signer
 
 DEFAULT_CLIENT = "default"
 
+type _Denied = dict[Pattern, list[DenyRule]]
+
 
 class Mode(StrEnum):
     ENFORCE = "enforce"
     REPORT = "report"
+
+
+def _by_pattern(rules: list[DenyRule], shared: _Denied | None, findings: Findings) -> _Denied:
+    denied: _Denied = {}
+    for rule in rules:
+        denied.setdefault(rule.pattern, []).append(rule)
+        if isinstance(rule.pattern, Hostname):
+            denied.setdefault(Wildcard(f"*.{rule.pattern}"), []).append(rule)
+    if shared is not None:
+        for pattern, own in denied.items():
+            own[:0] = shared.get(pattern, ())
+            findings.count_comparisons(sum(1 + len(rule.ports or ()) // 4 for rule in own), own[-1].place)
+    return denied
 
 
 class Scope:
@@ -47,17 +62,19 @@ class Scope:
         self.own_groups: Groups = Groups(self.own_allow, findings, shared.own_groups if shared else None)
         self.allow_index = self.own_groups.index
         self.denies: bool = bool(self.own_deny or (shared and shared.denies))
-        self._denied: dict[Pattern, list[DenyRule]] = {}
-        for rule in self.own_deny:
-            self._denied.setdefault(rule.pattern, []).append(rule)
-            if isinstance(rule.pattern, Hostname):
-                self._denied.setdefault(Wildcard(f"*.{rule.pattern}"), []).append(rule)
-        if shared:
-            for pattern, own in self._denied.items():
-                own[:0] = shared._denied.get(pattern, ())
-                findings.count_comparisons(sum(1 + len(rule.ports or ()) // 4 for rule in own), own[-1].place)
+        # The entries that refuse whole hosts are kept apart from those with `methods` or `paths`.
+        whole = [rule for rule in self.own_deny if not rule.decrypts]
+        self._denied: _Denied = _by_pattern(whole, shared._denied if shared else None, findings)
         self.deny_index: HostIndex[list[DenyRule]] = HostIndex(
             self._denied, shared.deny_index if shared else None
+        )
+        partial = [rule for rule in self.own_deny if rule.decrypts]
+        self.denies_requests: bool = bool(partial or (shared and shared.denies_requests))
+        self._partly_denied: _Denied = _by_pattern(
+            partial, shared._partly_denied if shared else None, findings
+        )
+        self.request_deny_index: HostIndex[list[DenyRule]] = HostIndex(
+            self._partly_denied, shared.request_deny_index if shared else None
         )
 
     @property

@@ -18,14 +18,12 @@ from egressguard.core.policy.paths import (
     PathSet,
     RequestPath,
     path_allowed,
-    read_path_pattern,
     readings,
 )
 from egressguard.core.policy.text import quoted
 
 _GIT_REQUEST = re.compile(r"(/.+?)(?:\.git)?/(info/refs|git-upload-pack|git-receive-pack)")
 _GIT_SERVICE = re.compile(r"/(?:info/refs|git-upload-pack|git-receive-pack|git-upload-archive)(?:[/. ]|$)")
-_MOST_FORMS_TRIED = 4
 # These request fields turn on what the vendors also offer as a type of tool, so listing the type is enough.
 _SAME_TOOL = {"mcp_servers": ("mcp_toolset", "mcp"), "web_search_options": ("web_search",)}
 
@@ -190,24 +188,6 @@ def repository(path: str) -> str | None:
     """The repository that a request of git's is for."""
     match = _GIT_REQUEST.fullmatch(path)
     return match[1][1:] if match else None
-
-
-def might_match(paths: PathSet, path: str) -> bool:
-    """Whether some server could take `path` for one of `paths`. True when in doubt."""
-    forms = _loose(path, "")
-    if len(forms) > _MOST_FORMS_TRIED:
-        return True
-    for form in forms:
-        for spelling in {form, form.rstrip("/") or "/"}:
-            tried = RequestPath(spelling)
-            if not tried.readings or path_allowed(_in_lower_case(paths), tried) or tried.steps.left < 0:
-                return True
-    return False
-
-
-@lru_cache(maxsize=256)
-def _in_lower_case(paths: PathSet) -> PathSet:
-    return PathSet(read_path_pattern(each.text.lower()) for each in paths)
 
 
 @lru_cache(maxsize=16)

@@ -61,6 +61,14 @@ class Groups:
 def _group(rules: list[Rule], findings: Findings) -> Group:
     if len(rules) == 1:
         return Group((rules[0],), rules[0].restricted)
+    later = [rule for rule in rules if rule.starts is not None]
+    if 0 < len(later) < len(rules):
+        # A profile's entries are not compared with the temporary ones that replace them.
+        first, then = (
+            _group([rule for rule in rules if rule.starts is None], findings),
+            _group(later, findings),
+        )
+        return Group(first.rules + then.rules, first.closed or then.closed)
     # One rule decides for a whole connection, so of two rules of equal rank the wider goes first.
     rules = sorted(rules, key=lambda rule: (-rule.origin, not rule.override, not rule.raw_tcp))
     restricted = [rule for rule in rules if rule.restricted]
@@ -121,7 +129,9 @@ def _check_agreement(rules: list[Rule], findings: Findings) -> None:
     for rule in rules[1:]:
         first = rules[0]
         alike = replace(rule, methods=first.methods, paths=first.paths, inspect=first.inspect)
-        alike = replace(alike, protocols=first.protocols, model_api=first.model_api)
+        alike = replace(
+            alike, protocols=first.protocols, model_api=first.model_api, ask=first.ask, starts=first.starts
+        )
         if rule.protocols:
             # No other entry allows a protocol's requests, so they may have a credential of their own.
             alike = replace(alike, credential=first.credential, websocket=first.websocket)
@@ -171,6 +181,8 @@ def grants_no_more(rule: Rule, limit: Rule) -> bool:
     if limit.methods is not None and (rule.methods is None or not rule.methods <= limit.methods):
         return False
     if limit.paths is not None and (rule.paths is None or not all(map(limit.paths.covers, rule.paths))):
+        return False
+    if rule.ask and limit.limits_requests and not limit.ask:
         return False
     # Another pattern has a meter of its own, which would add to the budget.
     if limit.upload_limit and (rule.upload_limit != limit.upload_limit or rule.pattern != limit.pattern):

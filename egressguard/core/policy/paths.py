@@ -124,12 +124,13 @@ class PathPattern:
 class PathSet:
     """The `paths` of one entry."""
 
-    __slots__ = ("_hash", "_patterns", "_texts", "by_word", "extra_steps")
+    __slots__ = ("_folded", "_hash", "_patterns", "_texts", "by_word", "extra_steps")
 
     def __init__(self, patterns: Iterable[PathPattern]) -> None:
         self._patterns = tuple(patterns)
         self._texts = {pattern.text: pattern for pattern in self._patterns}
         self._hash = hash(tuple(self._texts))
+        self._folded: PathSet | None = None
         spellings = [spelling for pattern in self._texts.values() for spelling in pattern.spellings]
         uses = Counter(word for spelling in spellings for word in spelling.words)
         self.by_word: dict[str, list[_Spelling]] = {}
@@ -152,6 +153,16 @@ class PathSet:
     def __hash__(self) -> int:
         return self._hash
 
+    @property
+    def folded(self) -> "PathSet":
+        """The same patterns, in the form that a `LoosePath` is compared with."""
+        if self._folded is None:
+            self._folded = PathSet(
+                PathPattern(each.text, tuple(_spelling(_fold(form)) for form in _forms(each.text)))
+                for each in self._patterns
+            )
+        return self._folded
+
     def covers(self, other: PathPattern) -> bool:
         """Whether one of these surely matches all that `other` does. False when in doubt."""
         literal = f"{other.text}/".partition("*")[0]
@@ -167,13 +178,19 @@ def read_path_pattern(text: str) -> PathPattern:
         raise BadValue(f"the path {quoted(text)} has a query", "Remove it: queries are not matched")
     if any("**" in segment and segment != "**" for segment in text.split("/")):
         raise BadValue(f"the path {quoted(text)} has ** inside a segment", "Write ** between slashes")
-    sent = _upper_escapes(quote(text, safe="/%*!$&'()+,;=:@[]"))
-    if "%2A" in sent or readings(sent) is None:
+    forms = _forms(text)
+    if "%2A" in forms[0] or readings(forms[0]) is None:
         raise BadValue(
             f"the path {quoted(text)} could never match",
             "Remove dot segments, doubled slashes, control characters and broken % escapes",
         )
-    return PathPattern(text, tuple(map(_spelling, dict.fromkeys((sent, unquote(sent))))))
+    return PathPattern(text, tuple(map(_spelling, forms)))
+
+
+def _forms(pattern: str) -> list[str]:
+    """As it would be sent, and decoded."""
+    sent = _upper_escapes(quote(pattern, safe="/%*!$&'()+,;=:@[]"))
+    return list(dict.fromkeys((sent, unquote(sent))))
 
 
 def _spelling(form: str) -> _Spelling:
@@ -184,16 +201,44 @@ def _spelling(form: str) -> _Spelling:
 def path_allowed(paths: PathSet, path: RequestPath) -> bool:
     path.steps.left += paths.extra_steps
     try:
-        return bool(path.readings) and all(
-            any(
-                _match(spelling.runs, segments, path.steps)
-                for word in sorted(paths.by_word.keys() & words)
-                for spelling in paths.by_word[word]
-            )
-            for segments, words in path.readings
-        )
+        return bool(path.readings) and all(_matches(paths, *each, path.steps) for each in path.readings)
     except _TooManySteps:
         return False
+
+
+class LoosePath:
+    """A request's path, for rules that must catch every spelling.
+
+    Beyond the usual readings, some servers ignore letter case, a final slash, or dots that end a segment.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._steps = _Steps()
+        forms = {_fold(reading) for reading in readings(path, self._steps) or ()}
+        forms |= {"/".join(segment.rstrip(". ") for segment in form.split("/")) for form in forms}
+        self._readings = [(form.split("/")[1:], set(_words(form))) for form in sorted(forms)]
+
+    def might_match(self, paths: PathSet) -> bool:
+        """Whether some server could take this for one of `paths`. True when in doubt."""
+        folded, steps = paths.folded, self._steps
+        steps.left += folded.extra_steps * len(self._readings)
+        try:
+            return not self._readings or any(_matches(folded, *each, steps) for each in self._readings)
+        except _TooManySteps:
+            return True
+
+
+def _fold(path: str) -> str:
+    """Through upper case, since a server that compares in it takes a dotless i for an i."""
+    return path.upper().casefold().rstrip("/") or "/"
+
+
+def _matches(paths: PathSet, segments: Sequence[str], words: set[str], steps: _Steps) -> bool:
+    return any(
+        _match(spelling.runs, segments, steps)
+        for word in sorted(paths.by_word.keys() & words)
+        for spelling in paths.by_word[word]
+    )
 
 
 def _match(runs: Sequence[Sequence[str]], segments: Sequence[str], steps: _Steps) -> bool:

@@ -38,6 +38,13 @@ class Request:
     # Set where the operations were too many to keep. These rules judged them all, and `operations` holds only
     # the first that they refused. No other rules let the request pass.
     judged_by: Sequence[OperationRule] | None = None
+    # Under `ask: true`, whether a person has released this very request. None until they have been asked.
+    approved: bool | None = None
+
+    @property
+    def could_hide_request(self) -> bool:
+        """A server that ignores the body of a GET would read it as the next request, which nobody judged."""
+        return self.has_body and self.method.upper() in BODILESS_METHODS
 
 
 def opens_git_push(method: str, target: str) -> bool:

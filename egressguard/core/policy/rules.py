@@ -79,6 +79,13 @@ class Rule:
     protocols: tuple[ProtocolRule, ...] = ()
     model_api: ModelApiRule | None = None
     rate_limit: Limit | None = None
+    # Under --ask, a method, path or operation that it would refuse is held for a person's answer.
+    ask: bool = False
+    # A profile's entry that a temporary one replaces comes into force when that one expires.
+    starts: float | None = None
+
+    def is_in_force(self, now: float) -> bool:
+        return (self.expires is None or now < self.expires) and (self.starts is None or self.starts <= now)
 
     @property
     def label(self) -> str:
@@ -90,8 +97,12 @@ class Rule:
         return (self.model_api,) if self.model_api else self.protocols
 
     @property
+    def limits_requests(self) -> bool:
+        return bool(self.methods or self.paths or self.protocols or self.model_api)
+
+    @property
     def filters_requests(self) -> bool:
-        return bool(self.methods or self.paths or self.credential or self.protocols or self.model_api)
+        return self.limits_requests or bool(self.credential)
 
     @property
     def restricted(self) -> bool:
@@ -120,6 +131,13 @@ class DenyRule:
     place: Place = field(compare=False)
     ports: frozenset[int] | None = None
     note: str | None = field(default=None, compare=False)
+    # With either, it refuses only the requests that match, and the host is decrypted.
+    methods: frozenset[str] | None = None
+    paths: PathSet | None = None
+
+    @property
+    def decrypts(self) -> bool:
+        return bool(self.methods or self.paths)
 
     @property
     def label(self) -> str:

@@ -16,6 +16,8 @@ class Need(Enum):
 
     # A person's answer. Without an approval, the refusal stands.
     APPROVAL = auto()
+    # A person's answer about this one request, under `ask: true`. Without a yes, the refusal stands.
+    RELEASE = auto()
     # What the request holds and would do.
     BODY = auto()
     # What the name resolves to.

@@ -54,6 +54,13 @@ class Context:
     def stream(self, sock: Socket) -> Stream:
         return Stream(self.poller, sock, self.limits.idle_timeout)
 
+    async def dial_again(self, transfer: Transfer, old: Stream) -> Stream:
+        """A new connection for a request in a tunnel. Its grant has only the address that `old` reached."""
+        sock, _ = await self.dialer.dial(transfer.grant)
+        origin = self.origin_stream(sock, None, transfer)
+        origin.partner, origin.counts = old.partner, old.counts
+        return origin
+
     def origin_stream(self, sock: Socket, client: Stream | None, transfer: Transfer) -> Stream:
         """The origin's end of a conversation with `client`."""
         origin = self.stream(sock)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from egressguard.core.features import Inspection
@@ -50,7 +50,9 @@ class Decrypter(Protocol):
         self, context: Context, client: Client, attempt: Attempt, tunnel: Transfer | None
     ) -> ExchangeHooks: ...
 
-    def to_origin(self, stream: Stream, transfer: Transfer) -> Awaitable[ByteStream]:
+    def to_origin(
+        self, stream: Stream, transfer: Transfer, offers: Sequence[bytes] = ()
+    ) -> Awaitable[ByteStream]:
         """Start TLS on a connection that has been dialled, and verify it against the granted host."""
 
     async def serve_tunnel(

@@ -25,7 +25,9 @@ class OriginPool:
         grant, request = transfer.grant, transfer.grant.request
         if grant.attempt.in_tunnel:
             if not self.origin:
-                raise RuntimeError("a tunnel has one origin connection, and never dials another")
+                raise RuntimeError("the tunnel has no origin connection")
+            if request.approved:
+                await self._dial_again(self.origin, transfer)
             return self.origin
         # A connection may carry one client's login, so another client never gets it.
         key = (grant.account, request.host, request.port, request.secure, grant.parent_takes_request)
@@ -46,6 +48,14 @@ class OriginPool:
             self.origin = Http1Origin(stream, limits, parent, judged)
         self._key = key
         return self.origin
+
+    async def _dial_again(self, old: Http1Origin, transfer: Transfer) -> None:
+        """An origin may close an idle connection sooner than a person answers. The tunnel ends afterwards."""
+        old.keeps_alive = False
+        stream = await self._context.dial_again(transfer, old.stream.raw)
+        secured = await self._context.decrypter.to_origin(stream, transfer) if old.verified else stream
+        self.close()
+        self.origin = Http1Origin(secured, self._context.limits)
 
     def close(self) -> None:
         if self.origin:

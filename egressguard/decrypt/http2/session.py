@@ -21,6 +21,7 @@ from egressguard.core.proxy.exchange import Exchange
 from egressguard.core.wire import refusals
 from egressguard.core.wire.attempt import Attempt, RecordedRefusal, Refusal, Unused, invalid
 from egressguard.core.wire.messages import UNKNOWN_SIZE, RequestHead, ResponseHead
+from egressguard.decrypt.decryption import HTTP2
 from egressguard.decrypt.http2 import heads as http2
 from egressguard.decrypt.http2.connection import Http2Connection, Http2Stream, StreamReset
 from egressguard.decrypt.resources import Resources
@@ -75,18 +76,7 @@ class Http2Session:
                 task.cancel()
 
     async def _read_origin(self, origin: Http2Connection) -> None:
-        failure = Refusal(Reason.CONNECT_FAILURE, "the origin closed before its response was complete")
-        try:
-            await origin.run(lambda stream: stream.close(ErrorCodes.REFUSED_STREAM), self._pass_on_goaway)
-        except Idle:
-            failure = Refusal(Reason.CONNECT_FAILURE, "nothing moved within idle_timeout", 504)
-        except Refusal as refusal:
-            failure = refusals.unreadable_response(refusal.detail)
-        except Disconnected:
-            pass
-        except Exception:
-            logger.exception("internal error: a connection was cut")
-        origin.close(failure)
+        await _read_until_closed(origin, self._pass_on_goaway)
         self._draining = True
         asyncio.get_running_loop().call_soon(self._end_if_drained)
 
@@ -185,10 +175,39 @@ class Http2Session:
             self._flows(attempt, None).end(refusal)
         return refusal
 
-    async def _connect(self, _transfer: Transfer) -> "_OriginStream":
+    async def _connect(self, transfer: Transfer) -> "_OriginStream":
         if not self._origin:
-            raise RuntimeError("a tunnel has one origin connection, and never dials another")
+            raise RuntimeError("the tunnel has no origin connection")
+        if transfer.grant.request.approved:
+            return await self._connect_again(self._origin, transfer)
         return _OriginStream(Http2Stream(self._origin))
+
+    async def _connect_again(self, old: Http2Connection, transfer: Transfer) -> "_OriginStream":
+        """An origin may close an idle connection sooner than a person answers, so this one gets its own."""
+        stream = await self._context.dial_again(transfer, old.stream.raw)
+        secured = await self._context.decrypter.to_origin(stream, transfer, [HTTP2])
+        if not isinstance(secured, TlsStream) or secured.protocol != HTTP2:
+            stream.close()
+            raise Refusal(Reason.CONNECT_FAILURE, "the origin no longer speaks HTTP/2")
+        origin = Http2Connection(secured, old.head_size, old.windows, to_origin=True)
+        reader = start(_read_until_closed(origin, lambda: None))
+        reader.add_done_callback(lambda _: stream.close())
+        return _OriginStream(Http2Stream(origin), reader)
+
+
+async def _read_until_closed(origin: Http2Connection, on_goaway: Callable[[], None]) -> None:
+    failure = Refusal(Reason.CONNECT_FAILURE, "the origin closed before its response was complete")
+    try:
+        await origin.run(lambda stream: stream.close(ErrorCodes.REFUSED_STREAM), on_goaway)
+    except Idle:
+        failure = Refusal(Reason.CONNECT_FAILURE, "nothing moved within idle_timeout", 504)
+    except Refusal as refusal:
+        failure = refusals.unreadable_response(refusal.detail)
+    except Disconnected:
+        pass
+    except Exception:
+        logger.exception("internal error: a connection was cut")
+    origin.close(failure)
 
 
 class _ClientStream:
@@ -220,8 +239,10 @@ class _ClientStream:
 class _OriginStream:
     verified = True
 
-    def __init__(self, stream: Http2Stream) -> None:
+    def __init__(self, stream: Http2Stream, reader: asyncio.Task[None] | None = None) -> None:
+        """A stream with a connection of its own also ends that connection's `reader`."""
         self._stream = stream
+        self._reader = reader
 
     async def send(self, head: RequestHead | None, body: Body) -> None:
         if head is None:
@@ -265,3 +286,5 @@ class _OriginStream:
 
     def release(self) -> None:
         self._stream.close(ErrorCodes.CANCEL)
+        if self._reader:
+            self._reader.cancel()

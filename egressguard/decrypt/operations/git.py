@@ -114,6 +114,19 @@ class GitReader(Reader):
         self._capabilities = self._capabilities or (command[4] or b"").split()
 
 
+def packet_lines(body: bytes) -> tuple[list[bytes], bool]:
+    """The text of a request, such as a push's refs and options, and whether a pack comes after it."""
+    lines, at = [], 0
+    while _LENGTH.fullmatch(prefix := body[at : at + 4]):
+        # A length below 4 is that of a flush or a delimiter.
+        end = at + max(4, int(prefix, 16))
+        lines.append(body[at + 4 : end].removesuffix(b"\n").replace(b"\0", b" "))
+        at = end
+        checkpoint()
+    has_pack = body.startswith(b"PACK", at)
+    return [*filter(None, lines), b"PACK..." if has_pack else body[at:]], has_pack
+
+
 def _packet(data: bytes) -> bytes:
     return b"%04x%s" % (len(data) + 4, data)
 

@@ -10,7 +10,7 @@ from egressguard.core.policy.request import Request
 from egressguard.core.policy.text import quoted
 from egressguard.core.policy.verdict import Verdict
 from egressguard.log.record import Record, decision_record
-from egressguard.policy_file.dry_run import Question, dry_run, grant_for
+from egressguard.policy_file.dry_run import Question, dry_run, grant_for, is_held
 
 
 def require_client(policy: Policy, client: str) -> None:
@@ -32,6 +32,9 @@ def check_url(
     if verdict.reason and (rule := grant_for(policy.clients.get(client), question.request, now, addresses)):
         lifted = f"a token that names this host is allowed, by `may_grant` at {rule.place}"
         verdict = verdict._replace(detail="; ".join(filter(None, (verdict.detail, lifted))))
+    if not verdict.passes and is_held(policy.scope(client), question.request, now, addresses):
+        held = "under --ask, it is held for a person's answer"
+        verdict = verdict._replace(detail="; ".join(filter(None, (verdict.detail, held))))
     record = decision_record(
         verdict,
         request,

@@ -14,13 +14,19 @@ _WINDOWS = {60: "minute", 3600: "hour", 86400: "day"}
 def fields_of(rule: Rule | DenyRule) -> Fields:
     """The rule in the policy file's own keys. A credential is only where its secret is kept."""
     fields: Fields = {"host": show(rule.pattern), "ports": sorted(rule.ports or ())}
-    if isinstance(rule, Rule):
+    requests: Fields = {
+        "methods": sorted(rule.methods or ()),
+        "paths": [path.text for path in rule.paths or ()],
+    }
+    if isinstance(rule, DenyRule):
+        fields |= requests
+    else:
         credential = rule.credential
         fields |= {
             "protocol": rule.raw_tcp and "tcp",
             "addresses": [show(network) for network in rule.addresses or ()],
-            "methods": sorted(rule.methods or ()),
-            "paths": [path.text for path in rule.paths or ()],
+            **requests,
+            "ask": rule.ask,
             "websocket": rule.websocket,
             "inspect": rule.inspect,
             **_limits(rule.upload_limit, rule.rate_limit),

@@ -5,6 +5,7 @@ const QUESTIONS_POLL_MS = 1000;
 // The sandbox can open and withdraw questions, to slide another one under a click that is on its way.
 const SETTLE_MS = 700;
 const BUTTONS = { approve: "Approve for 1 hour", once: "Approve once", reject: "Reject" };
+const REQUEST_BUTTONS = { approve: "Send this request", reject: "Reject" };
 const plainTitle = document.title;
 const questionRows = new Map();
 
@@ -27,19 +28,33 @@ async function answer(question, choice) {
   }
 }
 
+function requestParts({ method, url, operations, headers, body }) {
+  return [
+    make("p", "host", `${method} ${url}`),
+    operations.map((operation) => make("p", "host", operation)),
+    withAttributes(make("pre", "request", `${headers.join("\n")}\n\n${body}`), { tabindex: "0" }),
+  ];
+}
+
+// An answer ends with its guard, and a run has its own.
+function buttonsFor({ request, run }) {
+  if (request) return REQUEST_BUTTONS;
+  return run ? { ...BUTTONS, approve: "Approve for this run, up to 1 hour" } : BUTTONS;
+}
+
 function questionRow(question) {
   const target = `${question.host}:${question.port}`;
-  const buttons = Object.entries(BUTTONS).map(([choice, text]) => {
+  const buttons = Object.entries(buttonsFor(question)).map(([choice, text]) => {
     const button = withAttributes(make("button", choice, text), { type: "button", "aria-label": `${text}: ${target}` });
     button.addEventListener("click", () => answer(question, choice));
     return button;
   });
   const facts = make("p", "note");
   const about = make("div", "",
-    make("p", "host", hostName(target)),
+    question.request ? requestParts(question.request) : make("p", "host", hostName(target)),
     facts,
     question.warnings.map((warning) => make("p", "warning", withCode(warning))),
-    make("p", "note", "For good: ", make("code", "", `egressguard approve ${target} --always`)));
+    question.request ? [] : make("p", "note", "For good: ", make("code", "", `${question.command} --always`)));
   return { element: make("li", "", about, make("div", "buttons", buttons)), facts, buttons };
 }
 
