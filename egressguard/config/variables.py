@@ -24,6 +24,20 @@ _BUNDLE_VARIABLES = (
     "CARGO_HTTP_CAINFO",
     "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
 )
+# A captured sandbox with the CA in its system stores needs none of these. Each would win over a setting of
+# the user's, such as git's core.sshCommand, npm's cafile or ~/.wgetrc.
+_OVERRIDING = (
+    *("GIT_SSH_COMMAND", "GIT_SSL_CAINFO", "GIT_HTTP_PROXY_AUTHMETHOD", "JAVA_TOOL_OPTIONS", "WGETRC"),
+    *("APT_CONFIG", "CURL_CA_BUNDLE", "PIP_CERT", "npm_config_cafile", "CARGO_HTTP_CAINFO"),
+)
+
+
+def captured_variables(proxy: str, trust: str) -> dict[str, str]:
+    """For a captured sandbox with the CA in its system stores. The proxy gives clearer refusals."""
+    variables = client_variables(proxy, trust)
+    # A program that understands these connects directly, and sees its own server's errors as they are.
+    variables["NO_PROXY"] = variables["no_proxy"] = f"{_OWN_LOOPBACK},0.0.0.0,127.0.0.0/8"
+    return {name: value for name, value in variables.items() if name not in _OVERRIDING}
 
 
 def client_variables(proxy: str, trust: str | None = None, ssh_relay: str | None = None) -> dict[str, str]:

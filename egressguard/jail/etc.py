@@ -4,12 +4,12 @@ import grp
 import os
 import pwd
 import re
-import socket
 from collections.abc import Iterator
 from contextlib import suppress
 from glob import glob
 from pathlib import Path
 
+from egressguard.guest.relay.local import own_entries
 from egressguard.guest.relay.redirect import RESOLVER
 from egressguard.jail.view import View, homes, real
 
@@ -21,8 +21,7 @@ def own_etc(view: View) -> dict[Path, bytes]:
     files = {
         # No search domain: every name gets an answer, so the first one tried would win.
         "/etc/resolv.conf": f"nameserver {RESOLVER}\n".encode(),
-        # With the host's own entries, a listed name would reach the guard as a bare address.
-        "/etc/hosts": os.fsencode(f"127.0.0.1 localhost\n::1 localhost\n127.0.0.1 {socket.gethostname()}\n"),
+        "/etc/hosts": _hosts(),
         "/etc/nsswitch.conf": re.sub(rb"(?m)^hosts:.*", b"hosts: files dns", _read("/etc/nsswitch.conf")),
         "/etc/passwd": _with_entry("/etc/passwd", os.getuid(), _user()),
         "/etc/group": _with_entry("/etc/group", os.getgid(), _group()),
@@ -32,7 +31,7 @@ def own_etc(view: View) -> dict[Path, bytes]:
     found = {}
     for name, content in files.items():
         path = real(Path(name))
-        shared = any(map(path.is_relative_to, view.asked))
+        shared = any(map(path.is_relative_to, view.asked_places()))
         if content and not shared and (path.is_file() or (os.path.islink(name) and not view.visible(path))):
             view.keep_links(Path(name))
             found[path] = content
@@ -45,6 +44,12 @@ def _read(name: str | Path) -> bytes:
         if os.stat(name).st_mode & 0o004:
             return Path(name).read_bytes()
     return b""
+
+
+def _hosts() -> bytes:
+    """Only the names of this machine. With its entry, another name would reach the guard as an address."""
+    entries = dict.fromkeys(own_entries(os.fsdecode(_read("/etc/hosts"))))
+    return os.fsencode("".join(f"{address} {name}\n" for address, name in entries))
 
 
 def _user() -> str:

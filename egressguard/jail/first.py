@@ -14,10 +14,12 @@ import termios
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 from egressguard.guest.relay.capture import capture, forward
 from egressguard.guest.relay.links import Relay
+from egressguard.guest.relay.local import sort_client
 from egressguard.guest.relay.loop import listen_on
 from egressguard.guest.relay.names import StandIns, read_range
 from egressguard.guest.relay.redirect import RESOLVER
@@ -80,7 +82,7 @@ def _listen(stand_ins: str, forwarded: Sequence[int], nftables: bool) -> Relay:
     if stand_ins:
         capture(relay, PROXY[1], StandIns(read_range(stand_ins)), [RESOLVER], nftables)
     else:
-        relay.serve(listen_on(*PROXY), relay.pass_on)
+        relay.serve(listen_on(*PROXY), partial(sort_client, relay))
     for port in forwarded:
         forward(relay, port)
     return relay

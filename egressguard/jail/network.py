@@ -75,12 +75,14 @@ class Network:
         try:
             os.setsid()
             # Without capture, a kernel that forbids the rest still gives a jail.
-            if self.stand_ins or listeners or self.forwarded:
+            is_needed = self.stand_ins or listeners or self.forwarded
+            with suppress(*(() if is_needed else (OSError,))):
                 kernel.enter(namespace, os.CLONE_NEWNET)
                 kernel.die_with(parent)
                 # The jail has no capability, and its ports are its own. In a container this is read-only.
                 with suppress(OSError):
                     Path("/proc/sys/net/ipv4/ip_unprivileged_port_start").write_text("0")
+                    Path("/proc/sys/net/ipv4/ping_group_range").write_text(f"{os.getgid()} {os.getgid()}")
             nftables = not self.stand_ins or redirect(PROXY[1], [RESOLVER])
             os.write(report, _NFTABLES if nftables else _NO_NFTABLES)
             os.close(report)

@@ -165,7 +165,11 @@ def test_a_forwarded_port_is_reached_and_recorded_and_no_other(jail):
     assert jail.records(host="127.0.0.1", port=jail.forwarded, decision="allow")
     with socket.create_server(("127.0.0.1", 0)) as other:
         url = f"http://127.0.0.1:{other.getsockname()[1]}/"
-        assert "port_not_allowed" in jail.output(f"curl -sS --noproxy '' -x 127.0.0.1:3128 {url}")
+        assert "nothing in this sandbox" in jail.output(f"curl -sS --noproxy '' -x 127.0.0.1:3128 {url}")
+        # Past the relay, the guard refuses it, and does not advise opening its machine's port.
+        direct = f"curl -sS --unix-socket /run/egressguard/proxy.sock --request-target {url} {url}"
+        refusal = jail.output(direct)
+        assert "port_not_allowed" in refusal and "NO_PROXY" in refusal and "operator" not in refusal
 
 
 def test_verify_passes_and_names_the_capture(jail, lab):

@@ -107,6 +107,13 @@ def unmapped(address: Address) -> Address:
     return address
 
 
+def is_this_machine(host: Host) -> bool:
+    """Whether the host means whichever machine it is used on."""
+    if isinstance(host, str):
+        return host.rpartition(".")[2] == "localhost"
+    return unmapped(host).is_loopback or unmapped(host).is_unspecified
+
+
 def read_port(text: str) -> int:
     if not _PORT.fullmatch(text) or not 0 < int(text) < 65536:
         raise BadValue(f"{quoted(text)} is not a port", "Write a number from 1 to 65535")

@@ -3,7 +3,7 @@
 import json
 from urllib.parse import quote
 
-from egressguard.core.policy.hosts import authority
+from egressguard.core.policy.hosts import authority, is_this_machine
 from egressguard.core.policy.reasons import Decision, Reason
 from egressguard.core.policy.text import printable
 from egressguard.core.wire.attempt import RecordedRefusal, Refusal, Reply
@@ -19,6 +19,12 @@ _FAULT = "This is a failure to reach the host, not a refusal by the egress polic
 _LASTING = "This is not a refusal by the egress policy, but it will happen again: retrying will not help."
 _CLOSED = "The guard refuses what it cannot judge and record. Try again later."
 _ASK = f"{_POLICY} If you need it, ask your operator to"
+# To allow such a host would open a port of the guard's machine, which is rarely what the client meant.
+_THIS_MACHINE = (
+    f"{_POLICY} Through the proxy, {{}} means the guard's machine and not this sandbox. "
+    "To reach a server of your own, connect without the proxy: add its host to NO_PROXY."
+)
+_UNLISTED = (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED, Reason.ADDRESS_NOT_ALLOWED)
 
 # The summary for the status line, the Proxy-Status error (RFC 9209), and advice for an agent.
 _TEXTS = {
@@ -176,6 +182,8 @@ def _explain(refusal: RecordedRefusal) -> tuple[str, str]:
     template, _, advice = _TEXTS[reason]
     if request and request.opens_git_push and reason in (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED):
         template, advice = "the egress policy does not allow this git push to {}", f"{_ASK} allow it."
+    if request and reason in _UNLISTED and is_this_machine(request.host):
+        advice = _THIS_MACHINE
     target = authority(request.host, request.port) if request else "the host"
     summary = template.format(target, method=method)
     if refusal.detail:

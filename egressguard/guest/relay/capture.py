@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from egressguard.guest.relay.links import PATIENCE, PIECE, Link, Relay, reset_on_close
+from egressguard.guest.relay.local import sort_client
 from egressguard.guest.relay.loop import READ, End, listen_on
 from egressguard.guest.relay.names import StandIns, answer
 from egressguard.guest.relay.text import GUARD_HOST, MOST_HEAD, joined
@@ -158,7 +159,7 @@ def capture(
         own = address.startswith("127.") or address == "::1"
         host = stand_ins.host(address)
         if own and wanted == port:
-            relay.pass_on(client)
+            sort_client(relay, client)
         elif (host, wanted) == (GUARD_HOST, 80):
             _GuardRequest(relay, client).dial()
         elif host and not own:

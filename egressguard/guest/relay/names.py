@@ -9,6 +9,8 @@ from collections import OrderedDict
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv4Network
 
+from egressguard.guest.relay.local import own_addresses
+
 # Agents' fetch tools refuse private and reserved addresses, so this is a public range. It belongs to the
 # US Department of Defense, which serves nothing public from it.
 DEFAULT_RANGE = IPv4Network("28.0.0.0/8")
@@ -137,8 +139,9 @@ def answer(query: bytes, stand_ins: StandIns) -> bytes | None:
     if struct.unpack("!HH", question[-4:]) != (_A, _IN):
         return reply(_NO_ERROR)
     name = b".".join(labels).decode().lower()
+    own = ["127.0.0.1" if ":" in each else each for each in own_addresses(name)]
     try:
-        address = IPv4Address("127.0.0.1") if labels[-1].lower() == b"localhost" else stand_ins.address(name)
+        address = IPv4Address(own[0]) if own else stand_ins.address(name)
     except OSError:
         address = None
     if address is None:
