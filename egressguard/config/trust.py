@@ -28,7 +28,7 @@ _SETTINGS = {
     "WGETRC": ("wgetrc", "ca_certificate = {}\n"),
     "APT_CONFIG": ("apt.conf", 'Acquire::https::CaInfo "{}";\n'),
 }
-_USUAL_BUNDLES = (
+USUAL_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/ca-bundle.pem",
@@ -50,7 +50,7 @@ def system_roots() -> Path | None:
 
 def _places_of_roots() -> Iterator[str | None]:
     yield os.environ.get("SSL_CERT_FILE")
-    yield from _USUAL_BUNDLES
+    yield from USUAL_BUNDLES
     # Python's own bundle comes last, because conda's Python has one that lacks the CAs an administrator
     # added.
     import ssl

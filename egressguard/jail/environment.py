@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from egressguard.config.variables import client_variables
+from egressguard.config.variables import captured_variables, client_variables
 from egressguard.core.policy.model import Policy
 from egressguard.core.policy.secrets import PLACEHOLDER
 from egressguard.jail import PROGRAM, PROXY, TRUST
@@ -55,14 +55,21 @@ def environment(
     secrets: set[str],
     asked: Sequence[tuple[str, str | None]],
     say: Callable[[str], None],
+    *,
+    captured: bool = False,
 ) -> dict[str, str]:
+    """`captured` is for a jail that has both capture and the CA in its system stores."""
     names = {each.from_env for each in credentials(policy) if each.from_env}
     variables = {name: os.environ[name] for name in os.environ.keys() - names if _HARMLESS.fullmatch(name)}
     variables |= {each.variable: PLACEHOLDER for each in credentials(policy) if each.variable}
     variables |= {**plan.variables, "HOME": str(homes()[0]), "PWD": str(plan.view.work)}
     variables["PATH"] = os.environ.get("PATH", os.defpath)
     variables["EGRESSGUARD_PROTECT"] = os.pathsep.join(dict.fromkeys(map(str, plan.protected)))
-    variables |= client_variables("http://{}:{}".format(*PROXY), TRUST, f"{PROGRAM} relay --stdio")
+    proxy = "http://{}:{}".format(*PROXY)
+    if captured:
+        variables |= captured_variables(proxy, TRUST)
+    else:
+        variables |= client_variables(proxy, TRUST, f"{PROGRAM} relay --stdio")
 
     variables |= {name: value for name, value in mirror_variables().items() if not _holds(value, secrets)}
     for name, given in asked:

@@ -46,6 +46,7 @@ class Namespaces:
         cleanup.callback(self.kill)
         # This is needed only at the end. Loading it now costs nothing, since we would wait for bubblewrap.
         import_module("egressguard.jail.record")
+        self._stores = trust.fill_stores(self._plan.view)
         message, handles, _, _ = socket.recv_fds(self._control, 1, 4)
         if message != first.BUILT:
             said = self._errors.read().decode(errors="replace").strip()
@@ -67,7 +68,7 @@ class Namespaces:
         return {real(homes()[0]) / name: content for name, content in files.items()}
 
     def protect(self) -> None:
-        carry_out(list_operations(self._plan), self._mounts)
+        carry_out(list_operations(self._plan, self._stores), self._mounts)
 
     def start(self, streams: list[int]) -> int:
         socket.send_fds(

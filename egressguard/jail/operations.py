@@ -6,14 +6,14 @@ sources from there to their places, and then put the covers on top.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from egressguard.jail.covers import Covers, Kind, in_order
 from egressguard.jail.own_files import rotated_beside
 from egressguard.jail.plan import Plan
-from egressguard.jail.view import Layout, real
+from egressguard.jail.view import Layout, bind_flag, real
 
 STAGING = "/run/egressguard-staging"
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
@@ -50,6 +50,14 @@ class Isolate:
 
 
 @dataclass(frozen=True, slots=True)
+class AddFiles:
+    """Shows what the folder `source` holds in the read-only folder `path`, beside what is there."""
+
+    path: Path
+    source: Path
+
+
+@dataclass(frozen=True, slots=True)
 class Symlink:
     path: Path
     target: Path
@@ -83,7 +91,7 @@ class HideSocket:
 
 
 type Placing = Bind | CopyOnWrite | Remount | Isolate
-type Operation = Placing | Symlink | RemoveStaging | Cover | MakeReadOnly | HideSocket
+type Operation = Placing | AddFiles | Symlink | RemoveStaging | Cover | MakeReadOnly | HideSocket
 
 
 def staging_arguments(view: Layout) -> Iterator[str]:
@@ -91,15 +99,16 @@ def staging_arguments(view: Layout) -> Iterator[str]:
     yield from ("--tmpfs", STAGING)
     for place, source in _staged(view).items():
         placement = view.placed[place]
-        yield from ("--bind" if placement.writable else "--ro-bind", str(placement.source), str(source))
+        yield from (bind_flag(placement.source, placement.writable), str(placement.source), str(source))
 
 
-def list_operations(plan: Plan) -> tuple[Operation, ...]:
+def list_operations(plan: Plan, stores: Iterable[Operation] = ()) -> tuple[Operation, ...]:
     """Call it once the guard serves, since the guard makes its log, and may have compressed an older one."""
     view = plan.view
     return (
         *_place_folders(view),
         RemoveStaging(),
+        *stores,
         *_close_folders_above_project(view),
         # Root owns the host's device files, and could otherwise chmod them.
         *(Cover(Path("/dev", name), Kind.READ_ONLY) for name in _DEVICES),

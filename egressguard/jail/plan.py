@@ -59,14 +59,13 @@ def make_plan(view: View, options: Options, own: OwnFiles) -> Plan:
     """
     own_code.show_own_code(view)
     variables = show_toolchains(view)
+    advice = advise_mount(view, options.command[0]) if options.command else []
     etc_files = own_etc(view)
     home = _place_lasting_home(view, options.state, options.home) if options.home else None
 
     layout = view.frozen()
     covers = Covers(layout)
-    covers.notices += own.notices
-    if options.command:
-        covers.notices += advise_mount(view, options.command[0])
+    covers.notices += [*own.notices, *advice]
     home_files = mirror_files(homes()[0], view.changeable, covers.notices.append)
     home_files |= git_settings(view) | dict(options.files)
     _cover_inner_mounts(covers)

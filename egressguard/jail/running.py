@@ -40,7 +40,7 @@ def run_jail(
         raise JailError(f"{error}\n{fix(find(view))}") from None
     secrets = secret_values(policy, own.secrets)
     plan = without_secret_files(make_plan(view, options, own), secrets)
-    inside = environment(plan, policy, secrets, options.env, say)
+    inside = environment(plan, policy, secrets, options.env, say, captured=not options.no_capture)
     backend = Namespaces(options, plan, inside)
     if not options.name:
         say(f"this run is named {name}.")

@@ -8,7 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from egressguard.config import trust
-from egressguard.jail import nss
+from egressguard.jail import nss, stores
+from egressguard.jail.operations import Operation
+from egressguard.jail.view import Layout
 
 _PREFIX = "jail-"
 
@@ -49,6 +51,7 @@ class Trust:
     def _write(self) -> None:
         self._ca = self._read_ca()
         trust.write_folder(self._state, self.folder, self._ca, self._extra)
+        stores.write_bundles(self.folder)
 
     def catch_up(self) -> None:
         """The guard makes its CA only when a policy first needs one, which may be at a reload."""
@@ -56,8 +59,14 @@ class Trust:
             if not self._ca and self._read_ca():
                 self._write()
 
+    def _added(self) -> list[bytes]:
+        return trust.certificates_in(self._ca + b"\n" + self._extra)
+
+    def fill_stores(self, view: Layout) -> list[Operation]:
+        return stores.fill_stores(view, self.folder, self._added())
+
     def home_files(self) -> dict[str, bytes]:
-        files = nss.database(trust.certificates_in(self._ca + b"\n" + self._extra))
+        files = nss.database(self._added())
         return {f"{nss.FOLDER}/{name}": content for name, content in files.items()}
 
     def remove(self) -> None:

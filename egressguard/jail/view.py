@@ -96,6 +96,25 @@ def is_too_wide(path: Path) -> bool:
     return holds_home(path) or any(Path(name).is_relative_to(path) for name in _SCRATCH)
 
 
+def _is_device(path: Path) -> bool:
+    return path.is_char_device() or path.is_block_device()
+
+
+def bind_flag(source: Path, writable: bool) -> str:
+    """For bubblewrap, under whose other two flags no device can be opened."""
+    if not writable:
+        return "--ro-bind"
+    return "--dev-bind" if source.is_relative_to("/dev") or _is_device(source) else "--bind"
+
+
+def _refuse_read_only_device(path: Path) -> None:
+    """The kernel lets a device be written to even on a read-only mount."""
+    if any(map(_is_device, (path, *(entries(path) if path.is_relative_to("/dev") else ())))):
+        raise JailError(
+            f"a device cannot be shared read-only. To share {path} for writing too, drop the :ro."
+        )
+
+
 def _refuse_special(path: Path) -> None:
     if path in (Path("/dev"), Path("/run")) or any(map(path.is_relative_to, ("/proc", "/sys", INSIDE))):
         raise JailError(f"{path} cannot be shared with the jail. Name a narrower folder, or another.")
@@ -205,8 +224,7 @@ class Layout:
         for path in sorted(self.mounts):
             name, access = str(path), self.mounts[path]
             if access is not Access.FRESH:
-                device = "--dev-bind" if path.is_relative_to("/dev") else "--bind"
-                yield from (device if access is Access.WRITE else "--ro-bind", name, name)
+                yield from (bind_flag(path, access is Access.WRITE), name, name)
             elif name in ("/proc", "/dev"):
                 yield from (f"--{path.name}", name)
             elif self._needs_tmpfs(path):
@@ -273,6 +291,8 @@ class View(Layout):
         given = [*asked, Mount(project, False)] if project else [Mount(work, True), *asked]
         for mount in given:
             _refuse_special(path := real(mount.path))
+            if not mount.writable:
+                _refuse_read_only_device(path)
             self.asked[path] = mount.writable
             if not mount.place:
                 self.mounts[path] = Access.WRITE if mount.writable else Access.READ

@@ -233,3 +233,37 @@ def test_chromium_on_a_decrypted_host(jail, lab):
     need("chromium")
     assert HELLO.decode().strip() in jail.output(f"{CHROMIUM} https://decrypted.test/page")
     assert jail.records(host="decrypted.test", path="/page", decision="allow")
+
+
+@pytest.mark.parametrize(
+    ("program", "script"),
+    [
+        ("curl", "curl -fsS URL"),
+        ("curl", "curl -fsS --cacert /tmp/other.pem --capath /etc/ssl/certs URL"),
+        ("wget", "wget -qO- URL"),
+        ("javac", "java -XX:TieredStopAtLevel=1 Fetch.java URL"),
+    ],
+    ids=["bundle", "hashed", "gnutls", "java"],
+)
+def test_the_ca_is_in_the_systems_stores(jail, lab, program, script):
+    need(program)
+    jail.output("sed /END/q /run/egressguard/trust/bundle.pem >/tmp/other.pem")
+    script = script.replace("URL", "https://decrypted.test/page")
+    assert jail.output(f"env -i PATH=$PATH {script}") == HELLO.decode().strip()
+
+
+def test_the_folders_that_got_the_ca_stay_read_only(jail):
+    paths = ("/etc/new", "/etc/ssl/certs/new", "/etc/ssl/certs/ca-certificates.crt", "/etc/firefox/new")
+    assert jail.successes(*(f"touch {path}" for path in paths), "grep -q . /etc/shadow") == []
+
+
+def test_firefox_on_a_decrypted_host(jail, lab):
+    jail.output(f"{need('firefox-esr')} --headless --screenshot /tmp/page.png https://decrypted.test/page")
+    assert [seen for seen in lab.origin.requests if seen.target == "/page"]
+
+
+def test_micromamba_on_a_decrypted_host(jail, lab):
+    """The path is refused, which only a client that has accepted the certificate can learn."""
+    channel = "--override-channels -c https://decrypted.test/channel"
+    jail.sh(f"env -i HOME=$HOME {need('micromamba')} search {channel} anything")
+    assert any(record["path"].startswith("/channel/") for record in jail.records(reason="path_not_allowed"))

@@ -29,7 +29,7 @@ def test_the_roots_are_the_operating_systems_and_not_pythons_own(tmp_path, monke
     paths = ssl.get_default_verify_paths()._replace(cafile=str(pythons), openssl_cafile=str(pythons))
     monkeypatch.delenv("SSL_CERT_FILE", raising=False)
     monkeypatch.setattr(ssl, "get_default_verify_paths", lambda: paths)
-    monkeypatch.setattr(trust, "_USUAL_BUNDLES", [str(usual)])
+    monkeypatch.setattr(trust, "USUAL_BUNDLES", [str(usual)])
     assert trust.system_roots() == usual
     usual.unlink()
     assert trust.system_roots() == pythons
@@ -91,7 +91,7 @@ def test_guards_that_publish_together_leave_forms_that_agree(state):
 
 
 def test_our_own_bundle_is_not_taken_for_the_systems(state, tmp_path, monkeypatch):
-    monkeypatch.setattr(trust, "_USUAL_BUNDLES", [tmp_path / "roots.pem"])
+    monkeypatch.setattr(trust, "USUAL_BUNDLES", [tmp_path / "roots.pem"])
     trust.publish(state, pem(EXTRA), None)
     monkeypatch.setenv("SSL_CERT_FILE", str(state / "public/bundle.pem"))
     trust.publish(state, pem(OURS), None)

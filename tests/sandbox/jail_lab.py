@@ -13,10 +13,9 @@ from tests.lab.guard import BIN, ROOT, clean_environment
 from tests.lab.programs import need
 from tests.sandbox import jail_user
 
-# For `Jail.prelude`. Java keeps its trust store.
+# For `Jail.prelude`.
 NO_PROXY_VARIABLES = """
-unset $(env | cut -d= -f1 | grep -i proxy) GIT_SSH_COMMAND
-export JAVA_TOOL_OPTIONS="${JAVA_TOOL_OPTIONS##* }"
+unset $(env | cut -d= -f1 | grep -i proxy)
 """
 _SHELL_SERVER = """
 import json, subprocess, sys

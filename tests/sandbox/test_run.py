@@ -192,12 +192,13 @@ def test_git_over_ssh(jail, lab, tmp_path):
     sshd += [f"-oAuthorizedKeysFile={tmp_path}/keys", "-oStrictModes=no", "-oKexAlgorithms=curve25519-sha256"]
     lab.serve(lambda line: subprocess.run(sshd, stdin=line, stdout=line, timeout=60), port=22)
 
-    ssh = 'export GIT_SSH_COMMAND="$GIT_SSH_COMMAND -i /tmp/key -oStrictHostKeyChecking=accept-new"; cd /tmp'
+    ssh = 'export GIT_SSH_COMMAND="ssh -i /tmp/key -oStrictHostKeyChecking=accept-new"; cd /tmp'
     path = server.path("acme/widget")
     assert (
         jail.output(f"{ssh}; git clone -q code@ssh.test:{path} ssh; cat ssh/README") == "This is acme/widget."
     )
-    assert "host_not_allowed" in jail.sh(f"{ssh}; git clone code@unlisted.test:{path}").stderr
+    assert jail.sh(f"{ssh}; git clone code@unlisted.test:{path}").returncode != 0
+    assert jail.records(host="unlisted.test", port=22, reason="host_not_allowed")
 
 
 def test_pip(jail, lab):
@@ -241,7 +242,7 @@ def test_java_in_a_tunnel_and_decrypted(jail, lab, java_class):
         "java -XX:TieredStopAtLevel=1 -cp ../cache Get https://api.test/ https://file.test/ https://unlisted.test/"
     )
     assert done.stdout == 2 * HELLO.decode(), done.stderr
-    assert "403 host_not_allowed" in done.stderr
+    assert "access_denied" in done.stderr
 
 
 def test_only_a_mount_takes_a_write_at_once(jail):

@@ -1,5 +1,6 @@
 """The jail is a machine of its own: its names, its devices, and the user's settings in force."""
 
+import os
 import socket
 import sys
 
@@ -9,6 +10,7 @@ from tests.lab.lab import HELLO
 from tests.lab.programs import need
 from tests.sandbox.jail_lab import Jail, write
 
+DEVICE = "/dev/net/tun"
 HOSTS = "127.0.0.1 localhost\n127.0.1.1 shop.test  # a project's own name\n"
 OWN = [
     *("localhost", "LOCALHOST.", "app.localhost", "localhost.localdomain", "shop.test", socket.gethostname()),
@@ -88,8 +90,18 @@ def test_under_capture_no_variable_overrides_a_setting(jail):
         return
     own_ssh = "git -c core.sshCommand='echo own ssh >&2; false' ls-remote git@git.test:a"
     assert "own ssh" in jail.sh(own_ssh).stderr
-    assert "/own.pem" in jail.sh("git -c http.sslCAInfo=/own.pem ls-remote https://api.test/a").stderr
+    assert "CA cert" in jail.sh("git -c http.sslCAInfo=/own.pem ls-remote https://api.test/a").stderr
     assert "Picked up" not in jail.sh(f"{need('java')} -version").stderr
     assert jail.output(f"echo cafile=/own.pem >~/.npmrc; {need('npm')} config get cafile") == "/own.pem"
     own_wget = f"echo save_headers=on >~/.wgetrc; {need('wget')} -qO- http://api.test/"
     assert jail.output(own_wget).startswith("HTTP/1.1 200")
+
+
+def test_a_mounted_device_can_be_opened(lab, tmp_path):
+    if not os.access(DEVICE, os.R_OK | os.W_OK):
+        pytest.skip(f"{DEVICE} cannot be opened here")
+    with Jail(tmp_path) as jail:
+        script = f": <>{DEVICE}; test $(head -c3 /dev/zeros | wc -c) = 3"
+        assert jail.run(script, "--mount", DEVICE, "--mount", "/dev/zero:/dev/zeros") == 0, jail.messages
+        assert jail.run("true", "--mount", f"{DEVICE}:ro") == 125
+        assert "a device cannot be shared read-only" in jail.messages

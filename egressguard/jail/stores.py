@@ -1,0 +1,125 @@
+"""Putting the guard's CA into the stores that programs read when no variable tells them otherwise."""
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from egressguard.config import trust
+from egressguard.jail import TRUST
+from egressguard.jail.operations import AddFiles, Bind, Operation
+from egressguard.jail.view import Layout, entries, real
+
+# In the jail's trust folder. A mount keeps showing a file that was replaced, so these are written in place.
+_FOLDER = "stores"
+# Below an installation's folder: conda's and Homebrew's bundles, and the store of each JDK.
+_INSTALLED = {
+    trust.BUNDLE_FILE: ("ssl/cacert.pem", "etc/ca-certificates/cert.pem"),
+    trust.JAVA_FILE: tuple(
+        f"{jdk}{jre}lib/security/cacerts"
+        for jdk in ("", "lib/jvm/", "lib/jvm/*/", "installs/java/*/")
+        for jre in ("", "jre/")
+    ),
+}
+_HASHED = Path("/etc/ssl/certs")
+# Where p11-kit looks, which GnuTLS and NSS ask on Fedora, Arch and SUSE.
+_ANCHORS = (
+    "/etc/pki/ca-trust/source/anchors",
+    "/etc/ca-certificates/trust-source/anchors",
+    "/etc/pki/trust/anchors",
+)
+_FIREFOX = Path("/etc/firefox/policies/policies.json")
+
+
+def write_bundles(folder: Path) -> None:
+    """Copies the trust folder's two bundles to the files that are mounted over the system's."""
+    (folder / _FOLDER).mkdir(exist_ok=True)
+    for name in _INSTALLED:
+        # Not emptied first, since a program in the jail may be reading it.
+        with open(os.open(folder / _FOLDER / name, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
+            file.write((folder / name).read_bytes())
+            file.truncate()
+
+
+def fill_stores(view: Layout, folder: Path, certificates: Sequence[bytes]) -> list[Operation]:
+    """Writes what the stores lack into the trust `folder`, and returns the mounts that put it there."""
+    mounts: list[Operation] = [
+        Bind(path, Path(TRUST, _FOLDER, name))
+        for path, name in dict(_bundles(view)).items()
+        if path.is_file() and _is_ours_to_change(view, path)
+    ]
+    added: dict[Path, dict[Path, bytes]] = {}
+    for path, content in _additions(view, certificates):
+        if _is_ours_to_change(view, path := real(path.parent) / path.name):
+            existing = next(filter(Path.is_dir, path.parents))
+            added.setdefault(existing, {})[path.relative_to(existing)] = content
+    for number, (existing, files) in enumerate(sorted(added.items())):
+        source = Path(_FOLDER, str(number))
+        for name, content in files.items():
+            (folder / source / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / source / name).write_bytes(content)
+        mounts.append(AddFiles(existing, TRUST / source))
+    return mounts
+
+
+def _is_ours_to_change(view: Layout, path: Path) -> bool:
+    """Not what the jail can write to, nor what the user has mounted in that place."""
+    is_replaced = any(path.is_relative_to(place) and view.visible(place) for place in view.placed)
+    return path in view.places(path) and not view.changeable(path) and not is_replaced
+
+
+def _bundles(view: Layout) -> Iterator[tuple[Path, str]]:
+    """Each file that may hold roots, and which of ours takes its place."""
+    yield from ((real(Path(name)), trust.BUNDLE_FILE) for name in trust.USUAL_BUNDLES)
+    on_path = [Path(entry) for entry in os.get_exec_path() if os.path.isabs(entry)]
+    installations = {Path("/usr"), Path(os.environ.get("JAVA_HOME") or "/usr").absolute(), *view.asked}
+    installations |= {folder.parent for folder in on_path}
+    installations |= {
+        real(folder / "java").parent.parent for folder in on_path if os.path.exists(folder / "java")
+    }
+    for installation in sorted(installations):
+        for name, patterns in _INSTALLED.items():
+            for pattern in patterns:
+                with suppress(OSError):
+                    found = installation.glob(pattern)
+                    yield from ((real(path), name) for path in found if not view.changeable(path))
+
+
+def _additions(view: Layout, certificates: Sequence[bytes]) -> Iterator[tuple[Path, bytes]]:
+    if not certificates:
+        return
+    named = {f"egressguard-{number}.pem": pem for number, pem in enumerate(certificates)}
+    for folder in filter(Path.is_dir, (_HASHED, *map(Path, _ANCHORS))):
+        yield from ((folder / name, pem) for name, pem in named.items())
+    if _HASHED.is_dir():
+        yield from _under_their_hashes(view, named)
+        yield _FIREFOX, _firefox_policies([str(_HASHED / name) for name in named])
+
+
+def _under_their_hashes(view: Layout, named: dict[str, bytes]) -> Iterator[tuple[Path, bytes]]:
+    """In a folder, OpenSSL finds a root only as HASH.N, where N counts the roots with that hash."""
+    if not (openssl := view.program("openssl")):
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, pem in named.items():
+            Path(scratch, name).write_bytes(pem)
+        subprocess.run([openssl, "rehash", scratch], stdin=subprocess.DEVNULL, capture_output=True, env={})
+        taken = set(os.listdir(_HASHED))
+        for link in filter(Path.is_symlink, entries(Path(scratch))):
+            taken.add(name := next(f"{link.stem}.{n}" for n in count() if f"{link.stem}.{n}" not in taken))
+            yield _HASHED / name, link.read_bytes()
+
+
+def _firefox_policies(files: list[str]) -> bytes:
+    """Firefox reads no store of the system's, but installs the roots that a policy names."""
+    # The machine's own policies stay in force. Firefox too ignores a file that it cannot read.
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        if _FIREFOX.stat().st_mode & 0o004:
+            settings = json.loads(_FIREFOX.read_bytes())
+            settings["policies"].setdefault("Certificates", {}).setdefault("Install", []).extend(files)
+            return json.dumps(settings).encode()
+    return json.dumps({"policies": {"Certificates": {"Install": files}}}).encode()
