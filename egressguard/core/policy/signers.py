@@ -22,7 +22,7 @@ _SANDBOX = re.compile(r"[!-~]{1,340}")
 
 @dataclass(frozen=True, slots=True)
 class Verified:
-    """What `run --verify` found in a sandbox: the names of the checks that failed, and of those that warned."""
+    """What `run --verify` found: the names of the checks that failed, and of those that warned."""
 
     failed: tuple[str, ...]
     warned: tuple[str, ...]
