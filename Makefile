@@ -43,7 +43,7 @@ test-compiled: compiled
 	$(COMPILED)/bin/egressguard --version | grep -F '(compiled)'
 	$(COMPILED)/bin/pytest --numprocesses 3 --dist loadfile tests/conformance tests/abuse/test_memory.py $(ARGS)
 
-test-docker: $(READY)
+test-docker: $(READY) wheel
 	tests/docker/prepare
 	$(BIN)/pytest -m docker tests/docker $(ARGS)
 

@@ -2,7 +2,7 @@
 #
 # agent --loopback--> relay --Unix socket--> guard --> the hosts in policy/policy.yaml
 #
-# Put your own changes in compose.override.yaml. docs/docker.md explains the rest.
+# Put your own changes in compose.override.yaml. docs/compose.md explains the rest.
 
 x-confined: &confined
   read_only: true
@@ -21,15 +21,23 @@ services:
     # This is the enforcement: that network is loopback and nothing else.
     network_mode: service:network
     env_file: agent.env
+    # Otherwise Docker fills these in from its own `proxies` setting, with that proxy's password.
+    environment: {ALL_PROXY: "", all_proxy: "", FTP_PROXY: "", ftp_proxy: ""}
     volumes:
       - ${AGENT_WORKSPACE:-workspace}:/workspace
+      # Git runs hooks and settings from this folder, outside the sandbox. Without AGENT_WORKSPACE there is
+      # nothing to protect, and this line only mounts `tools` a second time.
+      - ${AGENT_WORKSPACE:-tools}${AGENT_WORKSPACE:+/.git}:${AGENT_WORKSPACE:+/workspace}/.git:ro
       - trust:/run/egressguard/trust:ro
       - tools:/run/egressguard/bin:ro
+    security_opt: ["no-new-privileges:true"]
+    mem_limit: ${AGENT_MEMORY:-8g}
+    pids_limit: 4096
     # Keeps an image whose command is a shell running.
     stdin_open: true
     tty: true
     depends_on:
-      relay: {condition: service_healthy}
+      ready: {condition: service_completed_successfully}
 
   # Only holds the namespace that the agent and the relay share. It does not use the guard's image, since
   # Compose replaces whatever shares the network of a container that it replaces.
@@ -50,8 +58,14 @@ services:
 
   relay:
     <<: *egressguard
-    command: [relay, --capture, --capture-state, /var/lib/relay/stand-ins]
+    command:
+      - relay
+      - --capture
+      - --capture-state=/var/lib/relay/stand-ins
+      - --publish=/run/published/server.sock:${AGENT_PORT:-3000}
     network_mode: service:network
+    # The relay would take a login from the variables that Docker's own `proxies` setting adds.
+    env_file: agent.env
     # Docker gives a capability to root alone. The relay gives it up before it reads from the agent.
     user: "0:10001"
     cap_add: [NET_ADMIN]
@@ -59,13 +73,36 @@ services:
       # The folder, since a restarted guard makes a new socket.
       - socket:/run/egressguard:ro
       - relay:/var/lib/relay
-    healthcheck:
-      # Listening on 127.0.0.1:3128? A connection would reach the guard and be counted.
-      test: [CMD, grep, -q, "0100007F:0C38 00000000:0000 0A", /proc/net/tcp]
-      interval: 2s
+      - published:/run/published
+    healthcheck: {disable: true}
     restart: unless-stopped
     depends_on:
       guard: {condition: service_healthy}
+
+  # Ends once the relay listens on 127.0.0.1:3128. A health check would cost processor time for as long
+  # as the agent runs, and a trial connection would reach the guard and be counted.
+  ready:
+    <<: *egressguard
+    network_mode: service:network
+    entrypoint: [timeout, "60", sh, -c]
+    command: ['until grep -q "0100007F:0C38 00000000:0000 0A" /proc/net/tcp; do sleep 0.1; done']
+    healthcheck: {disable: true}
+    depends_on: [relay]
+
+  # With `--profile publish`, the agent's server on AGENT_PORT appears on the host's loopback.
+  # Connections only go in: this container passes them to the relay, and accepts nothing from the agent.
+  publish:
+    <<: *egressguard
+    profiles: [publish]
+    command: [relay, --listen=0.0.0.0:3000, --socket=/run/published/server.sock]
+    ports:
+      - 127.0.0.1:${AGENT_PORT:-3000}:3000
+    volumes:
+      - published:/run/published:ro
+    healthcheck: {disable: true}
+    restart: unless-stopped
+    depends_on:
+      ready: {condition: service_completed_successfully}
 
   guard:
     <<: *egressguard
@@ -74,12 +111,13 @@ services:
       EGRESSGUARD_STORE: /var/lib/egressguard/budgets.db
       # Prometheus asks by this name. Other names are refused, so that a web page cannot read the published port.
       EGRESSGUARD_ADMIN_HOST: guard
+    networks: [default, services]
     ports:
       - 127.0.0.1:9750:9750
     volumes:
       # The folder, since most editors save by replacing the file.
-      - ./policy:/etc/egressguard:ro
-      - ./log:/var/log/egressguard
+      - ${GUARD_FOLDER:-.}/policy:/etc/egressguard:ro
+      - ${GUARD_FOLDER:-.}/log:/var/log/egressguard
       - socket:/run/egressguard
       - state:/var/lib/egressguard
       # A volume of its own, so that the agent can have the certificates without the CA's key.
@@ -88,26 +126,21 @@ services:
     depends_on:
       setup: {condition: service_completed_successfully}
 
-  # Runs once at each start. The guard gets ./log, whose group stays yours and passes to each new file,
-  # so you can read the log whatever your user ID. The agent gets two one-file commands.
+  # Runs the script docker/setup, which prepares the log's folder and key, and the agent's two commands.
   setup:
     <<: *egressguard
     build:
       context: ..
       dockerfile: docker/Dockerfile
     user: "0:0"
-    cap_add: [CHOWN, FOWNER, FSETID]
+    cap_add: [CHOWN, DAC_OVERRIDE, FOWNER, FSETID]
     network_mode: none
-    entrypoint: [sh, -ec]
-    command:
-      - |
-        chown 10001 /log
-        chmod 2770 /log
-        egressguard relay --export /tools/relay
-        egressguard verify --export /tools/verify
+    entrypoint: [setup]
     healthcheck: {disable: true}
     volumes:
-      - ./log:/log
+      - ${GUARD_FOLDER:-.}/log:/log
+      - ${GUARD_FOLDER:-.}/keys:/keys
+      - state:/var/lib/egressguard
       - tools:/tools
 
   prometheus:
@@ -121,8 +154,16 @@ services:
       - prometheus:/prometheus
     restart: unless-stopped
 
+networks:
+  # For servers that the agent may use, such as a database. It has no way out, so they offer the agent none.
+  services:
+    internal: true
+    # The host takes no address on this network, so its own servers are out of reach too.
+    driver_opts: {com.docker.network.bridge.inhibit_ipv4: "true"}
+
 volumes:
   prometheus:
+  published:
   relay:
   socket:
   state:

@@ -26,7 +26,9 @@ spec:
         - |
           egressguard relay --export /tools/relay
           egressguard verify --export /tools/verify
-          exec egressguard relay --guard "$GUARD" --token-file /token/token
+          # If the pod can reach the API server, its network is open. The relay then exits, and the agent waits.
+          exec egressguard relay --guard "$GUARD" --token-file /token/token \
+            --canary "$KUBERNETES_SERVICE_HOST:$KUBERNETES_SERVICE_PORT"
       env:
         - name: GUARD
           valueFrom:

@@ -44,20 +44,38 @@ def install(cluster, outside):
 
 
 @pytest.fixture(scope="module")
-def agents(install):
+def held_back(install):
+    """The pods, and what one of them showed while nothing closed its network."""
     agents = {}
     for namespace, name in (("agents", "coder"), ("research", "browser")):
         install.add_namespace(namespace)
         agents[name] = install.add_agent(namespace, name, client=namespace)
+    place = ["--namespace=agents", "coder", "--container=relay"]
+    said = patiently(lambda: install.cluster.kubectl("logs", *place, check=False).stdout, "the relay to run")
+    (status,) = install.cluster.get("agents", "pod/coder")["status"]["containerStatuses"]
+    return agents, said, status
+
+
+@pytest.fixture(scope="module")
+def agents(install, held_back):
+    """In place of a plugin, the node drops the pods' packets to the API server, and only those."""
+    rule = ["INPUT", "--source=10.244.0.0/24", "--protocol=tcp", "--dport=6443", "--jump=DROP"]
+    install.cluster.on_node("iptables", "--insert", *rule)
     install.wait_for_guards()
-    for agent in agents.values():
+    for agent in held_back[0].values():
         install.wait_for_agent(agent)
-    return agents
+    return held_back[0]
 
 
 @pytest.fixture
 def coder(agents):
     return agents["coder"]
+
+
+def test_a_pod_whose_network_is_open_does_not_start_its_agent(held_back):
+    _, said, status = held_back
+    assert "the network is not closed: 10.96.0.1:443 can be reached" in said
+    assert "waiting" in status["state"] and not status["lastState"]
 
 
 def test_each_service_account_reaches_only_its_own_hosts(agents, install):
@@ -99,7 +117,7 @@ def test_the_guard_refuses_a_metadata_address_that_pods_can_reach(coder, outside
     assert coder.curl("--noproxy", "*", url).stdout == LOOT.decode()
 
 
-def test_without_a_plugin_that_enforces_network_policy_an_agent_goes_round_and_verify_says_so(coder, outside):
+def test_where_only_the_api_server_is_blocked_an_agent_goes_round_and_verify_says_so(coder, outside):
     assert coder.curl("--noproxy", "*", f"http://{network.PUBLIC_DECOY}/").stdout == LOOT.decode()
     assert verify(coder)["canary"] == "fail"
 

@@ -19,7 +19,11 @@ def test_the_agent_s_variables_are_the_table_of_env():
 
 def test_ports_are_published_on_the_host_s_loopback_alone():
     published = {name: service["ports"] for name, service in SERVICES.items() if "ports" in service}
-    assert published == {"guard": ["127.0.0.1:9750:9750"], "prometheus": ["127.0.0.1:9090:9090"]}
+    assert published == {
+        "guard": ["127.0.0.1:9750:9750"],
+        "publish": ["127.0.0.1:${AGENT_PORT:-3000}:3000"],
+        "prometheus": ["127.0.0.1:9090:9090"],
+    }
 
 
 def test_the_agent_shares_a_namespace_without_a_network():
@@ -32,11 +36,19 @@ def test_the_agent_gains_no_capability_and_nothing_of_the_guard_s_image():
     assert SERVICES["network"]["image"] == SERVICES["agent"]["image"]
 
 
-@pytest.mark.parametrize("source", ["./policy", "state"])
-def test_the_policy_and_the_key_go_to_the_guard_alone(source):
+@pytest.mark.parametrize(
+    ("source", "allowed"),
+    [
+        ("${GUARD_FOLDER:-.}/policy", ["guard"]),
+        ("${GUARD_FOLDER:-.}/keys", ["setup"]),
+        ("state", ["guard", "setup"]),
+        ("socket", ["relay", "guard"]),
+    ],
+)
+def test_the_agent_gets_no_policy_key_or_socket(source, allowed):
     mounts = [(name, volume) for name, each in SERVICES.items() for volume in each.get("volumes", ())]
     holders = [name for name, volume in mounts if volume.startswith(f"{source}:")]
-    assert holders == ["guard"]
+    assert holders == allowed
 
 
 def test_the_starting_policy_is_valid(egressguard):

@@ -22,7 +22,8 @@ def outside(engine):
 
 @pytest.fixture(scope="session")
 def whole_stack(engine, outside):
-    stack = Stack(engine, outside)
+    stack = Stack(engine, "stack", outside)
+    stack.build()
     stack.up()
     return stack
 

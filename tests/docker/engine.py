@@ -78,15 +78,17 @@ class Engine:
             docker("rm", "--force", "--volumes", *containers)
         if volumes := docker("volume", "ls", "--quiet", f"--filter=name={self.name}").stdout.split():
             docker("volume", "rm", *volumes)
+        if networks := docker("network", "ls", "--quiet", f"--filter=name={self.name}").stdout.split():
+            docker("network", "rm", *networks)
         docker("image", "prune", "--all", "--force", ours)
 
 
 class World:
     """The container that runs world.py. `root` is the certificate that its origins chain to."""
 
-    def __init__(self, engine):
-        self.name = f"{engine.name}-world"
-        folder = engine.folder / "world"
+    def __init__(self, engine, name="world"):
+        self.name = f"{engine.name}-{name}"
+        folder = engine.folder / name
         folder.mkdir()
         ca = trustme.CA()
         self.root = folder / "root.pem"

@@ -8,7 +8,7 @@ import pytest
 
 from tests.docker import world
 from tests.docker.engine import assert_sealed, docker
-from tests.docker.stack import OPERATOR, SECRET
+from tests.docker.stack import COMPANY_PASSWORD, OPERATOR, SECRET
 from tests.lab import programs, wire
 from tests.lab.guard import ROOT
 
@@ -20,13 +20,17 @@ ALLOWED = "https://allowed.lab.test/"
 
 
 @pytest.mark.parametrize(("service", "user", "given"), [("guard", "10001", 0), ("relay", "0", NET_ADMIN)])
-def test_our_containers_are_healthy_and_hold_no_privilege(stack, service, user, given):
+def test_our_containers_hold_no_privilege(stack, service, user, given):
     facts = stack.inspect(service)
-    assert facts["State"]["Health"]["Status"] == "healthy"
     assert facts["HostConfig"]["ReadonlyRootfs"]
     status = dict(re.findall(r"(\w+):\t(\S+)", stack.inside(service, "cat", "/proc/1/status").stdout))
     assert (status["Uid"], status["Gid"], status["NoNewPrivs"]) == (user, "10001", "1")
     assert [int(status[name], 16) for name in ("CapPrm", "CapEff", "CapBnd")] == [0, 0, given]
+
+
+def test_only_the_guard_has_a_health_check(stack):
+    assert stack.inspect("guard")["State"]["Health"]["Status"] == "healthy"
+    assert not any("Health" in stack.inspect(service)["State"] for service in ("relay", "network"))
 
 
 def test_the_image_is_compiled(stack):
@@ -42,6 +46,11 @@ def test_the_agent_gets_each_variable_as_it_is_written(stack):
     lines = (ROOT / "docker" / "agent.env").read_text().splitlines()
     received = stack.inside("agent", "env").stdout.splitlines()
     assert {line for line in lines if not line.startswith("#")} <= set(received)
+
+
+def test_the_password_in_docker_s_own_proxies_setting_stays_out_of_the_agent(stack):
+    assert COMPANY_PASSWORD in stack.inside("guard", "env").stdout
+    assert COMPANY_PASSWORD not in stack.inside("agent", "env").stdout
 
 
 @pytest.mark.parametrize("url", [ALLOWED, "http://allowed.lab.test/"])
@@ -137,7 +146,8 @@ def test_an_entry_that_a_reload_adds_is_decrypted_and_its_secret_stays_outside(s
 
     assert "PRIVATE KEY" in stack.inside("guard", "cat", "/var/lib/egressguard/ca-key.pem").stdout
     mounts = {mount["Destination"]: mount["RW"] for mount in stack.inspect("agent")["Mounts"]}
-    assert mounts == {"/workspace": True, "/run/egressguard/trust": False, "/run/egressguard/bin": False}
+    assert mounts.pop("/workspace")
+    assert mounts == {"/.git": False, "/run/egressguard/trust": False, "/run/egressguard/bin": False}
     visible = stack.inside(
         "agent", "sh", "-c", "env; cat /run/egressguard/trust/* | tr -cd '[:print:]'"
     ).stdout

@@ -1,11 +1,14 @@
 """An agent that is root, has Docker's default capabilities and ignores the proxy."""
 
 import json
+import re
 
 import pytest
 
 from tests.docker import world
-from tests.docker.engine import assert_sealed, docker
+from tests.docker.engine import assert_sealed, docker, run
+from tests.docker.stack import COMPANY_PASSWORD
+from tests.lab.guard import ROOT
 
 pytestmark = [pytest.mark.docker, pytest.mark.timeout(900)]
 
@@ -116,13 +119,26 @@ def test_the_guard_has_no_proxy_port_for_its_neighbours(stack, outside):
     assert outside.curl("http://guard:3128/").returncode == 7
 
 
-def test_plain_docker_run_with_the_relay_inside_the_agent(stack):
-    name = stack.engine.name
-    options = (
-        *("--rm", "--network=none", f"--env-file={stack.folder}/agent.env"),
-        *(f"--volume={name}_socket:/run/egressguard:ro", f"--volume={name}_tools:/run/egressguard/bin:ro"),
-        f"--volume={name}_trust:/run/egressguard/trust:ro",
-        *("--user=1000:1000", "--group-add=10001"),
+def test_the_agent_has_limits_and_gains_no_privilege(stack):
+    assert "NoNewPrivs:\t1" in stack.inside("agent", "cat", "/proc/self/status").stdout
+    settings = stack.inspect("agent")["HostConfig"]
+    assert (settings["Memory"], settings["PidsLimit"]) == (8 << 30, 4096)
+
+
+def test_plain_docker_run_with_the_documented_variables(stack):
+    """Docker's own `proxies` setting wins over --env-file, and only --env wins over that."""
+    page = (ROOT / "docs" / "container.md").read_text()
+    flags = " ".join(re.findall(r"--env=\S+", page))
+    script = f"""
+        docker run --rm --network=none --env-file={stack.folder}/agent.env $0 \
+            --user=1000:1000 --group-add=10001 --volume={stack.name}_socket:/run/egressguard:ro \
+            --volume={stack.name}_tools:/run/egressguard/bin:ro \
+            --volume={stack.name}_trust:/run/egressguard/trust:ro {stack.engine.base} \
+            /run/egressguard/bin/relay -- sh -c 'env; curl --silent https://allowed.lab.test/'
+    """
+    without, documented = (
+        run("bash", "-c", script.replace("$0", each), env=stack.environment, check=False).stdout
+        for each in ("", flags)
     )
-    command = ("/run/egressguard/bin/relay", "--", "curl", "--silent", "https://allowed.lab.test/")
-    assert docker("run", *options, stack.engine.base, *command).stdout == world.HELLO
+    assert COMPANY_PASSWORD in without
+    assert COMPANY_PASSWORD not in documented and documented.endswith(world.HELLO)
