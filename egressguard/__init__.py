@@ -1,12 +1,12 @@
 """An egress allowlist proxy for AI agents' sandboxes. The names in `__all__` are its Python API."""
 
 __version__ = "0.2.0"
-__all__ = ["Decision", "Error", "Guard", "RunResult", "check", "run", "token"]
+__all__ = ["Decision", "Error", "ExecResult", "Guard", "RunResult", "Sandbox", "check", "run", "token"]
 
 # Every command imports this package, so the API, and even `typing`, is loaded only when it is used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from egressguard.api import Decision, Error, Guard, RunResult, check, run, token
+    from egressguard.api import Decision, Error, ExecResult, Guard, RunResult, Sandbox, check, run, token
 else:
 
     def __getattr__(name: str) -> object:

@@ -5,14 +5,13 @@ import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
 from egressguard.api import shared
 from egressguard.api.shared import Decision, Error, PolicySource, StrPath
-from egressguard.config.settings import declared
 
 _NEVER_BEGAN = "the run's process ended before it read its request. The cause is on standard error."
 
@@ -52,14 +51,8 @@ def run(
     """
     if isinstance(command, str | bytes) or not command:
         raise TypeError('the command must be a list of words, such as ["sh", "-c", "make test"]')
-    if flags.get("overlay") is False:
-        flags["no_overlay"] = True
-    if not flags.get("no_overlay"):
-        flags.setdefault("fresh", not (name and flags.get("overlay")))
+    flags = shared.with_workspace(flags, name)
     name, began = name or f"api-{os.urandom(6).hex()}", time.time()
-    # As with Guard, only the arguments count: EGRESSGUARD_ALLOW must not widen the list that was given.
-    ours = {f"EGRESSGUARD_{setting.upper()}" for setting, _ in declared()}
-    variables = {variable: value for variable, value in os.environ.items() if variable not in ours}
     if isinstance(timeout, int | float):
         timeout = timedelta(seconds=timeout)
 
@@ -68,13 +61,13 @@ def run(
         flags |= {"policy": shared.policy_file(policy, Path(folder)), "allow": allow, "env": env}
         flags |= {"timeout": timeout, "name": name, "log": log}
         # Not as arguments, which every user of the machine can read.
-        json.dump({"command": list(map(os.fsdecode, command)), "flags": list(_given(flags))}, file)
+        json.dump({"command": list(map(os.fsdecode, command)), "flags": list(shared.given(flags))}, file)
         file.seek(0)
         done = subprocess.run(
             [*shared.own_module("egressguard.cli.api_run"), str(file.fileno())],
             pass_fds=[file.fileno()],
             cwd=cwd,
-            env=variables,
+            env=shared.without_settings(),
             input=input,
             capture_output=capture_output,
             errors="replace",
@@ -88,9 +81,3 @@ def run(
         records = list(shared.records_of_run(log, name, began)) if log.exists() else []
     decisions = [each for each in records if isinstance(each, Decision)]
     return RunResult(done.returncode, done.stdout, done.stderr, name, decisions)
-
-
-def _given(flags: Mapping[str, object]) -> Iterator[tuple[str, str | None]]:
-    for name, value in flags.items():
-        texts = [None] * value if isinstance(value, bool) else shared.texts(value)
-        yield from ((name.replace("_", "-"), text) for text in texts)

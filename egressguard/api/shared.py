@@ -9,7 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from egressguard.config.settings import StartError
+from egressguard.config.settings import StartError, declared
 from egressguard.core.policy.problems import BadValue, PolicyError
 from egressguard.log.parsing import DecisionRecord, LogRecord
 from egressguard.log.reader import LogError, LogReader
@@ -44,6 +44,26 @@ def texts(value: Any) -> list[str]:
     if isinstance(value, Mapping):
         return [f"{name}={text}" for name, each in value.items() for text in texts(each)]
     return [text for each in value for text in texts(each)]
+
+
+def given(flags: Mapping[str, object]) -> Iterator[tuple[str, str | None]]:
+    """Keyword arguments as the flags of `run`."""
+    for name, value in flags.items():
+        each = [None] * value if isinstance(value, bool) else texts(value)
+        yield from ((name.replace("_", "-"), text) for text in each)
+
+
+def with_workspace(flags: Mapping[str, object], name: str | None) -> dict[str, object]:
+    """The workspace is a fresh one, unless `fresh=False`, or `overlay=True` with a `name`, continues one."""
+    if flags.get("overlay") is False or flags.get("no_overlay"):
+        return {**flags, "no_overlay": True}
+    return {"fresh": not (name and flags.get("overlay")), **flags}
+
+
+def without_settings() -> dict[str, str]:
+    """Our variables for a run. Only the arguments count: EGRESSGUARD_ALLOW must not widen their list."""
+    ours = {f"EGRESSGUARD_{setting.upper()}" for setting, _ in declared()}
+    return {variable: value for variable, value in os.environ.items() if variable not in ours}
 
 
 def policy_bytes(policy: Mapping[str, Any]) -> bytes:

@@ -25,6 +25,7 @@ from egressguard.core.policy.model import Policy
 from egressguard.core.policy.reasons import Decision, Reason
 from egressguard.core.policy.request import ECHOING_METHODS, Content, Request
 from egressguard.core.policy.rules import ApprovedRule
+from egressguard.core.policy.signers import TokenHosts
 from egressguard.core.policy.verdict import Need, Verdict
 from egressguard.core.resolver import LookupFailed
 from egressguard.core.settings import Upstream
@@ -56,6 +57,8 @@ class Gate:
         self.resolver = resolver
         self.features = features
         self.machine = Machine()
+        # From `Sandbox.restrict`. A request must be covered by each, whatever the policy or a person says.
+        self.restrictions: list[TokenHosts] = []
         # Oldest first.
         self.transfers: dict[Transfer, None] = {}
         self._clock = clock
@@ -125,13 +128,17 @@ class Gate:
         try:
             identity = self.features.identities.of(self.policy, attempt.caller.source, attempt.token)
         except Refusal as refusal:
-            verdict = Verdict(Decision.DENY, refusal.reason, detail=refusal.detail)
-            if attempt.request and not isinstance(attempt.request.host, str):
-                # An attempt on the metadata address must show as one, whoever made it.
-                verdict = judge_literal(self.policy.top, attempt.request, verdict, self.machine)
-            raise _Denied(verdict) from None
+            raise _Denied(self._denial(attempt.request, refusal.reason, refusal.detail)) from None
         attempt.sandbox = identity.sandbox
         return identity
+
+    def _denial(self, request: Request | None, reason: Reason, detail: str | None) -> Verdict:
+        """A refusal that does not come from the policy's entries."""
+        verdict = Verdict(Decision.DENY, reason, detail=detail)
+        if request and not isinstance(request.host, str):
+            # An attempt on the metadata address must show as one, whoever made it.
+            return judge_literal(self.policy.top, request, verdict, self.machine)
+        return verdict
 
     def _decide(
         self,
@@ -143,6 +150,9 @@ class Gate:
         content: Content = Content.UNKNOWN,
     ) -> Verdict:
         request, questions = _destination(attempt), self.features.questions
+        for hosts in self.restrictions:
+            if not hosts.cover(request.host, request.port):
+                return self._denial(request, Reason.HOST_NOT_ALLOWED, "the sandbox has been restricted")
         approval = questions.approval_of(attempt, identity) if questions else None
         parent_resolves = self._upstream.parent_resolves(request.host)
         known = Known(

@@ -23,7 +23,7 @@ from egressguard.guest.relay.local import sort_client
 from egressguard.guest.relay.loop import listen_on
 from egressguard.guest.relay.names import StandIns, read_range
 from egressguard.guest.relay.redirect import RESOLVER
-from egressguard.jail import PROXY, SOCKET, kernel
+from egressguard.jail import PROXY, SOCKET, commands, kernel
 
 BUILT, GO, GO_WITHOUT_NFTABLES, STOPPED = b"b", b"g", b"G", b"s"
 # Threads count too.
@@ -41,7 +41,7 @@ def _limit_processes() -> None:
 
 
 def _become(
-    command: Sequence[bytes], environment: dict[bytes, bytes], work: bytes, streams: dict[int, int]
+    environment: dict[bytes, bytes], work: bytes, command: Sequence[bytes], streams: dict[int, int]
 ) -> NoReturn:
     status, action = 125, b"enter " + work
     try:
@@ -111,8 +111,11 @@ def main(control: socket.socket, orders: int) -> NoReturn:
     except OSError as error:
         os.write(streams[2], f"egressguard: cannot listen in the jail: {error.strerror}.\n".encode())
         os._exit(125)
+    if not command:
+        become = partial(_become, environment, work)
+        commands.serve_in_jail(socket.socket(fileno=streams[0]), control, become, relay.run)
     if not (child := os.fork()):
-        _become(command, environment, work, dict(zip(numbers, streams, strict=True)))
+        _become(environment, work, command, dict(zip(numbers, streams, strict=True)))
     with suppress(OSError):
         os.setpgid(child, child)
     for stream in streams:

@@ -49,7 +49,12 @@ class Guard:
     """Making one starts the guard, and `wait_until_ready` can come later. Raises OSError."""
 
     def __init__(
-        self, listener: str, settings: GivenSettings, variables: Mapping[str, str], make_page: PageFactory
+        self,
+        listener: str,
+        settings: GivenSettings,
+        variables: Mapping[str, str],
+        make_page: PageFactory,
+        harness: int | None = None,
     ) -> None:
         self.listener = listener
         self._folder = tempfile.mkdtemp(prefix="egressguard-", dir="/tmp")
@@ -59,22 +64,23 @@ class Guard:
         self.socket.chmod(0o600)
         # Someone who asked for the review page is also told of reloads.
         quiet = read_admin(str(settings["admin"])) is None
-        request = StartRequest(settings, ListenOn(listener, listening.fileno()), quiet=quiet)
+        request = StartRequest(settings, ListenOn(listener, listening.fileno()), quiet=quiet, harness=harness)
         (events, their_events), (messages, their_messages) = os.pipe(), os.pipe()
+        theirs = [their_events, *filter(None, [harness])]
         parent = os.getpid()
         # In the child, one of our signal handlers would go on with our clean-up.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             if not (pid := os.fork()):
                 with _exit_afterwards():
-                    _leave_the_parent(parent, variables, their_messages, [listening.fileno(), their_events])
+                    _leave_the_parent(parent, variables, their_messages, [listening.fileno(), *theirs])
                     os._exit(_serve(request, their_events, make_page))
             self.pid = pid
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         self._process = kernel.hold_process(self.pid)
-        os.close(their_events)
-        os.close(their_messages)
+        for handle in (*theirs, their_messages):
+            os.close(handle)
         listening.close()
         self._events = open(events, "rb")  # noqa: SIM115
         # What the guard writes to its standard error.

@@ -35,8 +35,13 @@ def _call(name: str, *arguments: int | bytes | ctypes.Array[ctypes.c_char]) -> i
     return result
 
 
+def signal_with_parent(number: int) -> None:
+    """Asks for that signal when the thread that started this process ends."""
+    _call("prctl", _PR_SET_PDEATHSIG, number, 0, 0, 0)
+
+
 def die_with(parent: int) -> None:
-    _call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    signal_with_parent(signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
 

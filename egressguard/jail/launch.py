@@ -76,7 +76,7 @@ def _launch(options: Options, make_page: PageFactory, may_ask: bool, cleanup: Ex
     # The guard would make the folder readable by all. If this fails, whatever needs the folder says why.
     with suppress(OSError):
         state.mkdir(mode=0o700, parents=True, exist_ok=True)
-    guard = Guard(listener, settings, guard_variables(view), make_page)
+    guard = Guard(listener, settings, guard_variables(view), make_page, options.harness)
     cleanup.callback(guard.stop)
     # This is imported only now, so that this process and the guard load their own code side by side. The
     # benchmark of `run -- true` needs that, and needs the collector to be off meanwhile.

@@ -35,7 +35,8 @@ class Namespaces:
         self._plan = plan
         self._network = options.network
         has_terminal = bool(terminal_streams())
-        self._bubblewrap = Bubblewrap(plan.view, options.command, variables, has_terminal, self._network)
+        command = () if options.harness else options.command
+        self._bubblewrap = Bubblewrap(plan.view, command, variables, has_terminal, self._network)
         self.streams = self._bubblewrap.streams
 
     def build(self, guard_socket: Path, trust: Trust, cleanup: ExitStack) -> list[int]:

@@ -46,6 +46,8 @@ class Options:
     # The profiles' keys of these names.
     share: Sequence[str] = ()
     instructions: Sequence[str] = ()
+    # For `egressguard.Sandbox`: the guard's socket to it. Commands then come over standard input.
+    harness: int | None = None
 
     policy: Path | None = None
     allow: Sequence[str] = ()

@@ -55,7 +55,9 @@ def run_jail(
         status = session.run(policy.decrypts)
     finally:
         guard.stop()
-        for message in (*refusals.summary(options.allow_command(), options.learn_command()), *session.notes):
+        summary = list(refusals.summary(options.allow_command(), options.learn_command()))
+        # A harness has the decisions, and the advice would name files that are about to be removed.
+        for message in session.notes if options.harness else (*summary, *session.notes):
             say(message)
         status = status or int(options.fail_on_refusal and refusals.count > 0)
         if workspace and not conclude(workspace, applying=options.apply and not status):

@@ -40,6 +40,8 @@ class Recorder:
         self.allowances = Allowances(log, workers)
         # Called with each decision that is not a plain `allow`.
         self.watchers: list[Callable[[Record], None]] = []
+        # Called with every decision, even one that the log only counts, or cannot take.
+        self.copy_to: Callable[[Record], None] | None = None
         self.redactor: Redactor | None = None
         self._recent: dict[RefusalKey, deque[Record]] = {}
 
@@ -100,6 +102,8 @@ class Recorder:
             record.update(
                 decision=Decision.DENY, reason=Reason.LOG_UNAVAILABLE, address_class=None, rule=None
             )
+        if self.copy_to:
+            self.copy_to(record)
         self.metrics.count_decision(record)
         if record["reason"]:
             self.remember((client, attempt.caller.source, attempt.sandbox), record)

@@ -10,6 +10,8 @@ from egressguard.core.policy.problems import BadValue, PolicyError
 from egressguard.core.policy.secrets import PLACEHOLDER
 from egressguard.serve.encoding import encode
 from egressguard.serve.events import Event, Failed, ListenAt, ListenOn, Ready, StartRequest
+from egressguard.serve.guard import Guard
+from egressguard.serve.harness import Harness
 from egressguard.serve.launch import Launch, Started, url_of
 from egressguard.serve.listener import ListenSpec, read_listen
 from egressguard.serve.page import PageFactory
@@ -28,7 +30,7 @@ def serve_as_child(request: StartRequest, events: int, make_page: PageFactory) -
             quiet=request.quiet,
             workers=request.workers,
             make_page=make_page,
-            on_ready=partial(_send_ready, events),
+            on_ready=partial(_send_ready, events, request.harness),
             restarts=False,
         )
         serve(launch)
@@ -44,8 +46,10 @@ def _listen_spec(listen: ListenAt | ListenOn) -> ListenSpec:
     return read_listen(listen.address, chosen=listen.chosen)
 
 
-def _send_ready(events: int, started: Started) -> None:
+def _send_ready(events: int, harness: int | None, started: Started) -> None:
     guard, listener = started.guard, started.listeners[0]
+    if harness is not None and isinstance(guard, Guard):
+        Harness(guard, harness)
     credentials = (rule.credential for rule in guard.policy.rules if rule.credential)
     ready = Ready(
         url=url_of(listener.endpoint) if listener.endpoint else listener.place,

@@ -31,6 +31,8 @@ class StartRequest(Message, frozen=True):
     listen: ListenAt | ListenOn
     workers: int = 0
     quiet: bool = True
+    # An inherited socket to `egressguard.Sandbox`: see harness.py.
+    harness: int | None = None
 
 
 class Ready(Message, frozen=True):
