@@ -19,11 +19,23 @@ allow:
     paths: ["/backend-api/codex/responses/**", /backend-api/codex/models]
     model_api: {hosted_tools: []}
     note: Model requests under a ChatGPT sign-in.
-  - {host: auth.openai.com:443, methods: [POST], paths: [/oauth/token], note: Token renewal.}
+  - host: chatgpt.com:443
+    methods: [GET]
+    paths: [/backend-api/wham/accounts/check, /backend-api/wham/config/bundle, /backend-api/wham/settings/user]
+    note: The account and its settings, which Codex reads as it starts.
+  - host: auth.openai.com:443
+    methods: [POST]
+    paths: [/oauth/token, /oauth/revoke, /api/accounts/deviceauth/usercode, /api/accounts/deviceauth/token]
+    note: Signing in with a device code, and signing out.
 tests:
-  allow: ["POST https://api.openai.com/v1/responses", "POST https://chatgpt.com/backend-api/codex/responses"]
+  allow:
+    - POST https://api.openai.com/v1/responses
+    - POST https://chatgpt.com/backend-api/codex/responses
+    - https://chatgpt.com/backend-api/wham/accounts/check
+    - POST https://auth.openai.com/oauth/revoke
   deny:
     - https://api.openai.com/v1/responses hosted_tool web_search
     - https://chatgpt.com/backend-api/codex/responses hosted_tool mcp
     - wss://api.openai.com/v1/responses
     - POST https://api.openai.com/v1/files
+    - POST https://chatgpt.com/backend-api/wham/tasks

@@ -5,6 +5,8 @@ It has the agent write NOTE, then run COMMAND, and then says DONE.
 
 import json
 
+import zstandard
+
 NOTE, TEXT, DONE = "note.txt", "written by the agent", "All done."
 COMMAND = "env > ran.txt && git add note.txt ran.txt && git commit -qm 'Add the note'"
 
@@ -20,7 +22,11 @@ class ModelServer:
         }
 
     def _read(self, handler):
-        self.bodies.append(json.loads(b"".join(handler.body())))
+        data = b"".join(handler.body())
+        # Codex compresses its requests under a ChatGPT sign-in.
+        if handler.headers.get("Content-Encoding") == "zstd":
+            data = zstandard.ZstdDecompressor().decompressobj().decompress(data)
+        self.bodies.append(json.loads(data))
         return self.bodies[-1]
 
     def _messages(self, handler):
