@@ -36,6 +36,7 @@ from egressguard.policy_file.units import read_size
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _RUN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _MOST_WORKERS = 256
+_OF_A_RUN = ("profile_rules", "login_owners")
 
 
 class StartError(Exception):
@@ -256,6 +257,9 @@ class Settings:
     ]
     limit: Annotated[tuple[str, ...], _values("NAME=VALUE", str, "Change a limit.")]
     no_why: Annotated[bool, Setting("Do not answer http://egressguard.internal/why.")]
+    # Only `run` gives these: its profiles' `logins` and `deny`, and the owners whose sign-ins it may use.
+    profile_rules: tuple[str, ...] = ()
+    login_owners: tuple[str, ...] = ()
 
     @cached_property
     def limits(self) -> Limits:
@@ -263,7 +267,8 @@ class Settings:
 
     @property
     def flags(self) -> Flags:
-        return Flags((*(f"{PRESET}{name}" for name in self.preset), *self.allow), self.report)
+        allowed = (*(f"{PRESET}{name}" for name in self.preset), *self.allow)
+        return Flags(allowed, self.report, self.profile_rules)
 
     @property
     def upstream(self) -> Upstream:
@@ -272,12 +277,12 @@ class Settings:
 
 def declared() -> Iterator[tuple[str, Setting]]:
     hints = get_type_hints(Settings, include_extras=True)
-    return ((name, hint.__metadata__[0]) for name, hint in hints.items())
+    return ((name, hint.__metadata__[0]) for name, hint in hints.items() if name not in _OF_A_RUN)
 
 
 def read_settings(given: Mapping[str, Any]) -> Settings:
     """Builds the settings from their values as the user gave them. Raises BadValue, which names the flag."""
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = {name: tuple(given.get(name, ())) for name in _OF_A_RUN}
     for name, setting in declared():
         text = given.get(name) or setting.default
         try:

@@ -1,18 +1,21 @@
 """This package's part in an exchange: inspect the request, add a credential and filter the response."""
 
 import logging
+from functools import partial
 
 from egressguard.core.gate import Gate
 from egressguard.core.grant import Transfer
 from egressguard.core.policy.reasons import Reason
 from egressguard.core.policy.rules import Credential
 from egressguard.core.proxy.channel import Body, Client, Origin
-from egressguard.core.wire.attempt import Attempt, Refusal
+from egressguard.core.wire.attempt import Attempt, Refusal, invalid
 from egressguard.core.wire.messages import RequestHead, ResponseHead
+from egressguard.decrypt.bodies import Allowance, HeldBody
 from egressguard.decrypt.filtering import ResponseFiltering, filtering_for
 from egressguard.decrypt.inspection import RequestInspection
+from egressguard.decrypt.logins.exchange import LoginExchange, logins_at
 from egressguard.decrypt.resources import Resources
-from egressguard.decrypt.secrets.reading import MissingSecret, header_value
+from egressguard.decrypt.secrets.reading import MissingSecret, as_sent, header_value
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +32,8 @@ class ExchangeHooks:
         # The request's, and one more if an addon changes the request.
         self._inspections: list[RequestInspection] = []
         self._filtering: ResponseFiltering | None = None
+        self._login: LoginExchange | None = None
+        self._allowance: Allowance | None = None
 
     def inspection(self, head: RequestHead, body: Body) -> RequestInspection | None:
         gate = self._gate
@@ -42,16 +47,36 @@ class ExchangeHooks:
         )
         return self._inspections[-1]
 
-    async def outgoing(self, transfer: Transfer, origin: Origin, head: RequestHead) -> None:
-        secret = None
+    async def outgoing(self, transfer: Transfer, origin: Origin, head: RequestHead, body: Body) -> Body:
+        sent: set[bytes] = set()
+        if self._gate.policy.logins and (
+            logins := logins_at(self._gate.policy.logins, transfer.grant.request)
+        ):
+            self._login = LoginExchange(self._resources, logins, transfer.grant, origin.verified)
+            body = await self._login.outgoing(head, body, partial(self._read_body, transfer, head, body))
+            sent |= self._login.secrets
         if transfer.grant.rule and (credential := transfer.grant.rule.credential):
             secret = await self._secret(credential, transfer, origin)
-            head.credential = credential.header.encode(), header_value(credential, secret)
+            head.secret_headers.append((credential.header.encode(), header_value(credential, secret)))
+            sent |= {secret, as_sent(credential, secret)}
         lists_tools = bool(self._inspections) and self._inspections[-1].may_list_tools
         asks = self._gate.features.questions is not None
         self._filtering = filtering_for(
-            self._resources, self._gate.policy, transfer.grant, head, secret, lists_tools, asks
+            self._resources, self._gate.policy, transfer.grant, head, sent, lists_tools, asks
         )
+        return body
+
+    async def _read_body(self, transfer: Transfer, head: RequestHead, body: Body, most: int) -> bytes:
+        """All of a request's body, for a credential that depends on it."""
+        if head.tokens(b"expect") == [b"100-continue"] and body.size and head.version != "1.0":
+            await self._client.send(ResponseHead(head.version, [], 100, b"Continue"), Body())
+        head.drop(b"expect")
+        self._allowance = Allowance(self._resources.bodies.share(transfer.grant.account))
+        held = HeldBody(body, self._allowance)
+        while await held.hold():
+            if len(held.held) > most:
+                raise invalid(f"its body must be read whole, and is longer than {most:,} bytes", 413)
+        return bytes(held.held)
 
     async def _secret(self, credential: Credential, transfer: Transfer, origin: Origin) -> bytes:
         # The decision has already checked this. For a secret, we check it again.
@@ -71,6 +96,10 @@ class ExchangeHooks:
     async def response(
         self, request: RequestHead, head: ResponseHead, body: Body
     ) -> tuple[ResponseHead, Body]:
+        if self._login:
+            body = await self._login.response(head, body)
+            if self._filtering:
+                self._filtering.mask_too(self._login.secrets)
         return await self._filtering.apply(request, head, body) if self._filtering else (head, body)
 
     async def refused(self, refusal: Refusal) -> None:
@@ -82,3 +111,7 @@ class ExchangeHooks:
             inspection.close()
         if self._filtering:
             self._filtering.close()
+        if self._login:
+            self._login.close()
+        if self._allowance:
+            self._allowance.resize(0)

@@ -47,6 +47,9 @@ class ResponseFiltering:
         self._window = Allowance(resources.bodies.share(account))
         self._listing = Allowance(resources.bodies.share(account))
 
+    def mask_too(self, secrets: set[bytes]) -> None:
+        self._credentials |= secrets
+
     async def apply(self, request: RequestHead, head: ResponseHead, body: Body) -> tuple[ResponseHead, Body]:
         """Raises Refusal."""
         # A short password would turn up by chance in downloads, and masking it would damage them.
@@ -87,14 +90,14 @@ def filtering_for(
     policy: Policy,
     grant: Grant,
     outgoing: RequestHead,
-    sent: bytes | None,
+    sent: set[bytes],
     lists_tools: bool,
     asks: bool,
 ) -> ResponseFiltering | None:
-    """None if the response may pass as it is. `sent` is the secret that goes with `outgoing`."""
+    """None if the response may pass as it is. `sent` are secrets that go with `outgoing`, and tokens."""
     request = grant.request
     scope = grant.identity.scope(policy, request)
-    credentials = {
+    credentials = sent | {
         form
         for group in scope.allow_index.covering(request.host)
         for rule in group.rules
@@ -102,10 +105,8 @@ def filtering_for(
         for secret in resources.secrets.known(rule.credential.source)
         for form in (secret, as_sent(rule.credential, secret))
     }
-    if sent and grant.rule and grant.rule.credential:
-        credentials |= {sent, as_sent(grant.rule.credential, sent)}
     login = grant.parent.secrets if grant.parent and grant.sends_parent_login else []
-    if not (credentials or login or lists_tools):
+    if not (credentials or login or lists_tools or (grant.rule and grant.rule.for_login)):
         return None
     if credentials or lists_tools:
         # A compressed response is decoded all the same, but a range of one could not be.

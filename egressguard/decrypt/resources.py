@@ -5,6 +5,7 @@ from collections.abc import Callable
 from egressguard.core.net.pacing import pacer_of
 from egressguard.core.net.quota import Quota
 from egressguard.core.settings import Limits
+from egressguard.decrypt.logins.store import LoginStore
 from egressguard.decrypt.secrets.store import SecretStore
 from egressguard.decrypt.secrets.tripwire import Tripwire
 from egressguard.decrypt.work import ParserSlots, Work
@@ -13,9 +14,10 @@ _MIB = 1024 * 1024
 
 
 class Resources:
-    def __init__(self, limits: Limits, secrets: SecretStore) -> None:
+    def __init__(self, limits: Limits, secrets: SecretStore, logins: LoginStore) -> None:
         self.limits = limits
         self.secrets = secrets
+        self.logins = logins
         # Only while the policy has a `secrets` key.
         self.tripwire: Tripwire | None = None
         # HTTP/2 streams, and what their windows have grown by.

@@ -5,17 +5,21 @@ from collections.abc import Collection, Iterator
 from dataclasses import astuple
 from functools import cache
 
+from egressguard.core.policy.logins import Login
 from egressguard.core.policy.model import Client, Scope
 from egressguard.core.policy.patterns import Pattern, show
 from egressguard.core.policy.rules import DenyRule, Origin, Rule
 from egressguard.core.policy.secrets import Secret
+from egressguard.policy_file.logins import login_fields
 
 # The hashed text repeats the top level's entries for every client, which keeps the hashes that stored logs
 # name. Past this size that would be too slow, so the text has them only once.
 _LONGEST_REPEATED_TEXT = 512 * 1024 * 1024
 
 
-def fingerprint(top: Scope, clients: Collection[Client], secrets: Collection[Secret] | None) -> str:
+def fingerprint(
+    top: Scope, clients: Collection[Client], secrets: Collection[Secret] | None, logins: Collection[Login]
+) -> str:
     text = _Text(top)
     size = len(text.top) * len(clients) + sum(text.own_size(client.scope) for client in clients)
     client_text = text.in_full if size <= _LONGEST_REPEATED_TEXT else text.in_short
@@ -29,6 +33,9 @@ def fingerprint(top: Scope, clients: Collection[Client], secrets: Collection[Sec
     if secrets is not None:
         listed = [(astuple(secret.source), sorted(map(show, secret.exceptions))) for secret in secrets]
         digest.update(f"secrets {listed!a}\n".encode())
+    if logins:
+        written = sorted(ascii((login.name, login_fields(login))) for login in logins)
+        digest.update(f"logins {written}\n".encode())
     return digest.hexdigest()
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from egressguard.core.policy.addresses import Network, classify, needs_exact_entry
 from egressguard.core.policy.identity import clashes
+from egressguard.core.policy.logins import Login, Service
 from egressguard.core.policy.model import DEFAULT_CLIENT, Callers, Client, Mode, Policy, Scope
 from egressguard.core.policy.patterns import Pattern, read_network
 from egressguard.core.policy.problems import BadValue, Place, PolicyError, Problem
@@ -27,10 +28,11 @@ from egressguard.policy_file.entries import read_allow, read_deny, read_rate_lim
 from egressguard.policy_file.fields import Reader, did_you_mean, one_of
 from egressguard.policy_file.fingerprint import fingerprint
 from egressguard.policy_file.flags import with_flags, without_loosening
+from egressguard.policy_file.logins import read_logins
 from egressguard.policy_file.secrets import read_secrets, secrets_of_credentials
 
 _SECTION_KEYS = ("mode", "presets", "allow", "deny", "tests")
-_TOP_KEYS = ("$schema", "version", *_SECTION_KEYS, "treat_as_public", "clients", "secrets")
+_TOP_KEYS = ("$schema", "version", *_SECTION_KEYS, "treat_as_public", "clients", "secrets", "logins")
 _CLIENT_KEYS = (*IDENTITY_KEYS, *SIGNER_KEYS, "upload_limit", "rate_limit", *_SECTION_KEYS)
 _PRESET_KEYS = ("version", "about", "allow", "tests")
 _USERINFO = re.compile(r"(?:(?<=://)|^|(?<= ))[^/@ ]*@")
@@ -38,10 +40,12 @@ _USERINFO = re.compile(r"(?:(?<=://)|^|(?<= ))[^/@ ]*@")
 
 @dataclass(frozen=True, slots=True)
 class Flags:
-    """What the command line adds to the file: `--allow` and `--report`."""
+    """What the command line adds to the file: `--allow`, `--report` and a run's profiles."""
 
     allow: Sequence[str] = ()
     report: bool = False
+    # For each profile, a document that holds its `logins` and `deny`.
+    profile_rules: Sequence[str] = ()
 
 
 @dataclass(slots=True)
@@ -70,6 +74,7 @@ class _PolicyReader(Reader):
         self._read_presets: dict[str, list[Rule]] = {}
         # The hosts that the flags' presets restrict. It is known once the top level has been read.
         self._strict_hosts: set[Pattern] = set()
+        self._login_services: frozenset[Service] = frozenset()
         self._entries = 0
         self._tests_run = 0
         self._failed_tests: list[Problem] = []
@@ -80,6 +85,11 @@ class _PolicyReader(Reader):
         self.value(fields.get("$schema"), str)
         public = tuple(self.values(fields.get("treat_as_public"), _read_public_range))
         base = self._section(fields, Origin.FILE)
+        logins = self._add_profiles(base)
+        logins += read_logins(self, fields["logins"]) if "logins" in fields else []
+        # For one token URL, the file's login replaces a profile's.
+        logins = list({login.token_url: login for login in logins}.values())
+        self._login_services = frozenset(each for login in logins for each in login.services)
         top = self._scope(base, public)
         secrets = read_secrets(self, fields["secrets"]) if "secrets" in fields else None
 
@@ -112,16 +122,28 @@ class _PolicyReader(Reader):
             clients,
             callers,
             tuple(dict.fromkeys(name for each in (base, *sections.values()) for name in each.presets)),
-            fingerprint(top, clients.values(), secrets),
+            fingerprint(top, clients.values(), secrets, logins),
             rules,
             tuple(sorted({rule.expires for rule in rules if rule.expires is not None})),
-            any(rule.decrypts for rule in rules) or any(scope.denies_requests for scope in scopes),
+            bool(logins)
+            or any(rule.decrypts for rule in rules)
+            or any(scope.denies_requests for scope in scopes),
             self._tests_run,
             tuple(self._failed_tests),
             () if secrets is None else (*secrets, *secrets_of_credentials(rules)),
             any(rule.operation_rules for rule in rules),
             secrets is not None,
+            tuple(logins),
         )
+
+    def _add_profiles(self, base: _Section) -> list[Login]:
+        """Adds the `deny` entries of a run's profiles to `base`, and returns their logins."""
+        reader, logins = Reader("the profile", self.findings), []
+        for text in self._flags.profile_rules:
+            fields = reader.mapping(parse(text.encode(), reader.file), "a profile", ("logins", "deny"))
+            base.deny += filter(None, (read_deny(reader, node) for node in reader.items(fields.get("deny"))))
+            logins += read_logins(reader, fields["logins"]) if "logins" in fields else []
+        return logins
 
     def _section(self, fields: dict[str, Node], origin: Origin) -> _Section:
         mode = self.value(fields.get("mode"), one_of("mode", *Mode))
@@ -178,7 +200,7 @@ class _PolicyReader(Reader):
             )
         else:
             allow = without_loosening(allow, self._strict_hosts)
-        return Scope(mode, allow, section.deny, public, self.findings, shared)
+        return Scope(mode, allow, section.deny, public, self.findings, shared, self._login_services)
 
     def _client_nodes(self, node: Node | None) -> dict[str, Node]:
         if node is None:

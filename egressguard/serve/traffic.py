@@ -26,6 +26,7 @@ from egressguard.core.resolver import Resolver
 from egressguard.core.wire.attempt import Attempt
 from egressguard.decrypt.decrypter import Decrypter
 from egressguard.decrypt.decryption import Decryption
+from egressguard.decrypt.logins.store import LoginStore
 from egressguard.decrypt.resources import Resources
 from egressguard.decrypt.secrets.store import SecretStore
 from egressguard.decrypt.secrets.tripwire import Tripwire
@@ -66,7 +67,8 @@ class Traffic:
     ) -> None:
         self.connections = connections
         self.why = Why(recorder)
-        self.resources = Resources(settings.limits, SecretStore(policy_folder))
+        logins = LoginStore(settings.state, settings.login_owners)
+        self.resources = Resources(settings.limits, SecretStore(policy_folder), logins)
         self._settings = settings
         self._recorder = recorder
         self._questions = questions

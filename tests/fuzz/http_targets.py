@@ -142,7 +142,7 @@ def _escaped(line):
 
 def _assert_one_request(judged, forward, size, rule):
     head = forwarding.request_head(forward, size, rule)
-    head.credential = (b"Authorization", SECRET) if rule else None
+    head.secret_headers = [(b"Authorization", SECRET)] if rule else []
     sent = write_request_head(head, size == UNKNOWN_SIZE)
     _assert_only_crlf(sent)
     line, end, fields = sent.partition(b"\r\n")

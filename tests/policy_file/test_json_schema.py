@@ -34,6 +34,7 @@ PLACES = {
     "mcp": lambda keys: entry(mcp=keys),
     "model_api": lambda keys: entry(model_api=keys),
     "secret": lambda keys: {"secrets": [{"from_env": "KEY"} | keys]},
+    "login": lambda keys: {"logins": {"a": {"token_url": "https://a.test/token", "hosts": "a.test"} | keys}},
     "tests": lambda keys: {"tests": keys},
 }
 WORDS = [1, 443, 0, 70000, True, "yes", "Report", "TCP", "github", "b.test", "10.0.0.0/8", "/a", "GET", "10m"]
@@ -59,7 +60,7 @@ FREE_TEXT = {
     "expires",
 }
 FREE_TEXT |= {"methods", "paths", "repos", "mutations", "tools", "hosted_tools", "header", "strip"}
-FREE_TEXT |= {"subjects", "revoked", "from_command", "ask"}
+FREE_TEXT |= {"hosts", "subjects", "revoked", "from_command", "ask"}
 
 
 def errors(document):

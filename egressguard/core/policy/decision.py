@@ -50,7 +50,9 @@ def decide(scope: Scope, request: Request, now: float, known: Known, *, enforce:
     denials: Sequence[DenyRule] = ()
     if scope.denies_requests:
         denials = request_denials(scope, [request.host, *(known.addresses or ())], request.port)
-    verdict = judge_name(scope, as_known, now, denials, enforce=enforce)
+    # As at a host with a credential, report mode lets nothing more through where a real token may go.
+    for_login = bool(scope.login_services) and (request.host, request.port) in scope.login_services
+    verdict = judge_name(scope, as_known, now, denials, enforce=enforce or for_login)
 
     if known.asks and not verdict.passes:
         verdict = judge_held(scope, as_known, verdict, now, denials, known.unread)
@@ -77,6 +79,9 @@ def decide(scope: Scope, request: Request, now: float, known: Known, *, enforce:
         return verdict
     if denials:
         verdict = with_decryption(verdict, denials[0])
+    if for_login:
+        rules = [replace(rule, for_login=True, raw_tcp=False) for rule in verdict.matching_rules]
+        verdict = verdict._replace(matching_rules=rules)
     if known.content is not Content.UNKNOWN and not _may_carry(verdict.allowing_rule, known.content):
         return verdict.overruled(Decision.DENY, Reason.PROTOCOL_NOT_ALLOWED)
     return verdict._replace(need=need) if need else verdict

@@ -8,6 +8,7 @@ from enum import StrEnum
 from egressguard.core.policy.addresses import Network
 from egressguard.core.policy.hosts import Hostname
 from egressguard.core.policy.index import HostIndex
+from egressguard.core.policy.logins import Login, Service
 from egressguard.core.policy.overlaps import Group, Groups
 from egressguard.core.policy.patterns import Pattern, Wildcard
 from egressguard.core.policy.problems import Findings, Place, Problem
@@ -53,10 +54,13 @@ class Scope:
         treat_as_public: tuple[Network, ...],
         findings: Findings,
         shared: "Scope | None" = None,
+        login_services: frozenset[Service] = frozenset(),
     ) -> None:
         self.mode = mode
         self.treat_as_public = treat_as_public
         self.shared = shared
+        # The hosts and ports that the policy's `logins` name.
+        self.login_services = login_services
         self.own_allow = tuple(allow)
         self.own_deny = tuple(deny)
         self.own_groups: Groups = Groups(self.own_allow, findings, shared.own_groups if shared else None)
@@ -168,6 +172,7 @@ class Policy:
     reads_requests: bool = False
     # Whether the file has a `secrets` key. With an empty one, the parent proxy's login is searched for.
     searches_requests: bool = False
+    logins: tuple[Login, ...] = ()
 
     @property
     def mode(self) -> Mode:

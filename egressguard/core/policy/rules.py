@@ -83,6 +83,8 @@ class Rule:
     ask: bool = False
     # A profile's entry that a temporary one replaces comes into force when that one expires.
     starts: float | None = None
+    # Set by the decision, for a request to a host that one of the policy's `logins` names.
+    for_login: bool = False
 
     def is_in_force(self, now: float) -> bool:
         return (self.expires is None or now < self.expires) and (self.starts is None or self.starts <= now)
@@ -110,7 +112,7 @@ class Rule:
 
     @property
     def decrypts(self) -> bool:
-        return self.inspect or self.filters_requests
+        return self.inspect or self.for_login or self.filters_requests
 
 
 class ApprovedRule(Rule):

@@ -121,14 +121,14 @@ class Exchange:
         outgoing = forwarding.request_head(head, body.size, transfer.grant.rule)
         # The credential is not charged, or the limit would give away its length.
         await transfer.spend(len(head.method) + len(head.target) + _size(outgoing.headers), whole=True)
-        await self._hooks.outgoing(transfer, origin, outgoing)
+        body = await self._hooks.outgoing(transfer, origin, outgoing, _ChargedBody(body, transfer))
 
         upload: asyncio.Task[None] | None = None
         try:
             if body.size:
-                upload = self._start_upload(origin, outgoing, _ChargedBody(body, transfer))
+                upload = self._start_upload(origin, outgoing, body)
             else:
-                await self._upload(origin, outgoing, _ChargedBody(body, transfer))
+                await self._upload(origin, outgoing, body)
             response, content = await self._receive(origin, head)
             self._gate.features.log.response(transfer, response.status)
             if response.status == 101:

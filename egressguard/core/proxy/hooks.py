@@ -29,8 +29,8 @@ class ExchangeHooks(Protocol):
     def inspection(self, head: RequestHead, body: Body) -> RequestInspection | None:
         """None if the policy looks into no request."""
 
-    async def outgoing(self, transfer: Transfer, origin: Origin, head: RequestHead) -> None:
-        """Add the entry's credential to a request that is about to leave."""
+    async def outgoing(self, transfer: Transfer, origin: Origin, head: RequestHead, body: Body) -> Body:
+        """Add credentials to a request that is about to leave. Returns the body to send."""
 
     async def response(
         self, request: RequestHead, head: ResponseHead, body: Body

@@ -141,10 +141,10 @@ def write_request_head(head: RequestHead, chunked: bool) -> bytes:
     headers = [*head.headers]
     if chunked:
         headers.append((b"Transfer-Encoding", b"chunked"))
-    if head.credential:
-        headers.append(head.credential)
+    headers += head.secret_headers
     version = b"1.0" if head.version == "1.0" else b"1.1"
-    return assemble(b"%b %b HTTP/%b" % (head.method.encode(), head.target, version), headers)
+    target = head.secret_target or head.target
+    return assemble(b"%b %b HTTP/%b" % (head.method.encode(), target, version), headers)
 
 
 def write_response_head(head: ResponseHead, *, chunked: bool = False, closing: bool = False) -> bytes:

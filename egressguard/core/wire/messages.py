@@ -100,8 +100,9 @@ class RequestHead(Head):
         self.target = target
         # A body may follow though no header announces one, as in HTTP/2.
         self.open_ended = open_ended
-        # The name and value of the injected header. It is kept out of `headers`, so that nothing shows it.
-        self.credential: tuple[bytes, bytes] | None = None
+        # Credentials are kept out of `headers` and `target`, so that nothing shows them.
+        self.secret_headers: Headers = []
+        self.secret_target: bytes | None = None
 
     def with_target(self, target: bytes) -> "RequestHead":
         head = RequestHead(self.version, self.headers, self.method, target, self.open_ended)

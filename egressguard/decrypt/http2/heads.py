@@ -62,14 +62,13 @@ def lower_case(headers: Headers) -> Headers:
 def write_head(head: RequestHead | ResponseHead) -> Headers:
     if isinstance(head, ResponseHead):
         return [(b":status", b"%d" % head.status), *lower_case(head.headers)]
-    fields = [
+    # In HPACK's table, a client could test guesses at a secret by how well its own headers compress.
+    secret = head.secret_target
+    return [
         (b":method", head.method.encode()),
         (b":scheme", b"https"),
         (b":authority", head.fields[b"host"][0]),
-        (b":path", head.target),
+        NeverIndexedHeaderTuple(b":path", secret) if secret else (b":path", head.target),
         *(each for each in lower_case(head.headers) if each[0] != b"host"),
+        *(NeverIndexedHeaderTuple(name.lower(), value) for name, value in head.secret_headers),
     ]
-    if head.credential:
-        # In HPACK's table, a client could test guesses at the secret by how well its own headers compress.
-        fields.append(NeverIndexedHeaderTuple(head.credential[0].lower(), head.credential[1]))
-    return fields

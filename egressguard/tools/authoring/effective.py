@@ -6,6 +6,7 @@ from egressguard.core.policy.model import DEFAULT_CLIENT, Client, Policy, Scope
 from egressguard.core.policy.patterns import show
 from egressguard.core.policy.rules import WEB_PORTS, DenyRule, Limit, Rule
 from egressguard.core.policy.text import printable
+from egressguard.policy_file.logins import login_fields
 from egressguard.tools.authoring.editing.spelling import Fields, entry_text, time_text, value_text
 
 _WINDOWS = {60: "minute", 3600: "hour", 86400: "day"}
@@ -83,6 +84,10 @@ def _secret_fields(policy: Policy) -> list[Fields]:
     ]
 
 
+def _logins(policy: Policy) -> Fields:
+    return {login.name: login_fields(login) for login in policy.logins}
+
+
 def _given(fields: Fields) -> Fields:
     return {key: value for key, value in fields.items() if value}
 
@@ -128,6 +133,7 @@ def effective_json(policy: Policy, only: str | None, now: float) -> dict[str, ob
             "deny": [placed(rule) for rule in scope.deny],
             "treat_as_public": [show(network) for network in scope.treat_as_public],
             **({"secrets": _secret_fields(policy)} if policy.secrets else {}),
+            **({"logins": _logins(policy)} if policy.logins else {}),
         }
         for name, client, scope in _sections(policy, only)
     }
@@ -154,5 +160,7 @@ def effective_lines(policy: Policy, only: str | None, now: float) -> Iterator[st
         yield ""
     if policy.secrets:
         yield f"secrets: {value_text(_secret_fields(policy))}"
+    if policy.logins:
+        yield f"logins: {value_text(_logins(policy))}"
     if policy.clients and DEFAULT_CLIENT not in policy.clients:
         yield "# A caller that matches no client is refused."

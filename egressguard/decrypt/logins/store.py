@@ -1,0 +1,144 @@
+"""The stored sign-ins. Each owner has a folder under STATE/logins, with one file for each sign-in.
+
+An owner is a client, a sandbox, a jail's home or a profile. A stand-in is looked up only in the folders of
+its caller, so it is worthless to anyone else. Every guard and worker reads the files afresh for each request.
+"""
+
+import asyncio
+import fcntl
+import hashlib
+import json
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from egressguard.core.policy.identity import Identity
+
+VERSION = 1
+ACCESS, REFRESH, IDENTITY = "access_token", "refresh_token", "id_token"
+STAND_IN = re.compile(rf"egressguard-([0-9a-f]{{32}})-({ACCESS}|{REFRESH}|{IDENTITY})")
+# Each one's tokens are masked in every response, so a sandbox must not be able to pile them up.
+MOST_SIGN_INS = 100
+_LOCK_RETRY_SECONDS = 0.02
+
+
+class UnreadableSignIn(Exception):
+    pass
+
+
+@dataclass(slots=True)
+class SignIn:
+    owner: str
+    # The login's name and token URL. Only the URL decides which login the sign-in belongs to.
+    login: str
+    token_url: str
+    id: str = field(default_factory=lambda: os.urandom(16).hex())
+    created: float = field(default_factory=time.time)
+    # By their fields' names in a token answer.
+    tokens: dict[str, str] = field(default_factory=dict, repr=False)
+    # What each token was before the last refresh. It may still be valid, so it is masked too.
+    previous: dict[str, str] = field(default_factory=dict, repr=False)
+    # When the access token expires, if the server said so.
+    expires: float | None = None
+
+    def stand_in(self, kind: str) -> str:
+        return f"egressguard-{self.id}-{kind}"
+
+    def renew(self, tokens: dict[str, str], lifetime: float | None) -> None:
+        """A token that the server did not send again stays as it is."""
+        self.previous |= {kind: old for kind, old in self.tokens.items() if tokens.get(kind, old) != old}
+        self.tokens |= tokens
+        self.expires = None if lifetime is None else time.time() + lifetime
+
+    @property
+    def is_spent(self) -> bool:
+        return REFRESH not in self.tokens and self.expires is not None and self.expires < time.time()
+
+
+class SignIns:
+    """One owner's sign-ins. The methods raise OSError."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def find(self, sign_in_id: str) -> SignIn | None:
+        """Raises UnreadableSignIn."""
+        path = self.folder / f"{sign_in_id}.json"
+        try:
+            fields = json.loads(path.read_bytes())
+            if fields.pop("version") != VERSION:
+                raise UnreadableSignIn(f"{path} was written by a later release")
+            return SignIn(**fields)
+        except FileNotFoundError:
+            return None
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise UnreadableSignIn(f"{path} is damaged") from None
+
+    def __iter__(self) -> Iterator[SignIn]:
+        """Those that can be read. No token of another is ever sent."""
+        for path in self.folder.glob("*.json"):
+            with suppress(UnreadableSignIn):
+                if sign_in := self.find(path.stem):
+                    yield sign_in
+
+    def save(self, sign_in: SignIn) -> None:
+        self.write(f"{sign_in.id}.json", asdict(sign_in))
+
+    def write(self, name: str, fields: dict[str, object]) -> None:
+        """Call it under the lock. It waits for the disk, since a rotated token exists nowhere else."""
+        fresh = self.folder / "unfinished"
+        with open(fresh, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            json.dump({"version": VERSION, **fields}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        fresh.replace(self.folder / name)
+
+    def remove(self, sign_in: SignIn) -> None:
+        (self.folder / f"{sign_in.id}.json").unlink(missing_ok=True)
+
+    def has_room(self) -> bool:
+        """Also drops the sign-ins that have expired and cannot be refreshed."""
+        stored = list(self)
+        for sign_in in stored:
+            if sign_in.is_spent:
+                self.remove(sign_in)
+        return sum(not each.is_spent for each in stored) < MOST_SIGN_INS
+
+    async def lock(self) -> int:
+        """Keeps every other request and process from changing these sign-ins, until the result is closed."""
+        for each in (self.folder.parent, self.folder):
+            each.mkdir(mode=0o700, parents=True, exist_ok=True)
+        handle = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            # A thread that waited in `flock` could not be ended when its request is.
+            while True:
+                with suppress(BlockingIOError):
+                    fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    return handle
+                await asyncio.sleep(_LOCK_RETRY_SECONDS)
+        except BaseException:
+            os.close(handle)
+            raise
+
+
+class LoginStore:
+    """`run_owners` are set under `run`: the jail's home, and then the profiles whose sign-ins it may use."""
+
+    def __init__(self, state: Path, run_owners: Sequence[str] = ()) -> None:
+        self._folder = state / "logins"
+        self._run_owners = run_owners
+
+    def owners_for(self, caller: Identity) -> Sequence[str]:
+        """Those whose sign-ins the caller may use. A new sign-in belongs to the first."""
+        return self._run_owners or [f"{'sandbox' if caller.sandbox else 'client'} {caller.account}"]
+
+    def of(self, owner: str) -> SignIns:
+        return SignIns(self._folder / hashlib.sha256(os.fsencode(owner)).hexdigest()[:32])
+
+    def __iter__(self) -> Iterator[SignIn]:
+        for folder in self._folder.glob("*/"):
+            yield from SignIns(folder)
