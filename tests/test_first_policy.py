@@ -52,3 +52,9 @@ def test_from_init_through_learn_to_an_enforced_policy(lab, tmp_path, egressguar
     assert GREETING in (project / "second/lab_demo.py").read_text()
     assert enforced.returncode != 0 and "403" in enforced.stderr
     assert hosts("deny") == {"other.test"}
+
+    lab.origin.requests.clear()
+    ask = "curl -sS https://mirror.test/corp/lab-demo/"
+    misused = run(script=f"{ask} -X PUT -d data; {ask} -H 'Host: other.test'")
+    assert misused.stdout.count("_not_allowed: ") == misused.stdout.count("host_mismatch: ") == 1
+    assert lab.origin.requests == []

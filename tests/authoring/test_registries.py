@@ -118,6 +118,19 @@ def test_cargo(user):
     )
 
 
+def test_a_host_with_several_registries_can_be_read_and_not_written_to(user):
+    need("cargo")
+    indexes = {"A": "https://corp.test/index.git", "B": "sparse+https://corp.test:8443/crates/"}
+    variables = {f"CARGO_REGISTRIES_{name}_INDEX": url for name, url in indexes.items()}
+    tests = """tests:
+      allow: ["https://corp.test/index.git fetch", "https://corp.test:8443/crates/config.json"]
+      deny: ["https://corp.test/index.git push refs/heads/x", "PUT https://corp.test:8443/api/v1/crates/new"]
+    """
+    text = starter([ask_tool("cargo", user.workspace(**variables))]).text()
+    policy = policy_from(f"{text}{tests}".encode(), "p")
+    assert (policy.tests_run, policy.failed_tests) == (4, ())
+
+
 def test_go(user):
     need("go")
     user.write(

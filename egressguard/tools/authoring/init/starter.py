@@ -1,7 +1,6 @@
-"""A first policy from the registries that the user's tools name."""
+"""A first policy from the registries that the user's tools name. It lets them be read, and not written to."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 
 from egressguard.core.policy.addresses import AddressClass, classify, needs_exact_entry
 from egressguard.core.policy.hosts import Host, authority
@@ -14,28 +13,21 @@ _INTERNAL_ENDINGS = (".internal", ".local", ".lan", ".corp", ".intranet", ".home
 _UNLOCKING = "{host: NAME, addresses: [10.1.2.0/24]}"
 
 
-@dataclass(slots=True)
-class _Uses:
-    trusted: list[Registry] = field(default_factory=list)
-    doubted: list[Registry] = field(default_factory=list)
-
-
 def starter(surveys: Iterable[Survey]) -> Draft:
     draft = Draft("An egressguard policy, written by `egressguard init` from your package tools' settings.")
-    targets: dict[tuple[Host, int | None], _Uses] = {}
+    by_host: dict[Host, list[Registry]] = {}
     for survey in surveys:
         for message in survey.gaps:
             draft.remark("note", survey.tool, message)
         for found in survey.registries:
-            uses = targets.setdefault((found.host, None if found.port in WEB_PORTS else found.port), _Uses())
-            (uses.doubted if found.doubt else uses.trusted).append(found)
-    draft.top.allow = [_entry(host, port, uses) for (host, port), uses in targets.items()]
+            by_host.setdefault(found.host, []).append(found)
+    draft.top.allow = [entry for uses in by_host.values() for entry in _entries(uses)]
 
     mirrors = {
         found.tool: None
-        for uses in targets.values()
-        for found in uses.trusted
-        if not found.built_in and isinstance(found.host, str)
+        for uses in by_host.values()
+        for found in uses
+        if not (found.doubt or found.built_in) and isinstance(found.host, str)
     }
     if mirrors:
         draft.remark(
@@ -47,14 +39,36 @@ def starter(surveys: Iterable[Survey]) -> Draft:
     return draft
 
 
-def _entry(host: Host, port: int | None, uses: _Uses) -> Entry:
-    found = uses.trusted or uses.doubted
-    fields: Fields = {"host": authority(host, port) if port else str(host)}
-    if found[0].raw_tcp:
-        fields = {"host": authority(host, found[0].port), "protocol": "tcp"}
+def _entries(uses: list[Registry]) -> Iterator[Entry]:
+    """The entries for one host. Those that restrict it must all have the same ports."""
+    over_http = [each for each in uses if not each.raw_tcp]
+    trusted = [each for each in over_http if not each.doubt]
+    by_kind: dict[str, list[Registry]] = {}
+    for each in over_http:
+        by_kind.setdefault(each.kind, []).append(each)
+    for kind, same in by_kind.items():
+        found = [each for each in same if not each.doubt] or same
+        reading: Fields = {"git": {}} if kind == "git" else {"methods": ["GET", "HEAD"]}
+        yield _entry(_target([*trusted, *found]) | reading, found)
+    for each in uses:
+        if each.raw_tcp:
+            fields: Fields = {"host": authority(each.host, each.port), "protocol": "tcp"}
+            yield _entry(fields | ({"override": True} if over_http else {}), [each])
+
+
+def _target(uses: list[Registry]) -> Fields:
+    host, ports = uses[0].host, {each.port for each in uses}
+    if ports <= WEB_PORTS:
+        return {"host": str(host)}
+    if len(ports) == 1:
+        return {"host": authority(host, uses[0].port)}
+    return {"host": str(host), "ports": sorted(ports)}
+
+
+def _entry(fields: Fields, found: list[Registry]) -> Entry:
+    host = found[0].host
     comment = ", ".join(dict.fromkeys(f"{each.tool} {each.role}".strip() for each in found))
-    held = not uses.trusted
-    if held:
+    if held := bool(found[0].doubt):
         comment += f": {found[0].doubt}"
 
     if host == "localhost":

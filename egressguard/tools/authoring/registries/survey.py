@@ -41,6 +41,8 @@ class Registry:
     built_in: bool = False
     # Why a person should look before it is allowed.
     doubt: str = ""
+    # The key of an entry that allows reading it: `git`, or else `methods`.
+    kind: str = ""
 
 
 class Survey:
@@ -126,8 +128,10 @@ class Survey:
         raw_tcp = not scheme.startswith("http")
         if raw_tcp and not doubt:
             doubt = "this also lets an agent push there"
+        # Without the prefix, cargo takes an index for a git repository.
+        kind = "git" if self.tool == "cargo" and not (role or url.strip().startswith("sparse+")) else ""
         self.registries.append(
-            Registry(self.tool, host, port or _PORTS[scheme], raw_tcp, role, built_in, doubt)
+            Registry(self.tool, host, port or _PORTS[scheme], raw_tcp, role, built_in, doubt, kind)
         )
         return self.registries[-1]
 
