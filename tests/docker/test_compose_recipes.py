@@ -79,12 +79,14 @@ def test_the_log_still_verifies_after_the_volumes_are_deleted(project, egressgua
     for file in (project.folder / "keys").iterdir():
         file.unlink()
     restart()
+    earlier = project.records("start")
     restart("--volumes")
     project.compose("stop", "guard")
     log, key = project.folder / "log" / "decisions.jsonl", project.folder / "keys" / "log.key.pub"
     result = egressguard("log", "--verify", "--log", log, "--key", key)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert len(project.records("start")) == 3
+    starts = project.records("start")
+    assert len(starts) > len(earlier) and len({start["key"] for start in starts}) == 1
 
 
 def test_the_addon_guards_an_agent_that_has_only_the_proxy_variables(engine, whole_stack):
