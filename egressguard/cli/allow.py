@@ -25,6 +25,7 @@ from egressguard.tools.authoring.editing.spelling import time_text
 from egressguard.tools.authoring.effective import describe
 from egressguard.tools.authoring.lint.findings import lint
 from egressguard.tools.authoring.lint.wording import oddly_spelled
+from egressguard.tools.authoring.presets import restricting_presets
 
 _LONGEST_GRANT = 3650 * 86400
 # A URL with a backslash near its host is not shortened to that host, because browsers and libraries disagree
@@ -71,7 +72,7 @@ def _read_note(text: str) -> str:
     help="With tcp, any protocol passes on the port, such as SSH.  [default: HTTP and TLS]",
 )
 @click.option("--note", type=Read("TEXT", _read_note), help="Why. It is kept in the entry.")
-@click.option("--override", is_flag=True, help="Loosen a restricted entry for this host.")
+@click.option("--override", is_flag=True, help="Loosen a restricted entry for this host, also a profile's.")
 @click.option("--remove", "--undo", is_flag=True, help="Take the entries for these hosts out again.")
 def command(
     targets: tuple[Target, ...],
@@ -107,7 +108,7 @@ def command(
         return
     for target, addition, outcome in zip(targets, additions, _edit(path, additions, plan), strict=True):
         _report(outcome, addition, str(path))
-        for hint in _hints(target):
+        for hint in _hints(target, outcome):
             click.echo(printable(f"note: {hint}"), err=True)
 
 
@@ -136,8 +137,11 @@ def _edit[T: (Outcome, Removal)](
     return outcomes
 
 
-def _hints(target: Target) -> Iterator[str]:
+def _hints(target: Target, outcome: Outcome) -> Iterator[str]:
     pattern = target.pattern
+    if presets := " or ".join(restricting_presets(pattern)):
+        effect = "lifts that preset's rules" if outcome.rule.override else "has no effect without --override"
+        yield f"where a profile or --preset brings {presets}, this entry {effect}."
     if target.had_path:
         yield f"all of {show(pattern)} is allowed, not only that path. To narrow it, give the entry `paths`."
     if pattern == "localhost" if isinstance(pattern, str) else pattern.is_loopback:

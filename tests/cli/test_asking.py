@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import pty
+import re
+import shlex
 import signal
 import socket
 import stat
@@ -17,6 +19,7 @@ from tests.lab import wire
 from tests.lab.asking import held_get, held_tunnel, person, question_about, questions, send_get
 from tests.lab.guard import BIN, clean_environment
 from tests.lab.programs import need, run
+from tests.review.logs import invoke
 
 POLICY = f"""\
 secrets: [{{from_env: PASSWORD}}]
@@ -270,3 +273,36 @@ def test_a_command_is_ended_with_its_children_when_its_question_closes(commanded
     status = Path(f"/proc/{int(wire.wait_for(lambda: file.exists() and file.read_text()))}/cmdline")
     sock.close()
     wire.wait_for(lambda: not (status.exists() and status.read_bytes()), what="the command to end")
+
+
+def printed_command(text, start):
+    """The words after `egressguard` in the last such command."""
+    return shlex.split(re.findall(rf"egressguard ({start} [^`\n]*)", text)[-1])
+
+
+def test_printed_commands_work_for_a_host_that_looks_like_a_flag(guard, lab, tmp_path):
+    first, other_port = held_get(guard, "-h.test"), send_get(guard, "-h.test:8080")
+    wire.wait_for(lambda: "-h.test:8080 is waiting" in guard.output)
+    assert invoke(*printed_command(guard.output, "approve")).exit_code == 0
+    assert wire.read_reply(other_port).status == 200
+    (question,) = questions(guard)
+    result = invoke(*shlex.split(question["command"])[1:])
+    assert result.stdout.endswith("or the end of that run.\n") and wire.read_reply(first).status == 200
+
+    hint = invoke("approve", "--state", guard.flags["state"], "--", "-x.test").stderr
+    (policy := tmp_path / "policy.yaml").write_text("allow: []\n")
+    assert invoke(*printed_command(hint, "allow"), env={"EGRESSGUARD_POLICY": str(policy)}).exit_code == 0
+    assert "-x.test" in policy.read_text()
+
+
+def test_a_command_releases_a_request_only_by_printing_its_id(start_guard):
+    command = """read -r facts; id=${facts#*'"id": "'}; id=${id%%'"'*}; case $facts in
+        *a.test/yes*) echo "$id" ;;
+        *a.test/no*) echo "$id"; exit 1 ;;
+        *) printf '%s\\n' "$facts" ;;
+    esac"""
+    guard = start_guard("allow: [{host: a.test, paths: [/], ask: true}]", ask_command=command)
+    assert [guard.fetch(f"http://a.test/{path}").status for path in ("yes", "no")] == [200, 403]
+    guard.socket().sendall(wire.head("GET", "http://a.test/echo", "a.test"))
+    wire.wait_for(lambda: "did not print the question's id" in guard.output)
+    assert question_about(guard, "a.test")["request"]["url"] == "http://a.test/echo"

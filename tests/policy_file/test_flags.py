@@ -1,6 +1,7 @@
 import pytest
 
 from egressguard.core.policy.problems import PolicyError
+from egressguard.policy_file.dry_run import dry_run, read_question
 from egressguard.policy_file.loading import policy_from
 from egressguard.policy_file.schema import Flags
 
@@ -30,3 +31,48 @@ def test_the_file_has_the_last_word_on_its_hosts():
 def test_an_unknown_preset_is_named():
     with pytest.raises(PolicyError, match="Did you mean `anthropic`"):
         entries("allow: []", "preset:antropic")
+
+
+STRICT = ("preset:anthropic-strict", KEY)
+MESSAGE, UPLOAD = "POST https://api.anthropic.com/v1/messages", "POST https://api.anthropic.com/v1/files"
+SEARCH = "https://api.anthropic.com/v1/messages hosted_tool web_search"
+BEFORE, AFTER = 1e9, 2e9
+
+
+def passing(text, now, flags=STRICT):
+    scope = policy_from(text.encode(), "policy.yaml", Flags(flags)).scope()
+    verdicts = {url: dry_run(scope, read_question(url).request, now)[1] for url in (MESSAGE, UPLOAD, SEARCH)}
+    passed = {url: verdict for url, verdict in verdicts.items() if verdict.passes}
+    assert all(verdict.rule.credential for verdict in passed.values())
+    return list(passed)
+
+
+@pytest.mark.parametrize("section", ["allow: [%s]", "clients: {default: {allow: [%s]}}"])
+@pytest.mark.parametrize(
+    "entry",
+    [
+        "api.anthropic.com",
+        "{host: api.anthropic.com, expires: 2020-01-01}",
+        "'tcp://api.anthropic.com:443'",
+        "'*.anthropic.com'",
+        "{host: 'api.anthropic.com:8443', override: true}",
+    ],
+)
+def test_what_allow_writes_never_replaces_a_profiles_rules(section, entry):
+    assert passing(section % entry, BEFORE) == passing(section % entry, AFTER) == [MESSAGE]
+
+
+@pytest.mark.parametrize(
+    ("keys", "before"), [("override: true", [MESSAGE, UPLOAD, SEARCH]), ("paths: [/v1/files]", [UPLOAD])]
+)
+def test_a_profiles_rules_come_back_when_the_entry_that_replaced_them_expires(keys, before):
+    text = f"allow: [{{host: api.anthropic.com, expires: 2020-01-01, {keys}}}]"
+    assert (passing(text, BEFORE), passing(text, AFTER)) == (before, [MESSAGE])
+
+
+def test_an_entry_for_another_port_does_not_take_a_profiles_host_away():
+    assert MESSAGE in passing("allow: ['api.anthropic.com:8443']", AFTER, ("preset:anthropic", KEY))
+
+
+def test_the_plain_preset_in_the_file_replaces_the_strict_one():
+    assert passing("presets: [anthropic]", AFTER) == [MESSAGE, UPLOAD, SEARCH]

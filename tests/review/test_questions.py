@@ -14,6 +14,7 @@ from tests.lab.programs import need
 from tests.review.scene import review_url
 
 expect.set_options(timeout=60_000)
+POLICY = "allow: [{host: rest.test, mcp: {path: /mcp}, ask: true}]"
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,7 @@ def page(browser):
 
 @pytest.fixture(scope="module")
 def module_guard(start_module_guard):
-    return start_module_guard("allow: []", ask=True, limit=["ask_timeout=5m"], admin_host="evil.test")
+    return start_module_guard(POLICY, ask=True, limit=["ask_timeout=5m"], admin_host="evil.test")
 
 
 @pytest.fixture
@@ -89,6 +90,18 @@ def test_each_button_answers_its_own_question_and_the_request_completes(guard, p
         ("hour.test", "approve", False, "page"),
     ]
     assert not trouble
+
+
+def test_a_held_request_is_shown_as_text_and_has_one_yes(guard, page):
+    body = '{"method": "tools/call", "params": {"name": "<b>", "arguments": "<img src=x onerror=alert(1)>"}}'
+    sock, headers = guard.socket(), {"Content-Type": "application/json", "Content-Length": len(body)}
+    sock.sendall(wire.head("POST", "http://rest.test/mcp", "rest.test", headers) + body.encode())
+    page.goto(review_url(guard))
+    expect(page.locator("#questions .host")).to_have_text(["POST http://rest.test/mcp", "tool <b>"])
+    expect(page.locator("#questions pre")).to_contain_text(body)
+    expect(page.locator("#questions button")).to_have_text(["Send this request", "Reject"])
+    page.get_by_role("button", name="Send this request").click()
+    assert wire.read_reply(sock).body == HELLO
 
 
 def test_a_question_that_slides_into_anothers_place_cannot_be_clicked_at_once(guard, page):

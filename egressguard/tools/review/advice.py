@@ -15,6 +15,7 @@ from egressguard.core.policy.verdict import Verdict
 from egressguard.log.concern import METADATA, concern
 from egressguard.log.parsing import DecisionRecord
 from egressguard.policy_file.clients import NAME
+from egressguard.tools.authoring.presets import restricting_presets
 from egressguard.tools.review.replay import Judge, is_raw, known_client
 
 _OF_A_RESTRICTED_ENTRY = (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED)
@@ -52,8 +53,12 @@ def obstacle(record: DecisionRecord, verdict: Verdict | None, judge: Judge | Non
             return "Cloud metadata, which hands out the machine's credentials. Find out what asked for it."
         return f"Not a public address ({kind}). If it is yours and needed, write an entry for it by hand."
     rule = verdict.rule if verdict else None
-    if isinstance(rule, DenyRule) or (not verdict and (record.rule or "").startswith("deny ")):
-        return f"Denied on purpose, by `{rule.label if rule else record.rule}`."
+    if isinstance(rule, DenyRule):
+        return f"Denied on purpose, by `{rule.label}`."
+    # A `deny` entry can also have matched a header, which the log does not hold.
+    unchanged = judge is not None and record.policy == judge.policy.sha256
+    if (record.rule or "").startswith("deny ") and (unchanged or not verdict):
+        return f"Denied on purpose, by `{record.rule}`."
     reason = (verdict.reason if verdict else None) or record.reason
     if record.decision == "error":
         return "The policy allowed this, and then the connection failed."
@@ -63,6 +68,10 @@ def obstacle(record: DecisionRecord, verdict: Verdict | None, judge: Judge | Non
         and (reason in (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED) or is_raw(record))
     ):
         return f"The entry {rule.label} is restricted, and another would get around it. Edit that entry."
+    if record.rule and not rule and (presets := _presets_that_refuse_port(record)):
+        return f"The preset {presets} restricts this host. In a profile, only `override: true` lifts that."
+    if isinstance(rule, Rule) and rule.ask and reason in _OF_A_RESTRICTED_ENTRY:
+        return "The entry has `ask: true`, so you can release such a request under --ask."
     if record.reason in _OF_A_RESTRICTED_ENTRY and reason not in _OF_A_RESTRICTED_ENTRY:
         return "A restricted entry refused this, and is gone. A plain entry would allow more than it did."
     if is_raw(record) and record.decision == "deny" and record.port in WEB_PORTS:
@@ -81,6 +90,11 @@ def obstacle(record: DecisionRecord, verdict: Verdict | None, judge: Judge | Non
             "would open it to the others too. If this sandbox needs it, name it in the sandbox's token."
         )
     return None
+
+
+def _presets_that_refuse_port(record: DecisionRecord) -> str:
+    host = plain_host(record.host) if record.reason == Reason.PORT_NOT_ALLOWED else None
+    return " or ".join(restricting_presets(host)) if isinstance(host, str) else ""
 
 
 @dataclass(frozen=True, slots=True)

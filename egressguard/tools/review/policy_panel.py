@@ -39,23 +39,27 @@ def rule_lines(policy: Policy) -> list[dict[str, str]]:
 def _terms(rule: Rule | DenyRule) -> Iterator[str]:
     if rule.ports and rule.ports != WEB_PORTS:
         yield f"port {listed(sorted(rule.ports), 8)}"
+    if rule.methods:
+        yield " ".join(sorted(rule.methods))
+    if rule.paths:
+        yield listed(path.text for path in rule.paths)
     if isinstance(rule, DenyRule):
         return
     if rule.raw_tcp:
         yield "tcp"
     if rule.addresses:
         yield f"at {listed(rule.addresses)}"
-    if rule.methods:
-        yield " ".join(sorted(rule.methods))
-    if rule.paths:
-        yield listed(path.text for path in rule.paths)
     yield from (each.key for each in rule.operation_rules)
+    if rule.ask:
+        yield "asks about the rest"
     if rule.credential:
         yield "credential"
     if rule.upload_limit:
         yield f"uploads up to {size(rule.upload_limit.size)} in {rule.upload_limit.seconds // 60:,} min"
     if rule.rate_limit:
         yield f"up to {rule.rate_limit.size:,} requests in {rule.rate_limit.seconds // 60:,} min"
+    if rule.starts is not None:
+        yield f"after {datetime.fromtimestamp(rule.starts, UTC):%Y-%m-%d %H:%M} UTC"
     if rule.expires is not None:
         yield f"until {datetime.fromtimestamp(rule.expires, UTC):%Y-%m-%d %H:%M} UTC"
     if rule.origin is Origin.CLIENT:

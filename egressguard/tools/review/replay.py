@@ -7,6 +7,8 @@ from functools import cached_property, lru_cache
 from egressguard.asking.warnings import plain_host
 from egressguard.core.policy.addresses import AddressClass, Machine, classify
 from egressguard.core.policy.by_name import REPORTABLE
+from egressguard.core.policy.denials import request_denials
+from egressguard.core.policy.held import APPROVED
 from egressguard.core.policy.hosts import WHY_HOST, read_host
 from egressguard.core.policy.index import HostIndex
 from egressguard.core.policy.model import DEFAULT_CLIENT, Policy
@@ -17,7 +19,7 @@ from egressguard.core.policy.verdict import Verdict
 from egressguard.log.concern import concern
 from egressguard.log.parsing import CloseRecord, DecisionRecord, LogRecord
 from egressguard.log.record import MANY_HOSTS
-from egressguard.policy_file.dry_run import dry_run
+from egressguard.policy_file.dry_run import dry_run, is_held
 from egressguard.tools.review.summary import Connections
 from egressguard.tools.review.table import Table
 
@@ -45,6 +47,17 @@ def known_client(policy: Policy, client: str | None) -> str:
     return client if client and client in policy.clients else DEFAULT_CLIENT
 
 
+def _filters_requests(policy: Policy, record: DecisionRecord, verdict: Verdict) -> bool:
+    """Whether the policy would refuse some of the requests in a tunnel that it allows."""
+    if verdict.allowing_rule and verdict.allowing_rule.filters_requests:
+        return True
+    scope, hosts = (
+        policy.scope(known_client(policy, record.client)),
+        [plain_host(record.host), *verdict.addresses],
+    )
+    return scope.denies_requests and bool(request_denials(scope, filter(None, hosts), record.port or 0))
+
+
 class Judge:
     """Decides logged requests again under a policy. With `enforce`, report mode is disregarded."""
 
@@ -52,7 +65,6 @@ class Judge:
         self.policy = policy
         self._now = now
         self._enforce = enforce
-        self._filters_requests = any(rule.filters_requests for rule in policy.rules)
         self._judge = lru_cache(maxsize=16384)(self._judge_anew)
 
     @cached_property
@@ -85,7 +97,7 @@ class Judge:
             return None
         # The log does not say whether a request came in TLS.
         secure = path is not None and (port == 443 or (in_tunnel and port != 80))
-        if not self._filters_requests:
+        if not self.policy.decrypts:
             path = None
         verdict = self._judge(
             record.client,
@@ -94,6 +106,7 @@ class Judge:
             record.address_class,
             raw,
             record.decision == "allow",
+            (record.detail or "").startswith(APPROVED),
         )
         unchanged = record.policy == self.policy.sha256
         if verdict and unchanged and record.reason in (*_OF_THE_REQUEST, Reason.ADDRESS_NOT_ALLOWED):
@@ -111,6 +124,7 @@ class Judge:
         logged_class: str | None,
         raw: bool,
         was_allowed: bool,
+        was_released: bool,
     ) -> Verdict | None:
         clients = self.policy.clients
         if clients and client != DEFAULT_CLIENT and client not in clients and DEFAULT_CLIENT not in clients:
@@ -129,6 +143,9 @@ class Judge:
             # them.
             scope = clients[client].widest_scope or scope
         content = Content.RAW if raw else Content.UNKNOWN
+        if was_released and is_held(scope, request, self._now, addresses):
+            # A person decided it, and would do so again.
+            return None
         return dry_run(
             scope, request, self._now, addresses, enforce=self._enforce, machine=machine, content=content
         )[1]
@@ -176,12 +193,7 @@ class Replay:
             return
         self.replayed += record.count
         if record.path is None and before != "deny":
-            filtered = (
-                is_new
-                and verdict.passes
-                and verdict.matching_rules
-                and verdict.matching_rules[0].filters_requests
-            )
+            filtered = is_new and verdict.passes and _filters_requests(policy, record, verdict)
             if record.first_time:
                 if filtered:
                     self._not_known(record)

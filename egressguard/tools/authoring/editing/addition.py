@@ -21,6 +21,7 @@ from egressguard.tools.authoring.editing.spelling import (
     time_text,
 )
 from egressguard.tools.authoring.lint.coverage import Denials, ending, groups_over
+from egressguard.tools.authoring.presets import restricting_presets
 
 
 class Impossible(Exception):
@@ -78,7 +79,9 @@ def plan(data: bytes, file: str, addition: NewEntry) -> Outcome:
     scope = scope_of(policy, addition)
     cautions = _check_denials(policy, addition)
     earlier = _earlier_entry(scope, addition)
-    if standing := _sufficient_entry(scope, addition, earlier):
+    # A profile's presets are not in the file, so the file alone does not show that `override` is needed.
+    lifts_profile = addition.override and bool(restricting_presets(addition.pattern))
+    if standing := _sufficient_entry(scope, addition, earlier, lifts_profile):
         return Outcome("unchanged", standing, data, policy, cautions)
     if earlier and earlier.addresses and ending(earlier) < (addition.expires or math.inf):
         raise Impossible(
@@ -88,7 +91,7 @@ def plan(data: bytes, file: str, addition: NewEntry) -> Outcome:
 
     # `override` is written only where it is needed, or it would also loosen restrictions added later.
     try:
-        outcome = _edit(data, file, policy, replace(addition, override=False), earlier)
+        outcome = _edit(data, file, policy, replace(addition, override=lifts_profile), earlier)
     except PolicyError as objection:
         try:
             outcome = _edit(data, file, policy, replace(addition, override=True), earlier)
@@ -142,7 +145,9 @@ def _earlier_entry(scope: Scope, addition: NewEntry) -> Rule | None:
     return max(same, key=ending, default=None)
 
 
-def _sufficient_entry(scope: Scope, addition: NewEntry, earlier: Rule | None) -> Rule | None:
+def _sufficient_entry(
+    scope: Scope, addition: NewEntry, earlier: Rule | None, overriding: bool
+) -> Rule | None:
     """An entry other than `earlier` that already allows as much for as long, alone or with others."""
     enough = [
         rule
@@ -150,6 +155,7 @@ def _sufficient_entry(scope: Scope, addition: NewEntry, earlier: Rule | None) ->
         for rule in group.rules
         if rule is not earlier
         and not rule.restricted
+        and (not overriding or (rule.override and rule.pattern == addition.pattern))
         and rule.ports & addition.ports
         and (rule.raw_tcp or not addition.raw_tcp)
         # A wider entry with `addresses` does not count, because this host may resolve outside them.

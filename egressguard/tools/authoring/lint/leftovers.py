@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
+from egressguard.core.policy.denials import request_denials
+from egressguard.core.policy.hosts import Hostname
 from egressguard.core.policy.model import Scope
 from egressguard.core.policy.overlaps import Group
 from egressguard.core.policy.problems import Problem
@@ -34,11 +36,23 @@ def idle_entries(
         elif denial := denials.of_all(rule.pattern, rule.ports):
             message = f"{rule.label} is shadowed by `{denial.label}` at {denial.place}, which always wins"
             yield Problem(rule.place, message, "Remove one of them")
+        elif denial := _stops_raw_bytes(scope, rule):
+            message = (
+                f"`protocol: tcp` does nothing here, since `{denial.label}` at {denial.place} reads requests"
+            )
+            yield Problem(rule.place, message, "Give that entry the `ports` that speak HTTP")
         elif id(rule) not in in_force:
             yield Problem(rule.place, f"{rule.label} is shadowed by a restricted entry for it", "Remove it")
         elif wider := _covered(scope, rule, grants):
             message = f"{rule.label} is shadowed by {wider.label} at {wider.place}, which allows as much"
             yield Problem(rule.place, message, "Remove it, or narrow the other")
+
+
+def _stops_raw_bytes(scope: Scope, rule: Rule) -> DenyRule | None:
+    if not (rule.raw_tcp and scope.denies_requests):
+        return None
+    host = Hostname(rule.pattern) if isinstance(rule.pattern, str) else rule.pattern[0]
+    return next((each for port in rule.ports for each in request_denials(scope, [host], port)), None)
 
 
 def _covered(scope: Scope, rule: Rule, tables: dict[int, Grants]) -> Rule | None:

@@ -31,7 +31,7 @@ async function answer(question, choice) {
 function requestParts({ method, url, operations, headers, body }) {
   return [
     make("p", "host", `${method} ${url}`),
-    operations.map((operation) => make("p", "host", operation)),
+    ...operations.map((operation) => make("p", "host", operation)),
     withAttributes(make("pre", "request", `${headers.join("\n")}\n\n${body}`), { tabindex: "0" }),
   ];
 }
