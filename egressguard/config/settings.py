@@ -188,7 +188,9 @@ class Settings:
         tuple[str, ...], _values("NAME", read_preset, "Allow a preset's hosts, unless the policy lists them.")
     ]
     report: Annotated[bool, Setting("Let unlisted public hosts through, and log them as would_deny.")]
-    ask: Annotated[bool, Setting("Hold a request for an unlisted host until a person answers.")]
+    ask: Annotated[
+        bool, Setting("Hold an unlisted host, or what `ask: true` covers, until a person answers.")
+    ]
     ask_command: Annotated[
         str | None,
         _value("CMD", str, "Ask by running this, with the question on standard input. Exit 0 is yes, 1 no."),

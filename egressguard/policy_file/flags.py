@@ -39,6 +39,9 @@ def with_flags(
             hosts += filter(None, [read_allow(reader, Node(number, text), Origin.FLAG)])
     from_presets = list(_not_replaced(from_presets, rules))
     strict = {rule.pattern for rule in from_presets if rule.restricted}
+    # A key restricts its host too. With it, a plain entry for another port would take the key there.
+    in_presets = {rule.pattern for rule in (*rules, *from_presets) if rule.origin is Origin.PRESET}
+    strict |= {key.pattern for key in keys} & in_presets
     rules = [*without_loosening(rules, strict), *from_presets, *hosts]
     # An API key is only added to a host that is already allowed. If the file gives that host a credential,
     # the file's is used.
