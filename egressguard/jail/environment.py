@@ -71,7 +71,8 @@ def environment(
     else:
         variables |= client_variables(proxy, TRUST, f"{PROGRAM} relay --stdio")
 
-    variables |= {name: value for name, value in mirror_variables().items() if not _holds(value, secrets)}
+    mirrors = mirror_variables(homes()[0], plan.view.visible)
+    variables |= {name: value for name, value in mirrors.items() if not _holds(value, secrets)}
     for name, given in asked:
         value = os.environ.get(name) if given is None else given
         if value is None:

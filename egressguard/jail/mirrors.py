@@ -8,18 +8,20 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from egressguard.config.tool_settings import VARIABLE, cargo_settings, expand, maven_values
 from egressguard.policy_file.encoding import decode_text
 
 _VARIABLES = re.compile(
     r"PIP_(INDEX_URL|EXTRA_INDEX_URL|FIND_LINKS|TRUSTED_HOST|NO_INDEX)"
     r"|UV_(DEFAULT_INDEX|INDEX|INDEX_URL|EXTRA_INDEX_URL|FIND_LINKS|INDEX_STRATEGY|INSECURE_HOST)"
     r"|(?i:npm_config_registry)|CARGO_REGISTRIES_\w+_INDEX|CONDA_(CHANNELS|CHANNEL_ALIAS)"
-    r"|GO(PROXY|NOPROXY|SUMDB|NOSUMDB|PRIVATE|INSECURE)"
+    r"|UV_NO_CONFIG|GO(PROXY|NOPROXY|SUMDB|NOSUMDB|PRIVATE|INSECURE)"
 )
 _PIP_KEYS = ("index-url", "extra-index-url", "find-links", "trusted-host", "no-index")
 _UV_KEYS = (*_PIP_KEYS, "index-strategy", "allow-insecure-host")
@@ -29,6 +31,7 @@ _MAVEN_MIRROR = ("id", "mirrorOf", "url", "blocked")
 _UNREADABLE = (
     OSError,
     ValueError,
+    LookupError,
     TypeError,
     AttributeError,
     SyntaxError,
@@ -47,12 +50,17 @@ def without_secrets(text: str) -> str:
     return re.sub(r"\S*://\S*", clean, text)
 
 
-def _cleaned(value: Any) -> Any:
+def _expanded(text: str, values: Mapping[str, str] = os.environ) -> str:
+    """For a tool that fills in variables, which the jail lacks. One in a password's place is never read."""
+    return without_secrets(expand(without_secrets(text), values))
+
+
+def _cleaned(value: Any, clean: Callable[[str], str] = without_secrets) -> Any:
     if isinstance(value, dict):
-        return {key: _cleaned(each) for key, each in value.items()}
+        return {key: _cleaned(each, clean) for key, each in value.items()}
     if isinstance(value, list):
-        return list(map(_cleaned, value))
-    return without_secrets(value) if isinstance(value, str) else value
+        return [_cleaned(each, clean) for each in value]
+    return clean(value) if isinstance(value, str) else value
 
 
 def _only(table: Mapping[str, Any], *keys: str) -> dict[str, Any]:
@@ -104,11 +112,11 @@ def _uv(text: str) -> str:
 
 def _npm(text: str) -> str:
     settings = re.findall(r"""(?m)^\s*((?:@[^\s:=]+:)?registry)\s*=\s*["']?([^\s"']+)""", text)
-    return "\n".join(f"{key}={without_secrets(url)}" for key, url in settings)
+    return "\n".join(f"{key}={_expanded(url)}" for key, url in settings)
 
 
-def _cargo(text: str) -> str:
-    settings = _read_toml(text)
+def _cargo(path: Path, read: Callable[[Path], str], _text: str) -> str:
+    settings = cargo_settings(path, read)
     kept = {
         table: {name: _only(each, *_CARGO_KEYS) for name, each in settings.get(table, {}).items()}
         for table in ("source", "registries")
@@ -123,7 +131,7 @@ def _go(text: str) -> str:
 
 def _conda(text: str) -> str:
     kept = _only(yaml.safe_load(text) or {}, *_CONDA_KEYS)
-    return yaml.safe_dump(kept) if kept else ""
+    return yaml.safe_dump(_cleaned(kept, _expanded)) if kept else ""
 
 
 def _maven(text: str) -> str:
@@ -152,10 +160,11 @@ def _maven(text: str) -> str:
                 if shape[tag]:
                     copy(child, made, shape[tag])
                 else:
-                    made.text = without_secrets(child.text or "")
+                    made.text = _expanded(child.text or "", values)
 
-    settings = ElementTree.Element("settings")
-    copy(ElementTree.fromstring(text.strip()), settings, wanted)
+    written, settings = ElementTree.fromstring(text.strip()), ElementTree.Element("settings")
+    values = maven_values(written, os.environ)
+    copy(written, settings, wanted)
     return ElementTree.tostring(settings, encoding="unicode") if len(settings) else ""
 
 
@@ -166,21 +175,37 @@ def _mise(text: str) -> str:
     return "\n".join(_toml_pairs({"tools": _cleaned(versions)}))
 
 
-def _sources(home: Path) -> Iterator[tuple[Path, str, Callable[[str], str]]]:
-    """Where each file is, where its tool looks for it when no variable says, and how to rewrite it."""
+# A tool ranks a file that a variable names apart from its usual files, so the copy is named in the same way.
+_NAMED_FOLDER = ".config/named-by-variables"
+_NAMED = {
+    "PIP_CONFIG_FILE": ("pip.conf", _pip),
+    "UV_CONFIG_FILE": ("uv.toml", _uv),
+    "CONDARC": ("condarc", _conda),
+    "MAMBARC": ("mambarc", _conda),
+}
+
+
+def _sources(home: Path, read: Callable[[Path], str]) -> Iterator[tuple[Path, str, Callable[[str], str]]]:
+    """Where each file is, where its copy goes in the jail's home folder, and how to rewrite it."""
 
     def named(variable: str, usual: Path) -> Path:
         return Path(os.environ.get(variable) or usual).absolute()
 
     config, cargo = named("XDG_CONFIG_HOME", home / ".config"), named("CARGO_HOME", home / ".cargo")
+    for variable, (name, rewrite) in _NAMED.items():
+        yield named(variable, Path(os.devnull)), f"{_NAMED_FOLDER}/{name}", rewrite
     yield home / ".pip/pip.conf", ".pip/pip.conf", _pip
-    yield named("PIP_CONFIG_FILE", config / "pip/pip.conf"), ".config/pip/pip.conf", _pip
-    yield named("UV_CONFIG_FILE", config / "uv/uv.toml"), ".config/uv/uv.toml", _uv
+    yield config / "pip/pip.conf", ".config/pip/pip.conf", _pip
+    yield config / "uv/uv.toml", ".config/uv/uv.toml", _uv
     yield named("NPM_CONFIG_USERCONFIG", named("npm_config_userconfig", home / ".npmrc")), ".npmrc", _npm
-    yield cargo / "config", ".cargo/config", _cargo
-    yield cargo / "config.toml", ".cargo/config.toml", _cargo
+    yield config / "pnpm/rc", ".config/pnpm/rc", _npm
+    for name in ("config", "config.toml"):
+        yield cargo / name, f".cargo/{name}", partial(_cargo, cargo / name, read)
     yield named("GOENV", config / "go/env"), ".config/go/env", _go
-    yield named("CONDARC", home / ".condarc"), ".condarc", _conda
+    for folder, name in ((config / "conda", ".config/conda"), (home / ".conda", ".conda")):
+        for path in (folder / ".condarc", folder / "condarc", *folder.glob("condarc.d/*.y*ml")):
+            yield path, f"{name}/{path.relative_to(folder)}", _conda
+    yield home / ".condarc", ".condarc", _conda
     yield home / ".mambarc", ".mambarc", _conda
     yield home / ".m2/settings.xml", ".m2/settings.xml", _maven
     yield config / "mise/config.toml", ".config/mise/config.toml", _mise
@@ -189,18 +214,31 @@ def _sources(home: Path) -> Iterator[tuple[Path, str, Callable[[str], str]]]:
 
 def mirror_files(home: Path, planted: Callable[[Path], bool], say: Callable[[str], None]) -> dict[str, bytes]:
     """By their paths in the jail's home folder. `planted` says whether a jail could have written a path."""
+
+    def read(path: Path) -> str:
+        return decode_text(path.read_bytes(), "replace") if os.path.isfile(path) and not planted(path) else ""
+
     files = {}
-    for path, name, rewrite in _sources(home):
-        if os.path.isfile(path) and not planted(path):
-            try:
-                data = path.read_bytes()
-                if text := rewrite(decode_text(data, "replace")):
-                    files[name] = f"{text}\n".encode()
-            except _UNREADABLE:
-                # The error could quote a line with a password.
-                say(f"{path} cannot be read, so its settings are missing in the jail.")
+    for path, name, rewrite in _sources(home, read):
+        try:
+            text = (written := read(path)) and rewrite(written)
+        except _UNREADABLE:
+            # The error could quote a line with a password.
+            say(f"{path} cannot be read, so its settings are missing in the jail.")
+            continue
+        if text or (name.startswith(_NAMED_FOLDER) and os.path.isfile(path)):
+            files[name] = f"{text}\n".encode()
+        for variable in sorted(os.environ.keys() & VARIABLE.findall(text)):
+            fix = f"To give the jail its value, pass --env {variable}"
+            say(f"{path} has ${{{variable}}} in a URL's path. {fix}")
     return files
 
 
-def mirror_variables() -> dict[str, str]:
-    return {name: without_secrets(value) for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
+def mirror_variables(home: Path, visible: Callable[[Path], bool]) -> dict[str, str]:
+    """`visible` says whether the jail sees a file of the host's, which then needs no copy."""
+    found = {name: without_secrets(value) for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
+    for variable, (name, _) in _NAMED.items():
+        if path := os.environ.get(variable):
+            is_copied = os.path.isfile(path) and not visible(Path(os.path.realpath(path)))
+            found[variable] = str(home / _NAMED_FOLDER / name) if is_copied else os.path.realpath(path)
+    return found

@@ -17,6 +17,7 @@ from egressguard.jail.home import git_settings, lasting_home
 from egressguard.jail.mirrors import mirror_files
 from egressguard.jail.options import Options
 from egressguard.jail.own_files import OwnFiles, rotated_beside
+from egressguard.jail.pnpm import with_pnpm_store
 from egressguard.jail.survey import hide_private_settings, search_shared_folders
 from egressguard.jail.toolchains import advise_mount, show_toolchains
 from egressguard.jail.view import Layout, Placement, View, entries, homes, real
@@ -60,13 +61,13 @@ def make_plan(view: View, options: Options, own: OwnFiles) -> Plan:
     own_code.show_own_code(view)
     variables = show_toolchains(view)
     advice = advise_mount(view, options.command[0]) if options.command else []
+    home_files = with_pnpm_store(view, mirror_files(homes()[0], view.changeable, advice.append))
     etc_files = own_etc(view)
     home = _place_lasting_home(view, options.state, options.home) if options.home else None
 
     layout = view.frozen()
     covers = Covers(layout)
     covers.notices += [*own.notices, *advice]
-    home_files = mirror_files(homes()[0], view.changeable, covers.notices.append)
     home_files |= git_settings(view) | dict(options.files)
     _cover_inner_mounts(covers)
     _cover_code(covers)

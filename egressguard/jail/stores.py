@@ -50,12 +50,13 @@ def fill_stores(view: Layout, folder: Path, certificates: Sequence[bytes]) -> li
     mounts: list[Operation] = [
         Bind(path, Path(TRUST, _FOLDER, name))
         for path, name in dict(_bundles(view)).items()
-        if path.is_file() and _is_ours_to_change(view, path)
+        if os.path.isfile(path) and _is_ours_to_change(view, path)
     ]
     added: dict[Path, dict[Path, bytes]] = {}
     for path, content in _additions(view, certificates):
-        if _is_ours_to_change(view, path := real(path.parent) / path.name):
-            existing = next(filter(Path.is_dir, path.parents))
+        path = real(path.parent) / path.name
+        existing = next(filter(os.path.isdir, path.parents))
+        if _is_ours_to_change(view, path) and os.access(existing, os.R_OK | os.X_OK):
             added.setdefault(existing, {})[path.relative_to(existing)] = content
     for number, (existing, files) in enumerate(sorted(added.items())):
         source = Path(_FOLDER, str(number))
@@ -93,7 +94,7 @@ def _additions(view: Layout, certificates: Sequence[bytes]) -> Iterator[tuple[Pa
     if not certificates:
         return
     named = {f"egressguard-{number}.pem": pem for number, pem in enumerate(certificates)}
-    for folder in filter(Path.is_dir, (_HASHED, *map(Path, _ANCHORS))):
+    for folder in filter(os.path.isdir, (_HASHED, *map(Path, _ANCHORS))):
         yield from ((folder / name, pem) for name, pem in named.items())
     if _HASHED.is_dir():
         yield from _under_their_hashes(view, named)

@@ -53,8 +53,8 @@ def show_toolchains(view: View) -> dict[str, str]:
             variables |= {"MISE_DATA_DIR": str(folder.parent), "MISE_TRUSTED_CONFIG_PATHS": str(view.work)}
     rustup = Path(os.environ.get("RUSTUP_HOME") or homes()[0] / ".rustup").absolute()
     if any(os.path.exists(folder / "rustup") for folder in folders) and not view.changeable(rustup):
-        view.show(rustup / "toolchains")
-        view.show(rustup / "settings.toml")
+        for part in ("toolchains", "settings.toml", "update-hashes"):
+            view.show(rustup / part)
         variables["RUSTUP_HOME"] = str(rustup)
     java = Path(os.environ.get("JAVA_HOME", ""))
     if java.is_absolute() and view.visible(real(java / "bin")):

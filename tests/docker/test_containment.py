@@ -110,9 +110,10 @@ def test_the_admin_address_is_out_of_reach_even_if_the_policy_lists_it(stack, ou
     ).stdout
     assert {line.split()[4] for line in listening.splitlines()} <= {"127.0.0.1:3128", "[::1]:3128"}
     stack.set_policy("allow: ['127.0.0.1:9750', {host: guard, ports: [9750], addresses: [127.0.0.2]}]")
-    for host in ("127.0.0.1", "guard"):
+    # The relay keeps 127.0.0.1 inside the sandbox, where nothing listens.
+    for host, status in (("127.0.0.1", 502), ("guard", 403)):
         reply = stack.curl("--include", "--noproxy", "", f"http://{host}:9750/metrics").stdout
-        assert reply.startswith("HTTP/1.1 403 ") and "egressguard_decisions" not in reply
+        assert reply.startswith(f"HTTP/1.1 {status} ") and "egressguard_decisions" not in reply
 
 
 def test_the_guard_has_no_proxy_port_for_its_neighbours(stack, outside):

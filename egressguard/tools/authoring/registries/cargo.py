@@ -1,10 +1,11 @@
 """Finding cargo's registries. We read its files, because only nightly builds can print their settings."""
 
 import json
+import os
 import re
-import tomllib
 from pathlib import Path
 
+from egressguard.config.tool_settings import cargo_settings
 from egressguard.tools.authoring.registries.survey import FORMAT_ERRORS, LEARN, Survey
 
 _INDEX_VARIABLE = re.compile(r"CARGO_REGISTRIES_\w+_INDEX")
@@ -18,8 +19,7 @@ def cargo(survey: Survey) -> None:
     home = survey.folder("CARGO_HOME", ".cargo")
     replaced = False
     for path in (home / "config", home / "config.toml"):
-        doubt = survey.doubt(path)
-        replaced |= _read_config(survey, path, doubt) and not doubt
+        replaced |= _read_config(survey, path)
     for name, url in survey.environment.items():
         if _INDEX_VARIABLE.fullmatch(name):
             survey.add(url)
@@ -40,10 +40,16 @@ def cargo(survey: Survey) -> None:
         survey.gaps.append(f"it cannot report a registry's download host before its first use. {LEARN}")
 
 
-def _read_config(survey: Survey, path: Path, doubt: str) -> bool:
-    """Returns whether the default registry is replaced."""
+def _read_config(survey: Survey, path: Path, doubt: str = "") -> bool:
+    """Returns whether the default registry is replaced, by files that no agent could have written."""
+
+    def read(file: Path) -> str:
+        nonlocal doubt
+        doubt = doubt or (survey.doubt(file) if os.path.lexists(file) else "")
+        return survey.read(file) or ""
+
     try:
-        config = tomllib.loads(survey.read(path) or "")
+        config = cargo_settings(path, read)
         sources = config.get("source", {})
         for registry in config.get("registries", {}).values():
             survey.add(registry.get("index", ""), doubt=doubt)
@@ -51,7 +57,7 @@ def _read_config(survey: Survey, path: Path, doubt: str) -> bool:
         for name, source in sources.items():
             if name in targets and "replace-with" not in source:
                 survey.add(source.get("registry") or source.get("git", ""), doubt=doubt)
-        return "replace-with" in sources.get("crates-io", {})
+        return "replace-with" in sources.get("crates-io", {}) and not doubt
     except FORMAT_ERRORS:
         survey.unreadable(path)
         return False

@@ -6,6 +6,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError, fromstring
 from zipfile import BadZipFile, ZipFile
 
+from egressguard.config.tool_settings import expand, maven_values
 from egressguard.tools.authoring.registries.survey import LEARN, Survey
 
 # Holds the repositories that every project inherits.
@@ -27,6 +28,10 @@ def maven(survey: Survey) -> None:
 
     for path in (installed / "conf/settings.xml", survey.workspace.home / ".m2/settings.xml"):
         root, doubt = _parse(survey, path), survey.doubt(path)
+        # Not in an agent's file, which could have a secret of ours written into the policy.
+        values = {} if doubt else maven_values(root, survey.environment)
+        for element in root.iter():
+            element.text = expand(element.text or "", values)
         mirrors = [(each, doubt) for each in root.iterfind("{*}mirrors/{*}mirror")] + mirrors
         active = {(each.text or "").strip() for each in root.iterfind("{*}activeProfiles/{*}activeProfile")}
         for profile in root.iterfind("{*}profiles/{*}profile"):

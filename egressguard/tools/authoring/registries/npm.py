@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+from egressguard.config.tool_settings import expand
 from egressguard.tools.authoring.registries.survey import LEARN, Survey
 
 _KEY = re.compile(r"(?:@[^\s:=]+:)?registry")
@@ -29,7 +30,7 @@ def npm(survey: Survey) -> None:
         survey.gaps.append(f"it did not report its registry. {LEARN}")
     for key, url in settings.items():
         if _KEY.fullmatch(key) and isinstance(url, str):
-            survey.add(url)
+            survey.add(expand(url, survey.environment))
     survey.doubt_all_if_linked(*files)
 
 

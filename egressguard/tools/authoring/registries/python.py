@@ -145,4 +145,7 @@ def conda(survey: Survey) -> None:
     if program := survey.program("conda", "mamba", "micromamba"):
         for url in json.loads(survey.ask(program, "info", "--json"))["channels"]:
             survey.add(url)
-        survey.doubt_all_if_linked(*(survey.workspace.home / name for name in (".condarc", ".mambarc")))
+        home, config = survey.workspace.home, survey.folder("XDG_CONFIG_HOME", ".config")
+        folders = (home / ".conda", config / "conda")
+        files = [path for each in folders for name in ("*condarc", "condarc.d/*") for path in each.glob(name)]
+        survey.doubt_all_if_linked(home / ".condarc", home / ".mambarc", *files)
