@@ -16,6 +16,8 @@ from bench import (
     installs,
     jail,
     memory,
+    model_stream,
+    nginx,
     operations,
     promises,
     proxies,
@@ -47,6 +49,8 @@ class Plan:
 
 
 _UNCOMPARED: dict[str, Callable[[Stage, Plan], Iterable[Row]]] = {
+    "http2-share": lambda stage, plan: rates.http2_against_http1(stage, plan.rounds, plan.seconds),
+    "model-stream": lambda stage, plan: model_stream.model_stream(stage, plan.slow_rounds),
     "idle": lambda stage, plan: memory.idle_tunnels(stage, plan.proxies),
     "pip": lambda stage, plan: installs.pip_install(stage, plan.slow_rounds),
     "git": lambda stage, plan: installs.git_clone(stage, plan.slow_rounds),
@@ -143,7 +147,9 @@ _PROGRAM = click.Path(exists=True, dir_okay=False, executable=True, path_type=Pa
 @click.option("--rounds", type=click.IntRange(1, 99), default=11, help="Slow rows take half as many.")
 @click.option("--seconds", type=click.FloatRange(0.1, 60), default=0.25, help="The length of a timed turn.")
 @click.option("--guard", type=_PROGRAM, default=Build.program, help="The egressguard to measure, in a venv.")
-@click.option("--workers", type=click.IntRange(1), help="Of the guard and of Squid.  [default: one a core]")
+@click.option(
+    "--workers", type=click.IntRange(1), help="Of the guard, nginx and Squid.  [default: one a core]"
+)
 @click.option("--release", type=_PROGRAM, help=f"Release {builds.RELEASE}.  [default: from git history]")
 @click.option("--with-release", is_flag=True, help="Add the release to the compared rows.")
 @click.option("--peer", multiple=True, metavar="NAME=PORT", help="Add a proxy on 127.0.0.1. Needs --start.")
@@ -175,6 +181,7 @@ def main(
         release = (release or builds.installed_release(guard.absolute().with_name("python"))).absolute()
     if with_release:
         chosen.insert(names.index("egressguard") + 1, proxies.release(release))
+    nginx.install()
     build = _build(guard, workers)
     figures = Figures(report.setting(build, (proxy.name for proxy in chosen), rounds, seconds))
     kept = _figures_to_keep(figures.setting, keys) if docs else None

@@ -7,11 +7,11 @@ from pathlib import Path
 from bench.stage import CannotRun
 from tests.lab.guard import ROOT
 
-RELEASE = "6736382"
+RELEASE = "4c46bfa"
 
 
 def says(program: Path, *arguments: str) -> str:
-    return subprocess.check_output([program, *arguments], text=True).strip()
+    return subprocess.check_output([program, *arguments], text=True, stderr=subprocess.STDOUT).strip()
 
 
 def installed_release(python: Path) -> Path:
@@ -25,7 +25,7 @@ def installed_release(python: Path) -> Path:
         "$1/bin/python" -m pip install --quiet --constraint "$1/source/constraints.txt" "$1/source"
     """
     if not program.exists():
-        print(f"Installing release {RELEASE} in .cache/release", file=sys.stderr)
+        print(f"Installing release {RELEASE} in .cache/release, which takes minutes", file=sys.stderr)
         if subprocess.run(["sh", "-ec", script, "sh", folder, RELEASE, python], cwd=ROOT).returncode:
             raise CannotRun(f"release {RELEASE} did not install. Fetch the git history, or give --release")
     return program

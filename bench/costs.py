@@ -35,7 +35,7 @@ def decision(stage: Stage, rounds: int) -> Iterator[Row]:
     )
     for column, entries in ((SMALL, 10), (LARGE, 100_000)):
         # Spread over the whole list, so that the processor's cache cannot hide its size.
-        listed = [*filler(entries - 2), HOST]
+        listed = [*filler(entries - 3), HOST]
         names = [listed[number * 7919 % len(listed)] for number in range(_QUESTIONS // 2)]
         names += [f"host{number}.{REFUSED_HOST}" for number in range(_QUESTIONS // 2)]
         files[column] = _file(stage, policy(entries)), _file(stage, "\n".join(names))

@@ -23,7 +23,7 @@ _BARE, _TUNNELLED, _DECRYPTED = "no sandbox", "tunnelled", "decrypted"
 
 
 def _timed(stage: Stage, key: str, title: str, origin: Origin, command: str, rounds: int) -> Iterator[Row]:
-    targets = [Target(_TUNNELLED, "at most", 1.15, _BARE), Target(_DECRYPTED, "at most", 1.3, _BARE)]
+    targets = [Target(_TUNNELLED, "at most", 1.05, _BARE), Target(_DECRYPTED, "at most", 1.3, _BARE)]
     row, home = Row(key, title, "s", targets), stage.new_folder()
     # The clock is read inside the jail, which leaves its start-up out.
     script = ["sh", "-ec", f"date +%s.%N; {command} >&2; date +%s.%N"]

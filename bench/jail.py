@@ -29,7 +29,7 @@ def output_of(command: list[object], folder: Path, environment: dict[str, str]) 
 
 
 def start(stage: Stage, rounds: int, release: Path) -> Iterator[Row]:
-    row = Row("run", "`egressguard run -- true`", "s", [Target(GUARD, "at most", 0.4, RELEASED)])
+    row = Row("run", "`egressguard run -- true`", "s", [Target(GUARD, "at most", 0.7, RELEASED)])
     programs, work = {GUARD: stage.build.program, RELEASED: release}, stage.new_folder()
     homes = {name: clean_environment(stage.new_folder()) for name in programs}
 

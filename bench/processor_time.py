@@ -13,7 +13,14 @@ from bench.stage import Build, Route, Stage, open_stage
 ROUNDS = 5
 # Long enough for the uncounted lead-in not to matter.
 SECONDS = 2
-ROWS = {"throughput": "MB", "tunnels": "tunnel", "setup": "tunnel", "decrypted-requests": "request"}
+ROWS = {
+    "throughput": "MB",
+    "tunnels": "tunnel",
+    "setup": "tunnel",
+    "http": "request",
+    "decrypted-requests": "request",
+    "http2": "request",
+}
 
 
 def _turn(stage: Stage, contest: Contest, route: Route) -> list[float]:
@@ -28,7 +35,7 @@ def _turn(stage: Stage, contest: Contest, route: Route) -> list[float]:
 
 def main() -> None:
     program = Path(sys.argv[1]).absolute() if sys.argv[1:] else Build.program
-    wanted = (proxies.GUARD, proxies.SQUID, proxies.TINYPROXY)
+    wanted = (proxies.GUARD, proxies.NGINX, proxies.SQUID)
     with open_stage(Build(program, len(os.sched_getaffinity(0)))) as stage, ExitStack() as running:
         routes = {
             each: running.enter_context(each.start(stage)) for each in proxies.BUILT_IN if each.name in wanted

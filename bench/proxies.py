@@ -6,20 +6,23 @@ import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import trustme
 
-from bench import processes
+from bench import nginx, processes
 from bench.builds import RELEASE
 from bench.stage import (
     DECRYPTED_HOST,
     ECHO,
     HOST,
+    HTTP,
     HTTP2,
     OPAQUE,
     PORTS,
+    RESOLVED_HOST,
     TLS,
     CannotRun,
     Route,
@@ -31,6 +34,7 @@ from tests.lab import network, wire
 from tests.lab.guard import BIN, Guard, clean_environment
 
 NO_PROXY, GUARD, SQUID, TINYPROXY, MITMDUMP = "no proxy", "egressguard", "Squid", "tinyproxy", "mitmdump"
+NGINX = "nginx"
 RELEASED = f"release {RELEASE}"
 SMALL_POLICY = 10
 
@@ -49,13 +53,14 @@ def filler(count: int, series: int = 0) -> list[str]:
     return [f"host{number}.team{number % 997}.s{series}.test" for number in range(count)]
 
 
-ALLOWLIST = [*filler(SMALL_POLICY - 2), DECRYPTED_HOST, HOST]
+ALLOWLIST = [*filler(SMALL_POLICY - 3), RESOLVED_HOST, DECRYPTED_HOST, HOST]
 
 
 def policy(entries: int = SMALL_POLICY, series: int = 0) -> str:
-    """Every other `series` shares only the two hosts that the load uses, which come last."""
+    """Every other `series` shares only the three hosts that the load uses, which come last."""
     lines = [
-        *filler(entries - 2, series),
+        *filler(entries - 3, series),
+        f"{{host: {RESOLVED_HOST}, ports: [{ECHO}]}}",
         f"{{host: {DECRYPTED_HOST}, ports: [{TLS}, {HTTP2}], methods: [GET, POST]}}",
         f"{{host: {HOST}, ports: {list(PORTS)}}}",
     ]
@@ -80,19 +85,14 @@ def route_of(guard: Guard) -> Route:
 
 
 @contextmanager
-def egressguard(stage: Stage, entries: int = SMALL_POLICY) -> Iterator[Route]:
+def egressguard(stage: Stage, **flags: object) -> Iterator[Route]:
     workers = stage.build.workers
-    with running_guard(stage, policy(entries), workers=workers if workers > 1 else None) as guard:
+    with running_guard(stage, policy(), workers=workers if workers > 1 else None, **flags) as guard:
         yield route_of(guard)
 
 
 def release(program: Path) -> Proxy:
-    @contextmanager
-    def start(stage: Stage) -> Iterator[Route]:
-        with running_guard(stage, policy(), program=program) as guard:
-            yield route_of(guard)
-
-    return Proxy(RELEASED, start, decrypts=True)
+    return Proxy(RELEASED, partial(egressguard, program=program), decrypts=True, speaks_http2=True)
 
 
 @contextmanager
@@ -178,6 +178,34 @@ def squid(stage: Stage) -> Iterator[Route]:
 
 
 @contextmanager
+def nginx_proxy(stage: Stage) -> Iterator[Route]:
+    folder, port, plain_port = stage.new_folder(), network.free_port(), network.free_port()
+    listed = """
+        if ($listed != 1) { return 403; }
+        if ($listed_port != 1) { return 403; }
+    """
+    http = f"""
+        access_log {folder}/access.log combined buffer=64k flush=1s;
+        resolver {network.DNS} ipv6=off;
+        keepalive_requests 1000000;
+        map $host $listed {{ {" ".join(f"{name} 1;" for name in ALLOWLIST)} }}
+        map $request_port $listed_port {{ "" 1; {" ".join(f"{each} 1;" for each in PORTS)} }}
+        upstream {HOST} {{ server {network.PUBLIC}:{HTTP}; keepalive 64; keepalive_requests 1000000; }}
+        server {{
+            listen 127.0.0.1:{port} reuseport backlog=4096; {listed}
+            tunnel_buffer_size 256k; tunnel_read_timeout 10m;
+            tunnel_pass;
+        }}
+        server {{
+            listen 127.0.0.1:{plain_port} reuseport backlog=4096; {listed}
+            location / {{ proxy_pass http://$host; proxy_http_version 1.1; proxy_buffering off; }}
+        }}
+    """
+    with _listening(NGINX, nginx.command(folder, stage.build.workers, http), port, folder) as pid:
+        yield Route(port, pid=pid, plain_port=plain_port)
+
+
+@contextmanager
 def tinyproxy(stage: Stage) -> Iterator[Route]:
     folder, port = stage.new_folder(), network.free_port()
     # It syncs its log after every line, which the others do not. In memory, that costs it nothing.
@@ -234,8 +262,13 @@ def other(name: str, port: int, command: str) -> Proxy:
 BUILT_IN = [
     Proxy(NO_PROXY, lambda _: nullcontext(Route()), refuses=False, decrypts=True, speaks_http2=True),
     Proxy(GUARD, egressguard, decrypts=True, speaks_http2=True),
+    Proxy(NGINX, nginx_proxy),
     Proxy(SQUID, squid, decrypts=True),
     Proxy(TINYPROXY, tinyproxy),
     Proxy(MITMDUMP, mitmdump, refuses=False, decrypts=True, speaks_http2=True),
 ]
-PROGRAMS = {SQUID: ("squid", "squid-openssl"), TINYPROXY: ("tinyproxy", "tinyproxy-bin")}
+PROGRAMS = {
+    NGINX: (str(nginx.PROGRAM), "nginx"),
+    SQUID: ("squid", "squid-openssl"),
+    TINYPROXY: ("tinyproxy", "tinyproxy-bin"),
+}

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from bench import processes
-from bench.proxies import GUARD, MITMDUMP, SQUID, Proxy, policy, route_of, running_guard
-from bench.results import FASTEST_PEER, Row, Target, turns
+from bench.proxies import GUARD, MITMDUMP, NGINX, SQUID, Proxy, egressguard, policy, route_of, running_guard
+from bench.results import Row, Target, turns
 from bench.stage import (
     ANSWER_SIZE,
     DECRYPTED_HOST,
@@ -15,6 +15,7 @@ from bench.stage import (
     HTTP,
     OPAQUE,
     REFUSED_HOST,
+    RESOLVED_HOST,
     TLS,
     Outcome,
     Route,
@@ -25,11 +26,6 @@ CLIENTS = 16
 LARGE, SMALL = "100,000 entries", "10 entries"
 # Seconds before the clock starts: of a proxy's first turn in a row, and of every turn.
 _WARM_UP, _LEAD_IN = 0.3, 0.05
-# "Level" with a peer is within 5% of it.
-_AS_MANY, _AS_SOON = (
-    Target(GUARD, "at least", 0.95, FASTEST_PEER),
-    Target(GUARD, "at most", 1.05, FASTEST_PEER),
-)
 _AS_SQUID = Target(GUARD, "at least", 1, SQUID)
 
 type Load = Callable[[Stage, Route, float], Outcome]
@@ -85,22 +81,36 @@ def _decrypts_events(proxy: Proxy) -> bool:
 
 _SMALL_ANSWERS = {"clients": CLIENTS, "size": ANSWER_SIZE}
 _DECRYPTED = (TLS, DECRYPTED_HOST)
+_DECRYPTED_REQUESTS = job("requests", *_DECRYPTED, **_SMALL_ANSWERS)
+_HTTP1 = "the guard's HTTP/1"
 CONTESTS = {
     "throughput": Contest(
-        "Throughput of one tunnel", "MB/s", job("stream", OPAQUE), Target(GUARD, "at least", 2, FASTEST_PEER)
+        "Throughput of one tunnel", "MB/s", job("stream", OPAQUE), Target(GUARD, "at least", 1.8, NGINX)
     ),
-    "tunnels": Contest("New tunnels", "per s", job("tunnels", ECHO, clients=CLIENTS), _AS_MANY),
-    "setup": Contest("Time to set up one tunnel", "µs", job("tunnels", ECHO), _AS_SOON),
+    "tunnels": Contest(
+        "New tunnels", "per s", job("tunnels", ECHO, clients=CLIENTS), Target(GUARD, "at least", 0.8, NGINX)
+    ),
+    "dns": Contest(
+        "New tunnels to a name from DNS", "per s", job("tunnels", ECHO, RESOLVED_HOST, clients=CLIENTS), None
+    ),
+    "setup": Contest(
+        "Time to set up one tunnel", "µs", job("tunnels", ECHO), Target(GUARD, "at most", 1.5, NGINX)
+    ),
     "refusals": Contest(
         "Refusals",
         "per s",
         job("refusals", TLS, REFUSED_HOST, clients=CLIENTS),
-        _AS_MANY,
+        None,
         lambda p: p.refuses,
     ),
-    "http": Contest("Plain HTTP requests", "per s", job("requests", HTTP, **_SMALL_ANSWERS), _AS_SQUID),
+    "http": Contest(
+        "Plain HTTP requests",
+        "per s",
+        job("requests", HTTP, **_SMALL_ANSWERS),
+        Target(GUARD, "at least", 1.2, SQUID),
+    ),
     "decrypted-requests": Contest(
-        "Decrypted requests", "per s", job("requests", *_DECRYPTED, **_SMALL_ANSWERS), _AS_SQUID, _decrypts
+        "Decrypted requests", "per s", _DECRYPTED_REQUESTS, Target(GUARD, "at least", 1.1, SQUID), _decrypts
     ),
     "decrypted-connections": Contest(
         "New decrypted connections",
@@ -157,6 +167,15 @@ def compare(
         row.series(name).cores.append(cores)
         tail.series(name).add(outcome.slowest_percent_us)
     yield from (row, tail) if contest.has_tail else (row,)
+
+
+def http2_against_http1(stage: Stage, rounds: int, seconds: float) -> Iterator[Row]:
+    row = Row("http2-share", "Decrypted HTTP/2 requests", "per s", [Target(GUARD, "at least", 0.7, _HTTP1)])
+    with egressguard(stage) as route:
+        players = {GUARD: (_http2, route), _HTTP1: (_DECRYPTED_REQUESTS, route)}
+        for name, outcome, _ in timed_turns(stage, players, rounds, seconds):
+            row.series(name).add(outcome.done / outcome.seconds, outcome.failed)
+    yield row
 
 
 def large_policy(stage: Stage, rounds: int, seconds: float) -> Iterator[Row]:

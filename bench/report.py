@@ -132,7 +132,7 @@ def setting(build: Build, peers: Iterable[str], rounds: int, seconds: float) -> 
         f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}, "
         f"{memory:.0f} GiB, Linux {platform.release().partition('-')[0]}; {', '.join(software)}. "
         f"{says(build.program, '--version').replace(', version', '')}. "
-        f"Workers, of the guard and of Squid: {build.workers}. Rounds: {rounds}, of {seconds:g} s a turn."
+        f"Workers, of the guard, nginx and Squid: {build.workers}. Rounds: {rounds}, of {seconds:g} s a turn."
     )
 
 

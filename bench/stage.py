@@ -9,11 +9,12 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tests.lab import network, wire
+from tests.lab.dns_server import DnsServer
 from tests.lab.guard import BIN
 from tests.lab.servers import Pki
 
@@ -24,6 +25,8 @@ DECRYPTED_HOST = "decrypted.test"
 LIMITED_HOST = "limited.test"
 REFUSED_HOST = "refused.test"
 _HOSTS = (HOST, DECRYPTED_HOST, LIMITED_HOST, REFUSED_HOST)
+# The one name that is not in the hosts file.
+RESOLVED_HOST = "resolved.test"
 # native/origin.c says what each port speaks.
 HTTP, TLS, OPAQUE, ECHO = 80, 443, 8443, 9443
 PORTS = (HTTP, TLS, OPAQUE, ECHO)
@@ -48,6 +51,8 @@ class Route:
     pid: int | None = None
     # For a proxy that decrypts on a port of its own.
     decrypting_port: int | None = None
+    # For a proxy that serves plain HTTP on a port of its own.
+    plain_port: int | None = None
 
 
 @dataclass(frozen=True)
@@ -125,9 +130,10 @@ class Stage:
         self.folder = folder
         self.build = build
         self.pki = Pki(folder)
+        self.dns = DnsServer()
         for program in ("load", "origin"):
             self._compile(program)
-        for host in _HOSTS:
+        for host in (*_HOSTS, RESOLVED_HOST):
             (folder / f"{host}.hello").write_bytes(wire.real_hello(host))
 
     def _compile(self, program: str) -> None:
@@ -167,9 +173,10 @@ class Stage:
 
     def start(self, job: str, route: Route, port: int, host: str = HOST, **settings: object) -> Job:
         """native/load.c lists the jobs and their settings."""
+        own_port = route.plain_port if port == HTTP else host == DECRYPTED_HOST and route.decrypting_port
         defaults = {
             "address": "127.0.0.1" if route.port else network.PUBLIC,
-            "via": (host == DECRYPTED_HOST and route.decrypting_port) or route.port or port,
+            "via": own_port or route.port or port,
             "direct": int(not route.port),
             "host": host,
             "port": port,
@@ -207,5 +214,5 @@ def open_stage(build: Build | None = None) -> Iterator[Stage]:
     seal()
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         stage = Stage(Path(folder), build or Build())
-        with stage.origin():
+        with closing(stage.dns), stage.origin():
             yield stage
