@@ -37,7 +37,7 @@ def judge_held(
         return released
     if request.opens_git_push or request.operations == (Operation(Action.PUSH),):
         # A push begins with requests that name no ref and change nothing. The question is about what follows.
-        opening = judge_name(scope, replace(request, opens_git_push=False, operations=()), now)
+        opening = judge_name(scope, replace(request, opens_git_push=False, operations=()), now, enforce=True)
         if opening.passes:
             return opening
     if request.approved is None:
