@@ -12,6 +12,7 @@ import click
 
 from egressguard.cli.options import BAD_INPUT, FAILED_CHECK, Read, fail, policy_option
 from egressguard.config.places import default_policy
+from egressguard.core.policy.hosts import Hostname, is_this_machine
 from egressguard.core.policy.patterns import Pattern, read_pattern, show
 from egressguard.core.policy.problems import BadValue, PolicyError
 from egressguard.core.policy.text import printable, quoted
@@ -144,8 +145,10 @@ def _hints(target: Target, outcome: Outcome) -> Iterator[str]:
         yield f"where a profile or --preset brings {presets}, this entry {effect}."
     if target.had_path:
         yield f"all of {show(pattern)} is allowed, not only that path. To narrow it, give the entry `paths`."
-    if pattern == "localhost" if isinstance(pattern, str) else pattern.is_loopback:
+    # For a range, its last address: the first of 0.0.0.0/0 says nothing about the rest.
+    if is_this_machine(Hostname(pattern) if isinstance(pattern, str) else pattern[-1]):
         port = target.port or "PORT"
+        yield f"{show(pattern)} means the guard's own machine, and not the sandbox."
         yield f"a jail has a loopback of its own. To reach this one, use `egressguard run --forward {port}`."
 
 
