@@ -18,7 +18,7 @@ from egressguard.tools.review.factory import make_page
 
 _HAVE_VARIABLES = (
     *("policy", "allow", "preset", "report", "ask", "ask-command"),
-    *("log", "state", "upstream-ca", "upstream-direct"),
+    *("log", "state", "upstream-ca", "upstream-direct", "relay-image"),
 )
 
 

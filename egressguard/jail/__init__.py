@@ -13,6 +13,7 @@ Read it in this order. These decide what the jail can reach:
    back until the guard serves and the next step is done.
 5. `network` sets up capture. `operations` lists the remaining mounts as data, and `mounting` makes them.
 
+Under --image, the `container` package is the backend, in place of steps 4 and 5.
 `memory` and `disk` keep a runaway command from filling either.
 `redirects` puts pipes in place of files on the standard streams.
 `terminal` joins the jail's terminal to the user's. `attention`, `refusals` and `record` only report.
@@ -28,6 +29,8 @@ TRUST = f"{INSIDE}/trust"
 PROGRAM = f"{INSIDE}/bin/egressguard"
 EMPTY_FILE = f"{INSIDE}/empty-file"
 EMPTY_FOLDER = f"{INSIDE}/empty-folder"
+# How the names of the folders that `run --image` keeps in the state folder begin.
+CONTAINER_FOLDERS = "container-"
 CANNOT_BUILD = 125
 # A size in bytes that no log reaches.
 NEVER_ROTATED = 10**12

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,13 +11,14 @@ from egressguard.core.policy.model import Policy
 from egressguard.core.policy.secrets import PLACEHOLDER
 from egressguard.jail import PROGRAM, PROXY, TRUST
 from egressguard.jail.mirrors import mirror_variables
+from egressguard.jail.options import Options
 from egressguard.jail.own_files import credentials
 from egressguard.jail.plan import Plan
 from egressguard.jail.view import homes
 
-_HARMLESS = re.compile(
-    r"USER|LOGNAME|SHELL|TERM|COLORTERM|NO_COLOR|TZ|LANG|LANGUAGE|LC_[A-Z]+|GIT_(?:AUTHOR|COMMITTER)_(?:NAME|EMAIL)"
-)
+_HARMLESS = re.compile(r"TERM|COLORTERM|NO_COLOR|TZ|GIT_(?:AUTHOR|COMMITTER)_(?:NAME|EMAIL)")
+# An image has its own users, shells and locales.
+_HARMLESS_IN_THE_JAIL = re.compile(rf"{_HARMLESS.pattern}|USER|LOGNAME|SHELL|LANG|LANGUAGE|LC_[A-Z]+")
 # A shorter secret would be found in other values by chance.
 _SHORTEST_SOUGHT = 8
 
@@ -53,27 +54,29 @@ def environment(
     plan: Plan,
     policy: Policy,
     secrets: set[str],
-    asked: Sequence[tuple[str, str | None]],
+    options: Options,
     say: Callable[[str], None],
-    *,
-    captured: bool = False,
 ) -> dict[str, str]:
-    """`captured` is for a jail that has both capture and the CA in its system stores."""
+    harmless = _HARMLESS if options.image else _HARMLESS_IN_THE_JAIL
     names = {each.from_env for each in credentials(policy) if each.from_env}
-    variables = {name: os.environ[name] for name in os.environ.keys() - names if _HARMLESS.fullmatch(name)}
+    variables = {name: os.environ[name] for name in os.environ.keys() - names if harmless.fullmatch(name)}
     variables |= {each.variable: PLACEHOLDER for each in credentials(policy) if each.variable}
-    variables |= {**plan.variables, "HOME": str(homes()[0]), "PWD": str(plan.view.work)}
-    variables["PATH"] = os.environ.get("PATH", os.defpath)
+    variables |= {**plan.variables, "PWD": str(plan.view.work)}
+    if not options.image:
+        variables |= {"HOME": str(homes()[0]), "PATH": os.environ.get("PATH", os.defpath)}
     variables["EGRESSGUARD_PROTECT"] = os.pathsep.join(dict.fromkeys(map(str, plan.protected)))
     proxy = "http://{}:{}".format(*PROXY)
-    if captured:
-        variables |= captured_variables(proxy, TRUST)
-    else:
+    if options.image:
+        # The image's own stores lack the CA, and it may have no Python for ssh's relay.
+        variables |= client_variables(proxy, TRUST)
+    elif options.no_capture:
         variables |= client_variables(proxy, TRUST, f"{PROGRAM} relay --stdio")
+    else:
+        variables |= captured_variables(proxy, TRUST)
 
     mirrors = mirror_variables(homes()[0], plan.view.visible)
     variables |= {name: value for name, value in mirrors.items() if not _holds(value, secrets)}
-    for name, given in asked:
+    for name, given in options.env:
         value = os.environ.get(name) if given is None else given
         if value is None:
             say(f"--env {name}: it is not set, so it is left out.")
@@ -82,5 +85,6 @@ def environment(
             say(f"--env {name}: it holds a secret of the policy, so the jail gets a placeholder.")
         else:
             variables[name] = value
-    variables["PATH"] = os.path.dirname(PROGRAM) + os.pathsep + variables["PATH"]
+    if not options.image:
+        variables["PATH"] = os.path.dirname(PROGRAM) + os.pathsep + variables["PATH"]
     return variables

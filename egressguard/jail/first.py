@@ -17,12 +17,8 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
-from egressguard.guest.relay.capture import capture, forward
+from egressguard.guest.relay.capture import serve_sandbox
 from egressguard.guest.relay.links import Relay
-from egressguard.guest.relay.local import sort_client
-from egressguard.guest.relay.loop import listen_on
-from egressguard.guest.relay.names import StandIns, read_range
-from egressguard.guest.relay.redirect import RESOLVER
 from egressguard.jail import PROXY, SOCKET, commands, kernel
 
 BUILT, GO, GO_WITHOUT_NFTABLES, STOPPED = b"b", b"g", b"G", b"s"
@@ -77,17 +73,6 @@ def _pass_signals(control: socket.socket, child: int) -> None:
     os._exit(125)
 
 
-def _listen(stand_ins: str, forwarded: Sequence[int], nftables: bool) -> Relay:
-    relay = Relay(SOCKET)
-    if stand_ins:
-        capture(relay, PROXY[1], StandIns(read_range(stand_ins)), [RESOLVER], nftables)
-    else:
-        relay.serve(listen_on(*PROXY), partial(sort_client, relay))
-    for port in forwarded:
-        forward(relay, port)
-    return relay
-
-
 def main(control: socket.socket, orders: int) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with open(orders, "rb") as file:
@@ -106,8 +91,9 @@ def main(control: socket.socket, orders: int) -> NoReturn:
     message, streams, _, _ = socket.recv_fds(control, 1, len(numbers))
     if message not in (GO, GO_WITHOUT_NFTABLES):
         os._exit(125)
+    relay = Relay(SOCKET)
     try:
-        relay = _listen(stand_ins, forwarded, message == GO)
+        serve_sandbox(relay, PROXY[1], stand_ins, forwarded, message == GO)
     except OSError as error:
         os.write(streams[2], f"egressguard: cannot listen in the jail: {error.strerror}.\n".encode())
         os._exit(125)

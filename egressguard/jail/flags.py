@@ -1,5 +1,6 @@
 """The flags of `run`. Each is declared once, for the command line, profiles and `egressguard.run`."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from ipaddress import IPv4Network
 from pathlib import Path
@@ -9,15 +10,19 @@ from egressguard.config import settings
 from egressguard.config.limits import read_limits
 from egressguard.config.places import last_policy
 from egressguard.core.policy.problems import BadValue
+from egressguard.core.policy.text import quoted
 from egressguard.guest.relay.names import DEFAULT_RANGE, read_range
 from egressguard.jail.network import read_forwarded, read_published
-from egressguard.jail.options import Options, read_name
+from egressguard.jail.options import RELAY_IMAGE, Options, read_name
 from egressguard.jail.profiles import Flag, Given, Profile
 from egressguard.jail.streams import say
 from egressguard.jail.view import read_mount
 from egressguard.policy_file.fields import did_you_mean
 from egressguard.policy_file.loading import read_preset
-from egressguard.policy_file.units import read_duration
+from egressguard.policy_file.units import read_duration, read_size
+
+# Docker refuses less.
+_LEAST_MEMORY = 6 * 1024**2
 
 
 def _read_log(text: str) -> Path:
@@ -57,6 +62,25 @@ def _read_timeout(text: str) -> float:
     return seconds
 
 
+def _read_image(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9\[][!-~]*", text):
+        raise BadValue(f"{quoted(text)} is not an image's name", "Write it like my-agent or my-agent:1.2")
+    return text
+
+
+def _read_memory(text: str) -> int:
+    """Docker's 512m and 2g count too."""
+    if (size := read_size(re.sub(r"(?i)([kmgt])$", r"\1iB", text))) < _LEAST_MEMORY:
+        raise BadValue(f"no container starts in {quoted(text)}", "Write it like 512MB or 4GB")
+    return size
+
+
+def _read_cpus(text: str) -> float:
+    if not (re.fullmatch(r"[0-9]{0,4}\.?[0-9]{1,2}", text) and float(text)):
+        raise BadValue(f"{quoted(text)} is not a number of processors", "Write it like 2 or 0.5")
+    return float(text)
+
+
 def _read_ask_command(text: str) -> str:
     if text.lstrip().startswith(("./", "../")):
         raise BadValue("it does not run in the working directory, which is the jail's", "Give the whole path")
@@ -71,6 +95,14 @@ FLAGS = {
     "profile": Flag(
         "Saved flags: your own, or claude, codex, gemini or aider.", "NAME", str, repeatable=True
     ),
+    "image": Flag("Run CMD in a Docker container of this image, in place of the jail.", "IMAGE", _read_image),
+    "relay-image": Flag(
+        f"With --image, any image with Python 3.9+, for the relay.  [default: {RELAY_IMAGE}]",
+        "IMAGE",
+        _read_image,
+    ),
+    "memory": Flag("With --image, the most memory.  [default: half the machine's]", "SIZE", _read_memory),
+    "cpus": Flag("With --image, the most processors.", "N", _read_cpus),
     "overlay": Flag("Work in a private copy of the project (the default), or in the real folder."),
     "no-overlay": Flag("Share the real folder, with git's folders read-only."),
     "include": _several("Give the workspace a file or folder that git ignores.", "PATH", str),

@@ -11,7 +11,7 @@ from egressguard.config.trust import public_folder
 from egressguard.core.policy.model import Policy
 from egressguard.core.policy.problems import PolicyError
 from egressguard.decrypt.secrets.reading import missing_secrets
-from egressguard.jail import CANNOT_BUILD, JailError, own_code
+from egressguard.jail import CANNOT_BUILD, CONTAINER_FOLDERS, JailError, own_code
 from egressguard.jail.guard import Guard, listener_for
 from egressguard.jail.guard_settings import guard_settings, guard_variables
 from egressguard.jail.options import Options, store_file
@@ -56,7 +56,7 @@ def _launch(options: Options, make_page: PageFactory, may_ask: bool, cleanup: Ex
         state, compile_filter, (real(each.path) for each in options.mount if each.writable)
     )
     project = None if options.no_overlay else find_project(work, workspaces.git_for, holds_home)
-    view = View(work, options.mount, project)
+    view = View(work, options.mount, project, system=not options.image)
     for written in filter(None, (log, public_folder(state), store_file())):
         view.refuse_planted_link(written)
     policy = _load(options.policy, Flags(options.allowed(), options.report))
@@ -65,6 +65,7 @@ def _launch(options: Options, make_page: PageFactory, may_ask: bool, cleanup: Ex
     options = with_home(options, view, own)
     listener, name = listener_for(policy, options.client), options.run_name(project or work)
     _clean_up_on_signals()
+    _clear_abandoned_containers(view, state)
     workspace = None
     if project:
         workspace = choose_workspace(workspaces, options, project, name)
@@ -84,6 +85,16 @@ def _launch(options: Options, make_page: PageFactory, may_ask: bool, cleanup: Ex
         from egressguard.jail.running import run_jail
 
     return run_jail(options, view, policy, own, guard, name, workspace, may_ask, cleanup)
+
+
+def _clear_abandoned_containers(view: View, state: Path) -> None:
+    """Before a workspace is chosen, since its files may still belong to an image's user."""
+    if any(state.glob(f"{CONTAINER_FOLDERS}*")) and view.program("docker"):
+        # Most runs have no use for this code.
+        from egressguard.jail.container.docker import Docker
+        from egressguard.jail.container.folder import clear_abandoned
+
+        clear_abandoned(Docker(view), state)
 
 
 def _clean_up_on_signals() -> None:

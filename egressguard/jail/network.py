@@ -54,7 +54,7 @@ class Network:
 
     def start(self, namespace: int) -> tuple[int, bool]:
         """Returns the helper's process id, and whether the kernel has nftables. Raises JailError."""
-        listeners = [(_listen_outside(outside), inside) for outside, inside in self.published]
+        listeners = [(listen_outside(outside), inside) for outside, inside in self.published]
         reader, writer = os.pipe()
         parent = os.getpid()
         if not (pid := os.fork()):
@@ -97,7 +97,7 @@ class Network:
             os._exit(0)
 
 
-def _listen_outside(port: int) -> socket.socket:
+def listen_outside(port: int) -> socket.socket:
     try:
         return listen_on("127.0.0.1", port)
     except OSError as error:

@@ -18,6 +18,7 @@ from egressguard.jail.view import Mount
 from egressguard.log.runs import VERIFY_RUN
 from egressguard.policy_file.flags import PRESET
 
+RELAY_IMAGE = "python:3.13-slim"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
 
@@ -54,6 +55,10 @@ class Options:
     preset: Sequence[str] = ()
     report: bool = False
     client: str | None = None
+    image: str | None = None
+    relay_image: str = RELAY_IMAGE
+    memory: int | None = None
+    cpus: float | None = None
     mount: Sequence[Mount] = ()
     hide: Sequence[str] = ()
     env: Sequence[tuple[str, str | None]] = ()
@@ -88,6 +93,8 @@ class Options:
             raise BadValue(
                 "--apply and --include have no meaning with --no-overlay", "It shares the real folder"
             )
+        if (self.memory or self.cpus) and not self.image:
+            raise BadValue("--memory and --cpus need --image", "The jail cannot enforce them")
         if self.no_capture and self.capture_range:
             raise BadValue("--capture-range has no meaning with --no-capture", "Give only one")
         if self.admin and (page := read_admin(self.admin)) and page[1] in self.forward:
@@ -111,7 +118,7 @@ class Options:
     @property
     def only_verifies(self) -> bool:
         """In a fresh jail that name is our own code, unless the home folder can add to Python's path."""
-        is_plain = not (self.name or self.home or self.expose_home or self.files)
+        is_plain = not (self.name or self.image or self.home or self.expose_home or self.files)
         return is_plain and list(self.command[:2]) == ["egressguard", "verify"]
 
     def run_name(self, work: Path) -> str:

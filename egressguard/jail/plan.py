@@ -58,11 +58,14 @@ def make_plan(view: View, options: Options, own: OwnFiles) -> Plan:
 
     On the host it makes only the lasting home, and those missing files and folders that need a cover.
     """
-    own_code.show_own_code(view)
-    variables = show_toolchains(view)
-    advice = advise_mount(view, options.command[0]) if options.command else []
-    home_files = with_pnpm_store(view, mirror_files(homes()[0], view.changeable, advice.append))
-    etc_files = own_etc(view)
+    variables, etc_files, advice = {}, {}, list[str]()
+    home_files = mirror_files(homes()[0], view.changeable, advice.append)
+    if not options.image:
+        own_code.show_own_code(view)
+        variables = show_toolchains(view)
+        advice += advise_mount(view, options.command[0]) if options.command else []
+        home_files = with_pnpm_store(view, home_files)
+        etc_files = own_etc(view)
     home = _place_lasting_home(view, options.state, options.home) if options.home else None
 
     layout = view.frozen()
@@ -74,7 +77,8 @@ def make_plan(view: View, options: Options, own: OwnFiles) -> Plan:
     _cover_guard_files(covers, options, own)
     for path in own.instructions:
         covers.read_only(path)
-    hide_private_settings(covers)
+    if not options.image:
+        hide_private_settings(covers)
     for path in own.hidden:
         covers.hide(path)
     found = search_shared_folders(covers, own_code.libraries(), _single_files(options, own))
@@ -186,5 +190,5 @@ def _protected(covers: Covers, options: Options, own: OwnFiles) -> list[Path]:
     paths = map(real, [own.policy, own.log, options.state, *own.secrets])
     shown = [path for path in paths if path in view.places(path) and os.path.exists(path)]
     shown = [path for path in shown if covers.kind(path.parent) is not Kind.HIDDEN]
-    shown += map(real, own_code.libraries())
+    shown += filter(view.visible, map(real, own_code.libraries()))
     return [path for path in shown if os.pathsep not in str(path) and not view.in_workspace(path)]

@@ -1,17 +1,19 @@
 """The jail's side of a run, in order: the workspace, the plan, the session, and what is said afterwards."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 
 from egressguard.core.policy.model import Policy
 from egressguard.jail import CANNOT_BUILD, JailError
 from egressguard.jail.attention import Attention
+from egressguard.jail.backend import Backend
 from egressguard.jail.bubblewrap import find, fix
 from egressguard.jail.environment import environment, secret_values, without_secret_files
 from egressguard.jail.guard import Guard
 from egressguard.jail.namespaces import Namespaces
 from egressguard.jail.options import Options
 from egressguard.jail.own_files import OwnFiles
-from egressguard.jail.plan import make_plan
+from egressguard.jail.plan import Plan, make_plan
 from egressguard.jail.refusals import Refusals
 from egressguard.jail.session import Session
 from egressguard.jail.streams import say
@@ -19,6 +21,15 @@ from egressguard.jail.view import View
 from egressguard.jail.workspaces import conclude, offer, open_workspace
 from egressguard.workspace.folders import Workspace
 from egressguard.workspace.git import NoSandbox
+
+
+def _backend(options: Options, plan: Plan, variables: Mapping[str, str], name: str) -> Backend:
+    if not options.image:
+        return Namespaces(options, plan, variables)
+    # A plain run starts sooner without this code.
+    from egressguard.jail.container.backend import Container
+
+    return Container(options, plan, variables, name)
 
 
 def run_jail(
@@ -40,8 +51,7 @@ def run_jail(
         raise JailError(f"{error}\n{fix(find(view))}") from None
     secrets = secret_values(policy, own.secrets)
     plan = without_secret_files(make_plan(view, options, own), secrets)
-    inside = environment(plan, policy, secrets, options.env, say, captured=not options.no_capture)
-    backend = Namespaces(options, plan, inside)
+    backend = _backend(options, plan, environment(plan, policy, secrets, options, say), name)
     if not options.name:
         say(f"this run is named {name}.")
     for notice in plan.notices:

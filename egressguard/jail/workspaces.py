@@ -54,9 +54,12 @@ def open_workspace(
                 f"--include {path}: it is hidden, mounted or the guard's own, and is never copied."
             )
     # So that `egressguard` works inside, if it is installed in an ignored folder of the project.
-    included += map(real, own_code.prefixes())
+    included += map(real, () if options.image else own_code.prefixes())
     request = Request(
-        excluded, _within(project, included), insist=bool(options.name) and workspace.record.waiting
+        excluded,
+        _within(project, included),
+        insist=bool(options.name) and workspace.record.waiting,
+        with_dependency_folders=not options.image,
     )
     if project != view.work:
         say(f"the workspace is a copy of all of {project}.")

@@ -35,6 +35,8 @@ class Request:
     included: Sequence[str] = ()
     # Whether the workspace was named, so that the run goes on even if it cannot be brought up to date.
     insist: bool = False
+    # They were built for this machine, so they are of no use in a container.
+    with_dependency_folders: bool = True
 
 
 def choose(
@@ -284,7 +286,9 @@ def _include(workspace: Workspace, listing: Listing, request: Request) -> None:
     ignored = {path.rstrip("/") for path in listing.ignored}
     wanted = [path for path in request.included if files.is_within(path, ignored)]
     wanted += (each for path in request.included for each in ignored if each.startswith(f"{path}/"))
-    folders = {path for path in ignored if os.path.basename(path) in DEPENDENCY_FOLDERS}.union(wanted)
+    folders = set(wanted)
+    if request.with_dependency_folders:
+        folders.update(path for path in ignored if os.path.basename(path) in DEPENDENCY_FOLDERS)
     folders = {path for path in folders if files.is_folder(files.status(project / path))}
     record.overlays = []
     for folder in sorted(folders):

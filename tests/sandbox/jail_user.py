@@ -1,6 +1,6 @@
 """Runs a command as an ordinary user: python jail_user.py FOLDER... -- COMMAND...
 
-Each FOLDER stays within reach, even below one that only root may enter.
+Each FOLDER stays within reach, even below one that only root may enter. LAB_GROUPS lists more group ids.
 """
 
 import os
@@ -37,7 +37,7 @@ def main(folders, command):
         os.umask(0o022)
         _open_the_way({Path(folder).resolve() for folder in folders})
         os.chdir(work)
-        os.setgroups([])
+        os.setgroups(list(map(int, os.environ.pop("LAB_GROUPS", "").split())))
         os.setgid(USER)
         os.setuid(USER)
     else:

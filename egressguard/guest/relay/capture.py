@@ -7,11 +7,13 @@ import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from egressguard.guest.relay.links import PATIENCE, PIECE, Link, Relay, reset_on_close
 from egressguard.guest.relay.local import sort_client
 from egressguard.guest.relay.loop import READ, End, listen_on
-from egressguard.guest.relay.names import StandIns, answer
+from egressguard.guest.relay.names import StandIns, answer, read_range
+from egressguard.guest.relay.redirect import RESOLVER
 from egressguard.guest.relay.text import GUARD_HOST, MOST_HEAD, joined
 
 # Without nftables, these are captured by listening on them.
@@ -198,3 +200,13 @@ def forward(relay: Relay, port: int) -> None:
     # `localhost` is this first, and some clients try no second address.
     with suppress(OSError):
         relay.serve(listen_on("::1", port), accept)
+
+
+def serve_sandbox(relay: Relay, port: int, stand_ins: str, forwarded: Sequence[int], nftables: bool) -> None:
+    """Serves all that a sandbox of `run` gets. Without a range of `stand_ins`, nothing is captured."""
+    if stand_ins:
+        capture(relay, port, StandIns(read_range(stand_ins)), [RESOLVER], nftables)
+    else:
+        relay.serve(listen_on("127.0.0.1", port), partial(sort_client, relay))
+    for each in forwarded:
+        forward(relay, each)

@@ -1,0 +1,184 @@
+"""The backend of `run --image`, in the order in which a container is set up."""
+
+import fcntl
+import json
+import os
+import subprocess
+import termios
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+
+from egressguard.jail import CANNOT_BUILD, TRUST, JailError, kernel
+from egressguard.jail.container.account import Account, copy_to_home, find_account
+from egressguard.jail.container.docker import CONFINED, Docker, bind, capabilities
+from egressguard.jail.container.folder import RunFolder
+from egressguard.jail.container.mounts import behind, make_mount_points, shared_folders, with_covers
+from egressguard.jail.container.relay import RelayContainer
+from egressguard.jail.home import furnish
+from egressguard.jail.options import Options
+from egressguard.jail.plan import Plan
+from egressguard.jail.streams import say
+from egressguard.jail.terminal import terminal_streams
+from egressguard.jail.trust import Trust
+from egressguard.jail.view import Placement, homes, real
+
+_MOST_PROCESSES = 4096
+# What a package manager needs. With Docker's usual MKNOD, root could leave a device in the workspace.
+_ROOTS_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")
+# Docker would hold back Ctrl-P, which programs use. Ctrl-] is ours, and never gets that far.
+_DETACH_KEYS = "--detach-keys=ctrl-],ctrl-]"
+# Root works in the user's workspace as it is, and git distrusts a repository of another user's.
+_TRUSTING_GIT = b"[safe]\n\tdirectory = *\n"
+# Profiles tell the agent to run this, and an image may have no Python.
+_WHY = b"""#!/bin/sh
+[ "$*" = why ] && exec curl --silent --show-error http://egressguard.internal/why
+echo "In a container, only 'egressguard why' works." >&2
+exit 2
+"""
+
+
+class Container:
+    """A `Backend`."""
+
+    def __init__(self, options: Options, plan: Plan, variables: Mapping[str, str], name: str) -> None:
+        self._options, self._plan, self._name = options, plan, name
+        self._variables = dict(variables)
+        self._docker = Docker(plan.view)
+        self.streams = [0, 1, 2]
+        # In a real folder, root could write what the user cannot, and another user nothing at all.
+        self._as_the_user = any(plan.view.asked.values())
+        self._client: subprocess.Popen[bytes] | None = None
+
+    def build(self, guard_socket: Path, trust: Trust, cleanup: ExitStack) -> list[int]:
+        options, docker = self._options, self._docker
+        assert options.image
+        self._image, self._trust = options.image, trust
+        docker.need(options.relay_image, self._image)
+        folder = self._folder = RunFolder.create(docker, options.state)
+        cleanup.callback(folder.clear)
+        self._mounts = shared_folders(self._plan)
+        self._place_home()
+        shared = {placement.source for _, placement in self._plan.view.moved}
+        self._lent = [
+            each.source
+            for path, each in self._mounts.items()
+            if each.writable and each.source != path and each.source not in shared
+        ]
+        folder.note(options.relay_image, self._lent)
+        self._relay = RelayContainer(
+            docker, folder, options.relay_image, options.network, guard_socket, cleanup
+        )
+        self._terminal = list(os.openpty()) if terminal_streams() else []
+        return self._terminal
+
+    def _place_home(self) -> None:
+        """The command keeps the image's home folder, unless it has a lasting one or runs as the user."""
+        home, self._own_home = real(homes()[0]), self._plan.lasting_home
+        if self._as_the_user and not self._own_home and not behind(self._mounts, home) and home.name:
+            self._own_home = self._folder.path / "home"
+            self._own_home.mkdir()
+            self._mounts[home] = Placement(self._own_home, writable=True)
+        if self._own_home or self._as_the_user:
+            self._variables.setdefault("HOME", str(home))
+
+    def protect(self) -> None:
+        make_mount_points(self._mounts, self._lent)
+        self._shared_flags = self._flags_shared_with_verify()
+        self._account = self._create()
+        self._furnish_home()
+        if str(self._account) != self._relay.wait_until_ready() and self._account.uid:
+            self._folder.lend(str(self._account))
+
+    def _flags_shared_with_verify(self) -> list[str]:
+        folder = self._folder.path
+        (folder / "empty-folder").mkdir()
+        (folder / "empty-file").touch()
+        (folder / "why").write_bytes(_WHY)
+        for name in ("empty-folder", "empty-file", "why"):
+            (folder / name).chmod(0o555)
+        mounts = with_covers(self._mounts, self._plan, folder / "empty-file", folder / "empty-folder")
+        return [
+            *(f"--{kind}=container:{self._folder.relay}" for kind in ("network", "pid")),
+            *(*CONFINED, f"--pids-limit={_MOST_PROCESSES}", "--log-driver=none"),
+            *(() if self._as_the_user else capabilities(*_ROOTS_CAPABILITIES)),
+            *(bind(each.source, path, writable=each.writable) for path, each in sorted(mounts.items())),
+            *(bind(self._trust.folder, TRUST), bind(folder / "why", "/usr/bin/egressguard")),
+        ]
+
+    def _create(self) -> Account:
+        options, name = self._options, self._folder.command
+        memory = options.memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        flags = [f"--name={name}", f"--label=egressguard.run={self._name}", "--interactive"]
+        flags += [f"--workdir={self._plan.view.work}", f"--memory={memory}", f"--memory-swap={memory}"]
+        flags += [f"--cpus={options.cpus}"] if options.cpus else []
+        # Docker's terminal carries all three streams, and would mix a redirected one with the others.
+        flags += ["--tty"] if len(terminal_streams()) == len(self.streams) else []
+        if self._as_the_user:
+            say("a real folder is shared, so the command runs as you and not as the image's user.")
+            flags.append(f"--user={self._relay.wait_until_ready()}")
+        command = [f"--entrypoint={options.command[0]}", "--", self._image, *options.command[1:]]
+        self._docker.with_variables("create", self._variables, *flags, *self._shared_flags, *command)
+        (created,) = json.loads(self._docker("container", "inspect", name))
+        # An engine that cannot enforce a limit only warns, and drops it.
+        for flag, asked, kept in (
+            ("--memory", options.memory, "Memory"),
+            ("--cpus", options.cpus, "NanoCpus"),
+        ):
+            if asked and not created["HostConfig"].get(kept):
+                raise JailError(f"this engine cannot enforce {flag}. See the warnings of `docker info`.")
+        return find_account(self._docker, name, created["Config"])
+
+    def _furnish_home(self) -> None:
+        files = self._plan.files_for_home(self._trust.home_files())
+        if not self._account.uid and os.geteuid():
+            files[".gitconfig"] = files.get(".gitconfig", b"") + _TRUSTING_GIT
+        if self._own_home:
+            furnish(self._own_home, files)
+            return
+        # Docker would copy into a mount too.
+        files = {name: files[name] for name in files if not behind(self._mounts, self._account.home / name)}
+        if files:
+            copy_to_home(self._docker, self._folder.command, self._account, files)
+
+    def start(self, streams: list[int]) -> int:
+        # With our terminal as its own, the client hears of each resize.
+        adopt = partial(fcntl.ioctl, self._terminal[1], termios.TIOCSCTTY, 0) if self._terminal else None
+        self._client = subprocess.Popen(
+            [self._docker.program, "start", "--attach", "--interactive", _DETACH_KEYS, self._folder.command],
+            stdin=streams[0],
+            stdout=streams[1],
+            stderr=streams[2],
+            cwd="/",
+            start_new_session=True,
+            preexec_fn=adopt,
+        )
+        return kernel.hold_process(self._client.pid)
+
+    def has_ended(self) -> bool:
+        """The command leads its own session, so Ctrl-Z does not stop it."""
+        return True
+
+    def signal(self, number: int) -> None:
+        self._relay.signal(number)
+
+    def kill(self) -> None:
+        if self._client:
+            self._client.kill()
+            self._client.wait()
+        self._relay.stop()
+        # If this fails, the folder tries again and says so.
+        with suppress(JailError):
+            self._folder.remove_containers()
+
+    def wait(self) -> int:
+        assert self._client
+        status = self._client.wait()
+        if status == 1:
+            # The client also exits with 1 if the command could not be started.
+            (ended,) = json.loads(self._docker("container", "inspect", self._folder.command))
+            if ended["State"]["Error"] or ended["State"]["ExitCode"] != 1:
+                code = ended["State"]["ExitCode"]
+                return int(code) if code in (126, 127) else CANNOT_BUILD
+        return status if status >= 0 else 128 - status

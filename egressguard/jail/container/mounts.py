@@ -1,0 +1,81 @@
+"""The plan's view and covers, as bind mounts."""
+
+import stat
+from collections.abc import Collection
+from pathlib import Path
+
+from egressguard.guest.verify.mounts import visible_mounts
+from egressguard.jail import JailError
+from egressguard.jail.covers import Kind
+from egressguard.jail.operations import HideSocket, list_covers
+from egressguard.jail.plan import Plan
+from egressguard.jail.view import Access, Placement
+from egressguard.workspace import files
+
+# By the path in the container.
+type Mounts = dict[Path, Placement]
+
+
+def shared_folders(plan: Plan) -> Mounts:
+    view = plan.view
+    mounts = {
+        path: Placement(path, access is Access.WRITE)
+        for path, access in view.mounts.items()
+        if access is not Access.FRESH
+    }
+    for path, placement in view.placed.items():
+        # An engine makes no overlay for us, so a folder that --include names is read-only.
+        mounts[path] = Placement(path, writable=False) if placement.overlay else placement
+    # Docker also binds the host's mounts below a source, and older engines leave those writable.
+    points = [Path(each.point) for each in visible_mounts() if each.writable]
+    for path, placement in list(mounts.items()):
+        for point in points:
+            if not placement.writable and placement.source in point.parents:
+                inner = path / point.relative_to(placement.source)
+                if behind(mounts, inner) == Placement(point, writable=False):
+                    mounts[inner] = Placement(point, writable=False)
+    return mounts
+
+
+def behind(mounts: Mounts, path: Path) -> Placement | None:
+    """What the container sees at that path, unless it is the image's own."""
+    for top in (path, *path.parents):
+        if top in mounts:
+            return Placement(mounts[top].source / path.relative_to(top), mounts[top].writable)
+    return None
+
+
+def make_mount_points(mounts: Mounts, within: Collection[Path]) -> None:
+    """Inside our own folders, Docker would make them as root, and follow a link that an earlier run left."""
+    for path, placement in mounts.items():
+        above = behind(mounts, path.parent)
+        if above and any(map(above.source.is_relative_to, within)):
+            point = above.source / path.name
+            if placement.source.is_dir():
+                files.make_folder(point)
+            elif not files.is_plain(files.status(point)):
+                files.write(point, b"")
+
+
+def with_covers(mounts: Mounts, plan: Plan, empty_file: Path, empty_folder: Path) -> Mounts:
+    """Raises JailError."""
+    mounts = dict(mounts)
+    for cover in list_covers(plan):
+        shown = behind(mounts, cover.path)
+        if not (shown and (found := files.status(shown.source))):
+            continue
+        if isinstance(cover, HideSocket):
+            if stat.S_IFMT(found.st_mode) in (stat.S_IFSOCK, stat.S_IFIFO):
+                mounts[cover.path] = Placement(empty_file, writable=False)
+        elif files.is_link(found):
+            # In a workspace, an earlier run has put it there, and it leads to nothing of the host's.
+            if not plan.view.in_workspace(cover.path):
+                raise JailError(
+                    f"the link {shown.source} leads to something that must be protected, and a container "
+                    "cannot be kept from rewriting it. Name the link's target instead."
+                )
+        elif cover.kind is Kind.HIDDEN:
+            mounts[cover.path] = Placement(empty_folder if files.is_folder(found) else empty_file, False)
+        else:
+            mounts[cover.path] = Placement(shown.source, shown.writable and cover.kind is Kind.PINNED)
+    return mounts
