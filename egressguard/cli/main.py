@@ -14,6 +14,7 @@ from egressguard.config.importing import without_collection
 COMMANDS = {
     "serve": "Run the guard.",
     "run": "Run a command in a jail whose only way out is the guard.",
+    "login": "Sign in to an agent once, for every project.",
     "addon": "Print the path of the script that makes mitmproxy the guard.",
     "changes": "Review a run's work, and apply it, put it on a branch or drop it.",
     "init": "Write a first policy, or convert another tool's list.",

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -57,10 +58,20 @@ def command(context: click.Context, /, arguments: tuple[str, ...], **values: Any
     the toolchains on PATH are read-only, and your home folder, sockets and variables are absent. A profile's
     `command` is the default for CMD.
     """
-    on_the_line = list(_given(context, values, ParameterSource.COMMANDLINE))
-    from_variables = _given(context, values, ParameterSource.ENVIRONMENT)
+    with exit_on_errors():
+        sys.exit(launch(read_options(arguments, *given_flags(context, values)), make_page, may_ask=True))
+
+
+def given_flags(context: click.Context, values: dict[str, Any]) -> tuple[list[Given], list[Given]]:
+    """Those on the command line, and those from variables."""
+    on_the_line = _given(context, values, ParameterSource.COMMANDLINE)
+    return list(on_the_line), list(_given(context, values, ParameterSource.ENVIRONMENT))
+
+
+@contextmanager
+def exit_on_errors() -> Iterator[None]:
     try:
-        sys.exit(launch(read_options(arguments, on_the_line, from_variables), make_page, may_ask=True))
+        yield
     except PolicyError as error:
         fail(error)
     except BadValue as error:

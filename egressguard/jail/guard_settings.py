@@ -27,6 +27,8 @@ def guard_settings(options: Options, name: str, *, rotates_log: bool) -> GivenSe
         "policy": options.policy,
         "allow": options.allowed(),
         "report": options.report,
+        "profile_rules": list(options.profile_rules),
+        "login_owners": list(options.login_owners),
         "ask": options.ask,
         "ask_command": options.ask_command,
         "admin": options.admin or "off",

@@ -14,6 +14,7 @@ from egressguard.decrypt.secrets.reading import missing_secrets
 from egressguard.jail import CANNOT_BUILD, CONTAINER_FOLDERS, JailError, own_code
 from egressguard.jail.guard import Guard, listener_for
 from egressguard.jail.guard_settings import guard_settings, guard_variables
+from egressguard.jail.logins import with_logins
 from egressguard.jail.options import Options, store_file
 from egressguard.jail.own_files import OwnFiles
 from egressguard.jail.seccomp import compile_filter
@@ -59,10 +60,10 @@ def _launch(options: Options, make_page: PageFactory, may_ask: bool, cleanup: Ex
     view = View(work, options.mount, project, system=not options.image)
     for written in filter(None, (log, public_folder(state), store_file())):
         view.refuse_planted_link(written)
-    policy = _load(options.policy, Flags(options.allowed(), options.report))
+    policy = _load(options.policy, Flags(options.allowed(), options.report, options.profile_rules))
     own = OwnFiles(options, work, policy)
     own.refuse_loose(view)
-    options = with_home(options, view, own)
+    options = with_logins(with_home(options, view, own), cleanup)
     listener, name = listener_for(policy, options.client), options.run_name(project or work)
     _clean_up_on_signals()
     _clear_abandoned_containers(view, state)

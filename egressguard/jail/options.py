@@ -14,6 +14,7 @@ from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.text import quoted
 from egressguard.guest.relay.names import DEFAULT_RANGE
 from egressguard.jail.network import Network
+from egressguard.jail.profiles import SignInStep
 from egressguard.jail.view import Mount
 from egressguard.log.runs import VERIFY_RUN
 from egressguard.policy_file.flags import PRESET
@@ -47,6 +48,10 @@ class Options:
     # The profiles' keys of these names.
     share: Sequence[str] = ()
     instructions: Sequence[str] = ()
+    sign_in: SignInStep | None = None
+    # The guard's settings of these names.
+    profile_rules: Sequence[str] = ()
+    login_owners: Sequence[str] = ()
     # For `egressguard.Sandbox`: the guard's socket to it. Commands then come over standard input.
     harness: int | None = None
 

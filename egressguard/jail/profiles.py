@@ -1,5 +1,6 @@
 """Profiles: saved flags of `run`. Never read from the working directory, where an agent could write one."""
 
+import json
 import os
 import re
 import shlex
@@ -12,11 +13,16 @@ from egressguard.config.places import default_policy
 from egressguard.core.policy.problems import BadValue, PolicyError, Problem
 from egressguard.core.policy.text import quoted
 from egressguard.policy_file.document import Node, Pairs, parse
+from egressguard.policy_file.entries import read_deny
 from egressguard.policy_file.fields import Reader, did_you_mean, one_of, read_boolean
 from egressguard.policy_file.loading import read_file, read_preset
+from egressguard.policy_file.logins import read_logins
 
 BUILT_IN = Path(__file__).parent.parent / "profiles"
-_OWN_KEYS = ("version", "command", "presets", "credentials", "files", "share", "instructions")
+_OWN_KEYS = (
+    *("version", "command", "files", "share", "instructions"),
+    *("presets", "credentials", "deny", "logins", "sign_in"),
+)
 _CREDENTIAL_KEYS = ("host", "header", "from_env")
 # A relative path counts from the profile, so that the working directory has no say in these.
 _GUARD_FILES = ("policy", "log", "state", "upstream-ca")
@@ -33,6 +39,15 @@ class Flag(NamedTuple):
     repeatable: bool = False
 
 
+class SignInStep(NamedTuple):
+    """What `egressguard login` runs, and what each home gets afterwards."""
+
+    command: list[str]
+    # Where the command leaves its stand-ins.
+    file: str
+    files: dict[str, bytes]
+
+
 @dataclass(slots=True)
 class Profile:
     """Several profiles add up, in the order in which they were read."""
@@ -45,6 +60,9 @@ class Profile:
     instructions: list[str] = field(default_factory=list)
     command: list[str] = field(default_factory=list)
     paths: list[Path] = field(default_factory=list)
+    # Its `logins` and `deny`, as documents for the guard.
+    rules: list[str] = field(default_factory=list)
+    sign_in: SignInStep | None = None
 
     def add(self, name: str, flags: Mapping[str, Flag]) -> None:
         """Raises BadValue, or PolicyError for mistakes in the file."""
@@ -55,8 +73,10 @@ class Profile:
         for node in reader.items(fields.pop("profile", None)):
             reader.value(node, lambda text: self.add(text, flags))
         if command := fields.pop("command", None):
-            is_line = isinstance(command.value, str)
-            self.command = (reader.value(command, _words) or []) if is_line else reader.values(command, str)
+            self.command = _command(reader, command)
+        self.rules += _rules(reader, fields.pop("logins", None), fields.pop("deny", None))
+        if sign_in := fields.pop("sign_in", None):
+            self.sign_in = _sign_in(reader, sign_in)
         self.flags += (("preset", each) for each in reader.values(fields.pop("presets", None), read_preset))
         self.share += reader.values(fields.pop("share", None), _in_home)
         if instructions := fields.pop("instructions", None):
@@ -100,6 +120,38 @@ def _parse(path: Path) -> Node:
             fix = "Check the file, or remove it" if "the policy" in each.message else each.fix
             problems.append(Problem(each.place, each.message.replace("the policy", "the profile"), fix))
         raise PolicyError(problems) from None
+
+
+def _command(reader: Reader, node: Node) -> list[str]:
+    return (reader.value(node, _words) or []) if isinstance(node.value, str) else reader.values(node, str)
+
+
+def _rules(reader: Reader, logins: Node | None, deny: Node | None) -> Iterator[str]:
+    """The guard reads them as part of the policy. They are read here too, so that an error has its line."""
+    if logins:
+        read_logins(reader, logins)
+        yield json.dumps({"logins": _as_data(logins)})
+    if deny:
+        for entry in reader.items(deny):
+            read_deny(reader, entry)
+        yield json.dumps({"deny": _as_data(deny)})
+
+
+def _as_data(node: Node) -> object:
+    if isinstance(node.value, Pairs):
+        return {str(key.value): _as_data(value) for key, value in node.value}
+    return list(map(_as_data, node.value)) if isinstance(node.value, list) else node.value
+
+
+def _sign_in(reader: Reader, node: Node) -> SignInStep | None:
+    fields = reader.mapping(node, "`sign_in`", ("command", "file", "files"))
+    command = _command(reader, fields["command"]) if "command" in fields else []
+    if not (command and "file" in fields):
+        fix = "Give the command that signs in, and the file in the home folder that it stores its tokens in"
+        reader.complain(node, "`sign_in` needs `command` and `file`", fix)
+        return None
+    files = dict(_files(reader, fields["files"])) if "files" in fields else {}
+    return SignInStep(command, reader.value(fields["file"], _in_home) or "", files)
 
 
 def _words(text: str) -> list[str]:

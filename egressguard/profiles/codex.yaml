@@ -10,6 +10,13 @@ credentials:
     from_env: OPENAI_API_KEY
     files:
       .codex/auth.json: '{"OPENAI_API_KEY": "egressguard-placeholder"}'
+logins:
+  # Codex can exchange its ID token for a lasting key. It gets none, since that stand-in is not swapped back.
+  chatgpt:
+    token_url: https://auth.openai.com/oauth/token
+    revoke_url: https://auth.openai.com/oauth/revoke
+    hosts: [chatgpt.com]
+sign_in: {command: codex login --device-auth, file: .codex/auth.json}
 files:
   .codex/config.toml: |
     # The jail is the sandbox. Codex's own needs user namespaces, which the jail refuses.
@@ -28,6 +35,8 @@ files:
     # They are fetched from GitHub at each start.
     [features]
     plugins = false
+    # ChatGPT's connectors would act at OpenAI, where no policy applies.
+    apps = false
 
     [analytics]
     enabled = false

@@ -7,6 +7,12 @@ instructions: .gemini/GEMINI.md
 presets: [gemini-strict]
 credentials:
   - {host: generativelanguage.googleapis.com, header: x-goog-api-key, from_env: GEMINI_API_KEY}
+logins:
+  google:
+    token_url: https://oauth2.googleapis.com/token
+    hosts: [cloudcode-pa.googleapis.com, oauth2.googleapis.com, www.googleapis.com]
+# It has no command that only signs in, so leave it with /quit afterwards.
+sign_in: {command: gemini, file: .gemini/oauth_creds.json}
 env:
   # The jail has no browser, so signing in prints a link and asks for a code.
   NO_BROWSER: "true"

@@ -71,7 +71,7 @@ class SignInServer:
     def protect_models(self):
         """Call it after making the `ModelServer`. A ChatGPT sign-in uses another path than a key does."""
         self._origin.routes["/backend-api/codex/responses"] = self._origin.routes["/v1/responses"]
-        self.protect("/v1/messages", "/backend-api/codex/responses")
+        self.protect("/v1/messages", "/v1/responses", "/backend-api/codex/responses")
 
     def expire(self):
         """Every access token that exists stops working."""

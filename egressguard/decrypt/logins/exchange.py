@@ -1,5 +1,6 @@
 """A login's part in one exchange: real tokens go into the request, and stand-ins into a token answer."""
 
+import asyncio
 import logging
 import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 # Of a token request or answer, which is held whole.
 _LONGEST_MESSAGE = 128 * 1024
+_LOCK_RETRY_SECONDS = 0.02
 _REVOKED_FIELDS = ("token", ACCESS, REFRESH)
 
 # Reads all of a request's body, which may be at most so long. Raises Refusal.
@@ -101,7 +103,7 @@ class LoginExchange:
         """It is read again under the lock, since whoever held that may have rotated its tokens."""
         if not (sign_in := self._find(logins, sign_in_id)):
             return None
-        self._lock = await self._of(sign_in.owner).lock()
+        self._lock = await _lock(self._of(sign_in.owner))
         return self._find(logins, sign_in_id)
 
     def _authorize(self, head: RequestHead) -> None:
@@ -130,7 +132,7 @@ class LoginExchange:
                 return _body_for(head, request.written_with({REFRESH: sign_in.tokens[REFRESH]}))
         self.close()
         own = self._of(self._owners[0])
-        self._lock = await own.lock()
+        self._lock = await _lock(own)
         if not own.has_room():
             advice = lasting("Ask your operator to remove some, with `egressguard login --remove`.")
             detail = f"this caller has {MOST_SIGN_INS} sign-ins already"
@@ -198,6 +200,14 @@ class LoginExchange:
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
+
+
+async def _lock(sign_ins: SignIns) -> int:
+    # A thread that waited for the lock could not be ended when its request is.
+    while True:
+        with suppress(BlockingIOError):
+            return sign_ins.lock(wait=False)
+        await asyncio.sleep(_LOCK_RETRY_SECONDS)
 
 
 def _decoded(codings: Sequence[str], data: bytes) -> bytes:

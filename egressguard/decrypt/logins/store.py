@@ -4,17 +4,17 @@ An owner is a client, a sandbox, a jail's home or a profile. A stand-in is looke
 its caller, so it is worthless to anyone else. Every guard and worker reads the files afresh for each request.
 """
 
-import asyncio
 import fcntl
 import hashlib
 import json
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from egressguard.core.policy.identity import Identity
 
@@ -23,7 +23,6 @@ ACCESS, REFRESH, IDENTITY = "access_token", "refresh_token", "id_token"
 STAND_IN = re.compile(rf"egressguard-([0-9a-f]{{32}})-({ACCESS}|{REFRESH}|{IDENTITY})")
 # Each one's tokens are masked in every response, so a sandbox must not be able to pile them up.
 MOST_SIGN_INS = 100
-_LOCK_RETRY_SECONDS = 0.02
 
 
 class UnreadableSignIn(Exception):
@@ -67,12 +66,16 @@ class SignIns:
 
     def find(self, sign_in_id: str) -> SignIn | None:
         """Raises UnreadableSignIn."""
-        path = self.folder / f"{sign_in_id}.json"
+        return self.read(f"{sign_in_id}.json", SignIn)
+
+    def read[T](self, name: str, kind: Callable[..., T]) -> T | None:
+        """Raises UnreadableSignIn."""
+        path = self.folder / name
         try:
             fields = json.loads(path.read_bytes())
             if fields.pop("version") != VERSION:
                 raise UnreadableSignIn(f"{path} was written by a later release")
-            return SignIn(**fields)
+            return kind(**fields)
         except FileNotFoundError:
             return None
         except (ValueError, TypeError, KeyError, AttributeError):
@@ -88,7 +91,7 @@ class SignIns:
     def save(self, sign_in: SignIn) -> None:
         self.write(f"{sign_in.id}.json", asdict(sign_in))
 
-    def write(self, name: str, fields: dict[str, object]) -> None:
+    def write(self, name: str, fields: dict[str, Any]) -> None:
         """Call it under the lock. It waits for the disk, since a rotated token exists nowhere else."""
         fresh = self.folder / "unfinished"
         with open(fresh, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
@@ -108,21 +111,25 @@ class SignIns:
                 self.remove(sign_in)
         return sum(not each.is_spent for each in stored) < MOST_SIGN_INS
 
-    async def lock(self) -> int:
+    def lock(self, *, wait: bool) -> int:
         """Keeps every other request and process from changing these sign-ins, until the result is closed."""
         for each in (self.folder.parent, self.folder):
             each.mkdir(mode=0o700, parents=True, exist_ok=True)
         handle = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            # A thread that waited in `flock` could not be ended when its request is.
-            while True:
-                with suppress(BlockingIOError):
-                    fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    return handle
-                await asyncio.sleep(_LOCK_RETRY_SECONDS)
+            fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BaseException:
             os.close(handle)
             raise
+        return handle
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        handle = self.lock(wait=True)
+        try:
+            yield
+        finally:
+            os.close(handle)
 
 
 class LoginStore:

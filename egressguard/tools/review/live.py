@@ -81,6 +81,7 @@ class LivePage:
             "sha256": guard.policy.sha256,
             "allow": list(guard.settings.flags.allow),
             "report": guard.settings.flags.report,
+            "profile_rules": list(guard.settings.flags.profile_rules),
         }
         writer.write(encode(question))
         return await reader.readexactly(int.from_bytes(await reader.readexactly(4)))

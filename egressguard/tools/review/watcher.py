@@ -114,7 +114,8 @@ def _policy_in_force(question: dict[str, Any]) -> Policy | None:
     name = question["policy_file"]
     with suppress(PolicyError):
         source = read_file(Path(name)) if name else REFUSE_EVERYTHING
-        policy = policy_from(source, name or "", Flags(question["allow"], question["report"]))
+        flags = Flags(question["allow"], question["report"], question["profile_rules"])
+        policy = policy_from(source, name or "", flags)
         if policy.sha256 == question["sha256"]:
             return policy
     return None

@@ -1,0 +1,137 @@
+"""`egressguard login`: sign in once for every project, and list or remove the stored sign-ins."""
+
+import json
+import os
+import shlex
+import tempfile
+from contextlib import chdir
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import click
+
+from egressguard.cli.options import FAILED_CHECK, fail, json_option
+from egressguard.cli.run import command as run
+from egressguard.cli.run import exit_on_errors, given_flags
+from egressguard.config.settings import read_state
+from egressguard.core.policy.text import printable, quoted
+from egressguard.decrypt.logins.store import LoginStore, SignIn
+from egressguard.jail.flags import read_options
+from egressguard.jail.home import lasting_home
+from egressguard.jail.launch import launch
+from egressguard.jail.logins import keep_for_every_home, profile_owner
+from egressguard.jail.options import Options
+from egressguard.jail.profiles import SignInStep
+from egressguard.tools.review.factory import make_page
+from egressguard.workspace import files
+
+_FLAGS_OF_RUN = (
+    *("policy", "allow", "client", "log", "state", "dns"),
+    *("upstream_ca", "upstream_proxy", "upstream_resolves", "upstream_direct"),
+)
+_ID_LENGTH = 8
+
+
+@click.command(params=[each for each in run.params if each.name in _FLAGS_OF_RUN])
+@click.argument("name", metavar="PROFILE", required=False)
+@click.option("--list", "listing", is_flag=True, help="List the stored sign-ins.")
+@click.option("--remove", is_flag=True, help="Delete the tokens of PROFILE, or of one ID from --list.")
+@json_option
+@click.pass_context
+def command(
+    context: click.Context, /, name: str | None, listing: bool, remove: bool, as_json: bool, **values: Any
+) -> None:
+    """Sign in to an agent once, for every project. It runs in an empty jail, and its tokens stay outside."""
+    if listing == bool(name) or (listing and remove) or (as_json and not listing):
+        raise click.UsageError(
+            "Give a PROFILE, --list with or without --json, or --remove and what to remove."
+        )
+    store = LoginStore(read_state(values["state"][-1] if values["state"] else ""))
+    try:
+        if name is None:
+            _list(store, as_json)
+        elif remove:
+            _remove(store, name)
+        else:
+            on_the_line, from_variables = given_flags(context, values)
+            with exit_on_errors():
+                # The command is a placeholder until the profile has been read.
+                _sign_in(name, read_options([name], [("profile", name), *on_the_line], from_variables))
+    except OSError as error:
+        fail(f"{error.filename}: {error.strerror}.")
+
+
+def _sign_in(name: str, options: Options) -> None:
+    if not (step := options.sign_in):
+        fail(f"{options.profiles[0]} has no `sign_in`, so there is nothing to sign in to.")
+    # No name that --home accepts has an @.
+    home = lasting_home(options.state, f"login@{os.urandom(8).hex()}")
+    try:
+        with tempfile.TemporaryDirectory(prefix="login-", ignore_cleanup_errors=True) as empty, chdir(empty):
+            status = launch(_in_empty_jail(options, name, step, home), make_page)
+        content = files.read(home / step.file)
+    finally:
+        files.remove_tree(home)
+        files.remove(home.with_name(f".{home.name}.json"))
+    if not keep_for_every_home(LoginStore(options.state).of(profile_owner(name)), content):
+        cause = f"`{shlex.join(step.command)}` left no stand-in in ~/{step.file}"
+        fail(f"you are not signed in: {cause}.", status or FAILED_CHECK)
+    click.echo(f"egressguard: you are signed in, in every project that uses the profile {name}.", err=True)
+
+
+def _in_empty_jail(options: Options, name: str, step: SignInStep, home: Path) -> Options:
+    """What this jail writes is copied into every home, so it gets nothing that another jail has written."""
+    return replace(
+        options,
+        command=step.command,
+        login_owners=[profile_owner(name)],
+        home=home.name,
+        files={file: content for file, content in options.files.items() if file != step.file},
+        share=(),
+        mount=[each for each in options.mount if not each.writable],
+        no_overlay=True,
+        apply=False,
+        include=(),
+        hide=(),
+    )
+
+
+def _list(store: LoginStore, as_json: bool) -> None:
+    rows = [_row(each) for each in sorted(store, key=lambda each: each.created)]
+    if as_json:
+        click.echo(json.dumps(rows))
+    elif not rows:
+        click.echo("No sign-in is stored.")
+    else:
+        width = max(len("LOGIN"), *(len(row["login"]) for row in rows))
+        for row in [{"id": "ID", "login": "LOGIN", "created": "SIGNED IN", "owner": "BELONGS TO"}, *rows]:
+            click.echo(
+                printable(f"{row['id']:8}  {row['login']:{width}}  {row['created']:20}  {row['owner']}")
+            )
+
+
+def _row(sign_in: SignIn) -> dict[str, str]:
+    return {
+        "id": sign_in.id[:_ID_LENGTH],
+        "login": sign_in.login,
+        "token_url": sign_in.token_url,
+        "owner": sign_in.owner,
+        "created": f"{datetime.fromtimestamp(sign_in.created, UTC):%Y-%m-%dT%H:%M:%SZ}",
+    }
+
+
+def _remove(store: LoginStore, name: str) -> None:
+    chosen = [each for each in store if each.owner == profile_owner(name) or each.id[:_ID_LENGTH] == name]
+    if not chosen:
+        fail(f"no stored sign-in has the profile or ID {quoted(name)}. --list shows them.", FAILED_CHECK)
+    for sign_in in chosen:
+        sign_ins = store.of(sign_in.owner)
+        # A refresh that is under way would otherwise store it again.
+        with sign_ins.locked():
+            sign_ins.remove(sign_in)
+        click.echo(
+            printable(f"Removed {sign_in.id[:_ID_LENGTH]}, the {sign_in.login} sign-in of {sign_in.owner}.")
+        )
+    click.echo("The provider was not told. To end the session there too, use your account's settings.")

@@ -1,0 +1,83 @@
+"""Whose sign-ins a jail may use, and the sign-in of a profile, which serves every project."""
+
+import os
+import shutil
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from egressguard.decrypt.logins.store import STAND_IN, LoginStore, SignIns, UnreadableSignIn
+from egressguard.jail import JailError
+from egressguard.jail.home import lasting_home
+from egressguard.jail.options import Options
+from egressguard.workspace import files
+
+# In the folder of a profile's sign-ins.
+_COPY = "for-each-home"
+
+
+@dataclass(frozen=True, slots=True)
+class _Copy:
+    """The file in which the agent kept its stand-ins when `egressguard login` signed it in."""
+
+    sign_in: str
+    content: str
+
+
+def profile_owner(name: str) -> str:
+    return f"profile {name}"
+
+
+def with_logins(options: Options, cleanup: ExitStack) -> Options:
+    """The options, with their `login_owners`, and with the files of a profile's sign-in. Raises JailError."""
+    if options.login_owners:
+        return options
+    store = LoginStore(options.state)
+    own = f"home {options.home}" if options.home else f"run {os.urandom(8).hex()}"
+    if not options.home:
+        # The stand-ins vanish with the jail's home folder.
+        cleanup.callback(shutil.rmtree, store.of(own).folder, ignore_errors=True)
+    profiles = list(dict.fromkeys(profile_owner(path.stem) for path in options.profiles))
+    options = replace(options, login_owners=(own, *profiles))
+    sign_in = options.sign_in
+    # Where the profile itself writes the file, the user has chosen an API key.
+    if not sign_in or sign_in.file in options.files:
+        return options
+    try:
+        copy = next(filter(None, (_live_copy(store.of(owner)) for owner in profiles)), None)
+    except UnreadableSignIn as error:
+        raise JailError(f"{error}. Sign in again with `egressguard login`.") from None
+    if not copy:
+        return options
+    if options.home:
+        _set_aside_if_outdated(lasting_home(options.state, options.home) / sign_in.file, store.of(own), copy)
+    return replace(options, files={**sign_in.files, **options.files, sign_in.file: os.fsencode(copy.content)})
+
+
+def _live_copy(sign_ins: SignIns) -> _Copy | None:
+    copy = sign_ins.read(_COPY, _Copy)
+    return copy if copy and sign_ins.find(copy.sign_in) else None
+
+
+def _set_aside_if_outdated(path: Path, own: SignIns, copy: _Copy) -> None:
+    """A home keeps a file that its agent has changed. That must not keep it on a sign-in that has ended."""
+    with suppress(OSError):
+        content = files.read(path)
+        held = _sign_ins_named(content)
+        if held and held.isdisjoint({copy.sign_in, *(each.id for each in own)}):
+            # It may hold other things too, such as the sign-ins of MCP servers.
+            files.write(path.with_name(f"{path.name}.old"), content)
+            files.remove(path)
+
+
+def _sign_ins_named(content: bytes) -> set[str]:
+    return {stand_in[1] for stand_in in STAND_IN.finditer(os.fsdecode(content))}
+
+
+def keep_for_every_home(sign_ins: SignIns, content: bytes) -> bool:
+    """False if the file holds no stand-in for one of these sign-ins. Raises OSError."""
+    named = _sign_ins_named(content)
+    with sign_ins.locked():
+        if made := [each for each in sign_ins if each.id in named]:
+            sign_ins.write(_COPY, asdict(_Copy(made[0].id, os.fsdecode(content))))
+    return bool(made)

@@ -1,0 +1,101 @@
+"""`egressguard login`, and whose sign-ins a jail may use. The agent is a short script."""
+
+import json
+import subprocess
+
+import pytest
+
+from tests.lab.programs import need
+from tests.lab.sign_in import CODE, REAL, SignInServer
+from tests.sandbox.jail_lab import Jail, write
+
+FORM = f"grant_type=authorization_code&code={CODE.partition('#')[0]}"
+SIGN_IN = f"curl -sSfd '{FORM}' -o ~/tokens https://auth.test/oauth/token"
+PROFILE = f"""
+project-home: tool
+overlay: false
+allow: [auth.test, api.test]
+logins:
+  lab: {{token_url: "https://auth.test/oauth/token", hosts: [api.test]}}
+deny:
+  - {{host: api.test, paths: [/api/oauth/claude_cli/create_api_key]}}
+sign_in:
+  command: [sh, -c, "test -z \\"$(ls -A)\\" && {SIGN_IN}"]
+  file: tokens
+"""
+
+
+def whoami(file="~/tokens", path="/whoami"):
+    token = f"$(grep -o 'egressguard-[0-9a-f]*-access_token' {file})"
+    return f'curl -sS -H "Authorization: Bearer {token}" https://api.test{path}'
+
+
+class User:
+    def __init__(self, lab, folder):
+        need("curl")
+        self.jail = Jail(folder, "user")
+        self.jail.environment["EGRESSGUARD_UPSTREAM_CA"] = str(
+            write(folder / "roots", lab.pki.file.read_text())
+        )
+        self.profile = write(self.jail.home / ".config/egressguard/profiles/tool.yaml", PROFILE)
+        self.server = SignInServer(lab.origin)
+
+    def egressguard(self, action, *arguments, project="project"):
+        write(self.jail.home / project / "file")
+        self.jail.give_to_user(self.jail.folder)
+        options = {"cwd": self.jail.home / project, "env": self.jail.environment, "input": ""}
+        return subprocess.run(
+            self.jail.command(*arguments, action=action), capture_output=True, text=True, **options
+        )
+
+    def run(self, script, project="project"):
+        done = self.egressguard("run", "--profile=tool", "--", "sh", "-ec", script, project=project)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def stored(self):
+        return json.loads(self.egressguard("login", "--list", "--json").stdout)
+
+
+@pytest.fixture
+def user(lab, tmp_path):
+    return User(lab, tmp_path)
+
+
+def test_a_profiles_sign_in_serves_every_project_and_a_homes_own_only_that_home(user):
+    assert user.egressguard("login", "tool").returncode == 0
+    said = user.run(f"{whoami()}; {SIGN_IN}; {whoami()}; cp ~/tokens taken")
+    assert said == '{"session": 0}{"session": 1}'
+    write(user.jail.home / "second/taken", (user.jail.work / "taken").read_text())
+    # The second project's agent rewrites its file, as real ones do at each refresh.
+    lasting_key = whoami(path="/api/oauth/claude_cli/create_api_key")
+    said = user.run(f"{whoami()}; {whoami('taken')}; {lasting_key}; echo >> ~/tokens", "second")
+    assert said.startswith('{"session": 0}{"type": "error"') and "path_not_allowed" in said
+
+    assert user.egressguard("login", "--remove", "tool").returncode == 0
+    assert user.egressguard("login", "tool").returncode == 0
+    assert [user.run(whoami(), each) for each in ("project", "second")] == [
+        '{"session": 1}',
+        '{"session": 2}',
+    ]
+
+    own, shared = user.stored()
+    assert (own["owner"].startswith("home tool@project-"), shared["owner"]) == (True, "profile tool")
+    assert user.egressguard("login", "--remove", own["id"]).returncode == 0
+    assert user.stored() == [shared]
+    holders = subprocess.run(["grep", "-rl", REAL, user.jail.home], capture_output=True, text=True).stdout
+    assert [path.split("/")[-3] for path in holders.split()] == ["logins"]
+
+
+def test_a_sign_in_goes_with_a_home_that_does_not_last(user):
+    write(user.profile, PROFILE.replace("project-home: tool", ""))
+    assert user.run(f"{SIGN_IN}; {whoami()}") == '{"session": 0}'
+    assert user.stored() == []
+
+
+def test_a_file_without_a_stand_in_is_not_handed_to_every_project(user):
+    write(user.profile, PROFILE.replace(SIGN_IN, "echo pasted-key > ~/tokens"))
+    done = user.egressguard("login", "tool")
+    assert (done.returncode, "you are not signed in" in done.stderr) == (1, True)
+    assert list((user.jail.log.parent / "homes").iterdir()) == []
+    assert "has no `sign_in`" in user.egressguard("login", "aider").stderr
