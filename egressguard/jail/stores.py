@@ -1,9 +1,12 @@
 """Putting the guard's CA into the stores that programs read when no variable tells them otherwise."""
 
+import hashlib
 import json
 import os
+import struct
 import subprocess
 import tempfile
+from base64 import b64decode
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import count
@@ -16,10 +19,11 @@ from egressguard.jail.view import Layout, entries, real
 
 # In the jail's trust folder. A mount keeps showing a file that was replaced, so these are written in place.
 _FOLDER = "stores"
+_JAVA_FILE = "cacerts"
 # Below an installation's folder: conda's and Homebrew's bundles, and the store of each JDK.
 _INSTALLED = {
     trust.BUNDLE_FILE: ("ssl/cacert.pem", "etc/ca-certificates/cert.pem"),
-    trust.JAVA_FILE: tuple(
+    _JAVA_FILE: tuple(
         f"{jdk}{jre}lib/security/cacerts"
         for jdk in ("", "lib/jvm/", "lib/jvm/*/", "installs/java/*/")
         for jre in ("", "jre/")
@@ -36,13 +40,25 @@ _FIREFOX = Path("/etc/firefox/policies/policies.json")
 
 
 def write_bundles(folder: Path) -> None:
-    """Copies the trust folder's two bundles to the files that are mounted over the system's."""
+    """Copies the trust folder's bundle to the two files that are mounted over the system's."""
     (folder / _FOLDER).mkdir(exist_ok=True)
-    for name in _INSTALLED:
+    bundle = (folder / trust.BUNDLE_FILE).read_bytes()
+    for name, content in ((trust.BUNDLE_FILE, bundle), (_JAVA_FILE, _java_store(bundle))):
         # Not emptied first, since a program in the jail may be reading it.
         with open(os.open(folder / _FOLDER / name, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
-            file.write((folder / name).read_bytes())
+            file.write(content)
             file.truncate()
+
+
+def _java_store(bundle: bytes) -> bytes:
+    """In Java's own format, JKS. Programs open `cacerts` with no password or with its well-known one."""
+    roots = [b64decode(block) for block in bundle.split(b"-----")[2::4]]
+    store = struct.pack("!III", 0xFEEDFEED, 2, len(roots))
+    for number, der in enumerate(roots):
+        # The kind of entry, its name, its date, and the certificate's type and length.
+        store += struct.pack("!IH8sQH5sI", 2, 8, b"%08d" % number, 0, 5, b"X.509", len(der)) + der
+    checked = "changeit".encode("utf-16-be") + b"Mighty Aphrodite" + store
+    return store + hashlib.sha1(checked, usedforsecurity=False).digest()
 
 
 def fill_stores(view: Layout, folder: Path, certificates: Sequence[bytes]) -> list[Operation]:

@@ -242,8 +242,9 @@ def test_chromium_on_a_decrypted_host(jail, lab):
         ("curl", "curl -fsS --cacert /tmp/other.pem --capath /etc/ssl/certs URL"),
         ("wget", "wget -qO- URL"),
         ("javac", "java -XX:TieredStopAtLevel=1 Fetch.java URL"),
+        ("javac", "java -XX:TieredStopAtLevel=1 -Djavax.net.ssl.trustStorePassword=changeit Fetch.java URL"),
     ],
-    ids=["bundle", "hashed", "gnutls", "java"],
+    ids=["bundle", "hashed", "gnutls", "java", "java-password"],
 )
 def test_the_ca_is_in_the_systems_stores(jail, lab, program, script):
     need(program)

@@ -97,6 +97,8 @@ RAW = {"reason": "protocol_not_allowed", "protocol": "tcp"}
         ([attempt("169.254.169.254", "metadata")], "Cloud metadata"),
         ([refusal("metadata.google.internal")], "Cloud metadata"),
         ([attempt("10.0.0.1", "private")], "Not a public address"),
+        ([refusal("app.localhost")], "NO_PROXY"),
+        ([attempt("0.0.0.0", "reserved")], "NO_PROXY"),
         ([refusal("inside.test", **PRIVATE), refusal("inside.test", 8443)], "At other times"),
         ([attempt("11.0.0.1", "public")], "bare address"),
         ([refusal("x.bad.test")], "deny bad.test"),

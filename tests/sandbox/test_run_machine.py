@@ -47,7 +47,9 @@ def jail(request, whole_lab, tmp_path_factory):
 
 @pytest.mark.parametrize("how", ["", "--noproxy ''", "--noproxy '' --proxytunnel"])
 def test_every_name_of_this_machine_stays_inside(jail, how):
-    urls = " ".join(f"'http://{host}:{jail.port}/a?b'" for host in OWN)
+    # NO_PROXY covers this spelling, which only a resolver finds.
+    hosts = [host for host in OWN if jail.captured or how or host != "LOCALHOST."]
+    urls = " ".join(f"'http://{host}:{jail.port}/a?b'" for host in hosts)
     assert jail.output(f"curl -gsS -m 20 {how} {urls}") == "inside /a?b" * len(urls.split())
     assert not jail.records(port=jail.port)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from egressguard.asking.warnings import plain_host, suspicion
 from egressguard.config.ports import RAW_SERVICES
-from egressguard.core.policy.hosts import authority
+from egressguard.core.policy.hosts import authority, is_this_machine
 from egressguard.core.policy.reasons import Reason
 from egressguard.core.policy.rules import WEB_PORTS, DenyRule, Rule
 from egressguard.core.policy.verdict import Verdict
@@ -20,6 +20,11 @@ from egressguard.tools.review.replay import Judge, is_raw, known_client
 
 _OF_A_RESTRICTED_ENTRY = (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED)
 _FOR_EVERY_SANDBOX = "Every sandbox of this client would get it. To give it to one, use `may_grant`."
+_NOT_LISTED = (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED, Reason.ADDRESS_NOT_ALLOWED)
+_THIS_MACHINE = (
+    "An entry would open a loopback port of the guard's machine. "
+    "If the sandbox meant a server of its own, add the host to its NO_PROXY."
+)
 _NO_ENTRY_HELPS: dict[str | None, str] = {
     Reason.HOST_MISMATCH: "The Host header named another host, as in domain fronting. No entry allows that.",
     Reason.SNI_MISMATCH: "TLS named another host or none, as in domain fronting. No entry allows that.",
@@ -48,6 +53,8 @@ def obstacle(record: DecisionRecord, verdict: Verdict | None, judge: Judge | Non
 
     `verdict` and `judge` are those of the current policy, if it is known.
     """
+    if (host := plain_host(record.host)) and is_this_machine(host) and record.reason in _NOT_LISTED:
+        return _THIS_MACHINE
     if kind := concern(record):
         if kind == METADATA:
             return "Cloud metadata, which hands out the machine's credentials. Find out what asked for it."
