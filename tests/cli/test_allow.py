@@ -145,6 +145,7 @@ def test_several_hosts_and_a_pasted_url(policy):
     assert "  - b.test\n  - docs.test:443\n  - 127.0.0.1:11434\n" in policy.read_text()
     assert "all of docs.test is allowed" in result.stderr and "hunter2" not in result.output
     assert "run --forward 11434" in result.stderr
+    assert "means the guard's own machine" in allow(policy, "0.0.0.0:8000").stderr
 
 
 @pytest.mark.parametrize(
