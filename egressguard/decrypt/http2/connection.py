@@ -57,6 +57,7 @@ class Http2Connection:
         # Why it can take no new streams.
         self.closed: Exception | None = None
         self._went_away = False
+        self._flush_due: asyncio.Handle | None = None
         # Heads are checked by decrypt/http2/heads.py.
         configuration = H2Configuration(
             client_side=to_origin,
@@ -141,7 +142,16 @@ class Http2Connection:
         self.streams.pop(stream.id, None)
         self._room_for_streams.set()
 
+    def flush_soon(self) -> None:
+        """The small frames of all streams in one turn of the loop then share a TLS record and a packet."""
+        if not self._flush_due:
+            self._flush_due = asyncio.get_running_loop().call_soon(self.flush)
+
+    def drop_unflushed(self) -> None:
+        self.h2.clear_outbound_data_buffer()
+
     def flush(self) -> None:
+        self._flush_due = None
         if data := self.h2.data_to_send():
             self.stream.write(data)
 
@@ -304,14 +314,14 @@ class Http2Stream(Body):
         if not self.id:
             await connection.open(self)
         final = isinstance(head, RequestHead) or head.status >= 200
-        self.send_fields(http2.write_head(head), end=final and body.size == 0, flush=not body.ready)
+        self.send_fields(http2.write_head(head), end=final and body.size == 0)
         if body.size == 0:
             return
         while data := await body.read():
             await self._send_data(data)
         self.send_fields(http2.lower_case(body.trailers), end=True)
 
-    def send_fields(self, fields: Headers, *, end: bool, flush: bool = True) -> None:
+    def send_fields(self, fields: Headers, *, end: bool) -> None:
         if self.error:
             raise self.error
         if fields:
@@ -320,8 +330,7 @@ class Http2Stream(Body):
             self.connection.h2.end_stream(self.id)
         self.connection.frames.earn(_ANSWERS_TO_A_FRAME)
         self.finished = end
-        if flush:
-            self.connection.flush()
+        self.connection.flush_soon()
 
     async def _send_data(self, data: bytes) -> None:
         h2, at = self.connection.h2, 0
@@ -335,7 +344,11 @@ class Http2Stream(Body):
                 h2.send_data(self.id, data[at : at + size])
                 self.connection.frames.earn(_ANSWERS_TO_A_FRAME)
                 at += size
-            self.connection.flush()
+            # Large pieces go at once, so that `drain` holds back the next one.
+            if len(data) < _SMALL_PIECE:
+                self.connection.flush_soon()
+            else:
+                self.connection.flush()
             if at < len(data):
                 await self.wait()
 

@@ -70,7 +70,9 @@ class Http2Session:
         finally:
             self._context.sessions.discard(self)
             # Nothing more may be sent on either side, though the tasks end only in the next turn of the loop.
+            self._client.flush()
             for connection in filter(None, (self._client, self._origin)):
+                connection.drop_unflushed()
                 connection.close(Disconnected())
             for task in filter(None, (reader, *self._tasks)):
                 task.cancel()
