@@ -117,6 +117,9 @@ class Inspection(Protocol):
     async def read(self) -> None:
         """Search the request for secrets and fill in its operations. Raises Refusal or Disconnected."""
 
+    async def find_date(self, identity: Identity, verdict: Verdict) -> float:
+        """When the release that the request asks for was made, by the registry's index. Raises Refusal."""
+
     async def show(self) -> HeldRequest:
         """Take in the rest of a request that has been read, so that it cannot change. Raises as `read`."""
 

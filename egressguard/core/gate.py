@@ -108,6 +108,8 @@ class Gate:
                     if request.approved and features.tripwire:
                         await features.tripwire.check_name(request.host)
                         await inspection.search_again()
+                elif verdict.need is Need.DATE and inspection:
+                    request.released = await inspection.find_date(identity, verdict)
                 elif verdict.need is Need.ADDRESSES:
                     addresses = await self._look_up(attempt, identity, verdict)
                 else:
@@ -220,6 +222,9 @@ class Gate:
         """Raises Refusal, unless `verdict` is final and passes."""
         if not verdict.passes:
             raise _Denied(verdict)
+        if verdict.need is Need.DATE:
+            # A reload has added `min_age` for a download that is under way.
+            raise Refusal(Reason.OPERATION_NOT_ALLOWED)
         if verdict.need:
             raise ValueError(f"the decision still needs {verdict.need}")
         request = _destination(attempt)

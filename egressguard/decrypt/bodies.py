@@ -238,3 +238,28 @@ class FilteredBody(Body):
         for each in self._filters:
             data = each.feed(data) + each.flush()
         self._data, self._ended, self.trailers = data, True, self._clean_trailers(self._body.trailers)
+
+
+class GeneratedBody(Body):
+    """A body that is made only as fast as the client reads it."""
+
+    def __init__(self, parts: Iterator[bytes], size: int, work: Work) -> None:
+        super().__init__()
+        self.size = size
+        self._parts = parts
+        self._work = work
+
+    async def read(self) -> bytes:
+        await self._work.finish()
+        if not self._data:
+            await self._work.run(self._make_piece)
+        data, self._data = self._data, b""
+        return data
+
+    def _make_piece(self) -> None:
+        piece = bytearray()
+        for part in self._parts:
+            piece += part
+            if len(piece) >= _PIECE:
+                break
+        self._data = bytes(piece)

@@ -25,7 +25,7 @@ class Decrypter:
     def hooks_for(
         self, context: Context, client: Client, attempt: Attempt, tunnel: Transfer | None
     ) -> ExchangeHooks:
-        return ExchangeHooks(context.gate, self._resources, client, attempt, tunnel)
+        return ExchangeHooks(context, self._resources, client, attempt, tunnel)
 
     def to_origin(
         self, stream: Stream, transfer: Transfer, offers: Sequence[bytes] = ()

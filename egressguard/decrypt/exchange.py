@@ -2,12 +2,13 @@
 
 import logging
 from functools import partial
+from typing import Protocol
 
-from egressguard.core.gate import Gate
 from egressguard.core.grant import Transfer
 from egressguard.core.policy.reasons import Reason
 from egressguard.core.policy.rules import Credential
 from egressguard.core.proxy.channel import Body, Client, Origin
+from egressguard.core.proxy.context import Context
 from egressguard.core.wire.attempt import Attempt, Refusal, invalid
 from egressguard.core.wire.messages import RequestHead, ResponseHead
 from egressguard.decrypt.bodies import Allowance, HeldBody
@@ -20,11 +21,27 @@ from egressguard.decrypt.secrets.reading import MissingSecret, as_sent, header_v
 logger = logging.getLogger(__name__)
 
 
+class IndexFilter(Protocol):
+    """From `decrypt/packages`, which only a policy with `packages` loads."""
+
+    async def apply(
+        self, request: RequestHead, head: ResponseHead, body: Body
+    ) -> tuple[ResponseHead, Body]: ...
+
+    def close(self) -> None: ...
+
+
 class ExchangeHooks:
     def __init__(
-        self, gate: Gate, resources: Resources, client: Client, attempt: Attempt, tunnel: Transfer | None
+        self,
+        context: Context,
+        resources: Resources,
+        client: Client,
+        attempt: Attempt,
+        tunnel: Transfer | None,
     ) -> None:
-        self._gate = gate
+        self._context = context
+        self._gate = context.gate
         self._resources = resources
         self._client = client
         self._attempt = attempt
@@ -32,6 +49,7 @@ class ExchangeHooks:
         # The request's, and one more if an addon changes the request.
         self._inspections: list[RequestInspection] = []
         self._filtering: ResponseFiltering | None = None
+        self._index: IndexFilter | None = None
         self._login: LoginExchange | None = None
         self._allowance: Allowance | None = None
 
@@ -42,7 +60,7 @@ class ExchangeHooks:
             return None
         self._inspections.append(
             RequestInspection(
-                self._gate, self._resources, self._client, self._attempt, self._tunnel, head, body
+                self._context, self._resources, self._client, self._attempt, self._tunnel, head, body
             )
         )
         return self._inspections[-1]
@@ -59,6 +77,12 @@ class ExchangeHooks:
             secret = await self._secret(credential, transfer, origin)
             head.secret_headers.append((credential.header.encode(), header_value(credential, secret)))
             sent |= {secret, as_sent(credential, secret)}
+        if transfer.grant.request.package:
+            from egressguard.decrypt.packages.filtering import index_filtering
+
+            self._index = index_filtering(
+                self._resources, self._gate.policy, transfer.grant, self._client, head
+            )
         lists_tools = bool(self._inspections) and self._inspections[-1].may_list_tools
         asks = self._gate.features.questions is not None
         self._filtering = filtering_for(
@@ -100,7 +124,9 @@ class ExchangeHooks:
             body = await self._login.response(head, body)
             if self._filtering:
                 self._filtering.mask_too(self._login.secrets)
-        return await self._filtering.apply(request, head, body) if self._filtering else (head, body)
+        if self._filtering:
+            head, body = await self._filtering.apply(request, head, body)
+        return await self._index.apply(request, head, body) if self._index else (head, body)
 
     async def refused(self, refusal: Refusal) -> None:
         if self._inspections:
@@ -111,6 +137,8 @@ class ExchangeHooks:
             inspection.close()
         if self._filtering:
             self._filtering.close()
+        if self._index:
+            self._index.close()
         if self._login:
             self._login.close()
         if self._allowance:

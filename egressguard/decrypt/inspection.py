@@ -10,16 +10,17 @@ from contextlib import suppress
 from functools import partial
 
 from egressguard.core.features import HeldRequest
-from egressguard.core.gate import Gate
 from egressguard.core.grant import Transfer
 from egressguard.core.net.departures import departed
 from egressguard.core.net.stream import Disconnected, Idle
 from egressguard.core.policy.by_name import first_refused
 from egressguard.core.policy.identity import Identity
 from egressguard.core.policy.operations import Operation
+from egressguard.core.policy.packages import package_rules
 from egressguard.core.policy.request import Request
 from egressguard.core.policy.verdict import Verdict
 from egressguard.core.proxy.channel import Body, Client
+from egressguard.core.proxy.context import Context
 from egressguard.core.wire import forwarding
 from egressguard.core.wire.attempt import Attempt, Refusal, invalid
 from egressguard.core.wire.messages import RequestHead, ResponseHead
@@ -55,7 +56,7 @@ _PART_AFTER_CLOSE = 1 / 30
 class RequestInspection:
     def __init__(
         self,
-        gate: Gate,
+        context: Context,
         resources: Resources,
         client: Client,
         attempt: Attempt,
@@ -66,7 +67,8 @@ class RequestInspection:
         # What is to be sent, once `read` has returned.
         self.body = body
         self._unread = body
-        self._gate = gate
+        self._context = context
+        self._gate = context.gate
         self._resources = resources
         self._tunnel = tunnel
         self._client = client
@@ -110,6 +112,13 @@ class RequestInspection:
 
     async def read(self) -> None:
         await self._recording_departure(self._read(self._watched()))
+
+    async def find_date(self, identity: Identity, verdict: Verdict) -> float:
+        from egressguard.decrypt.packages.lookup import release_date
+
+        known, rules = self._resources.dates, package_rules(verdict.read_for)
+        finding = release_date(self._context, known, identity, self._attempt, self._head, rules)
+        return await self._recording_departure(finding)
 
     async def show(self) -> HeldRequest:
         return await self._recording_departure(self._show())

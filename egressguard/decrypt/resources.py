@@ -6,6 +6,7 @@ from egressguard.core.net.pacing import pacer_of
 from egressguard.core.net.quota import Quota
 from egressguard.core.settings import Limits
 from egressguard.decrypt.logins.store import LoginStore
+from egressguard.decrypt.packages.dates import KnownDates
 from egressguard.decrypt.secrets.store import SecretStore
 from egressguard.decrypt.secrets.tripwire import Tripwire
 from egressguard.decrypt.work import ParserSlots, Work
@@ -25,6 +26,7 @@ class Resources:
         self.windows = Quota(64 * _MIB)
         # Bodies that are held to be judged. Each counts twice: as it was sent, and decoded.
         self.bodies = Quota(max(4 * limits.body_size, 16 * _MIB))
+        self.dates = KnownDates()
         self._parser_slots = ParserSlots()
 
     def work_for(

@@ -87,7 +87,7 @@ def decision_record(
 ) -> Record:
     """`request` is None where the client's bytes could not be read as one."""
     addresses: Sequence[str] | None = [address_text(address) for address in verdict.addresses] or None
-    return {
+    record: Record = {
         "v": FORMAT_VERSION,
         "time": timestamp(),
         "event": "decision",
@@ -111,6 +111,11 @@ def decision_record(
         "protocol": protocol,
         "sandbox": sandbox,
     }
+    if request and request.operations and (package := request.package) and package.name:
+        record["package"] = _capped(package.name, _LONGEST_ASKED)
+        record["package_version"] = _capped(package.version, _LONGEST_ASKED) or None
+        record["download"] = package.is_download and request.method == "GET"
+    return record
 
 
 def close_record(

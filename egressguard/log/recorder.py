@@ -90,6 +90,8 @@ class Recorder:
             protocol="tcp" if isinstance(cause, RawBytes) else None,
             sandbox=attempt.sandbox,
         )
+        if attempt.needed_by:
+            record["needed_by"] = attempt.needed_by
         if self.redactor:
             self.redactor.redact(record, attempt)
         topic = SECRET if record["reason"] and _was_redacted(attempt, record) else topic_of(record)

@@ -7,25 +7,29 @@ from dataclasses import dataclass, replace
 from urllib.parse import quote
 
 from egressguard.core.policy.addresses import Machine
+from egressguard.core.policy.by_name import covering_rules, entries_for
 from egressguard.core.policy.decision import Known, decide
+from egressguard.core.policy.ecosystems import Package
 from egressguard.core.policy.hosts import Address, read_authority, split_authority
 from egressguard.core.policy.model import Client, Scope
 from egressguard.core.policy.operations import Action, Operation
+from egressguard.core.policy.packages import ANY_AGE, package_rules
 from egressguard.core.policy.patterns import SCHEME_PORTS
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.request import Content, Request, opens_git_push
 from egressguard.core.policy.rules import DenyRule, Rule
 from egressguard.core.policy.text import quoted
 from egressguard.core.policy.verdict import Need, Verdict
+from egressguard.policy_file.packages import split_version
 
 BEFORE_ANY_EXPIRY = -math.inf
 # An operation after the URL, as in "https://git.example.com/acme/app push refs/heads/main".
 _OPERATION = re.compile(
-    r"(?P<url>.*\S)\s+(?P<action>fetch|query|subscription|remote_url|push|delete|mutation|tool|hosted_tool)"
+    r"(?P<url>.*\S)\s+(?P<action>fetch|query|subscription|remote_url|push|delete|mutation|tool|hosted_tool|package)"
     r"(?:\s+(?P<name>\S+))?"
 )
-_OTHER_WORDS = re.compile(r"\s[A-Za-z_-]+\s+(?:refs/\S+|[\w-]+)$|\srefs/")
-_NAMED = (Action.PUSH, Action.DELETE, Action.MUTATION, Action.TOOL, Action.HOSTED_TOOL)
+_OTHER_WORDS = re.compile(r"\s[A-Za-z_-]+\s+(?:refs/\S+|[\w@/.=-]+)$|\srefs/")
+_NAMED = (Action.PUSH, Action.DELETE, Action.MUTATION, Action.TOOL, Action.HOSTED_TOOL, Action.PACKAGE)
 _GIT_SERVICES = {
     Action.FETCH: "git-upload-pack",
     Action.PUSH: "git-receive-pack",
@@ -54,11 +58,27 @@ def read_question(text: str) -> Question:
         raise BadValue(f"`{action}` {needs}", "Write it like 'URL push refs/heads/main' or 'URL fetch'")
     if action in _GIT_SERVICES and name and not name.startswith("refs/"):
         raise BadValue(f"{quoted(name)} is not the full name of a ref", "Write it like refs/heads/main")
+    if action is Action.PACKAGE:
+        return _read_package(match["url"], name)
     question = _read_url(match["url"], "POST")
     request, service = question.request, _GIT_SERVICES.get(action)
     request.operations = (Operation(action, name),)
     if service and request.path and not request.path.endswith(service):
         request.path = f"{request.path.rstrip('/')}/{service}"
+    return question
+
+
+def _read_package(url: str, text: str) -> Question:
+    name, version = split_version(text)
+    if not re.fullmatch(r"(?:@[\w~.-]+/)?[\w~.-]+", name) or not re.fullmatch(
+        r"v?[0-9][\w.!+-]*", version or "0"
+    ):
+        raise BadValue(
+            f"{quoted(text)} is not a package",
+            "Write it like 'URL package NAME' or 'URL package NAME==1.2.3'",
+        )
+    question = _read_url(url if "/" in url else f"{url}/", "GET")
+    question.request.operations = (Operation(Action.PACKAGE, text, Package(name, version or "")),)
     return question
 
 
@@ -111,12 +131,29 @@ def dry_run(
 
     if request.path is not None and request.operations is None:
         request = replace(request, operations=())
+    if request.path is not None and (request.package or not request.operations):
+        request = _as_read_at_registry(entries_for(scope, request, now), request, request.path)
     if request.secure:
         tunnel = replace(request, method="CONNECT", path=None, secure=False, upgrade=False)
         verdict = judge(tunnel)
         if not (verdict.passes and verdict.allowing_rule and verdict.allowing_rule.decrypts):
             return tunnel, verdict
     return request, judge(request)
+
+
+def _as_read_at_registry(rules: list[Rule], request: Request, path: str) -> Request:
+    """A package that is given by name becomes its usual path. No index is asked, so any age passes."""
+    registries = package_rules(each for rule in rules for each in rule.protocols)
+    if (named := request.package) and registries:
+        rule = max(registries, key=lambda each: each.nearness(path))
+        path = rule.ecosystem.index_path(named.name, rule.path)
+        if named.version:
+            path = rule.ecosystem.download_path(named.name, named.version, rule.path)
+    covering = package_rules(each for _, each in covering_rules(rules, path)) if registries else []
+    if not (package := next(filter(None, (each.read(path) for each in covering)), None)):
+        return replace(request, path=path) if named else request
+    operation = Operation(Action.PACKAGE, str(package), package)
+    return replace(request, path=path, operations=(operation,), released=ANY_AGE)
 
 
 def is_held(scope: Scope, request: Request, now: float, addresses: Sequence[Address] = ()) -> bool:

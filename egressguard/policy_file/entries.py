@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from datetime import UTC, date, datetime
 from functools import partial
 
-from egressguard.core.policy.hosts import read_port
+from egressguard.core.policy.hosts import read_host, read_port
+from egressguard.core.policy.packages import package_rules
 from egressguard.core.policy.paths import PathSet, read_path_pattern
 from egressguard.core.policy.patterns import Pattern, Wildcard, read_network, read_pattern
 from egressguard.core.policy.problems import BadValue
@@ -14,6 +16,7 @@ from egressguard.core.policy.text import quoted
 from egressguard.policy_file.document import Node, Pairs
 from egressguard.policy_file.fields import Reader, one_of, read_boolean
 from egressguard.policy_file.operations import OPERATION_KEYS, read_model_api, read_protocols
+from egressguard.policy_file.packages import package_fields
 from egressguard.policy_file.secrets import read_credential
 from egressguard.policy_file.units import read_size
 
@@ -22,9 +25,50 @@ _ALLOW_KEYS = (
     *("methods", "paths", "websocket", "inspect", "credential", "upload_limit", "rate_limit"),
     *OPERATION_KEYS,
 )
+_FILES_KEYS = ("host", "ports", "addresses", "credential")
 _DENY_KEYS = ("host", "ports", "methods", "paths", "note")
 _WINDOWS = {"minute": 60, "hour": 3600, "day": 86400}
 _METHOD = re.compile(r"[A-Za-z_-]{1,32}")
+
+
+def read_entry(reader: Reader, node: Node, origin: Origin) -> list[Rule]:
+    """An entry's own rule, and one for each host under its `packages.files`."""
+    rule = read_allow(reader, node, origin)
+    if not (rule and (registries := package_rules(rule.protocols))):
+        return [rule] if rule else []
+    packages = registries[0]
+    listed = package_fields(reader, _fields(reader, node, "an allow entry", _ALLOW_KEYS)["packages"]).get(
+        "files"
+    )
+    hosts = [each for item in reader.items(listed) if (each := _read_files_host(reader, item, origin))]
+    hosts = [each for each in hosts if each.pattern != rule.pattern or not each.ports <= rule.ports]
+    if not hosts:
+        return [rule]
+    try:
+        index_at = read_host(rule.label), 443 if 443 in rule.ports else min(rule.ports)
+    except BadValue:
+        reader.complain(node, "`files` on a wildcard or a range has no one index to ask", "Name the one host")
+        return []
+    named = replace(packages, files=tuple(sorted({each.label for each in hosts})))
+    own = replace(rule, protocols=tuple(named if each is packages else each for each in rule.protocols))
+    downloads = replace(rule, protocols=(replace(packages, index_at=index_at),))
+    return [own] + [
+        replace(
+            downloads,
+            pattern=each.pattern,
+            ports=each.ports,
+            addresses=each.addresses,
+            credential=each.credential,
+        )
+        for each in hosts
+    ]
+
+
+def _read_files_host(reader: Reader, node: Node, origin: Origin) -> Rule | None:
+    before = reader.complaints
+    if not isinstance(node.value, str):
+        _fields(reader, node, "a host under `files`", _FILES_KEYS)
+    return read_allow(reader, node, origin) if reader.complaints == before else None
 
 
 def read_allow(reader: Reader, node: Node, origin: Origin) -> Rule | None:

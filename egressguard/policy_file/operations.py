@@ -1,4 +1,4 @@
-"""Reading an entry's `git`, `graphql`, `mcp` and `model_api` keys."""
+"""Reading an entry's `git`, `graphql`, `mcp`, `packages` and `model_api` keys."""
 
 import re
 from collections.abc import Callable
@@ -9,8 +9,9 @@ from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.text import quoted
 from egressguard.policy_file.document import Node
 from egressguard.policy_file.fields import Reader, read_boolean
+from egressguard.policy_file.packages import read_packages
 
-OPERATION_KEYS = ("git", "graphql", "mcp", "model_api")
+OPERATION_KEYS = ("git", "graphql", "mcp", "packages", "model_api")
 
 
 def read_protocols(reader: Reader, entry: dict[str, Node]) -> tuple[ProtocolRule, ...]:
@@ -25,6 +26,8 @@ def read_protocols(reader: Reader, entry: dict[str, Node]) -> tuple[ProtocolRule
         fields = reader.mapping(entry["mcp"], "`mcp`", ("path", "tools"))
         tools = reader.values(fields.get("tools"), _name("tool", r"[\w*./:-]+", "search"))
         rules.append(McpRule(reader.value(fields.get("path"), _read_path) or "/mcp", _set(tools)))
+    if "packages" in entry and (packages := read_packages(reader, entry["packages"])):
+        rules.append(packages)
     # These keys cannot be combined in one entry, because it would be unclear whether they add up or narrow
     # one another.
     for key in ("methods", "paths", "model_api"):

@@ -24,7 +24,7 @@ from egressguard.policy_file.clients import (
 )
 from egressguard.policy_file.document import MOST_ENTRIES, Node, parse
 from egressguard.policy_file.dry_run import BEFORE_ANY_EXPIRY, dry_run, grant_for, is_held, read_question
-from egressguard.policy_file.entries import read_allow, read_deny, read_rate_limit, read_upload_limit
+from egressguard.policy_file.entries import read_deny, read_entry, read_rate_limit, read_upload_limit
 from egressguard.policy_file.fields import Reader, did_you_mean, one_of
 from egressguard.policy_file.fingerprint import fingerprint
 from egressguard.policy_file.flags import with_flags, without_loosening
@@ -160,8 +160,7 @@ class _PolicyReader(Reader):
         rules = []
         for node in self.items(entries):
             self._count(node)
-            if rule := read_allow(self, node, origin):
-                rules.append(rule)
+            rules += read_entry(self, node, origin)
         return rules
 
     def _count(self, node: Node) -> None:
@@ -181,8 +180,10 @@ class _PolicyReader(Reader):
         if name not in self._read_presets:
             reader = Reader(f"preset {name}", self.findings)
             fields = reader.mapping(parse(self._presets[name], reader.file), "a preset", _PRESET_KEYS)
-            rules = (read_allow(reader, node, Origin.PRESET) for node in reader.items(fields.get("allow")))
-            self._read_presets[name] = [rule for rule in rules if rule]
+            nodes = reader.items(fields.get("allow"))
+            self._read_presets[name] = [
+                rule for node in nodes for rule in read_entry(reader, node, Origin.PRESET)
+            ]
         return self._read_presets[name]
 
     def _scope(self, section: _Section, public: tuple[Network, ...], shared: Scope | None = None) -> Scope:

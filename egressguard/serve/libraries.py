@@ -10,18 +10,20 @@ from importlib import import_module
 from egressguard.config.settings import Settings
 from egressguard.core.policy.model import Policy
 from egressguard.core.policy.operations import GraphqlRule
+from egressguard.core.policy.packages import package_rules
 
 
 def load_for(settings: Settings, policy: Policy) -> None:
-    reads_graphql = policy.decrypts and any(
-        isinstance(each, GraphqlRule) for rule in policy.written for each in rule.protocols
-    )
+    protocols = [each for rule in policy.written for each in rule.protocols] if policy.decrypts else []
+    registries = {each.ecosystem.kind for each in package_rules(protocols)}
     needed = {
         # Many runs look nothing up, so a run loads this at its first look-up.
         "egressguard.core.resolver.replies": not settings.run,
         "prometheus_client": settings.admin,
         "egressguard.decrypt.http2.session": policy.decrypts,
-        "egressguard.decrypt.operations.graphql": reads_graphql,
+        "egressguard.decrypt.operations.graphql": any(isinstance(each, GraphqlRule) for each in protocols),
+        "egressguard.decrypt.packages.filtering": bool(registries),
+        "packaging.version": "pypi" in registries,
     }
     for module in filter(needed.get, needed):
         import_module(module)

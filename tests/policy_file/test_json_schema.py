@@ -32,6 +32,8 @@ PLACES = {
     "git": lambda keys: entry(git={"push": "refs/heads/a"} | keys),
     "graphql": lambda keys: entry(graphql=keys),
     "mcp": lambda keys: entry(mcp=keys),
+    "packages": lambda keys: entry(packages={"kind": "npm"} | keys),
+    "files": lambda keys: entry(packages={"kind": "npm", "files": {"host": "c.test"} | keys}),
     "model_api": lambda keys: entry(model_api=keys),
     "secret": lambda keys: {"secrets": [{"from_env": "KEY"} | keys]},
     "login": lambda keys: {"logins": {"a": {"token_url": "https://a.test/token", "hosts": "a.test"} | keys}},
@@ -60,7 +62,7 @@ FREE_TEXT = {
     "expires",
 }
 FREE_TEXT |= {"methods", "paths", "repos", "mutations", "tools", "hosted_tools", "header", "strip"}
-FREE_TEXT |= {"hosts", "subjects", "revoked", "from_command", "ask"}
+FREE_TEXT |= {"files", "hosts", "subjects", "revoked", "from_command", "ask"}
 
 
 def errors(document):

@@ -11,8 +11,9 @@ from egressguard.core.policy.addresses import (
 from egressguard.core.policy.denials import judge_denials
 from egressguard.core.policy.hosts import WHY_HOST, Host
 from egressguard.core.policy.model import Mode, Scope
-from egressguard.core.policy.operations import Operation, OperationRule, repository
+from egressguard.core.policy.operations import Operation, OperationRule, ProtocolRule, repository
 from egressguard.core.policy.overlaps import Group
+from egressguard.core.policy.packages import ANY_AGE, PackageRule, objection, package_rules
 from egressguard.core.policy.paths import LoosePath, RequestPath, path_allowed
 from egressguard.core.policy.reasons import Decision, Reason
 from egressguard.core.policy.request import (
@@ -23,7 +24,7 @@ from egressguard.core.policy.request import (
 )
 from egressguard.core.policy.rules import DenyRule, Rule
 from egressguard.core.policy.text import quoted
-from egressguard.core.policy.verdict import Verdict
+from egressguard.core.policy.verdict import Need, Verdict
 
 _MOST_NAMED = 3
 REPORTABLE = frozenset(
@@ -38,6 +39,7 @@ _NEAREST_FIRST = (
     Reason.METHOD_NOT_ALLOWED,
     Reason.OPERATION_NOT_ALLOWED,
 )
+_NOT_OF_THE_REGISTRY = "only the index, under the entry's `path`, and the downloads may be read"
 _UNLISTED = (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED)
 # The guard's own name, and the one that `verify` asks for in order to be refused.
 _NEVER_APPROVED = frozenset({WHY_HOST, "egressguard-verify.invalid"})
@@ -73,7 +75,7 @@ def judge_name(
             # An entry with only an `upload_limit` would pass the tunnel unread, and skip the other rules.
             on_port = [rule for rule in on_port if rule.decrypts or rule.override]
         return Verdict(Decision.ALLOW, None, on_port[0], on_port)
-    elif (verdict := _judge_request(on_port, request, request.path)).passes:
+    elif (verdict := _judge_request(on_port, request, request.path, now)).passes:
         return verdict
 
     verdict = verdict._replace(rule=verdict.rule or next(iter(on_port or live or listed), None))
@@ -99,10 +101,10 @@ def can_be_approved(scope: Scope, request: Request, verdict: Verdict) -> bool:
     return not any(group.closed for group in scope.allow_index.covering(request.host))
 
 
-def _judge_request(rules: list[Rule], request: Request, path: str) -> Verdict:
+def _judge_request(rules: list[Rule], request: Request, path: str, now: float) -> Verdict:
     """`rules` are those for the request's host and port."""
-    # A path that a `git`, `graphql` or `mcp` rule covers must pass that rule, whatever a wider entry says.
-    covering = [(rule, each) for rule in rules for each in rule.protocols if each.covers(path)]
+    # A path that a protocol's rule covers must pass that rule, whatever a wider entry says.
+    covering = covering_rules(rules, path)
     if covering:
         # With two protocols at one path, we cannot tell which of them the origin will speak.
         in_doubt = len({each.key for _, each in covering}) > 1
@@ -121,9 +123,11 @@ def _judge_request(rules: list[Rule], request: Request, path: str) -> Verdict:
         else _objection(rule, request, request_path)
         for rule in rules
     ]
-    willing = [rule for rule, objection in zip(rules, objections, strict=True) if not objection]
+    willing = [rule for rule, reason in zip(rules, objections, strict=True) if not reason]
     if not willing:
-        return Verdict(Decision.DENY, next(reason for reason in _NEAREST_FIRST if reason in objections))
+        reason = next(reason for reason in _NEAREST_FIRST if reason in objections)
+        at_registry = not covering and any(package_rules(rule.protocols) for rule in rules)
+        return Verdict(Decision.DENY, reason, detail=_NOT_OF_THE_REGISTRY if at_registry else None)
     if any(rule.operation_rules for rule in rules):
         # In these two ways, a request under a wider entry could reach a path whose operations are judged.
         if request.header_names & PATH_OVERRIDES:
@@ -131,6 +135,8 @@ def _judge_request(rules: list[Rule], request: Request, path: str) -> Verdict:
         if request.could_hide_request:
             return Verdict(Decision.DENY, Reason.METHOD_NOT_ALLOWED)
 
+    if covering and (registries := package_rules(each for _, each in owners)):
+        return _judge_package(registries, willing, request, now)
     checks: list[OperationRule]
     if covering:
         # Entries add up only if they send the same credential, or one's token would serve another's rule.
@@ -145,6 +151,38 @@ def _judge_request(rules: list[Rule], request: Request, path: str) -> Verdict:
     return Verdict(Decision.ALLOW, None, willing[0], willing, read_for=checks)
 
 
+def covering_rules(rules: list[Rule], path: str) -> list[tuple[Rule, ProtocolRule]]:
+    """The rules for protocols that judge a path, each with its entry."""
+    covering = [(rule, each) for rule in rules for each in rule.protocols if each.covers(path)]
+    if len(covering) < 2:
+        return covering
+    # Of a host's several registries the nearest judges. For one registry, an `override` replaces the others.
+    nearest = max((each.nearness(path) for each in package_rules(each for _, each in covering)), default=0)
+    replaced = {each.path for rule, each in covering if rule.override and isinstance(each, PackageRule)}
+    return [
+        (rule, each)
+        for rule, each in covering
+        if not isinstance(each, PackageRule)
+        or (each.nearness(path) == nearest and (rule.override or each.path not in replaced))
+    ]
+
+
+def _judge_package(checks: list[PackageRule], willing: list[Rule], request: Request, now: float) -> Verdict:
+    detail, need = _unpermitted(checks, request), None
+    if request.method not in ("GET", "HEAD"):
+        detail = "the registry may only be read"
+    elif len({each.ecosystem for each in checks}) > 1:
+        detail = "the path could belong to two kinds of registry"
+    elif not detail and (package := request.package):
+        released = request.released
+        detail = objection(checks, package, ANY_AGE if released is None else released, now)
+        if released is None and package.version and any(each.needs_date(package.name) for each in checks):
+            need = Need.DATE
+    if detail:
+        return _refused_operation(detail, willing[0])
+    return Verdict(Decision.ALLOW, None, willing[0], willing, read_for=checks, need=need)
+
+
 def might_allow(rule: Rule, request: Request, path: str) -> bool:
     """Whether some server could take the request for one that `rule` allows."""
     any_method = rule.methods is None or request.header_names & METHOD_OVERRIDES
@@ -153,7 +191,7 @@ def might_allow(rule: Rule, request: Request, path: str) -> bool:
     return rule.paths is None or LoosePath(path).might_match(rule.paths)
 
 
-def _unpermitted(checks: list[OperationRule], request: Request) -> str | None:
+def _unpermitted(checks: Sequence[OperationRule], request: Request) -> str | None:
     if request.upgrade:
         return "an upgrade, whose messages would not be judged"
     if request.header_names & METHOD_OVERRIDES:

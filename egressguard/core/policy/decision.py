@@ -65,7 +65,7 @@ def decide(scope: Scope, request: Request, now: float, known: Known, *, enforce:
         elif known.may_ask:
             return verdict._replace(need=Need.APPROVAL)
 
-    need = Need.BODY if known.unread else None
+    need = Need.BODY if known.unread else verdict.need
     if not isinstance(request.host, str):
         verdict = judge_literal(scope, request, verdict, known.machine)
     elif need or known.addresses is None:

@@ -7,10 +7,11 @@ a request that could do something other than what the question would show.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from egressguard.core.policy.by_name import entries_for, judge_name, might_allow
+from egressguard.core.policy.by_name import covering_rules, entries_for, judge_name, might_allow
 from egressguard.core.policy.denials import judge_denials
 from egressguard.core.policy.model import Scope
 from egressguard.core.policy.operations import Action, GitRule, Operation, OperationRule
+from egressguard.core.policy.packages import package_rules
 from egressguard.core.policy.paths import readings
 from egressguard.core.policy.reasons import Decision, Reason
 from egressguard.core.policy.request import ECHOING_METHODS, METHOD_OVERRIDES, PATH_OVERRIDES, Request
@@ -59,6 +60,9 @@ def _if_released(rules: list[Rule], request: Request, path: str) -> Verdict | No
     if rule.credential and (not request.secure or request.method.upper() in ECHOING_METHODS):
         return None
     checks = [owners[rule]] if owners else []
+    registries = package_rules(owners.values() if owners else ())
+    if (package := request.package) and any(each.denies(package) for each in registries):
+        return None
     if checks and not _was_read(request, checks[0]):
         return None
     return Verdict(Decision.ALLOW, None, rule, (rule,), read_for=checks)
@@ -71,7 +75,7 @@ def _is_what_it_shows(request: Request, path: str) -> bool:
 
 def _owners(rules: list[Rule], request: Request, path: str) -> dict[Rule, OperationRule] | None:
     """The entries that judge this request's operations. Only they may ask. None if no entry reads it."""
-    covering = [(rule, each) for rule in rules for each in rule.protocols if each.covers(path)]
+    covering = covering_rules(rules, path)
     if not covering:
         models = {rule: rule.model_api for rule in rules if rule.model_api}
         return {rule: each for rule, each in models.items() if might_allow(rule, request, path)} or None

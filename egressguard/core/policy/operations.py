@@ -1,6 +1,6 @@
 """What may be done at an allowed host: the `git`, `graphql`, `mcp` and `model_api` keys of an entry.
 
-The readers in `protocols/operations/` turn a request into `Operation`s, and the rules here judge them.
+The readers in `decrypt/operations/` turn a request into `Operation`s, and the rules here judge them.
 A rule *covers* every path that a server might route to its protocol, and *owns* only the plain spelling.
 A request that is covered and not owned is refused, so another spelling cannot slip under a wider entry.
 """
@@ -13,6 +13,8 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import ClassVar
 
+from egressguard.core.policy.ecosystems import Package
+from egressguard.core.policy.packages import PackageRule
 from egressguard.core.policy.paths import (
     PathPattern,
     PathSet,
@@ -40,6 +42,7 @@ class Action(StrEnum):
     TOOL = "tool"
     HOSTED_TOOL = "hosted_tool"
     REMOTE_URL = "remote_url"
+    PACKAGE = "package"
     # The name is the cause. No rule permits it.
     UNREADABLE = "unreadable"
 
@@ -49,6 +52,7 @@ class Operation:
     action: Action
     # The ref, mutation, tool or field. A push with no name is the request that opens one.
     name: str = ""
+    package: Package | None = None
 
     def __str__(self) -> str:
         if self.action is Action.UNREADABLE:
@@ -180,7 +184,7 @@ class ModelApiRule:
 
 
 # These allow their own requests. `ModelApiRule` only narrows what its entry allows.
-type ProtocolRule = GitRule | GraphqlRule | McpRule
+type ProtocolRule = GitRule | GraphqlRule | McpRule | PackageRule
 type OperationRule = ProtocolRule | ModelApiRule
 
 

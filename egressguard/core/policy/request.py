@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from egressguard.core.policy.ecosystems import Package
 from egressguard.core.policy.hosts import Host
 from egressguard.core.policy.operations import Operation, OperationRule
 
@@ -40,6 +41,13 @@ class Request:
     judged_by: Sequence[OperationRule] | None = None
     # Under `ask: true`, whether a person has released this very request. None until they have been asked.
     approved: bool | None = None
+    # When the release that it asks for was made. None until the registry's index has been consulted.
+    released: float | None = None
+
+    @property
+    def package(self) -> Package | None:
+        """What it asks of a package registry, once it has been read."""
+        return self.operations[0].package if self.operations else None
 
     @property
     def could_hide_request(self) -> bool:

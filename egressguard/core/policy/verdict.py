@@ -20,6 +20,8 @@ class Need(Enum):
     RELEASE = auto()
     # What the request holds and would do.
     BODY = auto()
+    # When the release of a package was made.
+    DATE = auto()
     # What the name resolves to.
     ADDRESSES = auto()
 

@@ -127,6 +127,8 @@ class Attempt:
         self.deferred_refusal: Refusal | None = None
         # Formats a refusal for a client of git, GraphQL, MCP or a model API, given its message and fields.
         self.format_refusal: Callable[[str, dict[str, object]], Reply | None] | None = None
+        # On a request that the guard makes itself, the id of the download whose date it asks for.
+        self.needed_by: str | None = None
         # Set by the gate: the sandbox that a verified token names, and the rate limits that counted this.
         self.sandbox: str | None = None
         self.counted: tuple[str, ...] = ()

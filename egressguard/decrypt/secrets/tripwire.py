@@ -83,6 +83,9 @@ class Tripwire:
         for field, whole in self._uncut(attempt) if attempt else ():
             if record[field] and self._holds_secret(field, whole):
                 record[field] = None
+        if "package" in record and not record["path"]:
+            # These come from the path, perhaps in another spelling, in which its secret would not be found.
+            record.update(package=None, package_version=None, detail=None)
         if SHORTENED in (detail := record.get("detail") or ""):
             # The end of the quotation is gone, so we cannot tell whether it was cut inside a secret.
             record["detail"] = detail.partition("'")[0] + MASKED

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from egressguard.core.policy.hosts import Address
 from egressguard.core.policy.model import DEFAULT_CLIENT, Policy
+from egressguard.core.policy.packages import package_rules
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.request import Request
 from egressguard.core.policy.text import quoted
@@ -35,6 +36,9 @@ def check_url(
     if not verdict.passes and is_held(policy.scope(client), question.request, now, addresses):
         held = "under --ask, it is held for a person's answer"
         verdict = verdict._replace(detail="; ".join(filter(None, (verdict.detail, held))))
+    package, registries = request.package, package_rules(verdict.read_for)
+    if package and package.version and any(each.needs_date(package.name) for each in registries):
+        verdict = verdict._replace(detail="its age is not judged, since no index is asked")
     record = decision_record(
         verdict,
         request,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from egressguard.core.policy.model import DEFAULT_CLIENT, Client, Policy, Scope
+from egressguard.core.policy.packages import package_rules
 from egressguard.core.policy.patterns import show
 from egressguard.core.policy.rules import WEB_PORTS, DenyRule, Limit, Rule
 from egressguard.core.policy.text import printable
@@ -149,7 +150,9 @@ def effective_lines(policy: Policy, only: str | None, now: float) -> Iterator[st
         yield f"mode: {scope.mode}"
         yield "allow:" if scope.written else "allow: []"
         for rule, state in _states(scope, now):
-            if state == "in_force":
+            if state == "in_force" and any(each.index_at for each in package_rules(rule.protocols)):
+                yield printable(f"  # downloads only, by `files`: {describe(rule)}  # {rule.place}")
+            elif state == "in_force":
                 yield printable(f"  - {describe(rule)}  # {rule.place}")
             else:
                 yield printable(f"  # {state}: {describe(rule)}  # {rule.place}")
