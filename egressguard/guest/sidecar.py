@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import json
 import os
 import signal
 import socket
@@ -63,22 +62,21 @@ def _hear_run(relay: Relay, control: End, _events: int) -> None:
     _pass_signal(relay, message[0])
 
 
-def main() -> None:
-    orders = json.loads(sys.argv[1])
+def main(port: int, stand_ins: str, forwarded: list[int], published: list[int]) -> None:
     control = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     control.connect(CONTROL)
     # Process 1 gets no signal that it has no handler for, and inherits the sandbox's orphans.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    nftables = not orders["stand_ins"] or redirect(orders["port"], [RESOLVER])
+    nftables = not stand_ins or redirect(port, [RESOLVER])
     owner = os.stat(CONTROL)
     _give_up_root(owner.st_uid, owner.st_gid)
 
     relay = Relay(DEFAULT_SOCKET)
-    serve_sandbox(relay, orders["port"], orders["stand_ins"], orders["forwarded"], nftables)
-    _, listeners, _, _ = socket.recv_fds(control, 1, len(orders["published"]))
-    for number, port in enumerate(orders["published"]):
-        publish(relay, socket.socket(fileno=listeners[number]), port)
+    serve_sandbox(relay, port, stand_ins, forwarded, nftables)
+    _, listeners, _, _ = socket.recv_fds(control, 1, len(published))
+    for number, inner in enumerate(published):
+        publish(relay, socket.socket(fileno=listeners[number]), inner)
     control.send(b"%d %d %d" % (owner.st_uid, owner.st_gid, nftables))
     relay.watch(End(control), READ, partial(_hear_run, relay))
     relay.run()

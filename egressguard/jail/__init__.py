@@ -14,6 +14,7 @@ Read it in this order. These decide what the jail can reach:
 5. `network` sets up capture. `operations` lists the remaining mounts as data, and `mounting` makes them.
 
 Under --image, the `container` package is the backend, in place of steps 4 and 5.
+Under --guard, a `shared_guard` takes the place of the `guard`. `verifying` reads the result of --verify.
 `memory` and `disk` keep a runaway command from filling either.
 `redirects` puts pipes in place of files on the standard streams.
 `terminal` joins the jail's terminal to the user's. `attention`, `refusals` and `record` only report.
@@ -31,6 +32,11 @@ EMPTY_FILE = f"{INSIDE}/empty-file"
 EMPTY_FOLDER = f"{INSIDE}/empty-folder"
 # How the names of the folders that `run --image` keeps in the state folder begin.
 CONTAINER_FOLDERS = "container-"
+# The only ones of the command's variables that `run --verify` gets. Others could change what it runs.
+VERIFY_VARIABLES = (
+    *("HTTPS_PROXY", "HOME", "EGRESSGUARD_PROTECT"),
+    *("DOCKER_HOST", "CONTAINER_HOST", "DBUS_SESSION_BUS_ADDRESS", "SSH_AUTH_SOCK"),
+)
 CANNOT_BUILD = 125
 # A size in bytes that no log reaches.
 NEVER_ROTATED = 10**12

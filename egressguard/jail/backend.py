@@ -8,7 +8,7 @@ from egressguard.jail.trust import Trust
 
 
 class Backend(Protocol):
-    """The first three methods are called in their order. Each may raise JailError or OSError."""
+    """The first four methods are called in their order. Each may raise JailError or OSError."""
 
     # The user's descriptors that the command gets.
     streams: list[int]
@@ -21,6 +21,9 @@ class Backend(Protocol):
 
     def protect(self) -> None:
         """The guard serves now, and has made its files. This is the last chance to fork."""
+
+    def verify(self) -> bytes:
+        """Only under --verify. The output of `verify --json`, run with the command's network and mounts."""
 
     def start(self, streams: list[int]) -> int:
         """Starts the command. Returns a descriptor that becomes readable when it stops or ends."""

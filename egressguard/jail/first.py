@@ -12,16 +12,18 @@ import socket
 import sys
 import termios
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
 from egressguard.guest.relay.capture import serve_sandbox
 from egressguard.guest.relay.links import Relay
-from egressguard.jail import PROXY, SOCKET, commands, kernel
+from egressguard.jail import PROGRAM, PROXY, SOCKET, VERIFY_VARIABLES, commands, kernel
 
-BUILT, GO, GO_WITHOUT_NFTABLES, STOPPED = b"b", b"g", b"G", b"s"
+BUILT, STOPPED = b"b", b"s"
+# What `run` asks for. A second byte says whether the kernel has nftables.
+GO, VERIFY = b"g", b"v"
 # Threads count too.
 _MOST_PROCESSES = 4096
 
@@ -73,6 +75,21 @@ def _pass_signals(control: socket.socket, child: int) -> None:
     os._exit(125)
 
 
+def _verify(listen: Callable[[], Relay], environment: dict[bytes, bytes], output: int) -> None:
+    """A child runs it with a relay of its own, so that the command starts just as it would without."""
+    if not (child := os.fork()):
+        try:
+            kernel.close_all_but([0, 1, 2, output])
+            os.dup2(output, 1)
+            threading.Thread(target=listen().run, daemon=True).start()
+            kept = {name: value for name, value in environment.items() if name.decode() in VERIFY_VARIABLES}
+            os.waitpid(os.posix_spawn(PROGRAM, [PROGRAM, "verify", "--json"], kept), 0)
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    os.close(output)
+
+
 def main(control: socket.socket, orders: int) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with open(orders, "rb") as file:
@@ -87,13 +104,20 @@ def main(control: socket.socket, orders: int) -> NoReturn:
     for handle in handles:
         os.close(handle)
 
+    def listen() -> Relay:
+        relay = Relay(SOCKET)
+        serve_sandbox(relay, PROXY[1], stand_ins, forwarded, nftables=bool(message[1]))
+        return relay
+
     # Comes only once the covers are mounted and the guard is up.
-    message, streams, _, _ = socket.recv_fds(control, 1, len(numbers))
-    if message not in (GO, GO_WITHOUT_NFTABLES):
+    message, streams, _, _ = socket.recv_fds(control, 2, len(numbers))
+    if message.startswith(VERIFY):
+        _verify(listen, environment, *streams)
+        message, streams, _, _ = socket.recv_fds(control, 2, len(numbers))
+    if not message.startswith(GO):
         os._exit(125)
-    relay = Relay(SOCKET)
     try:
-        serve_sandbox(relay, PROXY[1], stand_ins, forwarded, message == GO)
+        relay = listen()
     except OSError as error:
         os.write(streams[2], f"egressguard: cannot listen in the jail: {error.strerror}.\n".encode())
         os._exit(125)

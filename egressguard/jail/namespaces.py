@@ -71,11 +71,19 @@ class Namespaces:
     def protect(self) -> None:
         carry_out(list_operations(self._plan, self._stores), self._mounts)
 
+    def verify(self) -> bytes:
+        reader, writer = os.pipe()
+        self._ask(first.VERIFY, [writer])
+        os.close(writer)
+        with open(reader, "rb") as report:
+            return report.read()
+
     def start(self, streams: list[int]) -> int:
-        socket.send_fds(
-            self._control, [first.GO if self._has_nftables else first.GO_WITHOUT_NFTABLES], streams
-        )
+        self._ask(first.GO, streams)
         return self._control.fileno()
+
+    def _ask(self, step: bytes, handles: list[int]) -> None:
+        socket.send_fds(self._control, [step + bytes([self._has_nftables])], handles)
 
     def has_ended(self) -> bool:
         with suppress(ConnectionError):

@@ -10,12 +10,12 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
-from egressguard.jail import CANNOT_BUILD, TRUST, JailError, kernel
+from egressguard.jail import CANNOT_BUILD, TRUST, VERIFY_VARIABLES, JailError, kernel
 from egressguard.jail.container.account import Account, copy_to_home, find_account
 from egressguard.jail.container.docker import CONFINED, Docker, bind, capabilities
 from egressguard.jail.container.folder import RunFolder
 from egressguard.jail.container.mounts import behind, make_mount_points, shared_folders, with_covers
-from egressguard.jail.container.relay import RelayContainer
+from egressguard.jail.container.relay import RelayContainer, python
 from egressguard.jail.home import furnish
 from egressguard.jail.options import Options
 from egressguard.jail.plan import Plan
@@ -141,6 +141,13 @@ class Container:
         files = {name: files[name] for name in files if not behind(self._mounts, self._account.home / name)}
         if files:
             copy_to_home(self._docker, self._folder.command, self._account, files)
+
+    def verify(self) -> bytes:
+        """In the relay's image, since the command's may have no Python, or one that lies."""
+        kept = {name: value for name, value in self._variables.items() if name in VERIFY_VARIABLES}
+        flags = ["--rm", f"--name={self._folder.helper}", f"--user={self._account}", self._relay.code]
+        program = python(self._options.relay_image, "verify.main", None, ["--json"])
+        return self._docker.with_variables("run", kept, *flags, *self._shared_flags, *program)
 
     def start(self, streams: list[int]) -> int:
         # With our terminal as its own, the client hears of each resize.

@@ -1,6 +1,5 @@
 """The relay's container, from the outside. guest/sidecar.py is its program."""
 
-import json
 import socket
 import threading
 from contextlib import ExitStack, suppress
@@ -32,10 +31,10 @@ _FLAGS = (
 )
 
 
-def python(image: str, module: str) -> list[str]:
-    """The last arguments of `docker run`, for one of our modules. Nothing comes from the workspace."""
-    start = f"import sys; sys.path.insert(0, {CODE!r}); from egressguard.guest.{module} import main; main()"
-    return ["--entrypoint=python3", "--", image, "-ISc", start]
+def python(image: str, module: str, *arguments: object) -> list[str]:
+    """The last arguments of `docker run`, which call a module's `main`. Nothing comes from the workspace."""
+    start = f"import sys; sys.path.insert(0, {CODE!r}); from egressguard.guest.{module} import main"
+    return ["--entrypoint=python3", "--", image, "-ISc", f"{start}; main(*{arguments!r})"]
 
 
 def copy_code(target: Path) -> None:
@@ -64,16 +63,11 @@ class RelayContainer:
         (folder.path / "control.sock").chmod(0o666)
         copy_code(folder.path / "code")
         self.code = bind(folder.path / "code", CODE)
-        orders = {
-            "port": PROXY[1],
-            "stand_ins": str(network.stand_ins or ""),
-            "forwarded": list(network.forwarded),
-            "published": [inside for _, inside in network.published],
-        }
+        inner = [inside for _, inside in network.published]
         docker(
             *("run", "--detach", f"--name={folder.relay}", *_FLAGS, self.code),
             *(bind(guard, SOCKET), bind(folder.path / "control.sock", CONTROL)),
-            *(*python(image, "sidecar"), json.dumps(orders)),
+            *python(image, "sidecar", PROXY[1], str(network.stand_ins or ""), list(network.forwarded), inner),
         )
 
     def _listen(self, name: str, kind: int) -> socket.socket:
