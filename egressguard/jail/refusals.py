@@ -2,12 +2,14 @@
 
 import json
 import os
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from egressguard.config.places import default_log
 from egressguard.core.policy.text import printable
 from egressguard.log.runs import VERIFY_RUN
 
@@ -81,20 +83,22 @@ class Refusals:
     def status(self) -> str:
         return f"{self.count:,} refused, last {self._latest}" if self.count else ""
 
+    def rows(self, decision: str) -> list[str]:
+        """The commonest first."""
+        rows = [(key, count) for key, count in self._counts.most_common() if key[0] == decision][:_MOST_SHOWN]
+        lines = [f"{count:>6,}  {reason:<20}  {target}" for (_, reason, target), count in rows]
+        if rest := self._totals[decision] - sum(count for _, count in rows):
+            command = ["egressguard", "log", *(("--log", str(self._log)) * (self._log != default_log()))]
+            lines.append(f"{rest:>6,}  more: see `{shlex.join(command)} --run {self._run}`")
+        return lines
+
     def summary(self, allow_command: str, learn_command: str) -> Iterator[str]:
         """One message for each kind of decision that there was."""
         self.catch_up()
         for decision, heading in _HEADINGS.items():
             if total := self._totals[decision]:
-                rows = [(key, count) for key, count in self._counts.most_common() if key[0] == decision]
-                lines = [f"{heading} {total:,} request{'s' * (total != 1)} (log: {self._log}):"]
-                lines += [
-                    f"{count:>6,}  {reason:<20}  {target}"
-                    for (_, reason, target), count in rows[:_MOST_SHOWN]
-                ]
-                if rest := total - sum(count for _, count in rows[:_MOST_SHOWN]):
-                    lines.append(f"{rest:>6,}  more: see `egressguard log`")
-                yield "\n".join(lines)
+                first = f"{heading} {total:,} request{'s' * (total != 1)} (log: {self._log}):"
+                yield "\n".join([first, *self.rows(decision)])
         unlisted = any(reason in ("host_not_allowed", "port_not_allowed") for _, reason, _ in self._counts)
         if unlisted and not VERIFY_RUN.fullmatch(self._run):
             # No host is filled in: the sandbox chose them, perhaps in order to be offered.
