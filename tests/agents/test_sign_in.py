@@ -38,9 +38,9 @@ class User:
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    def run(self, script, **options):
+    def run(self, script, *flags, **options):
         return self.egressguard(
-            "run", f"--profile={self.agent}", "--timeout=3m", "--", "sh", "-ec", script, **options
+            "run", f"--profile={self.agent}", "--timeout=3m", *flags, "--", "sh", "-ec", script, **options
         )
 
     def files_with_a_real_token(self):
@@ -80,3 +80,19 @@ def test_a_sign_in_during_a_run_stays_with_that_project(lab, tmp_path, agent):
     assert user.server.events == ["sign-in"]
     user.run(sign_out)
     assert user.server.events == ["sign-in", "sign-out"]
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("agent", COMMANDS)
+def test_real_tokens_in_an_old_home_work_and_the_changelogs_step_ends_them(lab, tmp_path, agent):
+    sign_in, turn, sign_out = COMMANDS[agent]
+    user = User(lab, tmp_path, agent)
+    # Without the profile there is no login, so the home gets the real tokens, as it did in 0.2.
+    preset = {"claude": "anthropic-strict", "codex": "openai-strict"}[agent]
+    user.egressguard(
+        "run", f"--home={agent}", f"--preset={preset}", "--", *sign_in.split(), typed=f"{CODE}\n"
+    )
+    assert [path for path in user.files_with_a_real_token() if f"/homes/{agent}/" in path]
+    assert DONE in user.run(f"{turn}; {sign_out}", f"--home={agent}")
+    assert user.server.events == ["sign-in", "sign-out"]
+    assert user.files_with_a_real_token() == []

@@ -3,16 +3,21 @@
 import gzip
 import hashlib
 import json
+import tempfile
 import threading
 from base64 import b64decode, b64encode
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import parse_qsl, urlencode
 
 import pytest
 
 from tests.lab import http2, wire
+from tests.lab.fleet import Issuer
 from tests.lab.sign_in import CODE, REAL, SignInServer
 
+_KEYS = tempfile.TemporaryDirectory()
+ISSUER = Issuer(Path(_KEYS.name))
 TOKEN_URL, REVOKE_URL = "https://auth.test/oauth/token", "https://auth.test/oauth/revoke"
 POLICY = f"""
 allow: ["*.wide.test", auth.test, "tcp://api.test:443", "h2.test:9443", {{host: other.test, inspect: true}}]
@@ -24,6 +29,7 @@ logins:
   second: {{token_url: "https://h2.test:9443/token", hosts: ["h2.test:9443"]}}
 clients:
   default: {{}}
+  evals: {{signed_by: {ISSUER.file}}}
   reporting: {{token_sha256: {hashlib.sha256(b"stranger").hexdigest()}, mode: report}}
 """
 STRANGER = {"Proxy-Authorization": "Basic " + b64encode(b"x:stranger").decode()}
@@ -116,6 +122,16 @@ def test_a_stand_in_is_worthless_anywhere_else(guard, lab, server):
     assert server.events == ["sign-in"]
 
 
+def test_a_sandbox_cannot_use_the_stand_in_of_another_of_its_client(guard, server):
+    own, other = ISSUER.login("one"), ISSUER.login("two")
+    tokens = json.loads(post(guard, SIGN_IN, proxy_headers=own).body)
+    assert [whoami(guard, tokens, proxy_headers=each).status for each in (own, other, None)] == [
+        200,
+        401,
+        401,
+    ]
+
+
 def test_git_sends_a_stand_in_as_a_password(guard, lab, server):
     login = b64encode(f"git:{sign_in(guard)['access_token']}".encode()).decode()
     guard.fetch("https://api.test/", headers={"Authorization": f"Basic {login}"})
@@ -192,6 +208,16 @@ def test_an_answer_that_cannot_be_read_is_refused(guard, lab, status, body, expe
     reply = post(guard, SIGN_IN)
     assert (reply.status, b"cannot be read" in reply.body) == (expected, True)
     assert REAL not in f"{reply.headers}{reply.body}{guard.log_file.read_text()}"
+
+
+def test_a_stored_sign_in_of_a_later_release_is_refused_and_kept(guard, server):
+    before, tokens = set(stored(guard)), sign_in(guard)
+    (file,) = set(stored(guard)) - before
+    file.write_text(later := json.dumps(json.loads(file.read_bytes()) | {"version": 2}))
+    assert [whoami(guard, tokens).status, refresh(guard, tokens).status] == [503, 503]
+    assert "written by a later release" in guard.output
+    assert whoami(guard, sign_in(guard)).status == 200
+    assert file.read_text() == later
 
 
 def test_a_compressed_form_is_read_and_a_pending_sign_in_passes(guard, lab):
