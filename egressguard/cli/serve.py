@@ -10,8 +10,9 @@ from egressguard.cli.options import FAILED_CHECK, Read, fail, policy_option
 from egressguard.config.settings import Setting, StartError, declared, read_settings, read_workers
 from egressguard.core.policy.problems import BadValue, PolicyError
 from egressguard.serve.banner import show_banner
-from egressguard.serve.launch import Launch
+from egressguard.serve.launch import Launch, Started
 from egressguard.serve.listener import read_listen
+from egressguard.serve.readiness import notify_ready
 from egressguard.serve.serving import serve
 from egressguard.tools.review.factory import make_page
 
@@ -50,6 +51,11 @@ def _flag(name: str, setting: Setting) -> click.Option:
     )
 
 
+def _announce(started: Started) -> None:
+    show_banner(started)
+    notify_ready()
+
+
 @click.command(
     params=[_flag(*each) for each in (*_ONLY_FOR_SERVE.items(), *declared()) if each[0] != "policy"],
     epilog="Every flag is also a variable: --log-budget is EGRESSGUARD_LOG_BUDGET.",
@@ -69,7 +75,7 @@ def command(
         chosen = click.get_current_context().get_parameter_source("listen") is not ParameterSource.DEFAULT
         specs = [read_listen(each, chosen=chosen) for each in listen]
         mode, worker_count = _read_mode(socket_mode), read_workers(workers)
-        serve(Launch(settings, specs, mode, quiet, worker_count, make_page, on_ready=show_banner))
+        serve(Launch(settings, specs, mode, quiet, worker_count, make_page, on_ready=_announce))
     except PolicyError as error:
         fail(error)
     except BadValue as error:
