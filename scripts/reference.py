@@ -83,7 +83,10 @@ METRICS = {
     "egressguard_open_connections": "Connections to the guard that are open",
     "egressguard_dns_seconds": "The time of look-ups that missed the cache",
     "egressguard_connect_seconds": "The time to connect to an origin",
-    "egressguard_policy_info": "Always 1. The labels name the policy in force",
+    "egressguard_policy_info": "Always 1. The labels name the policy in force, and its top level's mode",
+    "egressguard_report_mode": "1 for each client in report mode. The other clients have no series",
+    "egressguard_dependency_failures_total": "Failures of the `upstream_proxy`, and of calls to the `store`",
+    "egressguard_ca_expiry_timestamp_seconds": "When the CA expires. It is absent until a policy decrypts",
     "egressguard_policy_valid": "0 while the file is invalid and the last good policy is in force",
     "egressguard_log_writable": "0 while the log cannot be written and new requests are refused",
 }
@@ -131,7 +134,7 @@ def fields():
 
 
 def metrics():
-    counts = Metrics(lambda: Snapshot(0, Counter(), "", "enforce", True, True))
+    counts = Metrics(lambda: Snapshot(0, Counter(), "", "enforce", True, True, (), ["default"], 0))
     counts.declare(["default"])
     counts.count_decision(dict.fromkeys(("decision", "reason", "client", "address_class", "rule"), "any"))
     facts = {}

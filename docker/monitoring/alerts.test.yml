@@ -137,3 +137,69 @@ tests:
             exp_annotations:
               summary: A guard is down
               description: Prometheus cannot scrape any guard. Its agents have no way out.
+
+  - name: report mode fires after an hour, and a short trial does not
+    interval: 1m
+    input_series:
+      - {series: 'egressguard_report_mode{instance="a", client="builder"}', values: 1x70 stale}
+      - {series: 'egressguard_report_mode{instance="a", client="trial"}', values: 1x30 stale}
+    alert_rule_test:
+      - {alertname: EgressguardReportMode, eval_time: 59m}
+      - alertname: EgressguardReportMode
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, client: builder}
+            exp_annotations:
+              summary: Client builder has been in report mode for an hour
+              description: The guard a lets it reach any public host that is not denied.
+      - {alertname: EgressguardReportMode, eval_time: 72m}
+
+  - name: a parent that is down or refuses the login fires, and a few failures among many successes do not
+    interval: 1m
+    input_series:
+      - {series: 'egressguard_dependency_failures_total{instance="a", dependency="upstream_proxy"}', values: 0+1x9 19+10x10}
+      - {series: 'egressguard_connect_seconds_count{instance="a"}', values: 0+10x9 90x10}
+      # A plain request is dialled before the parent answers it with 407, so it counts as both.
+      - {series: 'egressguard_dependency_failures_total{instance="b", dependency="upstream_proxy"}', values: 0x9 10+10x10}
+      - {series: 'egressguard_connect_seconds_count{instance="b"}', values: 0+10x20}
+    alert_rule_test:
+      - {alertname: EgressguardUpstreamProxyFailing, eval_time: 9m}
+      - alertname: EgressguardUpstreamProxyFailing
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations:
+              summary: The parent proxy of a is failing
+              description: &parent It cannot be reached, does not answer or refuses the login. `egressguard log --records` shows which.
+          - exp_labels: {severity: critical, instance: b}
+            exp_annotations: {summary: The parent proxy of b is failing, description: *parent}
+
+  - name: a store that stays down fires, and one failed call does not
+    interval: 30s
+    input_series:
+      - {series: 'egressguard_dependency_failures_total{instance="a", dependency="store"}', values: 0x3 1x15 61+60x10 661x20}
+    alert_rule_test:
+      - {alertname: EgressguardStoreFailing, eval_time: 5m}
+      - alertname: EgressguardStoreFailing
+        eval_time: 14m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, dependency: store}
+            exp_annotations:
+              summary: The guard a cannot use its store
+              description: It refuses every request that has an upload or rate limit. Its own output gives the cause.
+      - {alertname: EgressguardStoreFailing, eval_time: 20m}
+
+  - name: a CA fires 30 days before it expires
+    interval: 1m
+    input_series:
+      # 30 days and 5 minutes after the test's start.
+      - {series: 'egressguard_ca_expiry_timestamp_seconds{instance="a"}', values: 2592300x10}
+    alert_rule_test:
+      - {alertname: EgressguardCaExpiring, eval_time: 4m}
+      - alertname: EgressguardCaExpiring
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: The CA of a expires within 30 days
+              description: Decrypted connections will then fail. Replace ca-key.pem, and restart the guard and its sandboxes.

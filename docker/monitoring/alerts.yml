@@ -50,6 +50,46 @@ groups:
           summary: The guard {{ $labels.instance }} cannot write its decision log
           description: It refuses everything new until it can. Check the disk and the folder's permissions.
 
+      # Report mode is for learning a policy, so this allows an hour for that.
+      - alert: EgressguardReportMode
+        expr: egressguard_report_mode == 1
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: Client {{ $labels.client }} has been in report mode for an hour
+          description: The guard {{ $labels.instance }} lets it reach any public host that is not denied.
+
+      # An origin that never answers looks like a parent that does not, so a few failures raise nothing.
+      - alert: EgressguardUpstreamProxyFailing
+        expr: |
+          increase(egressguard_dependency_failures_total{dependency="upstream_proxy"}[5m])
+          > ignoring (dependency) increase(egressguard_connect_seconds_count[5m]) / 2
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: The parent proxy of {{ $labels.instance }} is failing
+          description: It cannot be reached, does not answer or refuses the login. `egressguard log --records` shows which.
+
+      # A guard calls its store even while it is idle.
+      - alert: EgressguardStoreFailing
+        expr: increase(egressguard_dependency_failures_total{dependency="store"}[2m]) > 0
+        for: 3m
+        labels:
+          severity: critical
+        annotations:
+          summary: The guard {{ $labels.instance }} cannot use its store
+          description: It refuses every request that has an upload or rate limit. Its own output gives the cause.
+
+      - alert: EgressguardCaExpiring
+        expr: egressguard_ca_expiry_timestamp_seconds - time() < 30 * 86400
+        labels:
+          severity: warning
+        annotations:
+          summary: The CA of {{ $labels.instance }} expires within 30 days
+          description: Decrypted connections will then fail. Replace ca-key.pem, and restart the guard and its sandboxes.
+
       # Under service discovery, a guard that is gone has no `up` series at all.
       - alert: EgressguardDown
         expr: up{job="egressguard"} == 0 or absent(up{job="egressguard"})

@@ -15,6 +15,7 @@ from egressguard.core.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.core.policy.problems import BadValue, PolicyError, Problem
 from egressguard.decrypt.secrets.reading import missing_secrets
 from egressguard.policy_file.loading import SCHEMA_FILE, policy_from, read_file
+from egressguard.policy_file.modes import mode_of, reporting_clients
 from egressguard.tokens.keys import key_problems
 from egressguard.tools.authoring.checking import require_client
 from egressguard.tools.authoring.effective import effective_json, effective_lines
@@ -168,6 +169,7 @@ def _report(policy: Policy | None, errors: list[Problem], warnings: list[Problem
         "valid": policy is not None,
         "policy": policy and policy.sha256,
         "mode": policy and policy.mode,
+        "report_clients": policy and reporting_clients(policy),
         "entries": policy and _entries(policy),
         "tests": policy and policy.tests_run,
         "errors": _listed(errors),
@@ -183,6 +185,7 @@ def _entries(policy: Policy) -> int:
 def _summary(policy: Policy, warnings: int) -> str:
     passed = policy.tests_run - len(policy.failed_tests)
     return (
-        f"valid. Entries: {_entries(policy):,} allow, {len(policy.top.deny):,} deny. Mode: {policy.mode}. "
+        f"valid. Entries: {_entries(policy):,} allow, {len(policy.top.deny):,} deny. "
+        f"Mode: {mode_of(policy)}. "
         f"Tests: {passed} of {policy.tests_run} pass. Warnings: {warnings}. Hash: {policy.sha256[:12]}."
     )

@@ -30,6 +30,13 @@ from egressguard.tools.review.summary import Filter
 
 @click.command()
 @policy_option
+@click.option(
+    "--policy-shown-as",
+    "shown_as",
+    metavar="PATH",
+    envvar="EGRESSGUARD_POLICY_SHOWN_AS",
+    help="The policy's path outside a container, for the commands that we print.",
+)
 @log_option
 @since_option
 @run_option
@@ -39,6 +46,7 @@ from egressguard.tools.review.summary import Filter
 @json_option
 def command(
     policy_path: Path | None,
+    shown_as: str | None,
     log_path: Path | None,
     since: datetime | None,
     runs: tuple[str, ...],
@@ -73,13 +81,14 @@ def command(
         if diff
         else "".join(f"{line}\n" for line in suggestions.as_yaml(lessons))
     )
-    click.echo("\n".join([*_heading(path, lessons, diff, unwritten), *suggestions.comments(lessons)]))
+    # `patch` refuses a symbolic link.
+    shown = shown_as or str(path.resolve())
+    click.echo("\n".join([*_heading(shown, lessons, diff, unwritten), *suggestions.comments(lessons)]))
     click.echo(body, nl=False)
 
 
-def _heading(path: Path, lessons: Lessons, diff: bool, unwritten: bool) -> list[str]:
-    # `patch` refuses a symbolic link.
-    name = safe(shlex.quote(str(path.resolve())))
+def _heading(path: str, lessons: Lessons, diff: bool, unwritten: bool) -> list[str]:
+    name = safe(shlex.quote(path))
     if not lessons.proposals:
         lines = ["Nothing to add to the policy."]
     else:

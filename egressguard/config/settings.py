@@ -183,6 +183,10 @@ class Settings:
     """Made by `read_settings`."""
 
     policy: Annotated[Path | None, _value("FILE", read_path, "The policy file.")]
+    policy_shown_as: Annotated[
+        str | None,
+        _value("PATH", str, "The policy's path outside a container, for the commands that we print."),
+    ]
     allow: Annotated[tuple[str, ...], _values("HOST", str, "Allow a host beside the policy's.")]
     preset: Annotated[
         tuple[str, ...], _values("NAME", read_preset, "Allow a preset's hosts, unless the policy lists them.")

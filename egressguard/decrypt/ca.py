@@ -31,6 +31,7 @@ class Authority:
             _create(path)
         self._key, lineage = read_ca_file(path)
         self._certificate = lineage[0]
+        self.expires = min(each.not_valid_after_utc for each in lineage).timestamp()
         # What a handshake sends after the leaf. Empty unless the CA is an intermediate.
         # With no root, sandboxes trust a copy of the CA, and GnuTLS rejects a chain that goes past it.
         self.chain: list[x509.Certificate] = lineage[:-1] if is_root(lineage[-1]) else lineage[:1]

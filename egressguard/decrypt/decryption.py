@@ -28,6 +28,10 @@ class Decryption:
         self._authority: Authority | None = None
         self._published = False
 
+    @property
+    def ca_expires(self) -> float | None:
+        return self._authority.expires if self._authority else None
+
     def _ends(self) -> TlsEnds:
         if not self._loaded:
             from egressguard.decrypt.tls_ends import TlsEnds

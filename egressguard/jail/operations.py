@@ -14,6 +14,7 @@ from egressguard.jail.covers import Covers, Kind, in_order
 from egressguard.jail.own_files import rotated_beside
 from egressguard.jail.plan import Plan
 from egressguard.jail.view import Layout, bind_flag, real
+from egressguard.log.texts import folder_beside
 
 STAGING = "/run/egressguard-staging"
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
@@ -160,6 +161,9 @@ def _covers_now(plan: Plan) -> dict[Path, Kind]:
     for path in (plan.log, *rotated_beside(plan.log), *plan.store):
         if path.is_file():
             covers.hide(path)
+    # The guard has made this folder by now, so the texts of later policies are hidden too.
+    if (texts := folder_beside(plan.log)).is_dir():
+        covers.hide(texts)
     return in_order(covers.paths, plan.view)
 
 

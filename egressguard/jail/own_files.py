@@ -15,6 +15,7 @@ from egressguard.decrypt.secrets.reading import secret_file
 from egressguard.jail import JailError
 from egressguard.jail.options import Options, store_file
 from egressguard.jail.view import Layout, View, entries, real
+from egressguard.log.texts import folder_beside
 from egressguard.workspace.files import way_to
 
 
@@ -69,7 +70,7 @@ class OwnFiles:
     def has_own_folder(self, path: Path, view: Layout) -> bool:
         """Whether its folder holds nothing but the guard's files, so that all of it can be covered."""
         ours = {self.policy, self.log, real(self._options.state), *rotated_beside(self.log), *self.store}
-        ours.update(map(real, self.secrets))
+        ours.update([folder_beside(self.log), *map(real, self.secrets)])
         return not view.asked_within(path.parent) and ours.issuperset(entries(path.parent))
 
     def refuse_loose(self, view: View) -> None:
@@ -101,6 +102,7 @@ class OwnFiles:
         options = self._options
         paths = [options.policy_file, options.log, options.state, default_state(), default_policy().parent]
         paths += (*rotated_beside(self.log), *self.store, *self.secrets, *self.instructions, *self.hidden)
+        paths.append(folder_beside(self.log))
         paths += [options.upstream_ca.absolute()] if options.upstream_ca else []
         paths += [options.policy_file.parent] if self._runs_commands else []
         for path in paths:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, batched, chain
 from typing import TYPE_CHECKING, Any
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Stands for a field that is null in the log.
 NONE = "none"
+# What a guard depends on, whose failures are counted.
+UPSTREAM_PROXY, STORE = "upstream_proxy", "store"
 _BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _SERIES_AT_ONCE = 500
 
@@ -58,6 +60,10 @@ class Snapshot:
     log_writable: bool
     # The pids of its workers.
     workers: tuple[int, ...] = ()
+    # The clients that are in report mode.
+    reporting: Sequence[str] = ()
+    # None while the guard has needed no CA.
+    ca_expires: float | None = None
 
 
 class Histogram:
@@ -99,6 +105,7 @@ class Metrics:
         self._decisions: dict[tuple[str, str, str, str], int] = defaultdict(int)
         self._rules: dict[str, int] = defaultdict(int)
         self._bytes: dict[tuple[str, str], int] = defaultdict(int)
+        self._failures: Counter[str] = Counter()
         self._clients: dict[str, None] = {}
         self._rule_labels: Container[str] | None = None
         self._rendering = asyncio.Lock()
@@ -137,6 +144,9 @@ class Metrics:
         self._bytes["up", client] += up
         self._bytes["down", client] += down
 
+    def count_failure(self, dependency: str) -> None:
+        self._failures[dependency] += 1
+
     def take(self, in_flight: Mapping[tuple[str, str], int]) -> dict[str, Any]:
         """Returns the counts and resets them. The result is JSON for another process's `add`.
 
@@ -152,7 +162,9 @@ class Metrics:
                 del self._bytes[key]
         decisions, self._decisions = self._decisions, defaultdict(int)
         rules, self._rules = self._rules, defaultdict(int)
+        failures, self._failures = self._failures, Counter()
         return {
+            "failures": dict(failures),
             "decisions": [[*key, count] for key, count in decisions.items()],
             "rules": rules,
             "bytes": moved,
@@ -168,6 +180,7 @@ class Metrics:
                 self._rules[rule] += count
         for direction, client, count in taken["bytes"]:
             self._bytes[direction, self._label(client)] += count
+        self._failures.update(taken["failures"])
         self.dns_seconds.add(*taken["dns"])
         self.connect_seconds.add(*taken["connect"])
 
@@ -184,6 +197,9 @@ class Metrics:
         yield info
         yield GaugeMetricFamily("egressguard_policy_valid", "0 while the file is bad.", int(now.policy_valid))
         yield GaugeMetricFamily("egressguard_log_writable", "0 while writes fail.", int(now.log_writable))
+        if now.ca_expires is not None:
+            name = "egressguard_ca_expiry_timestamp_seconds"
+            yield GaugeMetricFamily(name, "When the CA, or a certificate above it, expires.", now.ca_expires)
 
     async def render(self) -> bytes:
         """Renders one scrape at a time. It pauses between pieces, so that traffic is served meanwhile."""
@@ -195,37 +211,50 @@ class Metrics:
         async with self._rendering:
             self._now = self._snapshot()
             pieces = [generate_latest(self), generate_latest(Processes(self._now.workers))]
-            for lines in batched(self._counter_lines(self._now), _SERIES_AT_ONCE):
+            for lines in batched(self._labelled_lines(self._now), _SERIES_AT_ONCE):
                 pieces.append("".join(lines).encode())
                 await asyncio.sleep(0)
             return b"".join(pieces)
 
-    def _counter_lines(self, now: Snapshot) -> Iterator[str]:
+    def _labelled_lines(self, now: Snapshot) -> Iterator[str]:
         # Copy the counts first, because they change whenever rendering pauses.
         clients, decisions, rules = list(self._clients), dict(self._decisions), dict(self._rules)
         moved = Counter(self._bytes)
         for (direction, client), count in now.in_flight.items():
             moved[direction, self._label(client)] += count
         started = _EVERY_SERIES if len(clients) <= _FEW_CLIENTS else _MAIN_SERIES
-        yield from _counter(
+        yield from _lines(
             "egressguard_decisions_total",
             "Decision records.",
             'address_class="{3}",client="{2}",decision="{0}",reason="{1}"',
             decisions,
             ((decision, reason, client, kind) for client in clients for decision, reason, kind in started),
         )
-        yield from _counter(
+        yield from _lines(
             "egressguard_rule_matches_total",
             "Decisions by the entry that made them.",
             'rule="{0}"',
             rules,
         )
-        yield from _counter(
+        yield from _lines(
             "egressguard_bytes_total",
             "Bytes to and from origins.",
             'client="{1}",direction="{0}"',
             moved,
             ((direction, client) for client in clients for direction in ("up", "down")),
+        )
+        yield from _lines(
+            "egressguard_dependency_failures_total",
+            "Failures of the parent proxy and of the store.",
+            'dependency="{0}"',
+            dict(self._failures),
+            (UPSTREAM_PROXY, STORE),
+        )
+        yield from _lines(
+            "egressguard_report_mode",
+            "1 for each client in report mode.",
+            'client="{0}"',
+            dict.fromkeys(now.reporting, 1),
         )
 
 
@@ -234,15 +263,15 @@ def _keep[K](counts: dict[K, int], wanted: Callable[[K], bool]) -> None:
         del counts[key]
 
 
-def _counter[K: str | tuple[str, ...]](
+def _lines[K: str | tuple[str, ...]](
     name: str, meaning: str, labels: str, counts: Mapping[K, int], from_zero: Iterable[K] = ()
 ) -> Iterator[str]:
-    """A counter's lines, one by one.
+    """A metric's lines, one by one.
 
     prometheus_client renders a metric all at once, which would stall traffic when there are thousands of
     series.
     """
-    yield f"# HELP {name} {meaning}\n# TYPE {name} counter\n"
+    yield f"# HELP {name} {meaning}\n# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}\n"
     for key in chain(counts, (key for key in from_zero if key not in counts)):
         values = map(_escaped, [key] if isinstance(key, str) else key)
         yield f"{name}{{{labels.format(*values)}}} {counts.get(key, 0)}.0\n"

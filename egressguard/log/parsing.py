@@ -65,6 +65,11 @@ class CloseRecord(Struct, tag_field="event", tag="close", gc=False):
     first_time: Time | None = None
 
 
+class ClientFacts(Struct, frozen=True, gc=False):
+    mode: Text
+    keys: tuple[Text, ...] = ()
+
+
 class LoadRecord(Struct, tag_field="event", tag="policy", gc=False):
     time: Time
     result: Text | None = None
@@ -74,6 +79,16 @@ class LoadRecord(Struct, tag_field="event", tag="policy", gc=False):
     entries: Count | None = None
     errors: Texts | None = None
     run: Text | None = None
+    file_sha256: Text | None = None
+    shown_as: Text | None = None
+    # It has only the first clients if `clients_sha256` names a text with all of them.
+    clients: dict[str, ClientFacts] | None = None
+    clients_sha256: Text | None = None
+    report_clients: Count = 0
+
+    @property
+    def reporting(self) -> list[str]:
+        return [name for name, client in (self.clients or {}).items() if client.mode == "report"]
 
 
 class _Other(Struct, tag_field="event", gc=False):

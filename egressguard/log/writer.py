@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from egressguard import __version__
 from egressguard.log import rotation
 from egressguard.log.chain import Chain
 from egressguard.log.file import LogFile
@@ -32,6 +33,7 @@ class DecisionLog:
 
     `state` is the folder of the signing key, and `run` is a name to put in each record. Each process needs
     its own DecisionLog. The processes of one guard share `key` and `shared_line` (see `LineStream`).
+    `settings` go into the `start` record.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class DecisionLog:
         run: str | None = None,
         key: Ed25519PrivateKey | None = None,
         shared_line: int | None = None,
+        settings: Record | None = None,
     ) -> None:
         self.writable = True
         self._path = path
@@ -56,8 +59,11 @@ class DecisionLog:
         self.key = key or signing_key(state)
         self._key_name = name_of(self.key.public_key())
         self._chain = Chain()
+        self._about = {"version": __version__, "settings": settings}
         # The log's own records that have yet to be written. No other record overtakes them.
-        self._due: deque[Record] = deque([{"event": "start"}])
+        self._due: deque[Record] = deque([{"event": "start", **self._about}])
+        # Whether the writer has gone on to a new file since `restate` was last called.
+        self.in_new_file = False
         self._sealed = 0
         self._seal_at = 0.0
         self._lost = 0
@@ -71,6 +77,19 @@ class DecisionLog:
             return True
         self._lost += 1
         return False
+
+    def state(self, fields: Record) -> None:
+        """Writes a signed record. If the log cannot take it now, it is written before any later record."""
+        self._due.append(fields)
+        self._write(None)
+
+    def restate(self, fields: Record) -> None:
+        """Says again what is in force, so that a new file can be read once the older ones are deleted."""
+        self.in_new_file = False
+        fields = fields | self._about
+        # A record that filled a small file would cause the next rotation, for ever.
+        if len(encode(fields)) < self._rotate_at // 4:
+            self.state(fields)
 
     def _write(self, record: Record | None) -> bool:
         """Writes the log's own pending records, and then `record`. Returns whether that succeeded."""
@@ -126,6 +145,7 @@ class DecisionLog:
         self._untidy = True
         if not self._chain.seq:
             return
+        self.in_new_file = True
         # If a `continued` record is still pending, it already names the file that holds the chain's last
         # line.
         if not (self._due and self._due[0].get("action") == "continued"):
@@ -182,8 +202,7 @@ class DecisionLog:
                     "bytes": size,
                     "first_line": digest,
                 }
-                self._due.append(deletion)
-                self._write(None)
+                self.state(deletion)
                 if compressing and path.suffix != ".gz":
                     with suppress(FileNotFoundError):
                         self._deleted_in_use[open(path, "rb", opener=rotation.open_no_link)] = deletion  # noqa: SIM115
@@ -194,6 +213,9 @@ class DecisionLog:
     def close(self) -> None:
         if self._chain.seq:
             self._due.append({"event": "stop"})
+            # A log shipper would miss a line that is added to a file after its rotation.
+            with suppress(OSError):
+                self._file.follow_path(at_once=True)
             with suppress(OSError):
                 self._write_due()
         self._file.close()

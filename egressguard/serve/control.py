@@ -11,7 +11,7 @@ import socket
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -25,11 +25,13 @@ from egressguard.core.policy.problems import PolicyError
 from egressguard.decrypt.decryption import Decryption
 from egressguard.limits.connections import connections_that_fit
 from egressguard.log.metrics import CONTENT_TYPE, NONE, Metrics, Snapshot
-from egressguard.log.record import Record, event_record
+from egressguard.log.record import Record
 from egressguard.log.recorder import Recorder
 from egressguard.log.writer import DecisionLog
+from egressguard.policy_file.modes import mode_of, reporting_clients
 from egressguard.serve import libraries
 from egressguard.serve.admin import AdminRequest, AdminResponse, AdminServer
+from egressguard.serve.in_force import keep_beside_log, policy_facts, settings_facts
 from egressguard.serve.reload import PolicyFile, PolicyText
 from egressguard.serve.upkeep import TICK_SECONDS, repeat
 from egressguard.tokens.keyring import Keyring
@@ -71,7 +73,7 @@ class Control(ABC):
         )
         self.admin_endpoint = bound_endpoint(self.admin_socket) if self.admin_socket else None
         self.log = open_log(settings, inherited.shared_line)
-        self.metrics = Metrics(self._snapshot)
+        self.metrics = Metrics(self._whole_snapshot)
         self.recorder = Recorder(self.log, self.metrics, settings.run)
         self.admin = AdminServer(settings.admin_host)
         self.admin.routes.update({"/metrics": self._scrape, "/healthz": self._health})
@@ -96,6 +98,10 @@ class Control(ABC):
     @abstractmethod
     def _snapshot(self) -> Snapshot: ...
 
+    def _whole_snapshot(self) -> Snapshot:
+        reporting = reporting_clients(self.policy)
+        return replace(self._snapshot(), reporting=reporting, ca_expires=self.decryption.ca_expires)
+
     @abstractmethod
     async def catch_up(self) -> None:
         """Return once the metrics and the recent refusals hold all that has happened so far."""
@@ -112,12 +118,13 @@ class Control(ABC):
     def _record_start(self) -> None:
         """Writes the first records, before anything is served."""
         self._declare_metrics()
-        self._record_policy(self.policy, self._load_facts())
+        self._record_policy(self.policy, self._keep_policy(self.policy))
 
     def _start_control(self) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self.policy_file.force)
         self._repeat(self._follow_policy, 0)
         self._repeat(self.log.tidy, TICK_SECONDS)
+        self._repeat(self._restate_policy, TICK_SECONDS)
         if self.admin_socket:
             self._servers.append(asyncio.create_task(self.admin.serve(self.admin_socket)))
         if self.ask_socket:
@@ -143,18 +150,36 @@ class Control(ABC):
             "policy": self.policy.sha256,
             "file": None if self.policy_file.absent else str(self.policy_file.path),
             "file_sha256": self.policy_file.file_sha256,
+            "shown_as": self.settings.policy_shown_as,
         }
+
+    def _keep_policy(self, policy: Policy) -> Record:
+        """Keeps the text of the policy that was just read, and returns the fields of its record. Blocks."""
+        keep_beside_log(self.settings, self.policy_file.text.content)
+        return self._load_facts() | policy_facts(policy, self.keyring, self.settings)
 
     def _record_policy(self, policy: Policy, facts: Record) -> None:
         self.loaded_at = time.time()
-        self._record_load([], facts | {"mode": policy.mode, "entries": len(policy.rules)})
+        self._recorded = policy, facts
+        self._record_load([], facts)
         for problem in policy.failed_tests:
             logger.warning("%s", problem)
 
     def _record_load(self, errors: list[str], facts: Record) -> None:
         result = "failed" if errors else "loaded"
         logged = errors[:_MOST_ERRORS_LOGGED] or None
-        self.recorder.write(event_record("policy", result=result, **facts, errors=logged))
+        self.log.state({"event": "policy", "result": result, **facts, "errors": logged})
+
+    async def _restate_policy(self) -> None:
+        if not self.log.in_new_file:
+            return
+        policy, facts = recorded = self._recorded
+        # A supervisor's own keyring is as old as the last load.
+        keyring = Keyring(self.policy_file.path.parent)
+        await asyncio.to_thread(keyring.read, policy)
+        facts = facts | await asyncio.to_thread(policy_facts, policy, keyring, self.settings)
+        if recorded is self._recorded:
+            self.log.restate({"event": "policy", "result": "unchanged", **facts})
 
     async def _follow_policy(self) -> None:
         outcome = await self.policy_file.changed()
@@ -167,12 +192,13 @@ class Control(ABC):
             )
             return
         async with self.applying:
+            facts = await self.policy_file.background.run(partial(self._keep_policy, outcome))
             self.policy, self.policy_text = outcome, self.policy_file.text
             try:
                 self._declare_metrics()
             finally:
                 # A fault in the metrics must not keep a removed host open.
-                await self._apply(partial(self._reloaded, outcome, self._load_facts()))
+                await self._apply(partial(self._reloaded, outcome, facts))
 
     def _reloaded(self, policy: Policy, facts: Record) -> None:
         self._record_policy(policy, facts)
@@ -207,6 +233,7 @@ def open_log(settings: Settings, shared_line: int | None, like: DecisionLog | No
             settings.state,
             key=like.key if like else None,
             shared_line=shared_line,
+            settings=settings_facts(settings),
         )
     except OSError as error:
         message = f"cannot open the decision log {settings.log}: {error.strerror}. Choose another with --log."
@@ -215,4 +242,4 @@ def open_log(settings: Settings, shared_line: int | None, like: DecisionLog | No
 
 def describe(policy: Policy) -> str:
     entries = f"{len(policy.rules):,} allow {'entry' if len(policy.rules) == 1 else 'entries'}"
-    return f"{entries}, mode {policy.mode}, sha256 {policy.sha256[:12]}"
+    return f"{entries}, mode {mode_of(policy)}, sha256 {policy.sha256[:12]}"

@@ -26,6 +26,7 @@ class Guard(Control):
             policy_folder=self.policy_file.path.parent,
             decryption=self.decryption,
             keyring=self.keyring,
+            recorded_keys=self.keyring.fingerprints(self.policy),
             recorder=self.recorder,
             store=store,
             connections=ConnectionLimits(settings.limits),

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from egressguard.core.policy.model import Mode
+from egressguard.policy_file.modes import reporting_clients
 from egressguard.serve.control import Control
 
 
@@ -16,7 +16,7 @@ def notices(guard: Control, listener_names: Collection[str]) -> Iterator[str]:
             yield f"there is no policy at {path}, so everything is refused. Begin with: egressguard init"
     elif _is_mounted_alone(path):
         yield f"{path} is mounted as a single file, so a save by rename will not be seen. Mount its folder."
-    if any(scope.mode is Mode.REPORT for scope in (policy.top, *(c.scope for c in policy.clients.values()))):
+    if reporting_clients(policy):
         yield "report mode: unlisted public hosts are let through, and logged as would_deny."
     if settings.upstream_resolves:
         yield (

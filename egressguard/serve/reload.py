@@ -73,7 +73,7 @@ class PolicyFile:
         self.text = in_force or PolicyText(b"", absent)
         self._inherited = in_force is not None
         self._watch = Watch(self.path, absent)
-        self._background = _ReloadThread()
+        self.background = _ReloadThread()
         weakref.finalize(self, self._watch.close)
         self._settings = settings
         self._prepare = prepare
@@ -126,7 +126,7 @@ class PolicyFile:
             try:
                 if isinstance(content, Problem):
                     raise PolicyError([content])
-                policy = await self._background.run(partial(self._build, content))
+                policy = await self.background.run(partial(self._build, content))
             except PolicyError as error:
                 if isinstance(error, _NotReady):
                     self._retry_at = loop.time() + _RETRY_SECONDS
@@ -139,11 +139,11 @@ class PolicyFile:
 
     async def _read(self) -> bytes | Problem | None:
         try:
-            current = await self._background.run(self._watch.read)
+            current = await self.background.run(self._watch.read)
         except OSError:
             current = self._watch.read_with_spare()
         try:
-            return await self._background.run(partial(self._watch.whole, current, self._seen))
+            return await self.background.run(partial(self._watch.whole, current, self._seen))
         finally:
             self._watch.advance(current)
 

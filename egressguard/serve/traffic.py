@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from egressguard.asking.approvals import Change, Subject
@@ -33,11 +34,13 @@ from egressguard.decrypt.secrets.tripwire import Tripwire
 from egressguard.limits.budgets import Budgets
 from egressguard.limits.connections import ConnectionLimits
 from egressguard.limits.store.claims import StoreClient
+from egressguard.log.metrics import STORE
 from egressguard.log.recorder import Recorder
 from egressguard.log.why import Why
+from egressguard.serve.in_force import policy_facts
 from egressguard.serve.upkeep import TICK_SECONDS, repeat
 from egressguard.tokens.identities import Identities
-from egressguard.tokens.keyring import Keyring
+from egressguard.tokens.keyring import Fingerprints, Keyring
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +63,7 @@ class Traffic:
         policy_folder: Path,
         decryption: Decryption,
         keyring: Keyring,
+        recorded_keys: Fingerprints,
         recorder: Recorder,
         store: StoreClient | None,
         connections: ConnectionLimits,
@@ -74,6 +78,8 @@ class Traffic:
         self._questions = questions
         self._identities = Identities(keyring)
         self._budgets = Budgets(store)
+        if self._budgets.leases:
+            self._budgets.leases.on_failure = partial(recorder.metrics.count_failure, STORE)
         self._resolver = Resolver(
             settings.dns, settings.limits.dns_timeout, recorder.metrics.dns_seconds.observe
         )
@@ -90,12 +96,14 @@ class Traffic:
         # While it is set, no request waits for an answer.
         self.draining = False
         self._keyring = keyring
+        self._recorded_keys = recorded_keys
         self._tasks: list[asyncio.Task[None]] = []
         self._put_in_force(policy)
 
     def start(self, own: Iterable[Endpoint]) -> None:
         self.gate.machine = Machine(interface_addresses())
         self.listening_on(own)
+        self._record_keys()
         sys.setswitchinterval(_SWITCH_SECONDS)
         jobs = [
             repeat(self._follow_log, TICK_SECONDS),
@@ -133,6 +141,7 @@ class Traffic:
         try:
             self._put_in_force(policy)
             adopted()
+            self._record_keys()
             if self._questions:
                 # A request that the new policy decides by itself need not wait for an answer.
                 self._questions.release_where(self._is_decided)
@@ -192,7 +201,17 @@ class Traffic:
         if not policy.callers.key_files:
             return
         if await asyncio.to_thread(self._keyring.refresh, policy):
+            self._record_keys()
             await self._recheck(list(self.gate.transfers))
+
+    def _record_keys(self) -> None:
+        """Each worker reads the key files for itself, so each says when its keys have changed."""
+        policy, before = self.gate.policy, self._recorded_keys
+        now = self._recorded_keys = self._keyring.fingerprints(policy)
+        # A file that a new policy brings is in the record of that policy's load.
+        if any(now[name] != before[name] for name in now.keys() & before.keys()):
+            facts = policy_facts(policy, self._keyring, self._settings)
+            self._recorder.log.state({"event": "policy", "result": "keys_changed", **facts})
 
     async def _follow_machine(self) -> None:
         self._resolver.refresh()

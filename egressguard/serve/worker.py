@@ -87,6 +87,7 @@ class Worker:
             policy_folder=control.policy_file.path.parent,
             decryption=control.decryption,
             keyring=self._keyring,
+            recorded_keys=control.keyring.fingerprints(control.policy),
             recorder=self.recorder,
             store=ThreadedStore(settings.store)
             if isinstance(settings.store, StoreUrl)

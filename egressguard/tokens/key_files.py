@@ -17,6 +17,8 @@ class Key:
     algorithm: str
     # Its `kid`. Only the keys of a JWKS have one.
     id: str | None = None
+    # The SHA-256 of a public key in DER, by which the log names it.
+    fingerprint: str = ""
 
 
 def key_file(name: str, policy_folder: Path) -> Path:

@@ -15,6 +15,9 @@ from egressguard.tokens.key_files import Key, key_file, read_key_file
 
 logger = logging.getLogger(__name__)
 
+# Of the keys in each file that a policy names.
+type Fingerprints = dict[str, list[str]]
+
 
 class _File(NamedTuple):
     # Its bytes, or why it cannot be read.
@@ -34,6 +37,9 @@ class Keyring:
     def keys(self, name: str) -> tuple[Key, ...]:
         file = self._files.get(name)
         return file.keys if file else ()
+
+    def fingerprints(self, policy: Policy) -> Fingerprints:
+        return {name: sorted(key.fingerprint for key in self.keys(name)) for name in policy.callers.key_files}
 
     def prepare(self, policy: Policy) -> None:
         """Read the keys of a policy that is about to come into force. Raises PolicyError."""

@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -112,11 +113,17 @@ def _is_private() -> BadValue:
     return BadValue("the key file holds a private key", fix)
 
 
-def _key(public: object, key_id: str | None = None) -> Key:
+def _key(public: Any, key_id: str | None = None) -> Key:
+    algorithm = _algorithm(public)
+    der = public.public_bytes(serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo)
+    return Key(public, algorithm, key_id, sha256(der).hexdigest())
+
+
+def _algorithm(public: object) -> str:
     if isinstance(public, ed25519.Ed25519PublicKey):
-        return Key(public, "EdDSA", key_id)
+        return "EdDSA"
     if isinstance(public, rsa.RSAPublicKey) and public.key_size >= 2048:
-        return Key(public, "RS256", key_id)
+        return "RS256"
     if isinstance(public, ec.EllipticCurvePublicKey) and public.curve.name in _CURVES:
-        return Key(public, _CURVES[public.curve.name], key_id)
+        return _CURVES[public.curve.name]
     raise BadValue(f"the key is not {_KINDS}", _MAKE_ONE)

@@ -29,7 +29,7 @@ VARIABLES = {"$instance": ".*", "$client": ".*", "$__rate_interval": "10m", "$__
 LABELS = ("decision", "reason", "client", "address_class")
 POLICY = """
 mode: report
-allow: ["*.allowed.test"]
+allow: ["*.allowed.test", {host: decrypted.test, inspect: true}]
 deny: [denied.test]
 """
 
@@ -109,7 +109,7 @@ def promtool(*arguments, **options):
 
 
 def test_the_configuration_and_its_rules_are_valid():
-    assert "5 rules found" in promtool("check", "config", FOLDER / "prometheus.yml")
+    assert "9 rules found" in promtool("check", "config", FOLDER / "prometheus.yml")
 
 
 def test_each_alert_has_unit_tests_that_pass():

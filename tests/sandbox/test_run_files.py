@@ -96,6 +96,12 @@ def test_the_policy_cannot_be_changed(jail):
     assert jail.policy.read_text() == POLICY
 
 
+def test_the_policies_texts_can_be_neither_read_nor_changed(jail):
+    [text] = (jail.work / "logs/decisions.jsonl.policies").iterdir()
+    assert text.read_text() == POLICY
+    assert jail.successes(f"cat {text}", f"touch {text}", f"mv {text.parent} logs/moved") == []
+
+
 def test_the_log_the_secrets_and_the_key_cannot_be_read(jail):
     assert jail.successes("mv deep moved", "mv var moved", "mv var/state moved", "mv logs moved") == []
     assert jail.sh('grep -rlE \'secret[- ](kept|history)|"event":"policy|BEGIN PRIVATE\' .').stdout == ""

@@ -7,6 +7,7 @@ left, and gives back what it has not used after a few seconds.
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 from weakref import WeakSet
@@ -133,6 +134,7 @@ class Leases:
         self._store = store
         # Why the last call failed.
         self.failure: str | None = None
+        self.on_failure: Callable[[], None] = lambda: None
         self.meters: WeakSet[LeasedMeter] = WeakSet()
         self._epoch: int | None = None
         # The meters whose ledgers wait to be sent, and the meters for which the store counts a lease.
@@ -191,6 +193,7 @@ class Leases:
         if not self.failure:
             logger.error("the store %s failed, so what has a limit is refused: %s", self._store.name, cause)
         self.failure = cause
+        self.on_failure()
         for meter in self._due:
             meter.give_up()
 

@@ -9,6 +9,7 @@ from typing import Any
 from egressguard.core.policy.text import printable
 from egressguard.log.kept import KeptRefusals
 from egressguard.log.record import encode
+from egressguard.policy_file.modes import mode_of
 from egressguard.serve.admin import AdminResponse
 from egressguard.serve.control import Control
 from egressguard.tools.review.page import content_policy, live_page
@@ -91,8 +92,8 @@ class LivePage:
         if self._rules[0] != guard.loaded_at:
             self._rules = (guard.loaded_at, rule_lines(policy))
         problems = file.error.problems[:_MOST_ERRORS] if file.error else []
-        return policy_file_facts(None if file.absent else file.path) | {
-            "mode": policy.mode,
+        return policy_file_facts(None if file.absent else file.path, guard.settings.policy_shown_as) | {
+            "mode": mode_of(policy),
             "sha256": policy.sha256,
             "entries": len(policy.rules),
             "loaded": guard.loaded_at,

@@ -16,10 +16,12 @@ from egressguard.tools.review.display import listed, size
 _MOST_RULES = 200
 
 
-def policy_file_facts(path: Path | None) -> dict[str, str | None]:
+def policy_file_facts(path: Path | None, shown_as: str | None) -> dict[str, str | None]:
     """How to show the file, and what `egressguard allow` needs to find it."""
     if path is None:
         return {"file": None, "option": ""}
+    if shown_as and shown_as.isprintable():
+        return {"file": shown_as, "option": f" --policy {shlex.quote(shown_as)}"}
     shown = str(path)
     with suppress(ValueError, RuntimeError):
         shown = str("~" / path.relative_to(Path.home()))

@@ -8,6 +8,7 @@ from egressguard.core.policy.text import printable
 from egressguard.log.concern import concern
 from egressguard.log.parsing import DecisionRecord, stamp
 from egressguard.log.reader import LogReader
+from egressguard.policy_file.modes import mode_text
 from egressguard.tools.review.advice import Advice, advise
 from egressguard.tools.review.display import listed, safe, shortened, target
 from egressguard.tools.review.grouping import OVERFLOW_NOTE, reading_notes, verify_notes
@@ -141,8 +142,8 @@ def saved_snapshot(summary: Summary, reader: LogReader) -> Snapshot:
     policy = None
     if load := summary.last_good_load or summary.last_load:
         errors = summary.last_load.errors if summary.last_load else None
-        policy = policy_file_facts(Path(load.file) if load.file else None) | {
-            "mode": _text(load.mode),
+        policy = policy_file_facts(Path(load.file) if load.file else None, load.shown_as) | {
+            "mode": load.mode and safe(mode_text(load.mode, load.reporting, load.report_clients)),
             "sha256": _text(load.policy),
             "entries": load.entries,
             "loaded": load.time.timestamp(),

@@ -155,8 +155,13 @@ class Summary:
                     if record.time > row.last:
                         row.last = record.time
             elif type(record) is LoadRecord:
-                self.last_load = record
-                if record.result == "loaded":
-                    self.last_good_load = record
+                self._add_load(record)
         connections.keep_small()
         self.timeline.keep_small()
+
+    def _add_load(self, record: LoadRecord) -> None:
+        if record.result in ("loaded", "failed"):
+            self.last_load = record
+        # `unchanged` repeats a load, whose own record may have been in a file that was deleted.
+        if record.result == "loaded" or (record.result == "unchanged" and not self.last_good_load):
+            self.last_good_load = record

@@ -116,7 +116,7 @@ function drawAlerts() {
     logUnwritable && grave("The decision log cannot be written, so everything new is refused.", []),
     errors.length &&
       grave("The policy file is invalid. The last good policy stays in force.", errors.map((text) => make("code", "", text))),
-    mode === "report" && make("p", "alert", "Report mode: unlisted public hosts are logged and let through."),
+    mode?.includes("report") && make("p", "alert", `Report mode${mode.match(/ for .*/) ?? ""}: unlisted public hosts are logged and let through.`),
     ...notes.map((note) => make("p", "alert", withCode(note))),
   ]);
 }
