@@ -24,6 +24,8 @@ class Refusals:
         self._peer = f"unix:{listener}"
         self._run = run
         self._latest = ""
+        # Whether a host was refused that has no entry at all. Only for such a host is `allow` sure to work.
+        self._lacks_entry = False
         self._file: BinaryIO | None = None
         self._unfinished = b""
         self._totals: Counter[str] = Counter()
@@ -71,6 +73,7 @@ class Refusals:
             target += f" ({record['detail']})"
         key = (record["decision"], printable(record["reason"]), printable(target[:160]))
         self._totals[record["decision"]] += count
+        self._lacks_entry |= record["reason"] == "host_not_allowed" and record["rule"] is None
         if record["decision"] == "deny":
             self._latest = key[2]
         if key in self._counts or len(self._counts) < _MOST_KEPT:
@@ -102,7 +105,6 @@ class Refusals:
         unlisted = any(reason in ("host_not_allowed", "port_not_allowed") for _, reason, _ in self._counts)
         if unlisted and not VERIFY_RUN.fullmatch(self._run):
             # No host is filled in: the sandbox chose them, perhaps in order to be offered.
-            yield (
-                f"if one is needed: {allow_command} HOST[:PORT] --for 1h\n"
-                f"For entries, and warnings about these hosts: {learn_command} --run {self._run}"
-            )
+            allow = f"if an unlisted host is needed: {allow_command} HOST[:PORT] --for 1h\n"
+            learn = f"For entries, and warnings about these hosts: {learn_command} --run {self._run}"
+            yield allow + learn if self._lacks_entry else learn

@@ -28,3 +28,9 @@ def test_a_held_request_completes_after_a_yes_and_a_denied_path_is_refused(jail,
     assert egressguard(*shlex.split(question["command"])[1:]).returncode == 0
     jail.wait_until("test -s answer")
     assert jail.output("cat answer") == HELLO.decode().strip()
+
+
+def test_the_exit_hint_offers_allow_only_where_it_would_work(jail, lab):
+    jail.run("curl -s http://api.anthropic.com/", "--preset=anthropic-strict")
+    assert "port_not_allowed" in jail.messages and "egressguard learn" in jail.messages
+    assert "egressguard allow" not in jail.messages
