@@ -16,6 +16,7 @@ from egressguard.core.policy.problems import BadValue, PolicyError
 from egressguard.core.policy.text import printable, quoted
 from egressguard.policy_file.fields import did_you_mean
 from egressguard.policy_file.loading import policy_from, presets
+from egressguard.policy_file.packages import read_min_age
 from egressguard.tools.authoring.editing import saving
 from egressguard.tools.authoring.importers.detect import convert
 from egressguard.tools.authoring.init.draft import Draft
@@ -33,6 +34,11 @@ def _read_presets(text: str) -> list[str]:
     return names
 
 
+def _read_min_age(text: str) -> str:
+    read_min_age(text)
+    return "".join(text.split()).lower()
+
+
 @click.command()
 @policy_option
 @click.option(
@@ -48,20 +54,33 @@ def _read_presets(text: str) -> list[str]:
     type=path_type(),
     help="Convert a Smokescreen ACL, sandbox-runtime settings, a Squid configuration or a list of hosts.",
 )
+@click.option(
+    "--min-age",
+    type=Read("DURATION", _read_min_age),
+    help="Refuse packages of pip, uv, npm and cargo that are younger than this, such as 7d.",
+)
 @json_option
 def command(
-    policy_path: Path | None, chosen: tuple[list[str], ...], source: Path | None, as_json: bool
+    policy_path: Path | None,
+    chosen: tuple[list[str], ...],
+    source: Path | None,
+    min_age: str | None,
+    as_json: bool,
 ) -> None:
     """Write a first policy. An existing file is never overwritten, and nothing is sent.
 
-    Without --from, it allows the registries that your package tools are set to use.
+    Without --from, it allows reading the registries that your package tools are set to use.
     """
+    if source and min_age:
+        raise click.UsageError(
+            "--min-age is for the registries that `init` finds, and with --from it looks for none."
+        )
     path = policy_path or default_policy()
     if os.path.lexists(path):
         _refuse_to_overwrite(path)
     try:
         workspace = Workspace(Path.cwd(), Path.home(), os.environ)
-        draft = convert(source) if source else starter(ask_tools(workspace))
+        draft = convert(source) if source else starter(ask_tools(workspace), min_age)
         draft.presets = list(dict.fromkeys(name for names in chosen for name in names))
         data = draft.text().encode()
         policy = policy_from(data, str(path))

@@ -35,8 +35,13 @@ class User:
         text = draft.text()
         assert "hunter2" not in text
         entries = draft.top.allow
-        assert len(policy_from(text.encode(), "p").rules) == sum(not entry.held for entry in entries)
-        hosts = [{entry.fields["host"] for entry in entries if entry.held == held} for held in (False, True)]
+        named = [
+            (host, entry.held)
+            for entry in entries
+            for host in (entry.fields["host"], *entry.fields.get("packages", {}).get("files", ()))
+        ]
+        assert len(policy_from(text.encode(), "p").rules) == sum(not held for _, held in named)
+        hosts = [{host for host, is_held in named if is_held == held} for held in (False, True)]
         return *hosts, " ".join(text.replace("\n#  ", "").split())
 
 
@@ -129,6 +134,27 @@ def test_a_host_with_several_registries_can_be_read_and_not_written_to(user):
     text = starter([ask_tool("cargo", user.workspace(**variables))]).text()
     policy = policy_from(f"{text}{tests}".encode(), "p")
     assert (policy.tests_run, policy.failed_tests) == (4, ())
+
+
+def test_min_age_reaches_each_index_and_its_files_or_the_entry_is_held_back(user):
+    need("cargo")
+    user.write(".cargo/registry/index/corp.test-01ab/config.json", json.dumps({"dl": "https://files.test/"}))
+    workspace = user.workspace(
+        PIP_CONFIG_FILE=os.devnull,
+        PIP_INDEX_URL="https://me:hunter2@corp.test/api/v4/projects/17/py-proxy/+simple/",
+        PIP_EXTRA_INDEX_URL="https://token.test/hunter2/simple",
+        PIP_FIND_LINKS="https://links.test/wheels/",
+        CARGO_REGISTRIES_A_INDEX="sparse+https://corp.test/crates/",
+    )
+    draft = starter([ask_tool(tool, workspace) for tool in ("pip", "cargo")], "7d")
+    assert {entry.fields["host"] for entry in draft.top.allow if entry.held} == {"token.test"}
+    assert [entry.fields.get("packages") for entry in draft.top.allow if not entry.held] == [
+        {"kind": "pypi", "path": "/api/v4/projects/17/py-proxy/+simple", "min_age": "7d"},
+        {"kind": "cargo", "path": "/crates", "min_age": "7d", "files": ["files.test"]},
+        None,
+    ]
+    assert "hunter2" not in draft.text() and "releases of any age" in str(draft.remarks)
+    assert len(policy_from(draft.text().encode(), "p").rules) == 4
 
 
 def test_go(user):

@@ -41,6 +41,8 @@ def test_it_never_overwrites_a_file_or_follows_a_link(init, tmp_path):
     [
         (["--preset", "githb"], "Did you mean `github`?"),
         (["--preset", "github,github-readonly"], "would loosen"),
+        (["--min-age", "week"], "is not a duration"),
+        (["--min-age", "7d", "--from", "hosts"], "with --from it looks for none"),
         (["--from", "missing.txt"], "the file cannot be read"),
         (["--policy", "/dev/null/policy.yaml"], "cannot be written"),
     ],

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from egressguard.core.policy.addresses import AddressClass, classify, needs_exact_entry
+from egressguard.core.policy.ecosystems import ECOSYSTEMS
 from egressguard.core.policy.hosts import Host, authority
 from egressguard.core.policy.rules import WEB_PORTS
 from egressguard.tools.authoring.editing.spelling import Fields
@@ -10,18 +11,28 @@ from egressguard.tools.authoring.init.draft import Draft, Entry
 from egressguard.tools.authoring.registries.survey import Registry, Survey
 
 _INTERNAL_ENDINGS = (".internal", ".local", ".lan", ".corp", ".intranet", ".home.arpa")
+_READING: Fields = {"methods": ["GET", "HEAD"]}
+_FETCHING: Fields = {"git": {}}
 _UNLOCKING = "{host: NAME, addresses: [10.1.2.0/24]}"
 
 
-def starter(surveys: Iterable[Survey]) -> Draft:
+def starter(surveys: Iterable[Survey], min_age: str | None = None) -> Draft:
     draft = Draft("An egressguard policy, written by `egressguard init` from your package tools' settings.")
     by_host: dict[Host, list[Registry]] = {}
+    downloads: list[Registry] = []
     for survey in surveys:
         for message in survey.gaps:
             draft.remark("note", survey.tool, message)
         for found in survey.registries:
-            by_host.setdefault(found.host, []).append(found)
-    draft.top.allow = [entry for uses in by_host.values() for entry in _entries(uses)]
+            (downloads if found.index else by_host.setdefault(found.host, [])).append(found)
+    for uses in by_host.values():
+        draft.top.allow += _entries(uses, downloads, min_age)
+    undated = {each.tool: None for uses in by_host.values() for each in uses if each.kind not in ECOSYSTEMS}
+    if min_age and undated:
+        message = (
+            "`min_age` is only for entries with `packages`. The other registries serve releases of any age."
+        )
+        draft.remark("warning", ", ".join(undated), message)
 
     mirrors = {
         found.tool: None
@@ -39,21 +50,48 @@ def starter(surveys: Iterable[Survey]) -> Draft:
     return draft
 
 
-def _entries(uses: list[Registry]) -> Iterator[Entry]:
+def _entries(uses: list[Registry], downloads: list[Registry], min_age: str | None) -> Iterator[Entry]:
     """The entries for one host. Those that restrict it must all have the same ports."""
     over_http = [each for each in uses if not each.raw_tcp]
     trusted = [each for each in over_http if not each.doubt]
-    by_kind: dict[str, list[Registry]] = {}
+    by_index: dict[tuple[str, str | None], list[Registry]] = {}
     for each in over_http:
-        by_kind.setdefault(each.kind, []).append(each)
-    for kind, same in by_kind.items():
+        by_index.setdefault((each.kind, each.path if each.kind in ECOSYSTEMS else None), []).append(each)
+    for (kind, path), same in by_index.items():
         found = [each for each in same if not each.doubt] or same
-        reading: Fields = {"git": {}} if kind == "git" else {"methods": ["GET", "HEAD"]}
-        yield _entry(_target([*trusted, *found]) | reading, found)
+        target, first = _target([*trusted, *found]), found[0]
+        # A git index of cargo's has downloads too.
+        files = [
+            each
+            for each in downloads
+            if each.index == first.host and each.tool in {use.tool for use in found}
+        ]
+        files = [each for each in files if first.doubt or not each.doubt]
+        if kind in ECOSYSTEMS and (path is not None or min_age):
+            entry = _entry(target | {"packages": _packages(kind, path, min_age, files)}, found)
+            if path is None:
+                entry.held = True
+                entry.comment += "; fill in the index's path, which is left out because it may hold a token"
+            yield entry
+        else:
+            yield _entry(target | (_FETCHING if kind == "git" else _READING), found)
+            for each in files:
+                yield _entry((target if each.host == first.host else _target([each])) | _READING, [each])
     for each in uses:
         if each.raw_tcp:
             fields: Fields = {"host": authority(each.host, each.port), "protocol": "tcp"}
             yield _entry(fields | ({"override": True} if over_http else {}), [each])
+
+
+def _packages(kind: str, path: str | None, min_age: str | None, files: list[Registry]) -> Fields:
+    fields: Fields = {"kind": kind}
+    if path != ECOSYSTEMS[kind].usual_index:
+        fields["path"] = "PATH" if path is None else path or "/"
+    if min_age:
+        fields["min_age"] = min_age
+    if hosts := [_target([each])["host"] for each in files if each.host != each.index]:
+        fields["files"] = list(dict.fromkeys(hosts))
+    return fields
 
 
 def _target(uses: list[Registry]) -> Fields:

@@ -27,13 +27,13 @@ def cargo(survey: Survey) -> None:
     configured = {each.host for each in survey.registries if not each.doubt}
     cached = _cached_download_urls(survey, home)
     for host, url in cached.items():
-        if host in configured:
-            survey.add(url, "downloads")
+        if index := next((each for each in configured if each == host), None):
+            survey.add(url, "downloads", index=index)
         elif not replaced:
             # Any project that was built here may have put it in the cache.
             doubt = "used before, says cargo's cache; keep it if you know it"
-            survey.add(f"https://{host}", doubt=doubt)
-            survey.add(url, "downloads", doubt=doubt)
+            if used := survey.add(f"sparse+https://{host}", doubt=doubt):
+                survey.add(url, "downloads", doubt=doubt, index=used.host)
     if not replaced:
         survey.gaps.append(f"it cannot report its default registry. {LEARN}")
     elif not configured <= cached.keys():

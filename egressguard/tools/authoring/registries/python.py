@@ -12,18 +12,25 @@ from typing import Any
 from egressguard.core.policy.problems import PolicyError
 from egressguard.policy_file.document import parse
 from egressguard.policy_file.fields import Reader
-from egressguard.tools.authoring.registries.survey import FORMAT_ERRORS, LEARN, NoAnswer, Registry, Survey
+from egressguard.tools.authoring.registries.survey import (
+    FORMAT_ERRORS,
+    LEARN,
+    LINKS,
+    NoAnswer,
+    Registry,
+    Survey,
+)
 
 _PIP_KEYS = ("index-url", "extra-index-url", "find-links")
-_PIP_OPTION = re.compile(r"^\s*(?:--(?:extra-)?index-url|--find-links|-[if])[\s=]*(\S+)", re.M)
+_PIP_OPTION = re.compile(r"^\s*(?:--(?:extra-)?index-url|-i|(--find-links|-f))[\s=]*(\S+)", re.M)
 _URL = re.compile(r"https?://[^\s<>()'\"]+")
-_UV_LISTS = ("UV_INDEX", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
+_UV_LISTS = {"UV_INDEX": "extra-index-url", "UV_EXTRA_INDEX_URL": "extra-index-url", "UV_FIND_LINKS": LINKS}
 
 
 def pip(survey: Survey) -> None:
     for path in survey.project_files("*requirements*.txt", "requirements/*.txt"):
-        for url in _PIP_OPTION.findall(survey.read(path) or ""):
-            survey.add(url.strip("'\""), doubt=survey.doubt(path, in_project=True))
+        for links, url in _PIP_OPTION.findall(survey.read(path) or ""):
+            survey.add(url.strip("'\""), links and LINKS, doubt=survey.doubt(path, in_project=True))
     for path in survey.project_files("pip.conf", ".venv/pip.conf", "venv/pip.conf"):
         for url in _URL.findall(re.sub(r"(?m)^\s*(?:[#;]|proxy).*", "", survey.read(path) or "")):
             survey.add(url, doubt=survey.doubt(path, in_project=True))
@@ -38,14 +45,13 @@ def pip(survey: Survey) -> None:
         for key in (*_PIP_KEYS, "no-index")
         if f"{section}.{key}" in written
     }
-    if settings.get("no-index", "").lower() in ("1", "true", "yes", "on"):
-        urls = settings.get("find-links", "").split()
-    else:
-        urls = " ".join(settings.get(key, "") for key in _PIP_KEYS).split()
+    if settings.get("no-index", "").lower() not in ("1", "true", "yes", "on"):
         if "index-url" not in settings:
             survey.add(_default_in_help(survey, program, "--index-url <url>", "install"), built_in=True)
-    for url in urls:
-        survey.add(url)
+        for url in f"{settings.get('index-url', '')} {settings.get('extra-index-url', '')}".split():
+            survey.add(url)
+    for url in settings.get(LINKS, "").split():
+        survey.add(url, LINKS)
     _add_download_host(survey)
     config = survey.folder("XDG_CONFIG_HOME", ".config")
     survey.doubt_all_if_linked(config / "pip/pip.conf", survey.workspace.home / ".pip/pip.conf")
@@ -65,7 +71,7 @@ def _add_download_host(survey: Survey) -> None:
     with suppress(NoAnswer):
         public = _public_index(Survey("pip", survey.workspace)) if in_use else None
     if public and any(each.host == public[0].host for each in in_use):
-        survey.add(f"https://{public[1]}", "downloads", built_in=True)
+        survey.add(f"https://{public[1]}", "downloads", built_in=True, index=public[0].host)
     elif any(each.built_in for each in in_use):
         survey.gaps.append(f"it cannot report the host that its default index sends downloads to. {LEARN}")
 
@@ -82,8 +88,8 @@ def _public_index(survey: Survey) -> tuple[Registry, str] | None:
 def uv(survey: Survey) -> None:
     """uv shows its settings only as a debugging dump, so its files are read. It ignores pip's."""
     for path in survey.project_files("uv.toml", "pyproject.toml"):
-        for url, _ in _uv_file(survey, path):
-            survey.add(url, doubt=survey.doubt(path, in_project=True))
+        for url, key in _uv_file(survey, path):
+            survey.add(url, LINKS if key == LINKS else "", doubt=survey.doubt(path, in_project=True))
     if not (program := survey.program("uv")):
         return
     environment = survey.environment
@@ -95,40 +101,43 @@ def uv(survey: Survey) -> None:
     elif environment.get("UV_NO_CONFIG", "").lower() in ("1", "true", "yes", "on"):
         files = []
 
-    found = [(environment.get(name, ""), True, "") for name in ("UV_DEFAULT_INDEX", "UV_INDEX_URL")]
+    found = [(environment.get(name, ""), "index-url", "") for name in ("UV_DEFAULT_INDEX", "UV_INDEX_URL")]
     found += [
-        (url, False, "") for name in _UV_LISTS for url in re.split(r"[\s,]+", environment.get(name, ""))
+        (url, key, "")
+        for name, key in _UV_LISTS.items()
+        for url in re.split(r"[\s,]+", environment.get(name, ""))
     ]
-    found += [(url, default, survey.doubt(path)) for path in files for url, default in _uv_file(survey, path)]
+    found += [(url, key, survey.doubt(path)) for path in files for url, key in _uv_file(survey, path)]
     replaced = False
-    for url, default, doubt in found:
+    for url, key, doubt in found:
+        default = key == "index-url"
         if url and not (default and replaced):
-            survey.add(re.sub(r"^[\w.-]+=", "", url), doubt=doubt)
+            survey.add(re.sub(r"^[\w.-]+=", "", url), LINKS if key == LINKS else "", doubt=doubt)
             replaced |= default and not doubt
     if not replaced:
         survey.add(_default_in_help(survey, program, "--index-url <", "pip", "install"), built_in=True)
     _add_download_host(survey)
 
 
-def _uv_file(survey: Survey, path: Path) -> list[tuple[str, bool]]:
-    """Each index, and whether it takes the default's place."""
+def _uv_file(survey: Survey, path: Path) -> list[tuple[str, str]]:
+    """Each URL, with the key that would give it to pip."""
     try:
         table = tomllib.loads(survey.read(path) or "")
         if path.name == "pyproject.toml":
             table = table.get("tool", {}).get("uv", {})
-        return [
-            (str(url), default) for each in (table, table.get("pip", {})) for url, default in _uv_table(each)
-        ]
+        return [(str(url), key) for each in (table, table.get("pip", {})) for url, key in _uv_table(each)]
     except FORMAT_ERRORS:
         survey.unreadable(path)
         return []
 
 
-def _uv_table(table: dict[str, Any]) -> Iterator[tuple[object, bool]]:
-    yield from ((index["url"], bool(index.get("default"))) for index in table.get("index", ()))
+def _uv_table(table: dict[str, Any]) -> Iterator[tuple[object, str]]:
+    for index in table.get("index", ()):
+        usual = "index-url" if index.get("default") else "extra-index-url"
+        yield index["url"], LINKS if index.get("format") == "flat" else usual
     if "index-url" in table:
-        yield table["index-url"], True
-    yield from ((url, False) for key in _PIP_KEYS[1:] for url in table.get(key, ()))
+        yield table["index-url"], "index-url"
+    yield from ((url, key) for key in _PIP_KEYS[1:] for url in table.get(key, ()))
 
 
 def conda(survey: Survey) -> None:

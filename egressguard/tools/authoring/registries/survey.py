@@ -15,6 +15,12 @@ from egressguard.policy_file.loading import read_file
 from egressguard.tools.authoring.registries.workspace import Workspace
 
 LEARN = "Use the tool once under `egressguard run --report`, then `egressguard learn`."
+# The role of a page of links to Python's files, which is no index.
+LINKS = "find-links"
+_KINDS = {"pip": "pypi", "uv": "pypi", "npm": "npm", "cargo": "cargo"}
+# Short words and numbers. A token in a mirror's path is longer, or mixes letters and digits.
+_WORD = r"(?:[A-Z]?[a-z]{1,15}|v?[0-9]{1,10})"
+_PLAIN_PATH = re.compile(rf"(?:/[+_]?(?:{_WORD}(?:[-_.@]{_WORD}){{0,4}}|-))*")
 _PATIENCE = 30
 _PORTS = {"http": 80, "https": 443, "ssh": 22, "git": 9418}
 _URL = re.compile(r"(?:[a-z]+\+)?(?P<scheme>[a-z0-9]+)://(?P<authority>[^/?#]*)(?P<rest>.*)", re.I | re.S)
@@ -31,7 +37,7 @@ class NoAnswer(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Registry:
-    """Only the host and port of a URL are kept, so no password or token can reach the policy."""
+    """A URL's login and query are never kept, so no password or token can reach the policy."""
 
     tool: str
     host: Host
@@ -41,8 +47,12 @@ class Registry:
     built_in: bool = False
     # Why a person should look before it is allowed.
     doubt: str = ""
-    # The key of an entry that allows reading it: `git`, or else `methods`.
+    # A kind of `packages`, or "git". It is empty for a registry that the guard does not understand.
     kind: str = ""
+    # That of the index. None if it may hold a token.
+    path: str | None = None
+    # For a host that serves only downloads, the host of their index.
+    index: Host | None = None
 
 
 class Survey:
@@ -110,7 +120,9 @@ class Survey:
                 for each in self.registries
             ]
 
-    def add(self, url: str, role: str = "", *, built_in: bool = False, doubt: str = "") -> Registry | None:
+    def add(
+        self, url: str, role: str = "", *, built_in: bool = False, doubt: str = "", index: Host | None = None
+    ) -> Registry | None:
         """Adds the registry at a URL. A local path is not a registry, and is skipped."""
         match = _URL.fullmatch(url.strip())
         scheme = match["scheme"].lower() if match else "file"
@@ -128,10 +140,14 @@ class Survey:
         raw_tcp = not scheme.startswith("http")
         if raw_tcp and not doubt:
             doubt = "this also lets an agent push there"
+        kind = "" if role == LINKS else _KINDS.get(self.tool, "")
         # Without the prefix, cargo takes an index for a git repository.
-        kind = "git" if self.tool == "cargo" and not (role or url.strip().startswith("sparse+")) else ""
+        if kind == "cargo" and not (index or url.strip().startswith("sparse+")):
+            kind = "git"
+        path = re.split("[?#]", match["rest"])[0].rstrip("/")
+        shown, port = path if _PLAIN_PATH.fullmatch(path) else None, port or _PORTS[scheme]
         self.registries.append(
-            Registry(self.tool, host, port or _PORTS[scheme], raw_tcp, role, built_in, doubt, kind)
+            Registry(self.tool, host, port, raw_tcp, role, built_in, doubt, kind, shown, index)
         )
         return self.registries[-1]
 
