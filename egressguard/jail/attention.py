@@ -1,6 +1,7 @@
 """Telling the user that something was refused or is waiting, without drawing on the command's screen."""
 
 import os
+import shlex
 import subprocess
 import threading
 import time
@@ -9,6 +10,7 @@ from html import escape
 from pathlib import Path
 
 from egressguard.asking import socket_client as ask_sockets
+from egressguard.config.places import default_state
 from egressguard.core.policy.text import printable
 from egressguard.jail.terminal import Terminal
 
@@ -28,7 +30,7 @@ class Attention:
         self._notifier = notifier if os.environ.get("DBUS_SESSION_BUS_ADDRESS") else None
         self._notifying: subprocess.Popen[bytes] | None = None
         self._notified, self._notified_at = "", -float("inf")
-        self._waiting: list[str] = []
+        self._questions: list[ask_sockets.Message] = []
         self._told: set[str] = set()
         self._over = threading.Event()
 
@@ -43,7 +45,7 @@ class Attention:
         """In a thread, so that a busy guard does not hold up the keyboard."""
         others: set[Path] = set()
         while not self._over.wait(_SECONDS_BETWEEN_LOOKS):
-            waiting: list[str] = []
+            questions: list[ask_sockets.Message] = []
             with suppress(OSError):
                 for path in set(ask_sockets.sockets(state)) - others:
                     with suppress(ask_sockets.NoReply):
@@ -51,20 +53,29 @@ class Attention:
                         if not reply or reply["run"] != self._run:
                             others.add(path)
                         else:
-                            waiting += (f"{each['host']}:{each['port']}" for each in reply["questions"])
-            self._waiting = waiting
+                            questions += reply["questions"]
+            self._questions = questions
+
+    def questions(self) -> list[ask_sockets.Message]:
+        """This run's open questions, oldest first."""
+        return self._questions
 
     def show(self, terminal: Terminal | None, refused: str) -> list[str]:
         """Called at every tick. Returns lines for standard error, where there is no terminal to spoil."""
-        waiting = self._waiting
+        waiting = [f"{each['host']}:{each['port']}" for each in self._questions]
         new, self._told = [each for each in waiting if each not in self._told], set(waiting)
         if not terminal:
-            return [f"{each} is waiting for an answer: see `egressguard asks`." for each in new]
-        question = waiting and f"{waiting[0]}{' and more' * (len(waiting) > 1)} is waiting: egressguard asks"
+            return [f"{each} is waiting for an answer: see `{self._asks_command()}`." for each in new]
+        how = "press Ctrl-]" if terminal.holds_keyboard else self._asks_command()
+        question = waiting and f"{waiting[0]}{' and more' * (len(waiting) > 1)} is waiting: {how}"
         status = printable(question or refused)
         terminal.set_title(status and f"egressguard: {status}", ring=bool(waiting))
         self._notify(status, _SECONDS_AFTER_A_QUESTION if waiting else _SECONDS_AFTER_A_REFUSAL)
         return []
+
+    def _asks_command(self) -> str:
+        flags = () if self._state == default_state() else ("--state", str(self._state))
+        return shlex.join(["egressguard", "asks", *flags])
 
     def _notify(self, status: str, pause: float) -> None:
         if (

@@ -10,11 +10,13 @@ from egressguard.jail.backend import Backend
 from egressguard.jail.bubblewrap import find, fix
 from egressguard.jail.environment import environment, secret_values, without_secret_files
 from egressguard.jail.guard import Guard
+from egressguard.jail.guard_settings import guard_variables
 from egressguard.jail.namespaces import Namespaces
 from egressguard.jail.options import Options
 from egressguard.jail.own_files import OwnFiles
 from egressguard.jail.plan import Plan, make_plan
 from egressguard.jail.refusals import Refusals
+from egressguard.jail.screen import Screen
 from egressguard.jail.session import Session
 from egressguard.jail.streams import say
 from egressguard.jail.view import View
@@ -60,7 +62,8 @@ def run_jail(
     attention = Attention(
         name, view.program("notify-send"), state if options.ask or options.ask_command else None
     )
-    session = Session(options, plan, backend, guard, refusals, attention)
+    screen = Screen(options, name, refusals, attention.questions, guard_variables(view))
+    session = Session(options, plan, backend, guard, refusals, attention, screen)
     try:
         status = session.run(policy.decrypts)
     finally:

@@ -18,8 +18,9 @@ from egressguard.jail.options import Options
 from egressguard.jail.plan import Plan
 from egressguard.jail.redirects import piped_files
 from egressguard.jail.refusals import Refusals
+from egressguard.jail.screen import Screen
 from egressguard.jail.streams import say
-from egressguard.jail.terminal import Terminal, terminal_streams
+from egressguard.jail.terminal import SECONDS_FOR_A_KEY, Terminal, terminal_streams
 from egressguard.jail.trust import Trust, is_settled
 
 TIMED_OUT = 124
@@ -42,6 +43,7 @@ class Session:
         guard: Guard,
         refusals: Refusals,
         attention: Attention,
+        screen: Screen,
     ) -> None:
         self._options = options
         self._plan = plan
@@ -49,6 +51,7 @@ class Session:
         self._guard = guard
         self._refusals = refusals
         self._attention = attention
+        self._screen = screen
         self._timed_out = False
         # What to tell the user once the terminal is theirs again.
         self.notes: list[str] = []
@@ -83,13 +86,15 @@ class Session:
             self._disks = DiskWatch([*self._plan.view.written_places(), state, *outputs], cleanup)
             streams = [pipes.get(number, number) for number in backend.streams]
             if terminal:
-                self._terminal = Terminal(*terminal)
+                self._terminal = Terminal(terminal[0], terminal[1], self._screen)
                 cleanup.callback(self._terminal.release_keyboard)
                 cleanup.callback(self._terminal.restore_title)
                 streams = [self._terminal.inner if n in terminal_streams() else n for n in streams]
             signals = self._catch_signals()
             if self._terminal:
                 self._terminal.take_keyboard()
+                if self._options.ask and self._terminal.holds_keyboard:
+                    say("press Ctrl-] at any time to see the questions, refusals and changes.")
             # The command starts here, and no sooner.
             self._follow(signals, backend.start(streams))
             status = backend.wait()
@@ -122,17 +127,24 @@ class Session:
         if terminal:
             readers[terminal.master] = terminal.show_output
         while not self._over:
-            reading, writing = dict(readers), []
+            reading, writing, patience = dict(readers), [], _TICK_SECONDS
             if terminal:
                 terminal.take_keyboard()
+                if terminal.paused:
+                    # Not even the command's end closes the screen, or an answer would go to the next reader.
+                    del reading[terminal.master], reading[command]
                 if terminal.typed:
                     writing.append(terminal.master)
-                elif terminal.holds_keyboard:
+                if terminal.awaits_rest_of_key:
+                    patience = SECONDS_FOR_A_KEY
+                if terminal.wants_keys:
                     # First, as another handler may suspend us, after which there is nothing left to read.
                     reading = {0: terminal.read_keys} | reading
-            readable, writable, _ = select.select(list(reading), writing, [], _TICK_SECONDS)
+            readable, writable, _ = select.select(list(reading), writing, [], patience)
             for handle in readable:
                 reading[handle]()
+                if terminal and terminal.paused and handle == 0:
+                    break
             if terminal and writable:
                 terminal.pass_keys()
             if time.monotonic() >= due:
@@ -143,6 +155,8 @@ class Session:
                     say(line)
                 self._keep_deadline(time.monotonic() - deadline)
                 due = time.monotonic() + _TICK_SECONDS
+            if terminal:
+                terminal.catch_up()
 
     def _keep_deadline(self, overdue: float) -> None:
         if overdue >= _SECONDS_TO_EXIT:
@@ -156,6 +170,8 @@ class Session:
         for number in os.read(pipe, 256):
             if number != signal.SIGWINCH:
                 self._asked_to_stop |= number == signal.SIGTSTP
+                if self._terminal:
+                    self._terminal.close_screen()
                 self._backend.signal(number)
             elif self._terminal:
                 self._terminal.resize()

@@ -70,7 +70,7 @@ def test_a_question_shows_in_the_title_and_on_the_desktop(jail):
     master, terminal = os.openpty()
     jail.launch("--ask", "--", "curl", "-s", "http://new.test/", stdin=terminal, stdout=terminal)
     os.close(terminal)
-    status, seen = "new.test:80 is waiting: egressguard asks", b""
+    status, seen = "new.test:80 is waiting: press Ctrl-]", b""
     while not seen.endswith(b"\a"):
         seen += os.read(master, 1000)
     assert seen.decode() == f"\x1b[22;0t\x1b]2;egressguard: {status}\x1b\\\a"
