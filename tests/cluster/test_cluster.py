@@ -59,7 +59,7 @@ def held_back(install):
 @pytest.fixture(scope="module")
 def agents(install, held_back):
     """In place of a plugin, the node drops the pods' packets to the API server, and only those."""
-    rule = ["INPUT", "--source=10.244.0.0/24", "--protocol=tcp", "--dport=6443", "--jump=DROP"]
+    rule = ["INPUT", "--source", "10.244.0.0/24", "--protocol", "tcp", "--dport", "6443", "--jump", "DROP"]
     install.cluster.on_node("iptables", "--insert", *rule)
     install.wait_for_guards()
     for agent in held_back[0].values():
