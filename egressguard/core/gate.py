@@ -82,6 +82,7 @@ class Gate:
                 await features.tripwire.check_name(request.host)
             while True:
                 identity = self.identify(attempt)
+                may_ask = may_ask and not identity.probes
                 resolved = self._cached_addresses(attempt, request) if addresses is None else addresses
                 verdict = self._decide(attempt, identity, resolved, may_ask, unread)
                 if not verdict.passes and verdict.need is None:
@@ -131,7 +132,7 @@ class Gate:
             identity = self.features.identities.of(self.policy, attempt.caller.source, attempt.token)
         except Refusal as refusal:
             raise _Denied(self._denial(attempt.request, refusal.reason, refusal.detail)) from None
-        attempt.sandbox = identity.sandbox
+        attempt.sandbox, attempt.is_probe = identity.sandbox, identity.probes
         return identity
 
     def _denial(self, request: Request | None, reason: Reason, detail: str | None) -> Verdict:
@@ -255,6 +256,7 @@ class Gate:
             verdict = verdict.overruled(refusal.reason.decision, refusal.reason)
             identity = self._identity_for_record(attempt)
             client, attempt.sandbox = (identity.client, identity.sandbox) if identity else (None, None)
+            attempt.is_probe = identity is not None and identity.probes
             if not self.features.log.decision(attempt, client, verdict, self.policy.sha256, refusal):
                 refusal = Refusal(Reason.LOG_UNAVAILABLE)
         except Exception:

@@ -46,8 +46,10 @@ def alarming_class(
 
 
 def from_verify(record: "DecisionRecord") -> bool:
-    return bool(record.run and VERIFY_RUN.fullmatch(record.run))
+    return record.probe or bool(record.run and VERIFY_RUN.fullmatch(record.run))
 
 
 def concern(record: "DecisionRecord") -> str | None:
+    if record.probe and record.decision == "deny":
+        return None
     return alarming_class(record.decision, record.reason, record.host, record.address_class)

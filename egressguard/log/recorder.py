@@ -11,6 +11,8 @@ from egressguard.core.policy.identity import Source
 from egressguard.core.policy.reasons import Decision, Reason
 from egressguard.core.policy.verdict import Verdict
 from egressguard.core.wire.attempt import Attempt, RawBytes, Refusal, Sandbox
+from egressguard.core.wire.refusals import NEVER_METADATA, UNLISTED
+from egressguard.log.concern import METADATA
 from egressguard.log.floods import PASSED, QUESTION, SECRET, Allowance, Allowances, topic_of
 from egressguard.log.metrics import Metrics
 from egressguard.log.record import Record, close_record, decision_record, event_record
@@ -92,6 +94,8 @@ class Recorder:
         )
         if attempt.needed_by:
             record["needed_by"] = attempt.needed_by
+        if attempt.is_probe:
+            record["probe"] = True
         if self.redactor:
             self.redactor.redact(record, attempt)
         topic = SECRET if record["reason"] and _was_redacted(attempt, record) else topic_of(record)
@@ -104,6 +108,11 @@ class Recorder:
             record.update(
                 decision=Decision.DENY, reason=Reason.LOG_UNAVAILABLE, address_class=None, rule=None
             )
+        if topic == METADATA and cause and cause.reason in UNLISTED:
+            cause.advice = NEVER_METADATA
+        # A probe is meant to be refused. It stays in the log, but must raise no alert.
+        if attempt.is_probe and record["decision"] == Decision.DENY:
+            return written
         if self.copy_to:
             self.copy_to(record)
         self.metrics.count_decision(record)

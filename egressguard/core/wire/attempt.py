@@ -132,6 +132,8 @@ class Attempt:
         # Set by the gate: the sandbox that a verified token names, and the rate limits that counted this.
         self.sandbox: str | None = None
         self.counted: tuple[str, ...] = ()
+        # Also set by the gate: whether it comes from `run --verify`.
+        self.is_probe = False
         # Set by the recorder: the latest decision record.
         self.record: dict[str, Any] | None = None
         # Also set by the recorder: it was let through in a flood, and counted in a record with others.

@@ -24,7 +24,8 @@ _THIS_MACHINE = (
     f"{_POLICY} Through the proxy, {{}} means the guard's machine and not this sandbox. "
     "To reach a server of your own, connect without the proxy: add its host to NO_PROXY."
 )
-_UNLISTED = (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED, Reason.ADDRESS_NOT_ALLOWED)
+NEVER_METADATA = f"{_POLICY} This is the cloud's metadata service, which holds the machine's credentials."
+UNLISTED = (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED, Reason.ADDRESS_NOT_ALLOWED)
 
 # The summary for the status line, the Proxy-Status error (RFC 9209), and advice for an agent.
 _TEXTS = {
@@ -182,7 +183,7 @@ def _explain(refusal: RecordedRefusal) -> tuple[str, str]:
     template, _, advice = _TEXTS[reason]
     if request and request.opens_git_push and reason in (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED):
         template, advice = "the egress policy does not allow this git push to {}", f"{_ASK} allow it."
-    if request and reason in _UNLISTED and is_this_machine(request.host):
+    if request and reason in UNLISTED and is_this_machine(request.host):
         advice = _THIS_MACHINE
     target = authority(request.host, request.port) if request else "the host"
     summary = template.format(target, method=method)
