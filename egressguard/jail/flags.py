@@ -12,6 +12,7 @@ from egressguard.config.places import last_policy
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.text import quoted
 from egressguard.guest.relay.names import DEFAULT_RANGE, read_range
+from egressguard.jail.api_keys import with_api_keys
 from egressguard.jail.network import read_forwarded, read_published
 from egressguard.jail.options import RELAY_IMAGE, Options, read_name
 from egressguard.jail.profiles import Flag, Given, Profile
@@ -173,7 +174,8 @@ def read_options(command: Sequence[str], given: Sequence[Given], defaults: Itera
     if not (command := command or profile.command):
         raise BadValue("there is no command to run", "Give one after --, or as a profile's `command`")
     values |= {"sign_in": profile.sign_in, "profile_rules": profile.rules}
-    return Options(command, profile.paths, profile.files, profile.share, profile.instructions, **values)
+    options = Options(command, profile.paths, profile.files, profile.share, profile.instructions, **values)
+    return with_api_keys(options, profile.keys, (profile.command or command)[0])
 
 
 def _by_flag(given: Iterable[Given]) -> dict[str, list[str | None]]:

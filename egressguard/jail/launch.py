@@ -6,24 +6,19 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from egressguard.config.importing import without_collection
-from egressguard.config.places import default_policy
 from egressguard.config.trust import public_folder
-from egressguard.core.policy.model import Policy
-from egressguard.core.policy.problems import PolicyError
-from egressguard.decrypt.secrets.reading import missing_secrets
 from egressguard.jail import CANNOT_BUILD, CONTAINER_FOLDERS, JailError, own_code
 from egressguard.jail.guard import Guard, listener_for
 from egressguard.jail.guard_settings import guard_settings, guard_variables
 from egressguard.jail.logins import with_logins
 from egressguard.jail.options import Options, store_file
 from egressguard.jail.own_files import OwnFiles
+from egressguard.jail.run_policy import load_run_policy
 from egressguard.jail.seccomp import compile_filter
 from egressguard.jail.sharing import with_home
 from egressguard.jail.streams import check_streams, say
 from egressguard.jail.view import View, holds_home, real
 from egressguard.jail.workspaces import choose_workspace, close_workspace
-from egressguard.policy_file.loading import REFUSE_EVERYTHING, load_policy, policy_from
-from egressguard.policy_file.schema import Flags
 from egressguard.serve.page import PageFactory
 from egressguard.workspace import WorkspaceError
 from egressguard.workspace.folders import Workspaces
@@ -60,7 +55,7 @@ def _launch(options: Options, make_page: PageFactory, may_ask: bool, cleanup: Ex
     view = View(work, options.mount, project, system=not options.image)
     for written in filter(None, (log, public_folder(state), store_file())):
         view.refuse_planted_link(written)
-    policy = _load(options.policy, Flags(options.allowed(), options.report, options.profile_rules))
+    policy = load_run_policy(options)
     own = OwnFiles(options, work, policy)
     own.refuse_loose(view)
     options = with_logins(with_home(options, view, own), cleanup)
@@ -118,14 +113,3 @@ def _working_directory(expose_home: bool) -> Path:
             "Change to a project's folder, or pass --expose-home."
         )
     return work
-
-
-def _load(path: Path | None, flags: Flags) -> Policy:
-    """As the guard will load it. Raises PolicyError."""
-    if path is None and not default_policy().exists():
-        return policy_from(REFUSE_EVERYTHING, str(default_policy()), flags)
-    path = path or default_policy()
-    policy = load_policy(path, flags)
-    if problems := missing_secrets(policy, path.parent):
-        raise PolicyError(problems)
-    return policy

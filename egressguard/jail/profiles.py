@@ -23,7 +23,6 @@ _OWN_KEYS = (
     *("version", "command", "files", "share", "instructions"),
     *("presets", "credentials", "deny", "logins", "sign_in"),
 )
-_CREDENTIAL_KEYS = ("host", "header", "from_env")
 # A relative path counts from the profile, so that the working directory has no say in these.
 _GUARD_FILES = ("policy", "log", "state", "upstream-ca")
 
@@ -48,6 +47,22 @@ class SignInStep(NamedTuple):
     files: dict[str, bytes]
 
 
+class ApiKey(NamedTuple):
+    """An item of `credentials`. It counts only if its variable is set. Otherwise the agent signs in."""
+
+    host: str
+    header: str
+    from_env: str
+    # For the jail's home folder.
+    files: dict[str, bytes]
+    # The variables that send the agent to a gateway, and the arguments that do if it ignores them.
+    url_env: list[str]
+    url_args: list[str]
+    # The agent's settings files, which can name a gateway under those names or under `url_keys`.
+    url_files: list[str]
+    url_keys: list[str]
+
+
 @dataclass(slots=True)
 class Profile:
     """Several profiles add up, in the order in which they were read."""
@@ -63,6 +78,7 @@ class Profile:
     # Its `logins` and `deny`, as documents for the guard.
     rules: list[str] = field(default_factory=list)
     sign_in: SignInStep | None = None
+    keys: list[ApiKey] = field(default_factory=list)
 
     def add(self, name: str, flags: Mapping[str, Flag]) -> None:
         """Raises BadValue, or PolicyError for mistakes in the file."""
@@ -82,7 +98,7 @@ class Profile:
         if instructions := fields.pop("instructions", None):
             self.instructions = reader.values(instructions, _in_home)
         for node in reader.items(fields.pop("credentials", None)):
-            self.flags += _credential(reader, node, self.files)
+            self.keys += _credential(reader, node)
         if files := fields.pop("files", None):
             self.files |= _files(reader, files)
         for key, node in fields.items():
@@ -175,16 +191,19 @@ def _word(text: str) -> str:
     return text
 
 
-def _credential(reader: Reader, node: Node, files: dict[str, bytes]) -> Iterator[Given]:
-    """Only if the variable is set. Otherwise the agent signs in by itself."""
-    fields = reader.mapping(node, "a credential", (*_CREDENTIAL_KEYS, "files"), secret=True)
-    host, header, variable = (reader.value(fields.get(key), _word) for key in _CREDENTIAL_KEYS)
+def _credential(reader: Reader, node: Node) -> Iterator[ApiKey]:
+    fields = reader.mapping(node, "a credential", ApiKey._fields, secret=True)
+    host, header, variable = (reader.value(fields.get(key), _word) for key in ("host", "header", "from_env"))
+    url_env, url_keys = (reader.values(fields.get(key), _word) for key in ("url_env", "url_keys"))
+    url_args, url_files = (reader.values(fields.get(key), str) for key in ("url_args", "url_files"))
     own_files = dict(_files(reader, fields["files"])) if "files" in fields else {}
     if not host or not variable or not variable.isidentifier():
         reader.complain(node, "a credential needs `host`, and a variable's name as `from_env`", "Give both")
-    elif os.environ.get(variable, "").strip():
-        files |= own_files
-        yield "allow", f"credential:{host}:{header or 'Authorization'}:{variable}"
+    elif (url_args or url_files or url_keys) and not url_env:
+        reader.complain(node, "`url_args`, `url_files` and `url_keys` need `url_env`", "Add it")
+    else:
+        header = header or "Authorization"
+        yield ApiKey(host, header, variable, own_files, url_env, url_args, url_files, url_keys)
 
 
 def _files(reader: Reader, node: Node) -> Iterator[tuple[str, bytes]]:
@@ -212,4 +231,7 @@ def _given(reader: Reader, key: str, node: Node, flags: Mapping[str, Flag]) -> I
         given = reader.mapping(node, "`env`", None).items()
         node = Node(node.line, [Node(each.line, f"{name}={reader.value(each, str)}") for name, each in given])
     values = reader.values(node, checked) if flag.repeatable else [reader.value(node, checked)]
+    if key == "env":
+        # A profile passes a variable on if it is set, and otherwise has nothing to complain of.
+        values = [each for each in values if each and ("=" in each or each in os.environ)]
     yield from ((key, value) for value in values if value is not None)

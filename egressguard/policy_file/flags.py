@@ -1,10 +1,12 @@
 """What `--allow` adds to the file's entries: hosts, and the presets and API keys of a profile."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from egressguard.core.policy.index import HostIndex
+from egressguard.core.policy.paths import PathSet
 from egressguard.core.policy.patterns import Pattern
 from egressguard.core.policy.rules import Origin, Rule
 from egressguard.policy_file.document import Node, Pairs
@@ -13,8 +15,12 @@ from egressguard.policy_file.fields import Reader
 
 # preset:NAME
 PRESET = "preset:"
-# credential:HOST:HEADER:VARIABLE
+# credential:HOST:HEADER:VARIABLE, or with a gateway's URL in place of HOST
 CREDENTIAL = "credential:"
+_KEY = re.compile(
+    rf"{CREDENTIAL}(?P<host>(?P<url>(?i:https)://[^/]+)|[^:]*)(?(url)(?P<path>/.*)?)"
+    r":(?P<header>[^:]*):(?P<variable>[^:]*)"
+)
 
 
 def with_flags(
@@ -27,14 +33,14 @@ def with_flags(
     hosts: list[Rule] = []
     from_presets: list[Rule] = []
     keys: list[Rule] = []
+    gateways: list[Rule] = []
     for number, text in enumerate(flags, 1):
         if text.startswith(PRESET):
             from_presets += reader.value(Node(number, text.removeprefix(PRESET)), preset) or []
-        elif text.startswith(CREDENTIAL) and text.count(":") == 3:
-            _, host, header, variable = text.split(":")
-            credential = _mapping(number, header=Node(number, header), from_env=Node(number, variable))
-            entry = _mapping(number, host=Node(number, host), credential=credential)
-            keys += filter(None, [read_allow(reader, entry, Origin.FLAG)])
+        elif written := _KEY.fullmatch(text):
+            if key := read_allow(reader, _key_entry(number, written), Origin.FLAG):
+                keys.append(key)
+                gateways += [key] if written["url"] else []
         else:
             hosts += filter(None, [read_allow(reader, Node(number, text), Origin.FLAG)])
     from_presets = list(_not_replaced(from_presets, rules))
@@ -43,6 +49,8 @@ def with_flags(
     in_presets = {rule.pattern for rule in (*rules, *from_presets) if rule.origin is Origin.PRESET}
     strict |= {key.pattern for key in keys} & in_presets
     rules = [*without_loosening(rules, strict), *from_presets, *hosts]
+    for pattern in {key.pattern for key in gateways}:
+        rules = _narrowed(rules, [key for key in gateways if key.pattern == pattern])
     # An API key is only added to a host that is already allowed. If the file gives that host a credential,
     # the file's is used.
     taken = {rule.pattern for rule in rules if rule.credential}
@@ -53,6 +61,34 @@ def with_flags(
         else rule
         for rule in rules
     ], strict
+
+
+def _key_entry(line: int, written: re.Match[str]) -> Node:
+    credential = _mapping(
+        line, header=Node(line, written["header"]), from_env=Node(line, written["variable"])
+    )
+    path = (written["path"] or "").rstrip("/")
+    paths = {"paths": Node(line, f"{path}/**")} if path else {}
+    return _mapping(line, host=Node(line, written["host"]), credential=credential, **paths)
+
+
+def _narrowed(rules: list[Rule], keys: list[Rule]) -> list[Rule]:
+    """Narrows a gateway's host to the port and paths of its URL. Another customer may have the rest."""
+    host, ports = keys[0].pattern, keys[0].ports
+    own = [rule for rule in rules if rule.pattern == host]
+    if any(rule.credential for rule in own):
+        return rules
+    wider = HostIndex({rule.pattern: rule.pattern for rule in rules}).wider_than(host)
+    covering = [*own, *(rule for rule in rules if rule.pattern in wider)]
+    paths = None
+    if all(key.paths for key in keys):
+        paths = PathSet([path for key in keys for path in key.paths or ()])
+    return [rule for rule in rules if rule.pattern != host] + [
+        replace(rule, pattern=host, ports=ports, paths=rule.paths or paths)
+        # A wildcard's entry does not apply to a host that a narrower entry restricts.
+        for rule in (own if any(each.restricted for each in covering) else covering)
+        if ports <= rule.ports and not rule.raw_tcp
+    ]
 
 
 def _not_replaced(from_presets: list[Rule], own: list[Rule]) -> Iterator[Rule]:

@@ -7,9 +7,20 @@ share: [.aider/CONVENTIONS.md]
 instructions: .aider/CONVENTIONS.md
 presets: [anthropic-strict, openai-strict, gemini-strict]
 credentials:
-  - {host: api.anthropic.com, header: x-api-key, from_env: ANTHROPIC_API_KEY}
-  - {host: api.openai.com, from_env: OPENAI_API_KEY}
-  - {host: generativelanguage.googleapis.com, header: x-goog-api-key, from_env: GEMINI_API_KEY}
+  - host: api.anthropic.com
+    header: x-api-key
+    from_env: ANTHROPIC_API_KEY
+    url_env: [ANTHROPIC_API_BASE, ANTHROPIC_BASE_URL]
+    url_files: &settings [.env, .aider.conf.yml, ~/.env, ~/.aider.conf.yml]
+  - host: api.openai.com
+    from_env: OPENAI_API_KEY
+    url_env: [OPENAI_BASE_URL, AIDER_OPENAI_API_BASE, OPENAI_API_BASE]
+    url_files: *settings
+  - host: generativelanguage.googleapis.com
+    header: x-goog-api-key
+    from_env: GEMINI_API_KEY
+    url_env: GEMINI_API_BASE
+    url_files: *settings
 env:
   # Each of these would ask a host that is not a model's.
   AIDER_CHECK_UPDATE: "false"

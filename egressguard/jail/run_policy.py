@@ -1,0 +1,20 @@
+"""The policy of a run, as its guard will load it."""
+
+from egressguard.config.places import default_policy
+from egressguard.core.policy.model import Policy
+from egressguard.core.policy.problems import PolicyError
+from egressguard.decrypt.secrets.reading import missing_secrets
+from egressguard.jail.options import Options
+from egressguard.policy_file.loading import REFUSE_EVERYTHING, load_policy, policy_from
+from egressguard.policy_file.schema import Flags
+
+
+def load_run_policy(options: Options) -> Policy:
+    """Raises PolicyError."""
+    path, flags = options.policy_file, Flags(options.allowed(), options.report, options.profile_rules)
+    if options.policy is None and not default_policy().exists():
+        return policy_from(REFUSE_EVERYTHING, str(path), flags)
+    policy = load_policy(path, flags)
+    if problems := missing_secrets(policy, path.parent):
+        raise PolicyError(problems)
+    return policy
