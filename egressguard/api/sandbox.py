@@ -294,7 +294,7 @@ class Sandbox:
             self._stopped.set_result(status)
 
     async def _live(self) -> int | None:
-        """The exit status, if the sandbox was open until its block ended without an exception."""
+        """The exit status, if the end of the block should check it."""
         folder = Path(tempfile.mkdtemp(prefix="egressguard-"))
         try:
             files = {"policy": shared.policy_file(self._policy, folder)}
@@ -303,8 +303,9 @@ class Sandbox:
             await self._process.start({"flags": flags, "folder": str(folder)}, self._cwd)
             first = asyncio.create_task(self._first_command())
             await self._leaving.wait()
-            counts = self._succeeded and self._process.is_open
-            self._process.end("the sandbox was closed.", succeeded=counts)
+            # After an earlier end, each call has raised. Only a failure to apply is still news.
+            counts = self._succeeded and (self._process.is_open or self._flags.get("apply"))
+            self._process.end("the sandbox was closed.", succeeded=self._succeeded)
             status = await self._process.wait()
             await first
             return status if counts else None
@@ -317,11 +318,15 @@ class Sandbox:
         """It waits in the socket until the sandbox is built."""
         try:
             done = await self._exec([*scripts.SHELL, ":"])
-            if done.returncode:
-                raise Error(f"the sandbox cannot run /bin/sh: {done.stderr or done.stdout}".strip())
+        except (Error, OSError) as error:
+            self._started.set_exception(Error(self._process.messages or str(error)))
+            return
+        if done.returncode:
+            self._started.set_exception(
+                Error(f"the sandbox cannot run /bin/sh: {done.stderr or done.stdout}")
+            )
+        else:
             self._started.set_result(None)
-        except Exception as error:
-            self._started.set_exception(error)
 
 
 async def _other_tasks() -> None:

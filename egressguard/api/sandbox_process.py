@@ -29,6 +29,7 @@ logger = logging.getLogger("egressguard")
 MOST_DECISIONS = 200_000
 _SECONDS_TO_KILL = 30
 _MOST_LINES_SHOWN = 100
+_LONGEST_MESSAGE = 16 * 1024 * 1024
 _ENDED = "the sandbox has ended."
 # Far above the limit that any program sets for itself.
 _FIRST_MARK = 1_000_000_000
@@ -54,7 +55,7 @@ class SandboxProcess:
         self._messages: deque[str] = deque(maxlen=_MOST_LINES_SHOWN)
         # Why it no longer takes commands.
         self._end: str | None = None
-        self._gone = False
+        self._running = False
 
     async def start(self, request: Mapping[str, object], cwd: StrPath | None) -> None:
         """The process ends if the calling thread does."""
@@ -75,6 +76,7 @@ class SandboxProcess:
                 stdout=asyncio.subprocess.DEVNULL,
                 stderr=asyncio.subprocess.PIPE,
                 pass_fds=[file.fileno(), guard.fileno()],
+                limit=_LONGEST_MESSAGE,
                 cwd=cwd,
                 env=shared.without_settings(),
                 # Ctrl-C is for the user's program.
@@ -83,6 +85,7 @@ class SandboxProcess:
             self._guard.setblocking(False)
             asyncio.get_running_loop().add_reader(self._guard, self._hear_guard)
             self._following = asyncio.create_task(self._follow())
+            self._running = True
             ours.pop_all()
 
     async def _follow(self) -> int:
@@ -95,7 +98,7 @@ class SandboxProcess:
         finally:
             self._end = self._end or _ENDED
             self.decisions()
-            self._gone = True
+            self._running = False
             self._answers.put_nowait(None)
             asyncio.get_running_loop().remove_reader(self._guard)
             self._guard.close()
@@ -153,7 +156,7 @@ class SandboxProcess:
         return bool(piece)
 
     def decisions(self) -> list[Decision]:
-        while not self._gone and self._hear_guard():
+        while self._running and self._hear_guard():
             pass
         return list(self._decisions)
 
@@ -181,7 +184,8 @@ class SandboxProcess:
                 await asyncio.wait_for(status.heard.wait(), timeout)
         finally:
             if overdue := not status.heard.is_set():
-                await self._kill(mark, user, status)
+                # A cancellation that comes after the timeout must not spare the command.
+                await asyncio.shield(self._kill(mark, user, status))
             stdin.close()
             out, errors, code = stdout.take(), stderr.take(), status.take()
         if not code or self._end:
@@ -198,6 +202,9 @@ class SandboxProcess:
                         await asyncio.wait_for(status.heard.wait(), 1)
         except TimeoutError:
             self.end("the sandbox was ended, because a command in it could not be.")
+        except Error:
+            # The sandbox has ended meanwhile, and the command with it.
+            pass
 
     async def _kill_marked(self, mark: int, user: str | None) -> bool:
         stdin, _, _, status = await self._start([*scripts.SHELL, scripts.END, "sh", str(mark)], user, b"", 0)

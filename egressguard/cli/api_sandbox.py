@@ -22,6 +22,9 @@ from egressguard.jail.streams import say
 from egressguard.tools.review.factory import make_page
 from egressguard.workspace.files import remove_tree
 
+# A container lasts only as long as its command. The jail needs none.
+_WAIT = ["/bin/sh", "-c", "echo; read -r _"]
+
 
 def _hold_open(request: dict[str, Any]) -> int:
     # The parent's thread may have blocked or ignored a signal, and a child inherits that.
@@ -33,8 +36,9 @@ def _hold_open(request: dict[str, Any]) -> int:
         return CANNOT_BUILD
     try:
         # Before the change of folder, since the flags may hold relative paths.
-        options = replace(read_options(["sandbox"], request["flags"]), harness=request["guard"])
-        if request["empty"]:
+        options = read_options(_WAIT, request["flags"])
+        options = replace(options, harness=request["guard"], starts_empty=request["empty"])
+        if options.starts_empty:
             os.mkdir(work := os.path.join(request["folder"], "work"))
             os.chdir(work)
         return launch(options, make_page)

@@ -54,6 +54,8 @@ class Options:
     login_owners: Sequence[str] = ()
     # For `egressguard.Sandbox`: the guard's socket to it. Commands then come over standard input.
     harness: int | None = None
+    # Whether the working directory is an empty one that the harness will remove.
+    starts_empty: bool = False
 
     policy: Path | None = None
     allow: Sequence[str] = ()

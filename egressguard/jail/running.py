@@ -30,8 +30,9 @@ def _backend(options: Options, plan: Plan, variables: Mapping[str, str], name: s
         return Namespaces(options, plan, variables)
     # A plain run starts sooner without this code.
     from egressguard.jail.container.backend import Container
+    from egressguard.jail.container.held_open import HeldOpen
 
-    return Container(options, plan, variables, name)
+    return (HeldOpen if options.harness else Container)(options, plan, variables, name)
 
 
 def run_jail(

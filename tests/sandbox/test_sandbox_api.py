@@ -16,6 +16,7 @@ import pytest
 import egressguard
 from egressguard.api import sandbox_process
 from tests.lab import programs, wire
+from tests.lab.guard import ROOT
 from tests.lab.lab import HELLO
 from tests.sandbox.jail_lab import Jail, descendants, is_running
 
@@ -314,3 +315,8 @@ def test_nothing_is_left_when_an_ordinary_users_harness_is_killed(lab, tmp_path)
         harness.kill()
         wire.wait_for(lambda: not any(map(is_running, started)), 60)
         assert is_running(fork) and not os.listdir(temporary)
+
+
+def test_the_first_example_of_the_manual(lab, capsys):
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)[1])
+    assert capsys.readouterr().out == "['index.example.com']\n"

@@ -107,10 +107,10 @@ class Container:
             *(bind(self._trust.folder, TRUST), bind(folder / "why", "/usr/bin/egressguard")),
         ]
 
-    def _create(self) -> Account:
+    def _create(self, *more_flags: str) -> Account:
         options, name = self._options, self._folder.command
         memory = options.memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-        flags = [f"--name={name}", f"--label=egressguard.run={self._name}", "--interactive"]
+        flags = [f"--name={name}", f"--label=egressguard.run={self._name}", "--interactive", *more_flags]
         flags += [f"--workdir={self._plan.view.work}", f"--memory={memory}", f"--memory-swap={memory}"]
         flags += [f"--cpus={options.cpus}"] if options.cpus else []
         # Docker's terminal carries all three streams, and would mix a redirected one with the others.
