@@ -28,7 +28,7 @@ from egressguard.core.policy.hosts import Address, Host, address_text, authority
 from egressguard.core.policy.reasons import Reason
 from egressguard.core.resolver import LookupFailed
 from egressguard.core.settings import Parent
-from egressguard.core.wire.attempt import Refusal
+from egressguard.core.wire.attempt import ParentFailed, Refusal
 from egressguard.core.wire.http1 import assemble
 from egressguard.core.wire.refusals import parent_refusal
 
@@ -42,6 +42,11 @@ _UNDER_WAY: Final = (errno.EINPROGRESS, errno.EALREADY, errno.EINTR)
 _LONGEST_REPLY: Final = 16 * 1024
 _HEAD_ENDS: Final = (b"\r\n\r\n", b"\n\n")
 _STATUS: Final = re.compile(rb"HTTP/1\.[01] ([0-9]{3})[ \r\n]")
+
+
+def _failure(grant: Grant, detail: str | None, status: int | None = None) -> Refusal:
+    kind = ParentFailed if grant.parent else Refusal
+    return kind(Reason.CONNECT_FAILURE, detail, status)
 
 
 class Dialer:
@@ -71,11 +76,11 @@ class Dialer:
             else:
                 sock, target = await self._race(grant.account, partial(self._connect, port), grant.addresses)
         except TimeoutError:
-            raise Refusal(Reason.CONNECT_FAILURE, "no answer within connect_timeout", 504) from None
+            raise _failure(grant, "no answer within connect_timeout", 504) from None
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 raise Refusal(Reason.TOO_MANY_CONNECTIONS, "the guard is out of file descriptors") from None
-            raise Refusal(Reason.CONNECT_FAILURE, error.strerror) from None
+            raise _failure(grant, error.strerror) from None
         self._observe(time.monotonic() - began)
         return sock, grant.addresses if len(grant.addresses) < 2 or isinstance(target, str) else (target,)
 

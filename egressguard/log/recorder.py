@@ -10,11 +10,11 @@ from egressguard.core.grant import Transfer
 from egressguard.core.policy.identity import Source
 from egressguard.core.policy.reasons import Decision, Reason
 from egressguard.core.policy.verdict import Verdict
-from egressguard.core.wire.attempt import Attempt, RawBytes, Refusal, Sandbox
+from egressguard.core.wire.attempt import Attempt, ParentFailed, RawBytes, Refusal, Sandbox
 from egressguard.core.wire.refusals import NEVER_METADATA, UNLISTED
 from egressguard.log.concern import METADATA
 from egressguard.log.floods import PASSED, QUESTION, SECRET, Allowance, Allowances, topic_of
-from egressguard.log.metrics import Metrics
+from egressguard.log.metrics import UPSTREAM_PROXY, Metrics
 from egressguard.log.record import Record, close_record, decision_record, event_record
 from egressguard.log.writer import DecisionLog
 
@@ -117,6 +117,8 @@ class Recorder:
             self.copy_to(record)
         self.metrics.count_decision(record)
         if record["reason"]:
+            if isinstance(cause, ParentFailed):
+                self.metrics.count_failure(UPSTREAM_PROXY)
             self.remember((client, attempt.caller.source, attempt.sandbox), record)
             for watcher in self.watchers:
                 watcher(record)

@@ -130,6 +130,7 @@ def test_a_target_that_the_parent_forbids_is_not_dialled(guard, lab):
     assert (reply.status, guard.record_of(reply)["reason"]) == (502, "connect_failure")
     assert "the upstream proxy answered 403" in reply.phrase
     assert b"retrying will not help" in reply.body and b"--upstream-direct" in reply.body
+    assert guard.metric("egressguard_dependency_failures_total") == 0
     assert lab.origin.connections == []
 
 
@@ -155,6 +156,7 @@ def test_a_dead_or_refusing_parent_never_leads_to_a_direct_dial(start_guard, squ
         assert (reply.status, guard.record_of(reply)["reason"]) == (502, "connect_failure")
         assert f"the upstream proxy {fault}" in reply.phrase
     assert lab.origin.connections == []
+    assert guard.metric("egressguard_dependency_failures_total", dependency="upstream_proxy") == len(replies)
     assert_password_kept(guard, *replies)
 
 

@@ -146,6 +146,7 @@ def test_a_guard_starts_before_its_store(store, start_guard):
     store.kill()
     guard = start_guard(POLICY, store=store.url)
     assert [guard.fetch(f"http://{host}.test/").status for host in ("free", "slow")] == [200, 503]
+    assert guard.metric("egressguard_dependency_failures_total", dependency="store") > 0
     store.start()
     until(guard, "http://slow.test/", 200)
 

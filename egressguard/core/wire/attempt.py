@@ -30,6 +30,10 @@ class RawBytes(Refusal):
         super().__init__(Reason.PROTOCOL_NOT_ALLOWED, "the tunnel holds neither TLS nor HTTP/1")
 
 
+class ParentFailed(Refusal):
+    """The parent proxy gave no usable answer. The metrics count these apart from origins that are down."""
+
+
 class RateLimited(Refusal):
     def __init__(self, seconds: int) -> None:
         super().__init__(Reason.RATE_LIMIT_EXCEEDED, f"try again in {seconds} s")

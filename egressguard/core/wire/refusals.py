@@ -6,7 +6,7 @@ from urllib.parse import quote
 from egressguard.core.policy.hosts import authority, is_this_machine
 from egressguard.core.policy.reasons import Decision, Reason
 from egressguard.core.policy.text import printable
-from egressguard.core.wire.attempt import RecordedRefusal, Refusal, Reply
+from egressguard.core.wire.attempt import ParentFailed, RecordedRefusal, Refusal, Reply
 from egressguard.core.wire.http1 import write_response_head
 from egressguard.core.wire.messages import Headers, ResponseHead
 
@@ -172,9 +172,9 @@ def parent_refusal(status: int | None) -> Refusal:
         )
     else:
         advice = None
-    return Refusal(
-        Reason.CONNECT_FAILURE, f"the upstream proxy answered {status or 'nonsense'}", advice=advice
-    )
+    # With any other status, the parent works and has only refused or failed to reach this origin.
+    kind = ParentFailed if status in (None, 407) else Refusal
+    return kind(Reason.CONNECT_FAILURE, f"the upstream proxy answered {status or 'nonsense'}", advice=advice)
 
 
 def _explain(refusal: RecordedRefusal) -> tuple[str, str]:
