@@ -21,7 +21,7 @@ def report_verification(
     reader: LogReader, keys: Sequence[str], state: Path, partial: bool, as_json: bool
 ) -> bool:
     """Returns whether the log passed."""
-    found = verify(reader, [_read_key(key) for key in keys] or _own_key(state), partial)
+    found = verify(reader, [read_key(key) for key in keys] or _own_key(state), partial)
     if keys and not found.chained:
         # Whoever names a key expects signatures. Without this, stripping every chain would pass.
         found.fail((reader.path.name, 0), "no record is chained, so nothing is signed with the given key")
@@ -29,7 +29,7 @@ def report_verification(
     return not found.problem_count
 
 
-def _read_key(text: str) -> str:
+def read_key(text: str) -> str:
     if re.fullmatch(r"[0-9a-fA-F]{64}", text):
         return text.lower()
     try:
@@ -47,7 +47,7 @@ def _own_key(state: Path) -> list[str]:
     A log without chains needs no key, and any other log fails without one.
     """
     path = state / PUBLIC_FILE
-    return [_read_key(str(path))] if os.path.exists(path) else []
+    return [read_key(str(path))] if os.path.exists(path) else []
 
 
 def _as_json(found: Verifier) -> dict[str, object]:

@@ -25,6 +25,7 @@ COMMANDS = {
     "reject": "Refuse a held request, or take an approval back.",
     "log": "Review the decision log.",
     "learn": "Print the entries that the log suggests.",
+    "evidence": "Write a signed archive for an auditor, or check one.",
     "token": "Make a key pair, or a signed token for a sandbox.",
     "env": "Print the variables that a sandbox needs.",
     "relay": "Pass a loopback port, or ssh, to the guard.",

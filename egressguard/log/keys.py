@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 KEY_FILE = "log.key"
 PUBLIC_FILE = "log.key.pub"
+_NO_KEY = "it is not an unencrypted Ed25519 key in PEM"
 # In DER, an Ed25519 key is one of these prefixes and then its own 32 bytes (RFC 8410). The library's general
 # reader is slow to import, which would delay every `run`, so it is used only for a file in another form.
 _BEFORE = {
@@ -35,7 +36,7 @@ def signing_key(state: Path | None) -> Ed25519PrivateKey:
     except OSError as error:
         cause = error.strerror
     except (ValueError, TypeError, UnsupportedAlgorithm):
-        cause = "it is not an unencrypted Ed25519 key in PEM"
+        cause = _NO_KEY
     logger.warning(
         "cannot use %s (%s), so the log is signed with a temporary key. Check it with: "
         "egressguard log --verify --key %s",
@@ -55,11 +56,22 @@ def _kept_key(state: Path, fresh: Ed25519PrivateKey) -> Ed25519PrivateKey:
     # The public half cannot be written to a read-only folder, but the key can still sign.
     with suppress(OSError):
         public = state / PUBLIC_FILE
-        pem = _pem(b"PUBLIC", key.public_key().public_bytes_raw())
+        pem = public_pem(name_of(key.public_key()))
         if not public.exists() or public.read_bytes() != pem:
             public.unlink(missing_ok=True)
             _create(public, pem, 0o644)
     return key
+
+
+def read_signing_key(state: Path) -> Ed25519PrivateKey:
+    """The key that a guard has kept there. Raises OSError or ValueError."""
+    with suppress(ValueError, TypeError, UnsupportedAlgorithm):
+        return _read_private_key((state / KEY_FILE).read_bytes())
+    raise ValueError(_NO_KEY)
+
+
+def public_pem(name: str) -> bytes:
+    return _pem(b"PUBLIC", bytes.fromhex(name))
 
 
 def _pem(kind: bytes, raw: bytes) -> bytes:

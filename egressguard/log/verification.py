@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,7 +72,10 @@ class Verifier:
         for piece in pieces:
             self._add_record(place, (RECORD_START + piece).rstrip(PADDING))
 
-    def finish(self) -> None:
+    def finish(self, damaged: Mapping[str, str]) -> None:
+        """`damaged` has the files that could not be read to their end, with the cause."""
+        for file, cause in damaged.items():
+            self.fail((file, 0), f"this file cannot be read to its end: {cause}")
         for file, place in self._missing.items():
             if file not in self._deleted:
                 self.fail(place, "the file before this one was removed, and not by the log's budget")
@@ -155,9 +158,7 @@ def verify(reader: LogReader, keys: Collection[str], partial: bool = False) -> V
     verifier = Verifier(keys, partial)
     for file, number, line in reader.lines():
         verifier.add((file, number), line)
-    for file, cause in reader.damaged.items():
-        verifier.fail((file, 0), f"this file cannot be read to its end: {cause}")
-    verifier.finish()
+    verifier.finish(reader.damaged)
     return verifier
 
 

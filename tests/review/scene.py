@@ -2,6 +2,9 @@
 
 import re
 
+from egressguard.core.policy.signers import Verified
+from egressguard.log.record import verify_record
+from egressguard.log.writer import DecisionLog
 from tests.lab import network, wire
 
 POLICY = """\
@@ -44,4 +47,30 @@ def misbehave(guard):
     assert guard.fetch("https://code.example.com/acme/app/git-receive-pack", "POST").status == 403
     for target in ("wiki.docs.example.org:443", "paste.example.net:443"):
         refuse(guard, target)
+    guard.close_sockets()
+
+
+def fleet_policy(issuer):
+    return f"""
+    clients:
+      evals: {{signed_by: {issuer.file}, allow: [llm.example.com], may_grant: ["*.tasks.example.com"]}}
+      trial: {{signed_by: {issuer.file}, mode: report}}
+    """
+
+
+def fleet(guard, issuer):
+    """Four sandboxes behind one guard. One misbehaves, one fails `verify`, and one is in report mode."""
+    results = DecisionLog(guard.log_file, 2**40, None, guard.flags["state"])
+    for sandbox, failed in (("job-1", ()), ("job-2", ()), ("job-3", ("direct TCP",))):
+        results.write(verify_record(Verified(failed, ()), "evals", sandbox))
+    results.close()
+    for sandbox, own in (("job-1", "one.tasks.example.com"), ("job-2", "two.tasks.example.com")):
+        for host in ("llm.example.com", "llm.example.com", own):
+            login = issuer.login(sandbox, own)
+            reply = guard.fetch(f"https://{host}/upload", "POST", body=bytes(40_000), proxy_headers=login)
+            assert reply.status == 200
+    for url in ("https://one.tasks.example.com/", f"http://{network.METADATA}/latest/meta-data/"):
+        assert guard.fetch(url, proxy_headers=issuer.login("job-2")).status == 403
+    login = issuer.login("new-agent", client="trial")
+    assert guard.fetch("https://cdn.example.org/", proxy_headers=login).status == 200
     guard.close_sockets()

@@ -250,3 +250,21 @@ def test_the_page_tells_sandboxes_apart_and_offers_none_anothers_host(start_guar
     expect(cdn.locator(".c-count")).to_have_text("1")
     # A saved page does not know the policy, so it can only warn.
     expect(visit(saved(guard.log_file)).get_by_text("Every sandbox of this client")).to_have_count(2)
+
+
+def test_outside_a_container_the_commands_work_with_the_path_that_the_guard_was_given(
+    start_guard, visit, saved, egressguard
+):
+    variables = {"EGRESSGUARD_POLICY_SHOWN_AS": "policy/policy.yaml"}
+    guard = start_guard("clients: {default: {}, trial: {from: ['::2'], mode: report}}", env=variables)
+    scene.refuse(guard, "a.test:443")
+    for url in (scene.review_url(guard), saved(guard.log_file)):
+        page = visit(url)
+        command = page.locator(".command code").text_content()
+        assert command.endswith(" --policy policy/policy.yaml")
+        expect(page.locator("#policy .tag.would_deny")).to_have_text("enforce, but report for trial")
+        expect(page.locator("#alerts")).to_contain_text("Report mode for trial:")
+    learned = invoke("learn", "--diff", "--policy", guard.policy_file, "--log", guard.log_file, env=variables)
+    assert "run: patch policy/policy.yaml learned.diff" in learned.stdout
+    guard.after_load(lambda: egressguard(*shlex.split(command)[1:], cwd=guard.folder))
+    assert guard.connect("a.test:443").status == 200

@@ -1,0 +1,1 @@
+"""The signed archive for an auditor: the log, the policies, the public key and a report."""
