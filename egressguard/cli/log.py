@@ -33,7 +33,8 @@ from egressguard.log.parsing import DecisionRecord, stamp
 from egressguard.log.reader import LogReader
 from egressguard.policy_file.fields import did_you_mean
 from egressguard.tools.review import listing
-from egressguard.tools.review.display import csv_line
+from egressguard.tools.review.display import counted, csv_line
+from egressguard.tools.review.downloads import DOWNLOAD_FIELDS, Downloads
 from egressguard.tools.review.grouping import GROUP_FIELDS, OVERFLOW_NOTE, groups, uploads
 from egressguard.tools.review.page import standalone_page
 from egressguard.tools.review.snapshot import saved_snapshot
@@ -76,6 +77,7 @@ def _read_host(text: str) -> str:
     help="Only this host and its subdomains. Repeatable.",
 )
 @click.option("--records", "each", is_flag=True, help="Print each decision instead of a summary.")
+@click.option("--packages", is_flag=True, help="List the packages that were downloaded.")
 @click.option("--follow", "-f", is_flag=True, help="Print the latest decisions, then each new one.")
 @json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
@@ -100,6 +102,7 @@ def command(
     reasons: tuple[str, ...],
     hosts: tuple[str, ...],
     each: bool,
+    packages: bool,
     follow: bool,
     as_json: bool,
     as_csv: bool,
@@ -114,7 +117,22 @@ def command(
     Rotated and compressed files beside the log are read too.
     """
     if verify:
-        if any((everything, since, runs, sandboxes, clients, reasons, hosts, each, follow, as_csv, html)):
+        if any(
+            (
+                everything,
+                since,
+                runs,
+                sandboxes,
+                clients,
+                reasons,
+                hosts,
+                each,
+                packages,
+                follow,
+                as_csv,
+                html,
+            )
+        ):
             raise click.UsageError(
                 "--verify reads the whole log. It takes --key, --state, --partial and --json."
             )
@@ -126,10 +144,15 @@ def command(
         raise click.UsageError("Give only one of --json, --csv and --html.")
     if html and (each or follow):
         raise click.UsageError("--html writes a summary. For a live page, open the URL that `serve` prints.")
+    if packages and (everything or each or follow or html):
+        raise click.UsageError("--packages lists downloads. It takes the filters, --json and --csv.")
     wanted = Filter(
         since, frozenset(clients), frozenset(reasons), hosts, frozenset(runs), frozenset(sandboxes)
     )
     reader = open_log(log_path, since)
+    if packages:
+        _print_downloads(reader, Downloads(wanted), as_json, as_csv)
+        return
     if each or follow:
         form = listing.as_json if as_json else listing.as_csv if as_csv else listing.as_text
         if as_csv:
@@ -175,6 +198,22 @@ def _print_records(reader: LogReader, records: listing.Records, follow: bool, fr
             _echo(records.lines(batch))
             if not batch:
                 time.sleep(_POLL_SECONDS)
+
+
+def _print_downloads(reader: LogReader, downloads: Downloads, as_json: bool, as_csv: bool) -> None:
+    read_all(reader, downloads.add)
+    warn_of_damage(reader)
+    if downloads.unnamed:
+        flooded = counted(downloads.unnamed, "request")
+        click.echo(
+            f"warning: the list may be incomplete, since a flood left {flooded} without a record.", err=True
+        )
+    if as_json:
+        click.echo(json.dumps({"packages": downloads.rows(), "not_recorded": downloads.unnamed}))
+    elif as_csv:
+        _echo(map(csv_line, [DOWNLOAD_FIELDS, *(row.values() for row in downloads.rows())]))
+    else:
+        _echo(downloads.lines())
 
 
 def _export(summary: Summary, reader: LogReader, everything: bool, as_json: bool) -> None:

@@ -47,6 +47,12 @@ class DecisionRecord(Struct, tag_field="event", tag="decision", gc=False):
     stream: Count | None = None
     # Whether `run --verify` made the request, in order to see it refused.
     probe: bool = False
+    # Under `packages`: what was asked for, and whether it is the release's own file.
+    package: Text | None = None
+    package_version: Text | None = None
+    download: bool | None = None
+    # On the guard's own request to an index, the id of the download that needed it.
+    needed_by: Text | None = None
     # In a flood, one record stands for `count` requests, made from `first_time` to `time`.
     count: Count = 1
     first_time: Time | None = None
@@ -63,6 +69,17 @@ class CloseRecord(Struct, tag_field="event", tag="close", gc=False):
     sandbox: Text | None = None
     count: Count = 1
     first_time: Time | None = None
+    status: Count | None = None
+
+
+class ResponseRecord(Struct, tag_field="event", tag="response", gc=False):
+    """The status of the response to a request in a tunnel."""
+
+    time: Time
+    id: Text | None = None
+    stream: Count | None = None
+    status: Count | None = None
+    run: Text | None = None
 
 
 class ClientFacts(Struct, frozen=True, gc=False):
@@ -95,11 +112,11 @@ class _Other(Struct, tag_field="event", gc=False):
     """An event that no reader uses."""
 
 
-LogRecord = DecisionRecord | CloseRecord | LoadRecord
+LogRecord = DecisionRecord | CloseRecord | ResponseRecord | LoadRecord
 
-_EVENTS = ("decision", "close", "policy")
+_EVENTS = ("decision", "close", "response", "policy")
 # An unknown event would send the lines around it down the slow path, so the usual events have types.
-_OTHER_EVENTS = ("start", "seal", "stop", "log", "response", "run", "verify", "question", "approval")
+_OTHER_EVENTS = ("start", "seal", "stop", "log", "run", "verify", "question", "approval")
 _OTHERS = [msgspec.defstruct(event, [], bases=(_Other,), tag=event) for event in _OTHER_EVENTS]
 _DECODER: msgspec.json.Decoder[Any] = msgspec.json.Decoder(reduce(or_, _OTHERS, LogRecord))
 _BAD = (ValueError, msgspec.DecodeError, RecursionError)

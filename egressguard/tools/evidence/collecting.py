@@ -121,7 +121,7 @@ class Collector:
         elif isinstance(record, LoadRecord):
             if record.result != "failed":
                 self._loads.append(record)
-        else:
+        elif isinstance(record, Event):
             self._add_event(record)
 
     def _add_event(self, record: Event) -> None:

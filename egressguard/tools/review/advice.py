@@ -20,6 +20,9 @@ from egressguard.tools.review.replay import Judge, is_raw, known_client
 
 _OF_A_RESTRICTED_ENTRY = (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED)
 _FOR_EVERY_SANDBOX = "Every sandbox of this client would get it. To give it to one, use `may_grant`."
+REFUSED_PACKAGE = (
+    "The entry's `packages` refuses this. If its age is the cause and you trust it, see `except`."
+)
 _NOT_LISTED = (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED, Reason.ADDRESS_NOT_ALLOWED)
 _THIS_MACHINE = (
     "An entry would open a loopback port of the guard's machine. "
@@ -69,6 +72,8 @@ def obstacle(record: DecisionRecord, verdict: Verdict | None, judge: Judge | Non
     reason = (verdict.reason if verdict else None) or record.reason
     if record.decision == "error":
         return "The policy allowed this, and then the connection failed."
+    if reason == Reason.OPERATION_NOT_ALLOWED and record.package:
+        return REFUSED_PACKAGE
     if (
         isinstance(rule, Rule)
         and (rule.restricted or rule.addresses)

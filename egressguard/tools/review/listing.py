@@ -27,6 +27,8 @@ from egressguard.tools.review.summary import Filter, Summary
 
 RECORD_FIELDS = DecisionRecord.__struct_fields__
 _COLOURS = {"allow": "green", "deny": "red", "would_deny": "yellow", "error": "magenta"}
+# A record in JSON has these only where they are set.
+_OPTIONAL = ("run", "protocol", "probe", "package", "package_version", "download", "needed_by")
 _WIDEST_HOST = 48
 
 
@@ -53,9 +55,7 @@ def _fields(record: DecisionRecord) -> dict[str, object]:
 
 
 def as_json(record: DecisionRecord) -> str:
-    fields = {
-        name: value for name, value in _fields(record).items() if value or name not in ("run", "protocol")
-    }
+    fields = {name: value for name, value in _fields(record).items() if value or name not in _OPTIONAL}
     if not record.first_time:
         del fields["count"], fields["first_time"]
     return json.dumps({"v": FORMAT_VERSION, "event": "decision"} | fields, separators=(",", ":"))
@@ -73,6 +73,7 @@ def as_text(record: DecisionRecord) -> str:
         record.method,
         where,
         "[a check by verify]" if from_verify(record) else kind and f"[{kind} address]",
+        record.needed_by and "[asked by the guard, for a release's date]",
         record.client not in (None, "default") and f"from {record.client}",
         record.sandbox and f"in sandbox {record.sandbox}",
         record.run and f"in run {record.run}",

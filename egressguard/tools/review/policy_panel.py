@@ -9,6 +9,7 @@ from pathlib import Path
 
 from egressguard.config.places import default_policy
 from egressguard.core.policy.model import Policy
+from egressguard.core.policy.packages import package_rules
 from egressguard.core.policy.rules import WEB_PORTS, DenyRule, Origin, Rule
 from egressguard.core.policy.text import printable
 from egressguard.tools.review.display import listed, size
@@ -52,6 +53,16 @@ def _terms(rule: Rule | DenyRule) -> Iterator[str]:
     if rule.addresses:
         yield f"at {listed(rule.addresses)}"
     yield from (each.key for each in rule.operation_rules)
+    for packages in package_rules(rule.protocols):
+        fields = packages.fields()
+        yield (
+            f"{fields['kind']} downloads for {fields['index']}"
+            if packages.index_at
+            else f"{fields['kind']} at {fields['path']}"
+        )
+        for key in ("min_age", "as_of", "except", "deny"):
+            if value := fields[key]:
+                yield f"{key} {listed(value) if isinstance(value, list) else value}"
     if rule.ask:
         yield "asks about the rest"
     if rule.credential:
