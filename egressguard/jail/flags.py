@@ -63,6 +63,14 @@ def _read_timeout(text: str) -> float:
     return seconds
 
 
+def _read_guard(text: str) -> Path:
+    if not text.startswith("unix:") or text == "unix:":
+        raise BadValue(
+            f"{quoted(text)} is not a Unix socket", "Write it like unix:/run/egressguard/proxy.sock"
+        )
+    return settings.read_path(text.removeprefix("unix:"))
+
+
 def _read_image(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9\[][!-~]*", text):
         raise BadValue(f"{quoted(text)} is not an image's name", "Write it like my-agent or my-agent:1.2")
@@ -104,6 +112,11 @@ FLAGS = {
     ),
     "memory": Flag("With --image, the most memory.  [default: half the machine's]", "SIZE", _read_memory),
     "cpus": Flag("With --image, the most processors.", "N", _read_cpus),
+    "guard": Flag("Use a guard that is already serving, and start none.", "unix:PATH", _read_guard),
+    "key": Flag(
+        "With --guard and --client, sign a token for this run and its --allow.", "FILE", settings.read_path
+    ),
+    "verify": Flag("Run `verify` in the sandbox first, and exit with 125 if it fails."),
     "overlay": Flag("Work in a private copy of the project (the default), or in the real folder."),
     "no-overlay": Flag("Share the real folder, with git's folders read-only."),
     "include": _several("Give the workspace a file or folder that git ignores.", "PATH", str),

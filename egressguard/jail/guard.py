@@ -11,14 +11,17 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn
+from typing import IO, NoReturn, Protocol
 
 from egressguard.config.importing import without_collection
 from egressguard.config.settings import StartError, read_admin
 from egressguard.core.policy.model import DEFAULT_CLIENT, Policy
 from egressguard.core.policy.problems import BadValue
+from egressguard.core.policy.signers import Verified
 from egressguard.core.policy.text import quoted
 from egressguard.jail import kernel
+from egressguard.jail.refusals import Refusals
+from egressguard.log.record import verify_record
 from egressguard.serve.events import Failed, GivenSettings, ListenOn, Ready, StartRequest, read_outcome
 from egressguard.serve.page import PageFactory
 
@@ -45,6 +48,40 @@ def listener_for(policy: Policy, client: str | None) -> str:
     raise BadValue(f"the policy has no client {quoted(client)} that a jail can be", fix)
 
 
+class Serving(Protocol):
+    """What a `Session` needs of its guard: the run's own, or a shared one."""
+
+    socket: Path
+    # The state folder whose public half has the guard's CA.
+    state: Path
+
+    @property
+    def messages(self) -> IO[bytes] | None: ...
+
+    def wait_until_ready(self) -> Ready | None: ...
+
+    def unlink_socket(self) -> None: ...
+
+    def admit(self) -> None:
+        """Lets the sandbox's connections in. It may start a thread, so it comes after the last fork."""
+
+    def note_verified(self, verified: Verified) -> None:
+        """From now on, no request counts as a probe of --verify."""
+
+    def refusals(self) -> Refusals:
+        """Call it before the sandbox makes a request."""
+
+    def stop(self) -> None: ...
+
+
+def private_socket() -> tuple[Path, socket.socket]:
+    """A listening socket, alone in a new folder."""
+    path = Path(tempfile.mkdtemp(prefix="egressguard-", dir="/tmp"), _SOCKET_NAME)
+    listening = socket.create_server(str(path), family=socket.AF_UNIX, backlog=_BACKLOG)
+    path.chmod(0o600)
+    return path, listening
+
+
 class Guard:
     """Making one starts the guard, and `wait_until_ready` can come later. Raises OSError."""
 
@@ -55,18 +92,21 @@ class Guard:
         variables: Mapping[str, str],
         make_page: PageFactory,
         harness: int | None = None,
+        verifies: bool = False,
     ) -> None:
         self.listener = listener
-        self._folder = tempfile.mkdtemp(prefix="egressguard-", dir="/tmp")
-        self.socket = Path(self._folder, _SOCKET_NAME)
+        self._log, self._run = Path(str(settings["log"])), str(settings["run"])
+        self.state = Path(str(settings["state"]))
         # The socket is made here, so that the jail can be built round it while the guard still loads.
-        listening = socket.create_server(str(self.socket), family=socket.AF_UNIX, backlog=_BACKLOG)
-        self.socket.chmod(0o600)
+        self.socket, listening = private_socket()
+        verified, self._verified = os.pipe() if verifies else (None, -1)
         # Someone who asked for the review page is also told of reloads.
         quiet = read_admin(str(settings["admin"])) is None
-        request = StartRequest(settings, ListenOn(listener, listening.fileno()), quiet=quiet, harness=harness)
+        request = StartRequest(
+            settings, ListenOn(listener, listening.fileno()), quiet=quiet, harness=harness, verifying=verified
+        )
         (events, their_events), (messages, their_messages) = os.pipe(), os.pipe()
-        theirs = [their_events, *filter(None, [harness])]
+        theirs = [their_events, *filter(None, [harness, verified])]
         parent = os.getpid()
         # In the child, one of our signal handlers would go on with our clean-up.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -100,7 +140,20 @@ class Guard:
 
     def unlink_socket(self) -> None:
         """The jail's mount keeps the socket. Without a name, no other jail can find it."""
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self.socket.parent, ignore_errors=True)
+
+    def admit(self) -> None:
+        """It has listened from the start."""
+
+    def note_verified(self, verified: Verified) -> None:
+        os.write(self._verified, b".")
+        # Like the rest of the log's code, this is loaded only while the jail is being built.
+        from egressguard.jail.record import add_record
+
+        add_record(self._log, self.state, self._run, verify_record(verified))
+
+    def refusals(self) -> Refusals:
+        return Refusals(self._log, self.listener, self._run)
 
     def _fail(self, failure: Failed | None) -> NoReturn:
         self._end()

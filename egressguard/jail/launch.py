@@ -8,7 +8,7 @@ from pathlib import Path
 from egressguard.config.importing import without_collection
 from egressguard.config.trust import public_folder
 from egressguard.jail import CANNOT_BUILD, CONTAINER_FOLDERS, JailError, own_code
-from egressguard.jail.guard import Guard, listener_for
+from egressguard.jail.guard import Guard, Serving, listener_for
 from egressguard.jail.guard_settings import guard_settings, guard_variables
 from egressguard.jail.logins import with_logins
 from egressguard.jail.options import Options, store_file
@@ -59,7 +59,8 @@ def _launch(options: Options, make_page: PageFactory, may_ask: bool, cleanup: Ex
     own = OwnFiles(options, work, policy)
     own.refuse_loose(view)
     options = with_logins(with_home(options, view, own), cleanup)
-    listener, name = listener_for(policy, options.client), options.run_name(project or work)
+    listener = listener_for(policy, None if options.guard else options.client)
+    name = options.run_name(project or work)
     _clean_up_on_signals()
     _clear_abandoned_containers(view, state)
     workspace = None
@@ -67,13 +68,10 @@ def _launch(options: Options, make_page: PageFactory, may_ask: bool, cleanup: Ex
         workspace = choose_workspace(workspaces, options, project, name)
         cleanup.callback(close_workspace, workspace)
         name = options.name or workspace.name
-    # A rotated log would appear where the jail sees it, or be copied into the next workspace.
-    rotates_log = not view.visible(own.log) or own.log.is_relative_to(real(state))
-    settings = guard_settings(options, name, rotates_log=rotates_log)
     # The guard would make the folder readable by all. If this fails, whatever needs the folder says why.
     with suppress(OSError):
         state.mkdir(mode=0o700, parents=True, exist_ok=True)
-    guard = Guard(listener, settings, guard_variables(view), make_page, options.harness)
+    guard = _guard(options, view, own, listener, name, make_page)
     cleanup.callback(guard.stop)
     # This is imported only now, so that this process and the guard load their own code side by side. The
     # benchmark of `run -- true` needs that, and needs the collector to be off meanwhile.
@@ -81,6 +79,20 @@ def _launch(options: Options, make_page: PageFactory, may_ask: bool, cleanup: Ex
         from egressguard.jail.running import run_jail
 
     return run_jail(options, view, policy, own, guard, name, workspace, may_ask, cleanup)
+
+
+def _guard(
+    options: Options, view: View, own: OwnFiles, listener: str, name: str, make_page: PageFactory
+) -> Serving:
+    if options.guard:
+        # Signing a token needs slow libraries.
+        from egressguard.jail.shared_guard import SharedGuard
+
+        return SharedGuard(options, name)
+    # A rotated log would appear where the jail sees it, or be copied into the next workspace.
+    rotates_log = not view.visible(own.log) or own.log.is_relative_to(real(options.state))
+    settings = guard_settings(options, name, rotates_log=rotates_log)
+    return Guard(listener, settings, guard_variables(view), make_page, options.harness, options.verify)
 
 
 def _clear_abandoned_containers(view: View, state: Path) -> None:

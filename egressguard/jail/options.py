@@ -20,6 +20,10 @@ from egressguard.log.runs import VERIFY_RUN
 from egressguard.policy_file.flags import PRESET
 
 RELAY_IMAGE = "python:3.13-slim"
+_FOR_AN_OWN_GUARD = (
+    *("policy", "preset", "report", "ask", "ask-command", "admin", "forward", "dns", "limit"),
+    *("upstream-proxy", "upstream-resolves", "upstream-direct"),
+)
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
 
@@ -62,6 +66,9 @@ class Options:
     preset: Sequence[str] = ()
     report: bool = False
     client: str | None = None
+    guard: Path | None = None
+    key: Path | None = None
+    verify: bool = False
     image: str | None = None
     relay_image: str = RELAY_IMAGE
     memory: int | None = None
@@ -102,12 +109,33 @@ class Options:
             )
         if (self.memory or self.cpus) and not self.image:
             raise BadValue("--memory and --cpus need --image", "The jail cannot enforce them")
+        self._check_shared_guard()
         if self.no_capture and self.capture_range:
             raise BadValue("--capture-range has no meaning with --no-capture", "Give only one")
         if self.admin and (page := read_admin(self.admin)) and page[1] in self.forward:
             raise BadValue(f"{page[1]} is the guard's own --admin port", "It cannot be forwarded")
         if both := {port for pair in self.publish for port in pair}.intersection(self.forward):
             raise BadValue(f"port {min(both)} is both published and forwarded", "Choose one direction")
+
+    def _check_shared_guard(self) -> None:
+        if not self.guard:
+            if self.key:
+                raise BadValue("--key signs a token for a shared guard", "Name that guard with --guard")
+            return
+        given = [f"--{name}" for name in _FOR_AN_OWN_GUARD if getattr(self, name.replace("-", "_"))]
+        if self.profile_rules or any(each.startswith((PRESET, "credential:")) for each in self.allow):
+            given.append("a profile's presets, credentials and rules")
+        if given:
+            raise BadValue(f"{given[0]} cannot go with --guard", "That guard's policy and flags decide this")
+        if self.harness:
+            raise BadValue("a Sandbox has a guard of its own", "Use `egressguard run --guard` instead")
+        if self.fail_on_refusal:
+            raise BadValue("a shared guard cannot promise to report each refusal", "Read its log instead")
+        if (self.key or self.client or self.allow or self.verify) and not (self.key and self.client):
+            raise BadValue(
+                "with --guard, --allow and --verify need a token, which needs both --key and --client",
+                "Give the private key of a client that has `signed_by`",
+            )
 
     @property
     def policy_file(self) -> Path:
@@ -125,7 +153,7 @@ class Options:
     @property
     def only_verifies(self) -> bool:
         """In a fresh jail that name is our own code, unless the home folder can add to Python's path."""
-        is_plain = not (self.name or self.image or self.home or self.expose_home or self.files)
+        is_plain = not (self.name or self.image or self.guard or self.home or self.expose_home or self.files)
         return is_plain and list(self.command[:2]) == ["egressguard", "verify"]
 
     def run_name(self, work: Path) -> str:

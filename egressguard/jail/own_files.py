@@ -52,6 +52,7 @@ class OwnFiles:
         self._options = options
         # The files that the guard reads secrets from, and those that tell it what to do.
         self.secrets = _secret_files(policy, options.policy_file.parent)
+        self.secrets += filter(None, [options.key])
         scripts = _command_files(policy, options.policy_file.parent, options.ask_command)
         self.instructions = [*options.profiles, *scripts]
         self._runs_commands = any(each.from_command for each in credentials(policy))
@@ -77,7 +78,10 @@ class OwnFiles:
         """A save by rename takes a cover off a single file, so only a whole folder can be protected."""
         named = [("the policy", self.policy, "--policy"), ("the log", self.log, "--log")]
         named += (("the store", path, "EGRESSGUARD_STORE") for path in self.store[:1])
-        named += (("a secret", real(path), "`from_file`") for path in self.secrets)
+        named += (
+            ("a secret", real(path), "--key" if path == self._options.key else "`from_file`")
+            for path in self.secrets
+        )
         for what, path, setting in named:
             if path.exists() and not path.is_file():
                 continue

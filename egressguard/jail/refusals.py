@@ -65,6 +65,10 @@ class Refusals:
     def _count(self, record: dict[str, Any]) -> None:
         if (record["peer"], record["run"]) != (self._peer, self._run) or record["decision"] not in _HEADINGS:
             return
+        if not record.get("probe"):
+            self.add(record)
+
+    def add(self, record: dict[str, Any]) -> None:
         host, port, count = record["host"], record["port"] or "*", record.get("count", 1)
         target = f"{f'[{host}]' if ':' in host else host}:{port}" if host else record["asked"] or "-"
         if record["reason"] in ("method_not_allowed", "path_not_allowed"):
@@ -91,9 +95,12 @@ class Refusals:
         rows = [(key, count) for key, count in self._counts.most_common() if key[0] == decision][:_MOST_SHOWN]
         lines = [f"{count:>6,}  {reason:<20}  {target}" for (_, reason, target), count in rows]
         if rest := self._totals[decision] - sum(count for _, count in rows):
-            command = ["egressguard", "log", *(("--log", str(self._log)) * (self._log != default_log()))]
-            lines.append(f"{rest:>6,}  more: see `{shlex.join(command)} --run {self._run}`")
+            lines.append(f"{rest:>6,}  more: see {self._all_of_them()}")
         return lines
+
+    def _all_of_them(self) -> str:
+        command = ["egressguard", "log", *(("--log", str(self._log)) * (self._log != default_log()))]
+        return f"`{shlex.join(command)} --run {self._run}`"
 
     def summary(self, allow_command: str, learn_command: str) -> Iterator[str]:
         """One message for each kind of decision that there was."""

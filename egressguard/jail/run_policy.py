@@ -11,6 +11,9 @@ from egressguard.policy_file.schema import Flags
 
 def load_run_policy(options: Options) -> Policy:
     """Raises PolicyError."""
+    if options.guard:
+        # Only that guard knows its policy.
+        return policy_from(REFUSE_EVERYTHING, str(options.guard))
     path, flags = options.policy_file, Flags(options.allowed(), options.report, options.profile_rules)
     if options.policy is None and not default_policy().exists():
         return policy_from(REFUSE_EVERYTHING, str(path), flags)

@@ -9,13 +9,12 @@ from egressguard.jail.attention import Attention
 from egressguard.jail.backend import Backend
 from egressguard.jail.bubblewrap import find, fix
 from egressguard.jail.environment import environment, secret_values, without_secret_files
-from egressguard.jail.guard import Guard
+from egressguard.jail.guard import Serving
 from egressguard.jail.guard_settings import guard_variables
 from egressguard.jail.namespaces import Namespaces
 from egressguard.jail.options import Options
 from egressguard.jail.own_files import OwnFiles
 from egressguard.jail.plan import Plan, make_plan
-from egressguard.jail.refusals import Refusals
 from egressguard.jail.screen import Screen
 from egressguard.jail.session import Session
 from egressguard.jail.streams import say
@@ -40,7 +39,7 @@ def run_jail(
     view: View,
     policy: Policy,
     own: OwnFiles,
-    guard: Guard,
+    guard: Serving,
     name: str,
     workspace: Workspace | None,
     may_ask: bool,
@@ -59,7 +58,7 @@ def run_jail(
         say(f"this run is named {name}.")
     for notice in plan.notices:
         say(notice)
-    refusals, status = Refusals(log, guard.listener, name), CANNOT_BUILD
+    refusals, status = guard.refusals(), CANNOT_BUILD
     attention = Attention(
         name, view.program("notify-send"), state if options.ask or options.ask_command else None
     )

@@ -132,7 +132,7 @@ class Screen:
         room = max(1, rows - 1 - len(typing_lines))
         each = max(_FEWEST_ROWS, (room - len(bottom)) // 2 - 2)
         body = [
-            *_section("Refused", self._refusals.rows("deny") or ["  Nothing."], each, columns),
+            *_section("Refused", self._refusal_lines(), each, columns),
             *_section("Changes", self._change_lines(), each, columns),
             *bottom,
         ]
@@ -143,6 +143,11 @@ class Screen:
         title = f" egressguard: Enter goes back.{more} Run {self._run}"[: columns - 1].ljust(columns - 1)
         return [_REVERSE + title + _PLAIN, *body[max(0, end - room) : end], *typing_lines]
 
+    def _refusal_lines(self) -> list[str]:
+        if self._options.guard:
+            return [f"  The shared guard's log has them, under --sandbox {self._run}."]
+        return self._refusals.rows("deny") or ["  Nothing."]
+
     def _change_lines(self) -> list[str]:
         if self._options.no_overlay:
             return ["  The command writes to your real folder."]
@@ -150,6 +155,8 @@ class Screen:
         return [f"  {line}" for line in lines if not line.startswith("Next: ")]
 
     def _question_lines(self) -> Iterator[str]:
+        if self._options.guard:
+            return
         if not self._asks:
             yield "This run does not ask. To allow a host, run this in another terminal:"
             yield f"  {self._options.allow_command()} HOST[:PORT] --for 1h"

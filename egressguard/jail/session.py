@@ -13,7 +13,7 @@ from pathlib import Path
 from egressguard.jail.attention import Attention
 from egressguard.jail.backend import Backend
 from egressguard.jail.disk import DiskWatch
-from egressguard.jail.guard import Guard
+from egressguard.jail.guard import Serving
 from egressguard.jail.options import Options
 from egressguard.jail.plan import Plan
 from egressguard.jail.redirects import piped_files
@@ -22,9 +22,12 @@ from egressguard.jail.screen import Screen
 from egressguard.jail.streams import say
 from egressguard.jail.terminal import SECONDS_FOR_A_KEY, Terminal, terminal_streams
 from egressguard.jail.trust import Trust, is_settled
+from egressguard.jail.verifying import Outcome
 
 TIMED_OUT = 124
 _TICK_SECONDS = 0.2
+# With no terminal and no guard of its own, a run has only its disk and its deadline to watch.
+_IDLE_TICK_SECONDS = 1.0
 _SECONDS_TO_EXIT = 3
 _PASSED_ON = (
     *(signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP),
@@ -40,7 +43,7 @@ class Session:
         options: Options,
         plan: Plan,
         backend: Backend,
-        guard: Guard,
+        guard: Serving,
         refusals: Refusals,
         attention: Attention,
         screen: Screen,
@@ -64,17 +67,22 @@ class Session:
         """The command's exit status."""
         backend, state = self._backend, self._options.state
         with ExitStack() as cleanup:
-            if not is_settled(state, decrypts):
+            if not is_settled(self._guard.state, decrypts):
                 # The jail is built with the CA and the bundles, so the guard must have written them.
                 self._guard.wait_until_ready()
-            self._trust = Trust(state, self._options.upstream_ca)
+            self._trust = Trust(self._guard.state, self._options.upstream_ca)
             cleanup.callback(self._trust.remove)
             terminal = backend.build(self._guard.socket, self._trust, cleanup)
             self._guard.unlink_socket()
-            if page_url := self._guard.wait_until_ready().page_url:
-                say(f"the review page is at {page_url}")
+            if (ready := self._guard.wait_until_ready()) and ready.page_url:
+                say(f"the review page is at {ready.page_url}")
             self._trust.catch_up()
             backend.protect()
+            self._guard.admit()
+            if self._options.verify:
+                outcome = Outcome(backend.verify())
+                self._guard.note_verified(outcome.verified)
+                outcome.require_pass()
             self._attention.start()
             cleanup.callback(self._attention.stop)
 
@@ -120,14 +128,16 @@ class Session:
             signals: partial(self._pass_signals, signals),
             command: self._hear_backend,
         }
-        guard = self._guard.messages.fileno()
-        readers[guard] = lambda: self._hear_guard() or readers.pop(guard)
+        if messages := self._guard.messages:
+            guard = messages.fileno()
+            readers[guard] = lambda: self._hear_guard(guard) or readers.pop(guard)
         terminal, due = self._terminal, 0.0
         deadline = time.monotonic() + (self._options.timeout or math.inf)
         if terminal:
             readers[terminal.master] = terminal.show_output
+        tick = _TICK_SECONDS if terminal or messages else _IDLE_TICK_SECONDS
         while not self._over:
-            reading, writing, patience = dict(readers), [], _TICK_SECONDS
+            reading, writing, patience = dict(readers), [], tick
             if terminal:
                 terminal.take_keyboard()
                 if terminal.paused:
@@ -196,9 +206,9 @@ class Session:
             self._terminal.take_keyboard()
         self._backend.signal(signal.SIGCONT)
 
-    def _hear_guard(self) -> bool:
+    def _hear_guard(self, messages: int) -> bool:
         """Whether it still runs."""
-        if text := os.read(self._guard.messages.fileno(), 64 * 1024):
+        if text := os.read(messages, 64 * 1024):
             if said := text.decode(errors="replace").rstrip("\n"):
                 say(said.replace("\nwarning: ", "\negressguard: warning: "))
         else:

@@ -33,6 +33,8 @@ class StartRequest(Message, frozen=True):
     quiet: bool = True
     # An inherited socket to `egressguard.Sandbox`: see harness.py.
     harness: int | None = None
+    # An inherited pipe, under `run --verify`: see probes.py.
+    verifying: int | None = None
 
 
 class Ready(Message, frozen=True):

@@ -38,6 +38,7 @@ from egressguard.log.metrics import STORE
 from egressguard.log.recorder import Recorder
 from egressguard.log.why import Why
 from egressguard.serve.in_force import policy_facts
+from egressguard.serve.own_pages import OwnPages
 from egressguard.serve.upkeep import TICK_SECONDS, repeat
 from egressguard.tokens.identities import Identities
 from egressguard.tokens.keyring import Fingerprints, Keyring
@@ -90,7 +91,9 @@ class Traffic:
             self.gate,
             settings.limits,
             Decrypter(decryption, self.resources),
-            None if settings.no_why else self.why,
+            OwnPages(
+                None if settings.no_why else self.why, recorder, lambda: self.gate.policy, settings.state
+            ),
             recorder.metrics.connect_seconds.observe,
         )
         # While it is set, no request waits for an answer.

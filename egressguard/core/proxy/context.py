@@ -12,7 +12,7 @@ from egressguard.core.net.poller import Poller, Socket
 from egressguard.core.net.quota import Quota
 from egressguard.core.net.splice import Splicer
 from egressguard.core.net.stream import Stream
-from egressguard.core.proxy.hooks import Decrypter, Why
+from egressguard.core.proxy.hooks import Decrypter, OwnPages
 from egressguard.core.settings import Limits
 
 # The most connections that may be in `turned_away`.
@@ -32,14 +32,14 @@ class Context:
         gate: Gate,
         limits: Limits,
         decrypter: Decrypter,
-        why: Why | None,
+        own_pages: OwnPages,
         observe_dial: Callable[[float], None],
     ) -> None:
         """`observe_dial` is told how many seconds each dial took."""
         self.gate = gate
         self.limits = limits
         self.decrypter = decrypter
-        self.why = why
+        self.own_pages = own_pages
         self.poller = Poller()
         self.dialer = Dialer(self.poller, gate.resolver, limits.connect_timeout, observe_dial)
         self.splicer = Splicer()

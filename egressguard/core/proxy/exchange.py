@@ -84,12 +84,12 @@ class Exchange:
 
     async def _serve(self, head: RequestHead) -> None:
         head = read_request(self._attempt, head)
-        if self._context.why and _asks_why(self._attempt):
+        if _is_for_the_guard(self._attempt, self._context):
             # It is recorded like any request, but nothing is dialled for it.
-            client = self._gate.identify(self._attempt).client
-            refusals = await self._context.why.answer(self._attempt, client)
-            self._gate.record(self._attempt, client, Verdict(Decision.ALLOW, None))
-            await self._respond(head, *refusals)
+            identity = self._gate.identify(self._attempt)
+            page = await self._context.own_pages.answer(self._attempt, identity)
+            self._gate.record(self._attempt, identity.client, Verdict(Decision.ALLOW, None))
+            await self._respond(head, *page)
             return
         transfer, body = await self._admit(head, self._client.body(self._attempt.body_size))
 
@@ -209,12 +209,13 @@ class _ChargedBody(Body):
         return b""
 
 
-def _asks_why(attempt: Attempt) -> bool:
+def _is_for_the_guard(attempt: Attempt, context: Context) -> bool:
     request = attempt.request
     return (
         request is not None
         and request.host == WHY_HOST
-        and (request.port, request.method, request.path) == (80, "GET", "/why")
+        and (request.port, request.method) == (80, "GET")
+        and context.own_pages.serves(request.path)
         and not attempt.deferred_refusal
     )
 

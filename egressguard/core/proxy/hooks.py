@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 from egressguard.core.features import Inspection
 from egressguard.core.grant import Transfer
 from egressguard.core.net.stream import ByteStream, Stream
+from egressguard.core.policy.identity import Identity
 from egressguard.core.proxy.channel import Body, Client, Origin
 from egressguard.core.wire.attempt import Attempt, Refusal
 from egressguard.core.wire.client_hello import HelloReader
@@ -61,8 +62,9 @@ class Decrypter(Protocol):
         """End the client's TLS, and serve each request inside it as an `Exchange`."""
 
 
-class Why(Protocol):
-    """From `log`."""
+class OwnPages(Protocol):
+    """From `serve`: what the guard itself answers, such as the caller's recent refusals."""
 
-    async def answer(self, attempt: Attempt, client: str) -> tuple[ResponseHead, Body]:
-        """The caller's own recent refusals."""
+    def serves(self, path: str | None) -> bool: ...
+
+    async def answer(self, attempt: Attempt, identity: Identity) -> tuple[ResponseHead, Body]: ...
