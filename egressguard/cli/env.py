@@ -94,7 +94,7 @@ def _placeholders(named: Path | None) -> dict[str, str]:
             fail(error)
         click.echo(f"egressguard: warning: no placeholders are set. {error}", err=True)
         return {}
-    return {name: PLACEHOLDER for rule in rules if rule.credential and (name := rule.credential.variable)}
+    return {name: PLACEHOLDER for rule in rules for each in rule.credentials for name in each.variables}
 
 
 @click.command(epilog='In a shell: eval "$(egressguard env)"')

@@ -100,7 +100,7 @@ class Grant:
     @property
     def sends_credential(self) -> bool:
         """A tunnel gets no credential. Each request inside it has a grant of its own."""
-        return self.rule is not None and self.rule.credential is not None and self.request.path is not None
+        return self.rule is not None and bool(self.rule.credentials) and self.request.path is not None
 
     @property
     def parent_takes_request(self) -> bool:

@@ -96,6 +96,14 @@ class HeldBody(Body):
         return data
 
 
+def whole_body(head: RequestHead, data: bytes) -> Body:
+    """The body to send in place of one that has been read. It sets the length in `head`."""
+    if data or b"content-length" in head.fields or head.method == "POST":
+        head.drop(b"content-length")
+        head.set_headers([*head.headers, (b"Content-Length", b"%d" % len(data))])
+    return Body(data)
+
+
 async def discard(body: Body) -> None:
     while await body.read():
         await asyncio.sleep(0)

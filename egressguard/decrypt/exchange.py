@@ -16,7 +16,8 @@ from egressguard.decrypt.filtering import ResponseFiltering, filtering_for
 from egressguard.decrypt.inspection import RequestInspection
 from egressguard.decrypt.logins.exchange import LoginExchange, logins_at
 from egressguard.decrypt.resources import Resources
-from egressguard.decrypt.secrets.reading import MissingSecret, as_sent, header_value
+from egressguard.decrypt.secrets.reading import MissingSecret
+from egressguard.decrypt.secrets.sending import add_credentials, secrets_sent
 
 logger = logging.getLogger(__name__)
 
@@ -73,10 +74,11 @@ class ExchangeHooks:
             self._login = LoginExchange(self._resources, logins, transfer.grant, origin.verified)
             body = await self._login.outgoing(head, body, partial(self._read_body, transfer, head, body))
             sent |= self._login.secrets
-        if transfer.grant.rule and (credential := transfer.grant.rule.credential):
-            secret = await self._secret(credential, transfer, origin)
-            head.secret_headers.append((credential.header.encode(), header_value(credential, secret)))
-            sent |= {secret, as_sent(credential, secret)}
+        if transfer.grant.rule and (credentials := transfer.grant.rule.credentials):
+            secrets = await self._secrets(credentials, transfer, origin)
+            read_body = partial(self._read_body, transfer, head, body, self._resources.limits.body_size)
+            body = await add_credentials(secrets, head, body, read_body)
+            sent |= secrets_sent(secrets, head)
         if transfer.grant.request.package:
             from egressguard.decrypt.packages.filtering import index_filtering
 
@@ -95,27 +97,29 @@ class ExchangeHooks:
         if head.tokens(b"expect") == [b"100-continue"] and body.size and head.version != "1.0":
             await self._client.send(ResponseHead(head.version, [], 100, b"Continue"), Body())
         head.drop(b"expect")
-        self._allowance = Allowance(self._resources.bodies.share(transfer.grant.account))
+        self._allowance = self._allowance or Allowance(self._resources.bodies.share(transfer.grant.account))
         held = HeldBody(body, self._allowance)
         while await held.hold():
             if len(held.held) > most:
                 raise invalid(f"its body must be read whole, and is longer than {most:,} bytes", 413)
         return bytes(held.held)
 
-    async def _secret(self, credential: Credential, transfer: Transfer, origin: Origin) -> bytes:
+    async def _secrets(
+        self, credentials: tuple[Credential, ...], transfer: Transfer, origin: Origin
+    ) -> dict[Credential, bytes]:
         # The decision has already checked this. For a secret, we check it again.
         if not (transfer.grant.request.secure and origin.verified):
             raise Refusal(Reason.INTERNAL_ERROR, "a credential goes only over verified TLS")
         try:
-            secret = await self._resources.secrets.current(credential.source)
+            secrets = {each: await self._resources.secrets.current(each.source) for each in credentials}
         except MissingSecret as error:
             logger.error("the secret for %s is missing: %s", transfer.grant.request.host, error)
             raise Refusal(Reason.INTERNAL_ERROR, "the secret for this host is missing") from None
         # A command takes time, in which a reload can take the credential away and leave the entry.
         rule = transfer.grant.rule
-        if not rule or rule.credential != credential:
+        if not rule or rule.credentials != credentials:
             raise Refusal(Reason.INTERNAL_ERROR, "the policy's credential for this host has just changed")
-        return secret
+        return secrets
 
     async def response(
         self, request: RequestHead, head: ResponseHead, body: Body

@@ -26,7 +26,7 @@ from egressguard.decrypt.codings import BadCoding, Decoder, decoder_for_all
 from egressguard.decrypt.operations.mcp import ToolListFilter
 from egressguard.decrypt.resources import Resources
 from egressguard.decrypt.secrets.masking import Masker
-from egressguard.decrypt.secrets.reading import as_sent
+from egressguard.decrypt.secrets.reading import forms_to_mask
 from egressguard.decrypt.secrets.search import Scanner, SecretSet
 
 
@@ -101,9 +101,9 @@ def filtering_for(
         form
         for group in scope.allow_index.covering(request.host)
         for rule in group.rules
-        if rule.credential
-        for secret in resources.secrets.known(rule.credential.source)
-        for form in (secret, as_sent(rule.credential, secret))
+        for credential in rule.credentials
+        for secret in resources.secrets.known(credential.source)
+        for form in forms_to_mask(credential, secret)
     }
     login = grant.parent.secrets if grant.parent and grant.sends_parent_login else []
     if not (credentials or login or lists_tools or (grant.rule and grant.rule.for_login)):

@@ -137,6 +137,6 @@ def _check_policy(options: Options, gateways: Mapping[_Gateway, bool]) -> None:
         if not verdict.passes:
             allow = f"{options.allow_command()} {shlex.quote(authority(gateway.host, gateway.port))}"
             raise BadValue(f"{gateway}, which the policy does not allow", f"Unset it, or run `{allow}`")
-        if needs_key and not (verdict.allowing_rule and verdict.allowing_rule.credential):
+        if needs_key and not (verdict.allowing_rule and verdict.allowing_rule.credentials):
             fix = "List that very host in the policy's top-level `allow`, without `protocol: tcp`"
             raise BadValue(f"{gateway}, whose entry cannot be given a key", fix)

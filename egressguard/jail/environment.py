@@ -25,7 +25,7 @@ _SHORTEST_SOUGHT = 8
 
 def secret_values(policy: Policy, files: Iterable[Path]) -> set[str]:
     """The policy's secrets, from its variables and from `files`."""
-    values = {os.environ.get(each.from_env, "") for each in credentials(policy) if each.from_env}
+    values = {os.environ.get(name, "") for each in credentials(policy) for name in each.secret_variables}
     for path in filter(os.path.isfile, files):
         if os.access(path, os.R_OK):
             with path.open("rb") as file:
@@ -58,9 +58,9 @@ def environment(
     say: Callable[[str], None],
 ) -> dict[str, str]:
     harmless = _HARMLESS if options.image else _HARMLESS_IN_THE_JAIL
-    names = {each.from_env for each in credentials(policy) if each.from_env}
+    names = {name for each in credentials(policy) for name in each.secret_variables}
     variables = {name: os.environ[name] for name in os.environ.keys() - names if harmless.fullmatch(name)}
-    variables |= {each.variable: PLACEHOLDER for each in credentials(policy) if each.variable}
+    variables |= {name: PLACEHOLDER for each in credentials(policy) for name in each.variables}
     variables |= {**plan.variables, "PWD": str(plan.view.work)}
     if not options.image:
         variables |= {"HOME": str(homes()[0]), "PATH": os.environ.get("PATH", os.defpath)}

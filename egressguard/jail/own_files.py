@@ -18,14 +18,21 @@ from egressguard.jail.view import Layout, View, entries, real
 from egressguard.log.texts import folder_beside
 from egressguard.workspace.files import way_to
 
+# botocore reads keys from these, and the name of a program to run.
+_AWS_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
+
 
 def credentials(policy: Policy) -> set[Credential]:
     """Of every client, and of entries that are not in force too."""
-    return {rule.credential for rule in policy.written if rule.credential}
+    return {each for rule in policy.written for each in rule.credentials}
 
 
 def _secret_files(policy: Policy, policy_folder: Path) -> list[Path]:
-    return sorted({path for each in credentials(policy) if (path := secret_file(each, policy_folder))})
+    paths = {path for each in credentials(policy) if (path := secret_file(each, policy_folder))}
+    if any(each.aws for each in credentials(policy)):
+        named = (os.environ.get(variable, usual) for variable, usual in _AWS_FILES.items())
+        paths.update(filter(os.path.isfile, (Path(os.path.expanduser(each)).absolute() for each in named)))
+    return sorted(paths)
 
 
 def _command_files(policy: Policy, policy_folder: Path, ask_command: str | None) -> list[Path]:

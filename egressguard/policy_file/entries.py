@@ -17,7 +17,7 @@ from egressguard.policy_file.document import Node, Pairs
 from egressguard.policy_file.fields import Reader, one_of, read_boolean
 from egressguard.policy_file.operations import OPERATION_KEYS, read_model_api, read_protocols
 from egressguard.policy_file.packages import package_fields
-from egressguard.policy_file.secrets import read_credential
+from egressguard.policy_file.secrets import read_credentials
 from egressguard.policy_file.units import read_size
 
 _ALLOW_KEYS = (
@@ -58,7 +58,7 @@ def read_entry(reader: Reader, node: Node, origin: Origin) -> list[Rule]:
             pattern=each.pattern,
             ports=each.ports,
             addresses=each.addresses,
-            credential=each.credential,
+            credentials=each.credentials,
         )
         for each in hosts
     ]
@@ -96,7 +96,7 @@ def read_allow(reader: Reader, node: Node, origin: Origin) -> Rule | None:
         ask=bool(reader.value(fields.get("ask"), read_boolean)),
         websocket=bool(reader.value(fields.get("websocket"), read_boolean)),
         inspect=bool(reader.value(fields.get("inspect"), read_boolean)),
-        credential=read_credential(reader, fields["credential"]) if "credential" in fields else None,
+        credentials=read_credentials(reader, fields["credential"]) if "credential" in fields else (),
         upload_limit=reader.value(fields.get("upload_limit"), read_upload_limit),
         rate_limit=reader.value(fields.get("rate_limit"), read_rate_limit),
         override=bool(reader.value(fields.get("override"), read_boolean)),
@@ -115,7 +115,7 @@ def _check_keys_fit(reader: Reader, node: Node, rule: Rule, fields: dict[str, No
     if rule.raw_tcp and rule.decrypts:
         fix = "Remove `protocol`, or remove `methods`, `paths`, `credential`, `inspect` and the like"
         reader.complain(node, "`protocol: tcp` cannot be combined with a key that needs decryption", fix)
-    if rule.credential and (
+    if rule.credentials and (
         isinstance(pattern, Wildcard) or (not isinstance(pattern, str) and pattern.num_addresses > 1)
     ):
         message = "`credential` on a wildcard or a range would send the secret to any host under it"

@@ -2,14 +2,14 @@
 
 import hashlib
 from collections.abc import Collection, Iterator
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import cache
 
 from egressguard.core.policy.logins import Login
 from egressguard.core.policy.model import Client, Scope
 from egressguard.core.policy.patterns import Pattern, show
 from egressguard.core.policy.rules import DenyRule, Origin, Rule
-from egressguard.core.policy.secrets import Secret
+from egressguard.core.policy.secrets import Secret, Source
 from egressguard.policy_file.logins import login_fields
 
 # The hashed text repeats the top level's entries for every client, which keeps the hashes that stored logs
@@ -31,7 +31,7 @@ def fingerprint(
         for part in client_text(client.scope):
             digest.update(part)
     if secrets is not None:
-        listed = [(astuple(secret.source), sorted(map(show, secret.exceptions))) for secret in secrets]
+        listed = [(_source_fields(secret.source), sorted(map(show, secret.exceptions))) for secret in secrets]
         digest.update(f"secrets {listed!a}\n".encode())
     if logins:
         written = sorted(ascii((login.name, login_fields(login))) for login in logins)
@@ -79,6 +79,10 @@ class _Text:
         return self._lines[id(rule)]
 
 
+def _source_fields(source: Source) -> tuple[object, ...]:
+    return source.from_env, source.from_file, source.from_command, source.ttl
+
+
 def _limits_and_signer(client: Client) -> bytes:
     """Empty unless one of these keys is used, so that a policy without them keeps its hash."""
     limits = [limit and (limit.size, limit.seconds) for limit in (client.upload_limit, client.rate_limit)]
@@ -106,11 +110,15 @@ def _denial_line(denial: DenyRule) -> str:
 
 
 def _rule_line(rule: Rule) -> str:
-    credential, limit = rule.credential, rule.upload_limit
+    credential, limit = next(iter(rule.credentials), None), rule.upload_limit
     # These are added only where they are used, so that a policy without them keeps its hash.
     optional: list[object] = [(each.key, each.fields()) for each in rule.operation_rules]
     if credential and (credential.from_command or credential.placeholder_env):
         optional.append((credential.from_command, credential.ttl, credential.placeholder_env))
+    if len(rule.credentials) > 1 or (credential and (credential.query or credential.aws)):
+        optional += [
+            (astuple(replace(each, strip=frozenset())), sorted(each.strip)) for each in rule.credentials
+        ]
     if rule.rate_limit:
         optional.append(("rate_limit", rule.rate_limit.size, rule.rate_limit.seconds))
     if rule.ask:

@@ -53,10 +53,10 @@ def with_flags(
         rules = _narrowed(rules, [key for key in gateways if key.pattern == pattern])
     # An API key is only added to a host that is already allowed. If the file gives that host a credential,
     # the file's is used.
-    taken = {rule.pattern for rule in rules if rule.credential}
-    wanted = {key.pattern: key.credential for key in keys}
+    taken = {rule.pattern for rule in rules if rule.credentials}
+    wanted = {key.pattern: key.credentials for key in keys}
     return [
-        replace(rule, credential=wanted[rule.pattern])
+        replace(rule, credentials=wanted[rule.pattern])
         if rule.pattern in wanted and not rule.raw_tcp and (rule.starts or rule.pattern not in taken)
         else rule
         for rule in rules
@@ -76,7 +76,7 @@ def _narrowed(rules: list[Rule], keys: list[Rule]) -> list[Rule]:
     """Narrows a gateway's host to the port and paths of its URL. Another customer may have the rest."""
     host, ports = keys[0].pattern, keys[0].ports
     own = [rule for rule in rules if rule.pattern == host]
-    if any(rule.credential for rule in own):
+    if any(rule.credentials for rule in own):
         return rules
     wider = HostIndex({rule.pattern: rule.pattern for rule in rules}).wider_than(host)
     covering = [*own, *(rule for rule in rules if rule.pattern in wider)]

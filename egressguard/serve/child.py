@@ -50,12 +50,12 @@ def _send_ready(events: int, harness: int | None, started: Started) -> None:
     guard, listener = started.guard, started.listeners[0]
     if harness is not None and isinstance(guard, Guard):
         Harness(guard, harness)
-    credentials = (rule.credential for rule in guard.policy.rules if rule.credential)
+    credentials = (each for rule in guard.policy.rules for each in rule.credentials)
     ready = Ready(
         url=url_of(listener.endpoint) if listener.endpoint else listener.place,
         admin_url=url_of(guard.admin_endpoint) if guard.admin_endpoint else None,
         page_url=started.page_url,
-        placeholders={each.variable: PLACEHOLDER for each in credentials if each.variable},
+        placeholders={name: PLACEHOLDER for each in credentials for name in each.variables},
     )
     _send(events, ready)
 

@@ -16,10 +16,12 @@ from egressguard.core.policy.packages import package_rules
 def load_for(settings: Settings, policy: Policy) -> None:
     protocols = [each for rule in policy.written for each in rule.protocols] if policy.decrypts else []
     registries = {each.ecosystem.kind for each in package_rules(protocols)}
+    signs_for_aws = policy.decrypts and any(each.aws for rule in policy.rules for each in rule.credentials)
     needed = {
         # Many runs look nothing up, so a run loads this at its first look-up.
         "egressguard.core.resolver.replies": not settings.run,
         "prometheus_client": settings.admin,
+        "egressguard.decrypt.secrets.aws": signs_for_aws,
         "egressguard.decrypt.http2.session": policy.decrypts,
         "egressguard.decrypt.operations.graphql": any(isinstance(each, GraphqlRule) for each in protocols),
         "egressguard.decrypt.packages.filtering": bool(registries),

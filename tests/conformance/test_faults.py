@@ -69,7 +69,7 @@ CARRIER_STEPS = [
     ("decrypt.tls:TlsStream.handshake", "https://a.read.test/"),
     ("core.policy.by_name:path_allowed", "https://a.read.test/"),
     ("limits.meters:Meter.spend", "https://a.read.test/"),
-    ("decrypt.exchange:header_value", "https://key.test/"),
+    ("decrypt.secrets.sending:value_to_send", "https://key.test/"),
 ]
 # Every connection or flow meets these.
 ADDON_STEPS = [

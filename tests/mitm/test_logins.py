@@ -1,4 +1,4 @@
-"""No real token, and no credential in a query, is in what mitmdump prints, saves or exports."""
+"""No real token, credential in a query or AWS key is in what mitmdump prints, saves or exports."""
 
 import json
 
@@ -7,20 +7,28 @@ from tests.lab import wire
 from tests.lab.sign_in import REAL, SignInServer
 
 POLICY = f"""
-allow: [auth.test, api.test]
+allow:
+  - auth.test
+  - api.test
+  - {{host: query.test, credential: {{query: key, from_env: KEY}}}}
+  - {{host: aws.test, credential: {{aws_sigv4: {{service: s3, region: eu-west-1}}}}}}
 logins: {{lab: {{token_url: "{TOKEN_URL}", revoke_url: "{REVOKE_URL}", hosts: [api.test]}}}}
 """
+ENV = dict.fromkeys(("KEY", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"), REAL) | {"AWS_ACCESS_KEY_ID": "ID"}
 
 
 def test_flows_hold_only_stand_ins(start_guard, lab, tmp_path):
     server, flows, har = SignInServer(lab.origin), tmp_path / "flows", tmp_path / "har"
     lab.origin.routes["/echo"] = echo
     extra = ["-w", flows, "--set", f"hardump={har}", "--flow-detail", "4", "--set", "termlog_verbosity=debug"]
-    guard = start_guard(POLICY, "mitmdump", extra=extra)
+    guard = start_guard(POLICY, "mitmdump", extra=extra, env=ENV)
     tokens = sign_in(guard)
     refresh(guard, tokens)
     guard.fetch("https://api.test/echo", headers={"Authorization": f"Bearer {tokens['access_token']}"})
     assert REAL in lab.origin.echoed
+    for host in ("query.test", "aws.test"):
+        assert guard.fetch(f"https://{host}/echo").status == 200
+        assert REAL in lab.origin.echoed
     post(guard, {"token": tokens["refresh_token"]}, REVOKE_URL)
     assert server.events == ["sign-in", "refresh", "sign-out"]
 

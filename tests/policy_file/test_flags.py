@@ -15,7 +15,7 @@ def entries(text, *flags):
 
 def test_a_flag_brings_a_preset_and_a_key():
     (rule,) = entries("allow: []", "preset:anthropic", KEY)
-    assert (rule.credential.header, rule.credential.from_env) == ("x-api-key", "MODEL_KEY")
+    assert (rule.credentials[0].header, rule.credentials[0].from_env) == ("x-api-key", "MODEL_KEY")
 
 
 def test_a_key_allows_nothing():
@@ -25,7 +25,7 @@ def test_a_key_allows_nothing():
 def test_the_file_has_the_last_word_on_its_hosts():
     text = "allow: [{host: api.anthropic.com, methods: [GET], credential: {from_env: OWN}}]"
     (rule,) = entries(text, "preset:anthropic", KEY)
-    assert (rule.methods, rule.credential.from_env) == ({"GET"}, "OWN")
+    assert (rule.methods, rule.credentials[0].from_env) == ({"GET"}, "OWN")
 
 
 def test_an_unknown_preset_is_named():
@@ -43,7 +43,7 @@ def passing(text, now, flags=STRICT):
     scope = policy_from(text.encode(), "policy.yaml", Flags(flags)).scope()
     verdicts = {url: dry_run(scope, read_question(url).request, now)[1] for url in (MESSAGE, UPLOAD, SEARCH)}
     passed = {url: verdict for url, verdict in verdicts.items() if verdict.passes}
-    assert all(verdict.rule.credential for verdict in passed.values())
+    assert all(verdict.rule.credentials for verdict in passed.values())
     return list(passed)
 
 

@@ -20,6 +20,7 @@ def entry(**keys):
     return {"allow": [{"host": "a.test"} | keys]}
 
 
+AWS = {"service": "s3", "region": "eu-west-1"}
 # For each kind of mapping: a valid policy in which it has some keys more.
 PLACES = {
     "policy": lambda keys: {"version": 1} | keys,
@@ -29,6 +30,8 @@ PLACES = {
     "allow entry": lambda keys: entry(**keys),
     "deny entry": lambda keys: {"deny": [{"host": "a.test"} | keys]},
     "credential": lambda keys: entry(credential={"from_command": ["read"]} | keys),
+    "signing credential": lambda keys: entry(credential={"aws_sigv4": AWS} | keys),
+    "aws_sigv4": lambda keys: entry(credential={"aws_sigv4": AWS | keys}),
     "git": lambda keys: entry(git={"push": "refs/heads/a"} | keys),
     "graphql": lambda keys: entry(graphql=keys),
     "mcp": lambda keys: entry(mcp=keys),

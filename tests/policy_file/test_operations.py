@@ -88,8 +88,8 @@ def test_a_request_that_was_read_as_another_protocol_does_not_pass(key):
 
 
 def test_a_repository_gets_its_own_entrys_credential():
-    assert judged(load(POLICY), "git.test/docs/site fetch").rule.credential.variable == "TWO"
-    assert judged(load(POLICY), "git.test/other").rule.credential is None
+    assert judged(load(POLICY), "git.test/docs/site fetch").rule.credentials[0].variables == ["TWO"]
+    assert judged(load(POLICY), "git.test/other").rule.credentials == ()
 
 
 def test_a_request_that_was_not_read_does_not_pass():

@@ -99,3 +99,15 @@ def test_a_file_without_a_stand_in_is_not_handed_to_every_project(user):
     assert (done.returncode, "you are not signed in" in done.stderr) == (1, True)
     assert list((user.jail.log.parent / "homes").iterdir()) == []
     assert "has no `sign_in`" in user.egressguard("login", "aider").stderr
+
+
+def test_a_jail_gets_placeholders_for_aws_and_neither_the_keys_nor_their_file(user, lab):
+    policy = "allow: [{host: storage.test, credential: {aws_sigv4: {service: s3, region: eu-west-1}}}]"
+    write(user.jail.home / ".config/egressguard/policy.yaml", policy)
+    file = write(user.jail.work / "keys", f"[unused]\naws_secret_access_key={REAL}-in-a-file\n")
+    user.jail.environment |= {"AWS_ACCESS_KEY_ID": "LAB", "AWS_SECRET_ACCESS_KEY": REAL}
+    user.jail.environment["AWS_SHARED_CREDENTIALS_FILE"] = str(file)
+    script = "env; cat *; curl -sSf https://storage.test/"
+    done = user.egressguard("run", "--env=AWS_SECRET_ACCESS_KEY", "--", "sh", "-c", script)
+    assert "AWS_ACCESS_KEY_ID=egressguard-placeholder" in done.stdout and REAL not in done.stdout
+    assert lab.origin.requests[0].headers["Authorization"].startswith("AWS4-HMAC-SHA256 Credential=LAB/")

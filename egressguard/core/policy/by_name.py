@@ -79,8 +79,8 @@ def judge_name(
         return verdict
 
     verdict = verdict._replace(rule=verdict.rule or next(iter(on_port or live or listed), None))
-    reporting = scope.mode is Mode.REPORT and not enforce
-    if reporting and verdict.reason in _PASSED_IN_REPORT_MODE and not any(rule.credential for rule in listed):
+    reporting = scope.mode is Mode.REPORT and not enforce and not any(rule.credentials for rule in listed)
+    if reporting and verdict.reason in _PASSED_IN_REPORT_MODE:
         return verdict._replace(decision=Decision.WOULD_DENY, matching_rules=on_port)
     return verdict
 
@@ -140,7 +140,7 @@ def _judge_request(rules: list[Rule], request: Request, path: str, now: float) -
     checks: list[OperationRule]
     if covering:
         # Entries add up only if they send the same credential, or one's token would serve another's rule.
-        willing = [rule for rule in willing if rule.credential == willing[0].credential]
+        willing = [rule for rule in willing if rule.credentials == willing[0].credentials]
         checks = [each for rule, each in owners if rule in willing]
     else:
         checks = [rule.model_api for rule in willing if rule.model_api]
@@ -237,9 +237,9 @@ def deny_rule_for(scope: Scope, host: Host, port: int) -> DenyRule | None:
 def _objection(rule: Rule, request: Request, path: RequestPath | None) -> Reason | None:
     if not rule.decrypts:
         return None
-    if rule.credential and not request.secure:
+    if rule.credentials and not request.secure:
         return Reason.PROTOCOL_NOT_ALLOWED
-    if rule.credential and request.method.upper() in ECHOING_METHODS:
+    if rule.credentials and request.method.upper() in ECHOING_METHODS:
         return Reason.METHOD_NOT_ALLOWED
     if rule.methods is not None and (
         request.method not in rule.methods or request.header_names & METHOD_OVERRIDES

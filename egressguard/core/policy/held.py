@@ -57,7 +57,7 @@ def _if_released(rules: list[Rule], request: Request, path: str) -> Verdict | No
     candidates = sorted(rules, key=lambda rule: bool(rule.protocols)) if owners is None else owners.keys()
     if not (rule := next((each for each in candidates if each.ask), None)):
         return None
-    if rule.credential and (not request.secure or request.method.upper() in ECHOING_METHODS):
+    if rule.credentials and (not request.secure or request.method.upper() in ECHOING_METHODS):
         return None
     checks = [owners[rule]] if owners else []
     registries = package_rules(owners.values() if owners else ())

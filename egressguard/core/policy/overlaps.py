@@ -134,7 +134,7 @@ def _check_agreement(rules: list[Rule], findings: Findings) -> None:
         )
         if rule.protocols:
             # No other entry allows a protocol's requests, so they may have a credential of their own.
-            alike = replace(alike, credential=first.credential, websocket=first.websocket)
+            alike = replace(alike, credentials=first.credentials, websocket=first.websocket)
         elif any(each.methods is None and each.paths is None for each in (first, rule)):
             message = f"{rule.label} is also restricted at {first.place}, and one has no methods or paths"
             findings.add(Problem(rule.place, message, "Merge them, or give each `methods` or `paths`"))
@@ -196,7 +196,7 @@ def grants_no_more(rule: Rule, limit: Rule) -> bool:
         and rule.addresses == limit.addresses
         and (limit.raw_tcp or not rule.raw_tcp)
         and (limit.websocket or not limit.decrypts or not rule.websocket)
-        and limit.credential in (None, rule.credential)
+        and limit.credentials in ((), rule.credentials)
     )
 
 

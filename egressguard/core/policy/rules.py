@@ -32,9 +32,16 @@ class Limit:
 
 
 @dataclass(frozen=True, slots=True)
+class AwsScope:
+    service: str
+    region: str
+
+
+@dataclass(frozen=True, slots=True)
 class Credential:
     """Where a secret is kept and how it is sent. Never the secret itself."""
 
+    # Empty if it goes in the query.
     header: str
     format: str
     from_env: str | None = None
@@ -45,15 +52,33 @@ class Credential:
     from_command: tuple[str, ...] | None = None
     ttl: float = DEFAULT_TTL
     placeholder_env: str | None = None
+    query: str | None = None
+    # With this, the request is signed with AWS Signature Version 4.
+    aws: AwsScope | None = None
 
     @property
     def source(self) -> Source:
-        return Source(self.from_env, self.from_file, self.from_command, self.ttl)
+        return Source(self.from_env, self.from_file, self.from_command, self.ttl, self.aws is not None)
 
     @property
-    def variable(self) -> str | None:
-        """The variable that holds a placeholder in the sandbox."""
-        return self.placeholder_env or self.from_env
+    def variables(self) -> list[str]:
+        """Those that hold a placeholder in the sandbox."""
+        if self.aws:
+            return ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]
+        return [name] if (name := self.placeholder_env or self.from_env) else []
+
+    @property
+    def secret_variables(self) -> list[str]:
+        """Those of the guard that may hold the secret."""
+        if self.aws:
+            return ["AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"]
+        return [self.from_env] if self.from_env else []
+
+    @property
+    def withheld_headers(self) -> list[str]:
+        """Those of the client that never reach the origin."""
+        replaced = ["x-amz-date", "x-amz-security-token"] if self.aws else []
+        return [self.header, *replaced, *self.strip]
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +96,7 @@ class Rule:
     paths: PathSet | None = None
     websocket: bool = False
     inspect: bool = False
-    credential: Credential | None = None
+    credentials: tuple[Credential, ...] = ()
     upload_limit: Limit | None = None
     override: bool = False
     note: str | None = field(default=None, compare=False)
@@ -85,6 +110,10 @@ class Rule:
     starts: float | None = None
     # Set by the decision, for a request to a host that one of the policy's `logins` names.
     for_login: bool = False
+
+    @property
+    def credential(self) -> bool:
+        return bool(self.credentials)
 
     def is_in_force(self, now: float) -> bool:
         return (self.expires is None or now < self.expires) and (self.starts is None or self.starts <= now)
@@ -104,7 +133,7 @@ class Rule:
 
     @property
     def filters_requests(self) -> bool:
-        return self.limits_requests or bool(self.credential)
+        return self.limits_requests or bool(self.credentials)
 
     @property
     def restricted(self) -> bool:

@@ -23,8 +23,8 @@ _WEBSOCKET: Final = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 
 def _withheld(rule: Rule | None) -> frozenset[bytes]:
     names = _WITHHELD_IF_DECRYPTED if rule and rule.decrypts else _REWRITTEN
-    if rule and rule.credential:
-        names |= {folded(name.encode()) for name in (rule.credential.header, *rule.credential.strip)}
+    if rule and rule.credentials:
+        names |= {folded(name.encode()) for each in rule.credentials for name in each.withheld_headers}
     return names
 
 
@@ -42,7 +42,7 @@ def request_head(head: RequestHead, size: int, rule: Rule | None) -> RequestHead
     if head.version == "2":
         # gRPC servers insist on it.
         headers += [(b"te", b"trailers")] if b"trailers" in head.tokens(b"te") else []
-    elif size and rule and (rule.credential or rule.for_login) and head.method.upper() in BODILESS_METHODS:
+    elif size and rule and (rule.credentials or rule.for_login) and head.method.upper() in BODILESS_METHODS:
         # A server that ignores this body would read it as the start of another request. Our next request
         # would complete that one, and so put the credential where the sandbox can read it.
         headers.append((b"Connection", b"close"))

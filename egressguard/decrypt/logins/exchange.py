@@ -16,6 +16,7 @@ from egressguard.core.proxy.channel import Body
 from egressguard.core.wire.attempt import Refusal, invalid
 from egressguard.core.wire.messages import RequestHead, ResponseHead
 from egressguard.core.wire.refusals import costly_response, lasting
+from egressguard.decrypt.bodies import whole_body
 from egressguard.decrypt.codings import BadCoding, Decoder, decoder_for_all
 from egressguard.decrypt.logins import tokens
 from egressguard.decrypt.logins.store import ACCESS, MOST_SIGN_INS, REFRESH, SignIn, SignIns, UnreadableSignIn
@@ -129,7 +130,7 @@ class LoginExchange:
             sign_in = await self._find_and_lock([login], stand_in[1])
             if sign_in and REFRESH in sign_in.tokens:
                 self._renewed = sign_in
-                return _body_for(head, request.written_with({REFRESH: sign_in.tokens[REFRESH]}))
+                return whole_body(head, request.written_with({REFRESH: sign_in.tokens[REFRESH]}))
         self.close()
         own = self._of(self._owners[0])
         self._lock = await _lock(own)
@@ -138,7 +139,7 @@ class LoginExchange:
             detail = f"this caller has {MOST_SIGN_INS} sign-ins already"
             raise Refusal(Reason.OPERATION_NOT_ALLOWED, detail, advice=advice)
         self._renewed = SignIn(self._owners[0], login.name, str(login.token_url))
-        return _body_for(head, data)
+        return whole_body(head, data)
 
     async def _revoke(self, logins: Sequence[Login], head: RequestHead, data: bytes) -> Body:
         request = _read_request(head, data)
@@ -150,7 +151,7 @@ class LoginExchange:
             # A refresh token can outlive its access token, and the client may go on to revoke it.
             if REFRESH in kinds.values() or REFRESH not in sign_in.tokens:
                 self._revoked = sign_in
-        return _body_for(head, data)
+        return whole_body(head, data)
 
     async def response(self, head: ResponseHead, body: Body) -> Body:
         """Changes `head`, and returns the body to pass on. Both must still be masked."""
@@ -226,13 +227,6 @@ def _read_request(head: RequestHead, data: bytes) -> tokens.Document:
         with suppress(Unreadable):
             return tokens.read_document(data, is_json=head.media_type == tokens.JSON)
     return tokens.Document([], is_json=False)
-
-
-def _body_for(head: RequestHead, data: bytes) -> Body:
-    head.drop(b"content-length")
-    if data or head.method == "POST":
-        head.set_headers([*head.headers, (b"Content-Length", b"%d" % len(data))])
-    return Body(data)
 
 
 @contextmanager

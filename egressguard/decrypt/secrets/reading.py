@@ -3,7 +3,9 @@
 import os
 import re
 from base64 import b64encode
+from importlib.util import find_spec
 from pathlib import Path
+from urllib.parse import quote
 
 from egressguard.core.policy.model import Policy
 from egressguard.core.policy.problems import Problem
@@ -65,8 +67,15 @@ def as_sent(credential: Credential, secret: bytes) -> bytes:
     return secret if credential.username is None else b64encode(credential.username.encode() + b":" + secret)
 
 
-def header_value(credential: Credential, secret: bytes) -> bytes:
+def value_to_send(credential: Credential, secret: bytes) -> bytes:
     return credential.format.encode().replace(b"{secret}", as_sent(credential, secret))
+
+
+def forms_to_mask(credential: Credential, secret: bytes) -> set[bytes]:
+    if credential.query:
+        # A redirect that quotes the request's URL encodes it a second time.
+        return {secret, quote(secret, safe="").encode()}
+    return {secret, as_sent(credential, secret)}
 
 
 def _file_name(path: Path) -> str:
@@ -78,14 +87,19 @@ def _file_name(path: Path) -> str:
 
 
 def missing_secrets(policy: Policy, policy_folder: Path) -> list[Problem]:
-    """No `from_command` is run: only a serving guard does that."""
+    """No `from_command` is run, and no AWS key is fetched: only a serving guard does that."""
     problems = []
     present: set[Credential] = set()
     for rule in policy.rules:
-        if rule.credential and not rule.credential.from_command and rule.credential not in present:
+        for credential in rule.credentials:
+            if credential.aws and not find_spec("botocore"):
+                fix = "Install egressguard with its extra, as in: pip install 'egressguard[aws]'"
+                problems.append(Problem(rule.place, "`aws_sigv4` needs botocore", fix))
+            if credential.source.is_slow or credential in present:
+                continue
             try:
-                read_secret(rule.credential.source, policy_folder)
-                present.add(rule.credential)
+                read_secret(credential.source, policy_folder)
+                present.add(credential)
             except MissingSecret as error:
                 message = f"the secret for {rule.label} is missing: {error}"
                 problems.append(Problem(rule.place, message, "Put it where the guard can read it"))

@@ -41,6 +41,15 @@ class _State:
         return value
 
 
+async def _aws_keys() -> bytes:
+    from egressguard.decrypt.secrets.aws import KEYS
+
+    try:
+        return await asyncio.wait_for(asyncio.to_thread(KEYS.read), _COMMAND_SECONDS)
+    except TimeoutError:
+        raise MissingSecret(f"botocore did not find the AWS keys in {_COMMAND_SECONDS} s") from None
+
+
 class SecretStore:
     def __init__(self, policy_folder: Path) -> None:
         self._folder = policy_folder
@@ -49,7 +58,7 @@ class SecretStore:
     async def current(self, source: Source) -> bytes:
         """A credential's secret. A file is read each time, so it can be rotated. Raises MissingSecret."""
         state = self._states.setdefault(source, _State())
-        if not source.from_command:
+        if not source.is_slow:
             return state.remember(read_secret(source, self._folder))
         if state.run is None or (state.run.done() and time.monotonic() >= state.run_again_at):
             state.run = asyncio.create_task(self._refresh(source, state))
@@ -68,6 +77,9 @@ class SecretStore:
     def known(self, source: Source, *, for_header: bool = True) -> tuple[bytes, ...]:
         """The values to watch for and to mask. No command is run, and a file that has gone still counts."""
         state = self._states.get(source) or self._states.setdefault(source, _State())
+        if source.from_aws:
+            # The first line is the key's ID, which is no secret.
+            return tuple(line for keys in state.values for line in keys.split(b"\n")[1:] if line)
         if source.from_command or (source.from_env and state.values):
             return state.values
         with suppress(OSError, MissingSecret):
@@ -84,8 +96,11 @@ class SecretStore:
     async def _refresh(self, source: Source, state: _State) -> bytes:
         kept_for: float = _RETRY_SECONDS
         try:
-            output = await self._run(source)
-            secret = checked_for_header(output.strip(), len(output), f"the output of {source}")
+            if source.from_aws:
+                secret = await _aws_keys()
+            else:
+                output = await self._run(source)
+                secret = checked_for_header(output.strip(), len(output), f"the output of {source}")
             kept_for = source.ttl
             return state.remember(secret)
         finally:

@@ -40,7 +40,7 @@ class Tripwire:
         self._values: list[tuple[bytes, ...]] | None = None
         self._all = SecretSet(())
         self._unreadable = False
-        runs = [asyncio.create_task(store.run_once(each)) for each in self._sources if each.from_command]
+        runs = [asyncio.create_task(store.run_once(each)) for each in self._sources if each.is_slow]
         self._commands = (
             asyncio.create_task(asyncio.wait(runs, timeout=_COMMAND_PATIENCE_SECONDS)) if runs else None
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from egressguard.core.policy.model import DEFAULT_CLIENT, Client, Policy, Scope
 from egressguard.core.policy.packages import package_rules
 from egressguard.core.policy.patterns import show
-from egressguard.core.policy.rules import WEB_PORTS, DenyRule, Limit, Rule
+from egressguard.core.policy.rules import WEB_PORTS, Credential, DenyRule, Limit, Rule
 from egressguard.core.policy.text import printable
 from egressguard.policy_file.logins import login_fields
 from egressguard.tools.authoring.editing.spelling import Fields, entry_text, time_text, value_text
@@ -23,7 +23,7 @@ def fields_of(rule: Rule | DenyRule) -> Fields:
     if isinstance(rule, DenyRule):
         fields |= requests
     else:
-        credential = rule.credential
+        credentials = list(map(_credential_fields, rule.credentials))
         fields |= {
             "protocol": rule.raw_tcp and "tcp",
             "addresses": [show(network) for network in rule.addresses or ()],
@@ -32,20 +32,7 @@ def fields_of(rule: Rule | DenyRule) -> Fields:
             "websocket": rule.websocket,
             "inspect": rule.inspect,
             **_limits(rule.upload_limit, rule.rate_limit),
-            "credential": credential
-            and _given(
-                {
-                    "header": credential.header,
-                    "format": credential.format,
-                    "username": credential.username,
-                    "from_env": credential.from_env,
-                    "from_file": credential.from_file,
-                    "from_command": list(credential.from_command or ()),
-                    "ttl": credential.from_command and f"{credential.ttl:.3f}".rstrip("0").rstrip(".") + "s",
-                    "placeholder_env": credential.placeholder_env,
-                    "strip": sorted(credential.strip),
-                }
-            ),
+            "credential": credentials[0] if len(credentials) == 1 else credentials,
             "expires": rule.expires is not None and time_text(rule.expires),
             "override": rule.override,
         }
@@ -54,6 +41,23 @@ def fields_of(rule: Rule | DenyRule) -> Fields:
     return (
         _given(fields) | {each.key: _given(each.fields()) for each in narrowing} | _given({"note": rule.note})
     )
+
+
+def _credential_fields(credential: Credential) -> Fields:
+    fields: Fields = {
+        "header": credential.header,
+        "query": credential.query,
+        "format": credential.format,
+        "username": credential.username,
+        "from_env": credential.from_env,
+        "from_file": credential.from_file,
+        "from_command": list(credential.from_command or ()),
+        "ttl": credential.from_command and f"{credential.ttl:.3f}".rstrip("0").rstrip(".") + "s",
+        "placeholder_env": credential.placeholder_env,
+    }
+    if aws := credential.aws:
+        fields = {"aws_sigv4": {"service": aws.service, "region": aws.region}}
+    return _given(fields | {"strip": sorted(credential.strip)})
 
 
 def _limits(upload: Limit | None, rate: Limit | None) -> Fields:
