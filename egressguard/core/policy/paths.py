@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from urllib.parse import quote, unquote
 
 from egressguard.core.policy.problems import BadValue
@@ -32,12 +32,25 @@ _IIS_ESCAPE = re.compile(r"%[uU][0-9a-fA-F]{4}")
 # Windows drops trailing dots and spaces, so ".. " and "..." count too.
 _DOT_SEGMENT = re.compile(r"/[ +]*\.[. +]*(?:/|$)")
 _PLAIN = re.compile(r"(?:/[A-Za-z0-9_~@,:=+.-]++(?<![+.]))*+/?")
+_ESCAPED_SLASH = re.compile(r"%2[fF]")
+
+type _Rewrites = tuple[Callable[[str], str], ...]
+
+
+def _normalised(form: Literal["NFKC", "NFKD"], path: str) -> str:
+    """A character at a time: over a run of combining marks, normalising takes quadratic time."""
+    return path if path.isascii() else "".join([unicodedata.normalize(form, char) for char in path])
+
+
+def _unquote_segments(path: str) -> str:
+    """Many routers split a path first, so that a %2F stays inside its segment while the rest is decoded."""
+    return "%2F".join(map(unquote, _ESCAPED_SLASH.split(path)))
+
 
 # What some server does to a path before it routes it.
-_REWRITES: tuple[Callable[[str], str], ...] = (
+_REWRITES: _Rewrites = (
     unquote,
-    # A character at a time: over a run of combining marks, NFKC takes quadratic time.
-    lambda path: path if path.isascii() else "".join(map(partial(unicodedata.normalize, "NFKC"), path)),
+    partial(_normalised, "NFKC"),
     lambda path: path.replace("\\", "/"),
     lambda path: re.sub(r";[^/]*", "", path),
     lambda path: path.partition("?")[0].partition("#")[0],
@@ -65,7 +78,7 @@ class _Steps:
             raise _TooManySteps
 
 
-def readings(path: str, steps: _Steps | None = None) -> set[str] | None:
+def readings(path: str, steps: _Steps | None = None, rewrites: _Rewrites = _REWRITES) -> set[str] | None:
     """Every path that a server might take this one for, or None if one of them could climb out."""
     if not path.startswith("/") or len(path) > _LONGEST_PATH:
         return None
@@ -87,7 +100,7 @@ def readings(path: str, steps: _Steps | None = None) -> set[str] | None:
         # A leading // is a host name to a URL parser.
         if reading.startswith("//"):
             return None
-        waiting |= {rewrite(reading) for rewrite in _REWRITES} - found
+        waiting |= {rewrite(reading) for rewrite in rewrites} - found
     return {_upper_escapes(reading) for reading in found}
 
 
@@ -209,13 +222,15 @@ def path_allowed(paths: PathSet, path: RequestPath) -> bool:
 class LoosePath:
     """A request's path, for rules that must catch every spelling.
 
-    Beyond the usual readings, some servers ignore letter case, a final slash, or dots that end a segment.
+    Beyond the usual readings, some servers ignore letter case, a final slash, spaces round a segment, or dots
+    that end one.
     """
 
     def __init__(self, path: str) -> None:
         self._steps = _Steps()
-        forms = {_fold(reading) for reading in readings(path, self._steps) or ()}
-        forms |= {"/".join(segment.rstrip(". ") for segment in form.split("/")) for form in forms}
+        found = readings(path, self._steps, (*_REWRITES, _unquote_segments)) or set()
+        found |= {"/".join(segment.strip().rstrip(". ") for segment in each.split("/")) for each in found}
+        forms = set(map(_fold, found))
         self._readings = [(form.split("/")[1:], set(_words(form))) for form in sorted(forms)]
 
     def might_match(self, paths: PathSet) -> bool:
@@ -230,7 +245,7 @@ class LoosePath:
 
 def _fold(path: str) -> str:
     """Through upper case, since a server that compares in it takes a dotless i for an i."""
-    return path.upper().casefold().rstrip("/") or "/"
+    return _normalised("NFKD", path).upper().casefold().rstrip("/") or "/"
 
 
 def _matches(paths: PathSet, segments: Sequence[str], words: set[str], steps: _Steps) -> bool:

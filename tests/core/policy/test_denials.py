@@ -30,6 +30,9 @@ def reason(policy, path, method="GET", host="code.test", port=443, **more):
         ),
         # Only one reading of each of these matches.
         *("/acme/a%2Fb/pull/1", "/admin%3Fx", "/admin%23x", "/acme/a;b%2Fc/pull"),
+        # A router that splits the path first, and then decodes each segment.
+        *("/acme/a%2Fb/%70ull/1", "/acme/a%252fb/%2570ull", "/acme/a%2Fb/pull%3Bx"),
+        *("/%20admin", "/admin/%20", "/cafe%CC%81"),
         *("/x/../admin", "/x/%2e%2e/admin", "//host/admin", "/admin%00", "/admin%", "*", "/a" * 5000),
         *("/admin", "/admin//", "/admin.", "/admin%20", "/adm%C4%B1n", "/%EF%BD%81dmin", "/CAF%C3%89"),
     ],
