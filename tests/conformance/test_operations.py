@@ -225,12 +225,14 @@ def test_a_response_that_cannot_be_masked_is_not_passed_on(guard, lab):
     assert guard.fetch("https://keyed.test/odd").status == 502
 
 
-def test_a_commands_output_is_kept_and_watched(guard, lab, folder):
+def test_a_commands_output_is_kept_and_watched(guard, lab):
+    # Each worker runs the command for itself, and gets another token. A connection stays with one worker.
+    sock = guard.socket()
     for _ in range(2):
-        assert guard.fetch("https://vault.test/").body == HELLO
-    assert [seen.headers["Authorization"] for seen in lab.origin.requests] == ["Bearer command-token-0"] * 2
-    assert (folder / "runs").read_text() == "x"
-    assert guard.fetch("https://seen.test/command-token-0").outcome == LEAK
+        assert wire.ask(sock, "GET", "https://vault.test/", "vault.test").body == HELLO
+    first, second = (seen.headers["Authorization"].removeprefix("Bearer ") for seen in lab.origin.requests)
+    assert first == second and first.startswith("command-token-")
+    assert wire.ask(sock, "GET", f"https://seen.test/{first}", "seen.test").outcome == LEAK
 
 
 def test_a_command_that_fails_refuses_its_own_host_only(guard, lab):
