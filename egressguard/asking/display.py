@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 
 from egressguard.asking.socket_client import Message
-from egressguard.core.policy.text import printable
+from egressguard.core.policy.text import printable, quoted
+
+# A question that is longer may not fit on a small terminal.
+_MOST_LINES, _MOST_CHARACTERS = 16, 800
 
 
 def client_and_run(question: Message) -> str:
@@ -15,17 +18,26 @@ def describe(question: Message) -> str:
     source = "" if question["run"] else f", from {question['peer']}"
     lines = [f"{question['host']}:{question['port']}  {client_and_run(question)}{source}  ({held})"]
     if request := question.get("request"):
-        lines += [*request_lines(request), f"  to send it: {question['command']}"]
+        lines += [*_request_lines(request), f"  to send it: {question['command']}"]
+        if len(lines) > _MOST_LINES or sum(map(len, lines)) > _MOST_CHARACTERS:
+            lines.append(f"  Its start may be off the screen. It is {_summary(request)}.")
     lines += [f"  warning: {warning}" for warning in question["warnings"]]
     return "\n".join(map(printable, lines))
 
 
-def request_lines(request: Message) -> Iterator[str]:
+def _request_lines(request: Message) -> Iterator[str]:
     """The sandbox's text is set off. What the request does comes last, where no body can scroll it away."""
     body = ["", *request["body"].split("\n")] if request["body"] else []
     yield from (f"  | {line}" for line in (*request["headers"], *body))
     yield f"  {request['method']} {request['url']}"
-    yield from (f"  {operation}" for operation in request["operations"])
+    # Those that need the answer are first in the list, and so end up nearest to the prompt.
+    yield from (f"  {operation}" for operation in reversed(request["operations"]))
+
+
+def _summary(request: Message) -> str:
+    count = len(request["operations"])
+    operations = f", with {count} operations" if count > 1 else ""
+    return f"{request['method'][:20]} {quoted(request['url'], 200)}{operations}"
 
 
 def prompt(question: Message) -> str:

@@ -82,7 +82,7 @@ class HeldRequest:
     # Its refs, mutations or tools.
     operations: list[str]
     body: str
-    # Some of it is left out.
+    # The end of the body is left out. Never so where the body holds refs, mutations or tools.
     truncated: bool
 
 
@@ -120,7 +120,7 @@ class Inspection(Protocol):
     async def find_date(self, identity: Identity, verdict: Verdict) -> float:
         """When the release that the request asks for was made, by the registry's index. Raises Refusal."""
 
-    async def show(self) -> HeldRequest:
+    async def show(self, refusal: Verdict) -> HeldRequest:
         """Take in the rest of a request that has been read, so that it cannot change. Raises as `read`."""
 
     async def search_again(self) -> None:

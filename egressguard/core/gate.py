@@ -104,9 +104,10 @@ class Gate:
                     await self._inspect(attempt, identity, verdict, tunnel, inspection)
                     unread = False
                 elif verdict.need is Need.RELEASE and inspection and features.questions:
-                    shown = await inspection.show()
+                    shown = await inspection.show(verdict)
                     request.approved = await features.questions.ask_about(shown, attempt, identity)
-                    if request.approved and features.tripwire:
+                    # Also without a yes: the reload that added a secret may have allowed the request.
+                    if features.tripwire:
                         await features.tripwire.check_name(request.host)
                         await inspection.search_again()
                 elif verdict.need is Need.DATE and inspection:

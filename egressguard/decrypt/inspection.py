@@ -41,7 +41,7 @@ from egressguard.decrypt.operations.mcp import McpReader
 from egressguard.decrypt.operations.reader import Reader
 from egressguard.decrypt.resources import Resources
 from egressguard.decrypt.secrets.search import SecretSet
-from egressguard.decrypt.showing import MOST_READ, shown
+from egressguard.decrypt.showing import MOST_LISTED, MOST_READ, shown
 from egressguard.decrypt.work import Work
 
 # A body that declares no more than this is searched whole before any of it is sent.
@@ -81,7 +81,7 @@ class RequestInspection:
         self._held: HeldBody | None = None
         self._allowances: list[Allowance] = []
         self._judged = False
-        # All that the reader found, for a question. The request itself keeps only a few.
+        # For a question. The request itself keeps only a few.
         self._operations: tuple[Operation, ...] = ()
 
     @property
@@ -120,8 +120,8 @@ class RequestInspection:
         finding = release_date(self._context, known, identity, self._attempt, self._head, rules)
         return await self._recording_departure(finding)
 
-    async def show(self) -> HeldRequest:
-        return await self._recording_departure(self._show())
+    async def show(self, refusal: Verdict) -> HeldRequest:
+        return await self._recording_departure(self._show(refusal))
 
     async def search_again(self) -> None:
         if (secrets := self._watched()) and self._work:
@@ -168,18 +168,17 @@ class RequestInspection:
         if self.body.size:
             self.body = WatchedBody(self._head, self.body, secrets, work, self._allowance())
 
-    async def _show(self) -> HeldRequest:
-        request, verdict = self._attempt.request, self._verdict
+    async def _show(self, refusal: Verdict) -> HeldRequest:
+        request, rule = self._attempt.request, self._verdict.allowing_rule
         if request is None:
             raise ValueError("the attempt has no destination")
         work = self._work or self._begin_work()
         body = bytes((await self._hold_for_question()).held)
-        head = forwarding.request_head(self._head, self.body.size, verdict.allowing_rule)
-        trailers = forwarding.request_trailers(self._unread.trailers, verdict.allowing_rule)
-        found, window = (self._operations, verdict.read_for), self._allowance()
-        is_git = isinstance(self._reader, GitReader)
+        head = forwarding.request_head(self._head, self.body.size, rule)
+        trailers = forwarding.request_trailers(self._unread.trailers, rule)
+        window = self._allowance()
         held = await work.run(
-            partial(shown, request, head, trailers, *found, body, window.add, is_git=is_git)
+            partial(shown, request, head, trailers, body, self._operations, refusal, window.add)
         )
         window.resize(0)
         return held
@@ -218,7 +217,8 @@ class RequestInspection:
     def _find_operations(self, reader: Reader, request: Request) -> None:
         rules, operations = self._verdict.read_for, reader.finish()
         reader.on_growth(0)
-        self._operations = operations if self._gate.features.questions else ()
+        # A small compressed body can hold megabytes of names, and no allowance covers what is kept here.
+        self._operations = operations[: MOST_LISTED + 1] if self._gate.features.questions else ()
         many = len(operations) > _MOST_OPERATIONS_KEPT
         request.operations = first_refused(rules, with_checkpoints(operations)) if many else operations
         request.read_as, request.judged_by = rules[0].key, rules if many else None

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from tests.lab import http2, wire
+from tests.lab import http2, releases, wire
 from tests.lab.asking import person, question_about, questions
 from tests.lab.lab import HELLO
 
@@ -21,11 +21,13 @@ allow:
   - {{host: plain.test, paths: ["/open/**"], ask: true}}
   - {{host: api.test, graphql: {{path: /graphql, mutations: [addComment]}}, ask: true}}
   - {{host: api.test, mcp: {{path: /mcp, tools: [search]}}}}
+  - {{host: git.test, git: {{repos: ["acme/*"], push: ["refs/heads/agent/**"]}}, ask: true}}
   - {{host: "{H2}", methods: [GET], ask: true}}
 """
 FLAGS = {"ask": True, "env": {"KEY": KEY, "PASSWORD": PASSWORD, "LATER": "a-later-secret-456"}}
 FLAGS["limit"] = ["body_size=1MB"]
 JSON = {"Content-Type": "application/json"}
+PUSH = {"Content-Type": "application/x-git-receive-pack-request"}
 
 
 def hold(guard, host, path, body=b"{}", headers=JSON, sock=None):
@@ -178,3 +180,91 @@ def test_one_http2_stream_waits_while_others_pass(guard, lab):
     idle[0].shutdown(socket.SHUT_RDWR)
     person(guard, "approve", question["id"])
     assert client.finished(again).body == HELLO
+
+
+def test_no_request_passes_unasked_by_ending_like_the_opening_of_a_push(guard, lab):
+    target = "/graphql?query=mutation%7BdeleteRepo%7D%23/info/refs?service=git-receive-pack"
+    sock = guard.tls("api.test:443")
+    sock.sendall(wire.head("GET", target, "api.test"))
+    wire.wait_for(lambda: lab.origin.requests or questions(guard))
+    assert not lab.origin.requests
+    assert question_about(guard, "api.test")["request"]["operations"] == ["mutation deleteRepo"]
+
+
+def test_a_reload_that_allows_a_held_request_also_searches_it_for_new_secrets(guard, lab):
+    sock, _ = hold(guard, "rest.test", "/x", b"a-later-secret-456")
+    guard.set_policy(POLICY.replace("PASSWORD", "LATER").replace("[GET], ask", "[GET, POST], ask"))
+    assert wire.read_reply(sock).outcome == (403, "secret_in_request") and not lab.origin.requests
+
+
+def pushing(*refs, rest=b"PACK"):
+    lines = [f"{'0' * 40} {'1' * 40} refs/heads/{ref}".encode() for ref in refs]
+    return b"".join(b"%04x%b" % (len(line) + 4, line) for line in lines) + b"0000" + rest
+
+
+def in_gzip_comment(hidden, visible):
+    packed = gzip.compress(visible)
+    return packed[:3] + b"\x10" + packed[4:10] + hidden + b"\0" + packed[10:]
+
+
+PADDED = {"query": "mutation($id: ID!) { deleteRepo(id: $id) }", "variables": {"a": "x" * 40_000, "id": "1"}}
+FORM = in_gzip_comment(b"&to=everyone&", b"to=boss")
+LONG_OPTIONS = pushing("main", rest=(b"fff0" + b"x" * 65516) + b"0014ci.variable=evil0000PACK")
+
+
+@pytest.mark.parametrize(
+    ("host", "path", "headers", "body", "status"),
+    [
+        ("api.test", "/graphql", JSON, json.dumps(PADDED).encode(), 413),
+        ("git.test", "/acme/app/git-receive-pack", PUSH, pushing(*range(100), "main"), 413),
+        ("git.test", "/acme/app/git-receive-pack", PUSH, LONG_OPTIONS, 413),
+        # Many servers ignore the header, and would find the field in the bytes as they are.
+        ("rest.test", "/mail", {"Content-Encoding": "gzip"}, FORM, 400),
+        ("rest.test", "/mail", {"Content_Encoding": "gzip"}, FORM, 400),
+    ],
+    ids=["arguments", "refs", "push options", "two readings", "another spelling"],
+)
+def test_nobody_is_asked_if_what_a_request_does_could_be_out_of_sight(
+    guard, lab, host, path, headers, body, status
+):
+    sock, before = guard.tls(f"{host}:443"), guard.records(reason="invalid_request")
+    sock.sendall(wire.head("POST", path, host, headers | {"Content-Length": len(body)}) + body)
+    wire.wait_for(lambda: questions(guard) or guard.records(reason="invalid_request") != before)
+    assert not questions(guard) and wire.read_reply(sock).outcome == (status, "invalid_request")
+
+
+def test_only_a_push_has_a_pack_that_is_left_out(guard):
+    headers = {"Content-Type": "application/x-git-upload-pack-request"}
+    _, question = hold(guard, "git.test", "/other/app/git-upload-pack", b"0000PACK and a file", headers)
+    assert question["request"]["body"] == "0000PACK and a file"
+
+
+def test_json_that_is_not_utf8_is_shown_as_it_is(guard):
+    assert hold(guard, "rest.test", "/", b'{"a": "\xff"}')[1]["request"]["body"] == '{"a": "\\xff"}'
+
+
+def test_the_last_lines_of_a_long_question_say_what_it_does(guard):
+    body = pushing("main", *(f"agent/{number}" for number in range(60)))
+    sock, _ = hold(guard, "git.test", "/acme/app/git-receive-pack", body, PUSH)
+    end = "\n".join(person(guard, "asks").stdout.splitlines()[-4:])
+    assert "push refs/heads/main" in end and "61 operations" in end
+    sock.close()
+    wire.wait_for(lambda: not questions(guard))
+    hold(guard, "rest.test", "/wipe?" + "x" * 5000)
+    assert "POST 'https://rest.test/wipe?" in person(guard, "asks").stdout[-400:]
+
+
+def test_a_yes_lifts_a_minimum_age_that_the_question_names_and_never_a_denied_package(guard, lab):
+    mirror = releases.Mirror(lab)
+    rules = "{kind: npm, path: /npm, min_age: 7d, deny: ['@lab/demo==1.0.0']}"
+    guard.set_policy(f"allow: [{{host: mirror.test, packages: {rules}, ask: true}}]")
+    download, sock = "/npm/@lab/demo/-/demo-{}.tgz", guard.tls("mirror.test:443")
+    assert guard.fetch(f"https://mirror.test{download.format('1.0.0')}").status == 403
+    target = download.format("1.2.0") + "?/info/refs?service=git-receive-pack"
+    sock.sendall(wire.head("GET", target, "mirror.test"))
+    wire.wait_for(lambda: mirror.asked_for(".tgz") or questions(guard))
+    assert not mirror.asked_for(".tgz")
+    question = question_about(guard, "mirror.test")
+    assert "is younger than min_age" in question["request"]["operations"][0]
+    person(guard, "approve", question["id"])
+    assert wire.read_reply(sock).reason is None and len(mirror.asked_for(".tgz")) == 1

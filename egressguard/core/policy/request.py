@@ -57,7 +57,8 @@ class Request:
 
 def opens_git_push(method: str, target: str) -> bool:
     """Whether this is the request with which git begins a push. `target` has its query."""
-    return method == "GET" and target.endswith("/info/refs?service=git-receive-pack")
+    path, _, query = target.partition("?")
+    return method == "GET" and path.endswith("/info/refs") and query == "service=git-receive-pack"
 
 
 class Content(Enum):
