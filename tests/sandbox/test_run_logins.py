@@ -2,9 +2,12 @@
 
 import json
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.lab import wire
 from tests.lab.programs import need
 from tests.lab.sign_in import CODE, REAL, SignInServer
 from tests.sandbox.jail_lab import Jail, write
@@ -85,6 +88,25 @@ def test_a_profiles_sign_in_serves_every_project_and_a_homes_own_only_that_home(
     assert user.stored() == [shared]
     holders = subprocess.run(["grep", "-rl", REAL, user.jail.home], capture_output=True, text=True).stdout
     assert [path.split("/")[-3] for path in holders.split()] == ["logins"]
+
+
+def test_two_jails_that_refresh_at_the_same_moment_both_keep_working(user):
+    user.egressguard("login", "tool")
+    user.server.expire()
+    both_sent = threading.Event()
+    user.server.before_refresh = both_sent.wait
+    form = "grant_type=refresh_token&refresh_token=$(grep -o 'egressguard-[0-9a-f]*-refresh_token' ~/tokens)"
+    # The other jail's refresh may end a token that is in use. A real client then tries again too.
+    script = f'curl -sSfd "{form}" -o /dev/null https://auth.test/oauth/token'
+    script += f"; {whoami()} -f --retry 5 --retry-all-errors"
+    with ThreadPoolExecutor() as pool:
+        said = [pool.submit(user.run, script, project) for project in ("project", "second")]
+        try:
+            wire.wait_for(lambda: len(user.jail.records(event="decision", path="/oauth/token")) == 3, 90)
+        finally:
+            both_sent.set()
+    assert [each.result() for each in said] == ['{"session": 0}'] * 2
+    assert user.server.events == ["sign-in", "refresh", "refresh"]
 
 
 def test_a_sign_in_goes_with_a_home_that_does_not_last(user):

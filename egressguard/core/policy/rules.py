@@ -111,10 +111,6 @@ class Rule:
     # Set by the decision, for a request to a host that one of the policy's `logins` names.
     for_login: bool = False
 
-    @property
-    def credential(self) -> bool:
-        return bool(self.credentials)
-
     def is_in_force(self, now: float) -> bool:
         return (self.expires is None or now < self.expires) and (self.starts is None or self.starts <= now)
 

@@ -65,7 +65,7 @@ def _terms(rule: Rule | DenyRule) -> Iterator[str]:
                 yield f"{key} {listed(value) if isinstance(value, list) else value}"
     if rule.ask:
         yield "asks about the rest"
-    if rule.credential:
+    if rule.credentials:
         yield "credential"
     if rule.upload_limit:
         yield f"uploads up to {size(rule.upload_limit.size)} in {rule.upload_limit.seconds // 60:,} min"
