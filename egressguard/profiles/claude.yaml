@@ -22,7 +22,7 @@ sign_in:
   command: claude auth login
   file: .claude/.credentials.json
   files:
-    # Its first-run screens would ask for another sign-in.
+    # Otherwise each project would begin with the screens for a new user.
     .claude.json: '{"hasCompletedOnboarding": true}'
 deny:
   - {host: api.anthropic.com, paths: [/api/oauth/claude_cli/create_api_key], note: It hands out a lasting key.}
