@@ -36,9 +36,11 @@ def judge_held(
         return refusal
     if unread:
         return released
-    if request.opens_git_push or request.operations == (Operation(Action.PUSH),):
+    names_no_ref = request.operations == (Operation(Action.PUSH),)
+    if request.opens_git_push or names_no_ref:
         # A push begins with requests that name no ref and change nothing. The question is about what follows.
-        opening = judge_name(scope, replace(request, opens_git_push=False, operations=()), now, enforce=True)
+        rest = replace(request, opens_git_push=False, operations=() if names_no_ref else request.operations)
+        opening = judge_name(scope, rest, now, enforce=True)
         if opening.passes:
             return opening
     if request.approved is None:

@@ -55,3 +55,10 @@ def test_a_policys_tests_can_expect_a_question(load, errors):
     assert not load(text % "PUT https://a.test/").failed_tests
     assert "refused without a question" in load(text % "PUT https://b.test/").failed_tests[0].message
     assert "allows it" in errors(text % "https://a.test/")[0]
+
+
+def test_the_opening_of_a_push_excuses_no_other_operation(load):
+    policy = load("allow: [{host: a.test, graphql: {}, ask: true}]")
+    request = read_question("GET https://a.test/graphql mutation wipe").request
+    request.opens_git_push = True
+    assert is_held(policy.top, request, 0)
