@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -56,6 +57,12 @@ def _launch(options: Options, make_page: PageFactory, may_ask: bool, cleanup: Ex
     for written in filter(None, (log, public_folder(state), store_file())):
         view.refuse_planted_link(written)
     policy = load_run_policy(options)
+    for rule in policy.without_effect:
+        if rule.is_in_force(time.time()):
+            say(
+                f"{rule.place}: the entry {rule.label} has no effect, because a profile or --preset "
+                "restricts that host. Remove it, or give it `override: true` to lift those rules."
+            )
     own = OwnFiles(options, work, policy)
     own.refuse_loose(view)
     options = with_logins(with_home(options, view, own), cleanup)

@@ -43,6 +43,7 @@ def with_flags(
                 gateways += [key] if written["url"] else []
         else:
             hosts += filter(None, [read_allow(reader, Node(number, text), Origin.FLAG)])
+    rules = list(_with_request_rules(rules, from_presets))
     from_presets = list(_not_replaced(from_presets, rules))
     strict = {rule.pattern for rule in from_presets if rule.restricted}
     # A key restricts its host too. With it, a plain entry for another port would take the key there.
@@ -91,6 +92,29 @@ def _narrowed(rules: list[Rule], keys: list[Rule]) -> list[Rule]:
     ]
 
 
+def _with_request_rules(own: list[Rule], from_presets: list[Rule]) -> Iterator[Rule]:
+    """An entry that only adds a limit, a credential or addresses keeps the profile's rules for requests."""
+    lifted = {rule.pattern for rule in own if rule.origin is Origin.PRESET}
+    limits: dict[Pattern, list[Rule]] = {}
+    for rule in from_presets:
+        if rule.limits_requests and rule.pattern not in lifted:
+            limits.setdefault(rule.pattern, []).append(rule)
+    for rule in own:
+        if rule.pattern not in limits or rule.limits_requests or rule.override or not _has_own_terms(rule):
+            yield rule
+            continue
+        for limit in limits[rule.pattern]:
+            yield replace(
+                rule,
+                methods=limit.methods,
+                paths=limit.paths,
+                protocols=limit.protocols,
+                model_api=limit.model_api,
+                websocket=limit.websocket,
+                raw_tcp=False,
+            )
+
+
 def _not_replaced(from_presets: list[Rule], own: list[Rule]) -> Iterator[Rule]:
     """A host's own terms in the policy file replace a profile's entries for it, but only while they last."""
     patterns = {rule.pattern for rule in from_presets}
@@ -111,21 +135,21 @@ def _has_own_terms(rule: Rule) -> bool:
     return rule.origin is Origin.PRESET or rule.restricted or rule.inspect or rule.addresses is not None
 
 
-def without_loosening(rules: list[Rule], strict: set[Pattern]) -> list[Rule]:
-    """Leaves out the plain entries for hosts that a profile restricts.
+def without_effect(rules: list[Rule], strict: set[Pattern]) -> list[Rule]:
+    """The plain entries for hosts that a profile restricts.
 
     They are no error, because the same file also serves runs without that profile.
     """
     if not strict:
-        return rules
+        return []
     index = HostIndex(dict.fromkeys(strict, True))
-    return [
-        rule
-        for rule in rules
-        if rule.override
-        or _has_own_terms(rule)
-        or not (rule.pattern in strict or index.wider_than(rule.pattern))
-    ]
+    plain = (rule for rule in rules if not (rule.override or _has_own_terms(rule)))
+    return [rule for rule in plain if rule.pattern in strict or index.wider_than(rule.pattern)]
+
+
+def without_loosening(rules: list[Rule], strict: set[Pattern]) -> list[Rule]:
+    left_out = set(map(id, without_effect(rules, strict)))
+    return [rule for rule in rules if id(rule) not in left_out]
 
 
 def _mapping(line: int, **fields: Node) -> Node:

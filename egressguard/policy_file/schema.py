@@ -27,7 +27,7 @@ from egressguard.policy_file.dry_run import BEFORE_ANY_EXPIRY, dry_run, grant_fo
 from egressguard.policy_file.entries import read_deny, read_entry, read_rate_limit, read_upload_limit
 from egressguard.policy_file.fields import Reader, did_you_mean, one_of
 from egressguard.policy_file.fingerprint import fingerprint
-from egressguard.policy_file.flags import with_flags, without_loosening
+from egressguard.policy_file.flags import with_flags, without_effect, without_loosening
 from egressguard.policy_file.logins import read_logins
 from egressguard.policy_file.secrets import read_secrets, secrets_of_credentials
 
@@ -117,6 +117,7 @@ class _PolicyReader(Reader):
         )
         scopes = dict.fromkeys([top, *own_scopes])
         rules = tuple({id(rule): rule for scope in scopes for rule in scope.own_in_force}.values())
+        written = [rule for section in (base, *sections.values()) for rule in section.allow]
         return Policy(
             top,
             clients,
@@ -134,6 +135,7 @@ class _PolicyReader(Reader):
             any(rule.operation_rules for rule in rules),
             secrets is not None,
             tuple(logins),
+            tuple(without_effect(written, self._strict_hosts)),
         )
 
     def _add_profiles(self, base: _Section) -> list[Login]:

@@ -76,3 +76,20 @@ def test_an_entry_for_another_port_does_not_take_a_profiles_host_away():
 
 def test_the_plain_preset_in_the_file_replaces_the_strict_one():
     assert passing("presets: [anthropic]", AFTER) == [MESSAGE, UPLOAD, SEARCH]
+    text = "presets: [anthropic]\nallow: [{host: api.anthropic.com, credential: {from_env: OWN}}]"
+    assert passing(text, AFTER) == [MESSAGE, UPLOAD, SEARCH]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    ["inspect: true", "addresses: [11.0.0.0/8]", "upload_limit: 1MB/hour", "credential: {from_env: OWN}"],
+)
+@pytest.mark.parametrize("ending", ["", ", expires: 2020-01-01"])
+def test_an_entry_that_names_no_requests_adds_its_terms_to_a_profiles_rules(keys, ending):
+    text = f"allow: [{{host: api.anthropic.com, {keys}{ending}}}]"
+    assert passing(text, BEFORE) == passing(text, AFTER) == [MESSAGE]
+    (own,) = policy_from(text.encode(), "policy.yaml").rules
+    scope = policy_from(text.encode(), "policy.yaml", Flags(STRICT)).scope()
+    rule = dry_run(scope, read_question(MESSAGE).request, BEFORE)[1].rule
+    assert (rule.addresses, rule.upload_limit) == (own.addresses, own.upload_limit)
+    assert rule.credentials == own.credentials or not own.credentials

@@ -34,3 +34,10 @@ def test_the_exit_hint_offers_allow_only_where_it_would_work(jail, lab):
     jail.run("curl -s http://api.anthropic.com/", "--preset=anthropic-strict")
     assert "port_not_allowed" in jail.messages and "egressguard learn" in jail.messages
     assert "egressguard allow" not in jail.messages
+
+
+def test_an_entry_that_a_profile_leaves_without_effect_is_named_once(jail, tmp_path):
+    write(policy := tmp_path / "rules/policy.yaml", "allow:\n  - a.test\n  - api.anthropic.com\n")
+    jail.run("true", f"--policy={policy}", "--preset=anthropic-strict")
+    assert jail.messages.count("has no effect") == 1
+    assert "policy.yaml:3" in jail.messages and "override: true" in jail.messages

@@ -173,6 +173,8 @@ class Policy:
     # Whether the file has a `secrets` key. With an empty one, the parent proxy's login is searched for.
     searches_requests: bool = False
     logins: tuple[Login, ...] = ()
+    # The file's plain entries for hosts that a profile restricts.
+    without_effect: tuple[Rule, ...] = ()
 
     @property
     def mode(self) -> Mode:
