@@ -15,6 +15,7 @@ from egressguard.serve.harness import Harness
 from egressguard.serve.launch import Launch, Started, url_of
 from egressguard.serve.listener import ListenSpec, read_listen
 from egressguard.serve.page import PageFactory
+from egressguard.serve.probes import WhileVerifying
 from egressguard.serve.serving import serve
 
 _SOCKET_MODE = 0o660
@@ -30,7 +31,7 @@ def serve_as_child(request: StartRequest, events: int, make_page: PageFactory) -
             quiet=request.quiet,
             workers=request.workers,
             make_page=make_page,
-            on_ready=partial(_send_ready, events, request.harness),
+            on_ready=partial(_send_ready, events, request),
             restarts=False,
         )
         serve(launch)
@@ -46,10 +47,12 @@ def _listen_spec(listen: ListenAt | ListenOn) -> ListenSpec:
     return read_listen(listen.address, chosen=listen.chosen)
 
 
-def _send_ready(events: int, harness: int | None, started: Started) -> None:
+def _send_ready(events: int, request: StartRequest, started: Started) -> None:
     guard, listener = started.guard, started.listeners[0]
-    if harness is not None and isinstance(guard, Guard):
-        Harness(guard, harness)
+    if request.harness is not None and isinstance(guard, Guard):
+        Harness(guard, request.harness)
+    if request.verifying is not None and isinstance(guard, Guard):
+        guard.gate.features.identities = WhileVerifying(guard.gate.features, request.verifying)
     credentials = (each for rule in guard.policy.rules for each in rule.credentials)
     ready = Ready(
         url=url_of(listener.endpoint) if listener.endpoint else listener.place,

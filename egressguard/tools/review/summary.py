@@ -132,7 +132,7 @@ class Summary:
                 if decision == "allow":
                     self.allowed.add(key, record)
                     continue
-                if decision == "deny" and record.run and from_verify(record):
+                if decision == "deny" and (record.run or record.probe) and from_verify(record):
                     self.verified.add(key, record)
                     continue
                 table = self.failed if decision == "error" else self.refused
