@@ -206,15 +206,7 @@ class Sandbox:
 
     def refusals(self) -> list[Decision]:
         """The attempts that were refused. A connection that `restrict` closed was no attempt."""
-        allowed: set[tuple[str | None, int | None]] = set()
-        refused = []
-        for each in self.decisions():
-            if each.decision in ("allow", "would_deny"):
-                allowed.add((each.id, each.stream))
-            was_closed = each.reason == "host_not_allowed" and (each.id, each.stream) in allowed
-            if each.decision == "deny" and not was_closed:
-                refused.append(each)
-        return refused
+        return [each for each in self.decisions() if each.decision == "deny" and not _was_closed(each)]
 
     async def _on_file(
         self,
@@ -327,6 +319,11 @@ class Sandbox:
             )
         else:
             self._started.set_result(None)
+
+
+def _was_closed(refusal: Decision) -> bool:
+    """`Gate.recheck` writes this detail. With this reason, no detail holds text of the sandbox's."""
+    return refusal.reason == "host_not_allowed" and "the policy changed" in (refusal.detail or "")
 
 
 async def _other_tasks() -> None:

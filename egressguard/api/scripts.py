@@ -44,7 +44,8 @@ exit 0
 
 # The system's programs come first, and report their errors in English.
 _PLAIN = "export PATH=/usr/bin:/bin:$PATH LC_ALL=C; "
-READ = _PLAIN + 'exec head -c "$2" -- "$1"'
+# Of a folder, BusyBox's `head` says only "I/O error".
+READ = _PLAIN + '[ -d "$1" ] && exec cat "$1"; exec head -c "$2" -- "$1"'
 WRITE = _PLAIN + 'mkdir -p -- "$2" && exec cat >"$1"'
 
 
