@@ -26,7 +26,7 @@ def folder_beside(log: Path) -> Path:
 
 def folder_for(log: Path | None, state: Path) -> Path:
     """Nothing lies beside standard output or a pipe, so the texts of such a log go to the state folder."""
-    return folder_beside(log.resolve()) if log and log.is_file() else state / "policies"
+    return folder_beside(log.resolve()) if log and os.path.isfile(log) else state / "policies"
 
 
 def keep_text(folder: Path, text: bytes, budget: int | None) -> None:
