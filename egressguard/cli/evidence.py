@@ -15,7 +15,6 @@ from egressguard.cli.options import FAILED_CHECK, fail, json_option, path_type
 from egressguard.cli.reading import log_option, open_log, since_option
 from egressguard.config.places import default_state
 from egressguard.log.keys import KEY_FILE, read_signing_key
-from egressguard.log.reader import STANDARD_INPUT
 from egressguard.log.texts import folder_for
 from egressguard.tools.evidence.archive import FORMAT_VERSION, MANIFEST, Manifest, is_signed_by, signature_of
 from egressguard.tools.evidence.integrity import VERDICTS
@@ -79,7 +78,8 @@ def _write(out: Path, log: Path | None, state: Path, keys: list[str], since: dat
             safe(f"cannot sign with {state / KEY_FILE}: {cause}. Name the guard's state folder with --state.")
         )
     reader = open_log(log)
-    texts = folder_for(None if reader.path == STANDARD_INPUT else reader.path, state)
+    # The file may be the saved output of a guard with `--log -`, which kept its texts in the state folder.
+    texts = [folder_for(reader.path, state), folder_for(None, state)]
     try:
         if not _may_replace(out):
             fail(safe(f"{out} exists and is not an earlier archive. Give --out another file."))

@@ -49,6 +49,7 @@ def test_a_sound_policy_is_summed_up(check):
         "valid": True,
         "policy": policy_from(POLICY.encode(), "").sha256,
         "mode": "enforce",
+        "report_clients": [],
         "entries": 7,
         "tests": 2,
         "errors": [],

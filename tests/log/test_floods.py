@@ -156,7 +156,8 @@ def test_with_the_default_budget_counts_reach_the_log_the_page_and_why(start_gua
         return log if log["progress"] is None else None
 
     log = wire.wait_for(page, 60)
-    assert [(row["count"], row["runs"]) for row in log["rows"]] == [(4000, [["busy", 4000]])]
+    sender = {"run": "busy", "sandbox": None, "count": 4000}
+    assert [(row["count"], row["senders"]) for row in log["rows"]] == [(4000, [sender])]
     assert sum(point[-1] for point in log["charts"]["hour"]["points"]) == 4000
     host = "egressguard.internal"
     why = wire.ask(

@@ -156,6 +156,11 @@ def test_another_guards_records_need_its_key(files):
     files.assert_stated("intact", "", "--key", files.folder / "other/log.key.pub")
 
 
+def test_the_saved_output_of_a_guard_finds_its_texts_in_the_state_folder(files):
+    folder_beside(files.log).rename(files.state / "policies")
+    files.assert_stated("intact", "")
+
+
 def test_a_changed_policy_text_is_left_out_and_stated(files):
     [text] = folder_beside(files.log).iterdir()
     text.write_text("allow: []")

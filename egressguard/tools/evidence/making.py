@@ -89,12 +89,15 @@ class _Reading:
 def make_archive(
     file: IO[bytes],
     reader: LogReader,
-    texts: Path,
+    texts: Sequence[Path],
     key: Ed25519PrivateKey,
     other_keys: Sequence[str],
     since: datetime | None,
 ) -> Manifest:
-    """`other_keys` are those of other guards that share the log. Raises OSError."""
+    """Raises OSError.
+
+    `texts` are the folders that may hold the policies' texts, and `other_keys` are those of other guards.
+    """
     own_key = name_of(key.public_key())
     reading = _Reading([own_key, *other_keys], since)
     with signed_zip(file, key) as archive:
@@ -124,7 +127,9 @@ def _pack_log(archive: ZipFile, lines: Iterable[tuple[str, bytes]]) -> None:
                 packed.write(line + b"\n")
 
 
-def _pack_texts(archive: ZipFile, collector: Collector, folder: Path) -> tuple[dict[str, str], list[str]]:
+def _pack_texts(
+    archive: ZipFile, collector: Collector, folders: Sequence[Path]
+) -> tuple[dict[str, str], list[str]]:
     """Returns the packed texts' names by their digests, and a sentence for each text that is missing."""
     kept: dict[str, str] = {}
     missing: dict[str, None] = {}
@@ -135,7 +140,8 @@ def _pack_texts(archive: ZipFile, collector: Collector, folder: Path) -> tuple[d
         for digest, suffix, what in wanted:
             if digest in kept:
                 continue
-            if (text := read_text(folder, digest)) is None:
+            found = (text for folder in folders if (text := read_text(folder, digest)) is not None)
+            if (text := next(found, None)) is None:
                 missing[f"The {what} of the policy {str(load.policy)[:12]} is missing or was changed."] = None
             else:
                 kept[digest] = f"policies/{digest}.{suffix}"
