@@ -2,7 +2,9 @@
 
 import hashlib
 import io
+import json
 import subprocess
+import time
 import zipfile
 from collections.abc import Iterator
 from importlib.metadata import Distribution, distribution
@@ -14,6 +16,7 @@ from packaging.utils import canonicalize_name
 
 WANTED = ("mitmproxy", "uvloop")
 COMMITS = 2000
+EARLIER_FILES = 200
 
 
 def _with_dependencies() -> dict[str, Distribution]:
@@ -45,6 +48,25 @@ def index() -> dict[str, bytes]:
         link = f'<!DOCTYPE html><a href="{path}#sha256={hashlib.sha256(wheel).hexdigest()}">{name}</a>'
         served |= {path: wheel, f"/simple/{name}/": link.encode()}
     return served
+
+
+def with_dates(served: dict[str, bytes]) -> dict[str, bytes]:
+    """The index in JSON. Each package also has earlier releases, and a young one for the guard to hide."""
+    dated, old, young = dict(served), "2020-01-01T00:00:00Z", time.strftime("%Y-%m-%dT%H:%M:%SZ")
+    for path in (each for each in served if each.endswith(".whl")):
+        name, version, _ = path.rpartition("/")[2].split("-", 2)
+        dates = {f"0.0.0.{number}": old for number in range(EARLIER_FILES)} | {version: old, "9999": young}
+        hashes = {"sha256": hashlib.sha256(served[path]).hexdigest()}
+        files = [
+            {"url": path.replace(f"-{version}-", f"-{each}-"), "hashes": hashes, "upload-time": date}
+            for each, date in dates.items()
+        ]
+        files = [each | {"filename": each["url"].rpartition("/")[2]} for each in files]
+        # So that pip installs the same with no sandbox.
+        files[-1]["requires-python"] = ">=99"
+        page = {"meta": {"api-version": "1.0"}, "name": name, "files": files}
+        dated[f"/simple/{canonicalize_name(name)}/"] = json.dumps(page).encode()
+    return dated
 
 
 def _history() -> Iterator[bytes]:

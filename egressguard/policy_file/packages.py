@@ -30,6 +30,9 @@ def read_packages(reader: Reader, node: Node) -> PackageRule | None:
         if reader.complaints == before:
             reader.complain(node, "`packages` has no `kind`", f"Add one of {', '.join(ECOSYSTEMS)}")
         return None
+    for host in reader.items(fields.get("files")):
+        if isinstance(host.value, str) and host.value.lower().startswith("tcp://"):
+            reader.complain(host, "a host under `files` serves downloads over HTTP", "Remove tcp://")
     ecosystem = ECOSYSTEMS[kind]
     path = reader.value(fields.get("path"), _read_path)
     return PackageRule(

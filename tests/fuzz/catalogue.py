@@ -3,7 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tests.fuzz import flow_targets, handshake_targets, http_targets, name_targets, operation_targets
+from tests.fuzz import (
+    flow_targets,
+    handshake_targets,
+    http_targets,
+    name_targets,
+    operation_targets,
+    package_targets,
+)
 from tests.lab.wire import built_hello, extension, real_hello, server_names
 
 
@@ -93,6 +100,17 @@ TARGETS = {
     "mcp": Target(operation_targets.mcp, 200, operation_targets.CALLS, operation_targets.WORDS),
     "model_api": Target(
         operation_targets.model_api, 300, operation_targets.MODEL_REQUESTS, operation_targets.WORDS
+    ),
+    "package_path": Target(package_targets.package_path, 120, package_targets.PATHS, package_targets.WORDS),
+    "json_stream": Target(
+        package_targets.json_stream, 200, package_targets.NPM_DOCUMENTS, package_targets.WORDS
+    ),
+    "python_index": Target(
+        package_targets.python_index, 300, package_targets.PYTHON_INDEXES, package_targets.WORDS
+    ),
+    "npm_index": Target(package_targets.npm_index, 250, package_targets.NPM_DOCUMENTS, package_targets.WORDS),
+    "cargo_index": Target(
+        package_targets.cargo_index, 200, package_targets.CARGO_INDEXES, package_targets.WORDS
     ),
     "secrets": Target(operation_targets.secrets, 200, operation_targets.LEAKS, operation_targets.WORDS),
 }

@@ -1,0 +1,141 @@
+"""How paths, names and versions are read at a registry, and how entries with `packages` combine."""
+
+import pytest
+
+from egressguard.core.policy.decision import Known, decide
+from egressguard.core.policy.ecosystems import ECOSYSTEMS
+from egressguard.core.policy.packages import UNDATED, PackageRule
+from egressguard.core.policy.problems import PolicyError
+from egressguard.core.policy.verdict import Need
+from egressguard.policy_file.dry_run import dry_run, is_held, read_question
+from egressguard.policy_file.loading import policy_from
+
+NOW, DAY = 1_800_000_000, 86400
+
+
+def load(text):
+    return policy_from(text.encode(), "p")
+
+
+def passes(text, question, client="default"):
+    return dry_run(load(text).scope(client), read_question(question).request, NOW)[1].passes
+
+
+def entry(keys, more=""):
+    return f"{{host: r.test, packages: {{{keys}}}, {more}}}"
+
+
+@pytest.mark.parametrize(
+    ("kind", "path", "read"),
+    [
+        ("pypi", "/simple/Lab_.Demo/", "lab-demo"),
+        ("pypi", "/p/a/Lab_Demo-1.0%2Bcpu-1-cp313-none-any.whl", "lab-demo==1.0+cpu"),
+        ("pypi", "/p/lab-2-demo-1.0-1.tar.gz", "lab-2-demo==1.0-1"),
+        ("pypi", "/pypi/Lab/1.0/json", "lab==1.0"),
+        ("pypi", "/simple/a/../b/", None),
+        ("pypi", "/p/bad-2.0.tar.gz/good-1.0.tar.gz", None),
+        ("pypi", "/p/bad-2.0.tar.gz;/good-1.0.tar.gz", None),
+        ("pypi", "/p/bad-2.0.tar.gz%3f/good-1.0.tar.gz", None),
+        ("npm", "/@lab%2Fdemo", "@lab/demo"),
+        ("npm", "/@lab/demo/-/@lab/demo-1.0.0-rc.1.tgz", "@lab/demo==1.0.0-rc.1"),
+        ("npm", "/feed@Local/a-1.0.0/-/a-1.0.0-2.0.0.tgz", "a-1.0.0==2.0.0"),
+        ("npm", "/bad/-/good-1.0.0.tgz", None),
+        ("npm", "/a/-/2.0.0/a-1.0.0.tgz", None),
+        ("npm", "/-/whoami", None),
+        ("cargo", "/3/a/abc", "abc"),
+        ("cargo", "/2/abc", None),
+        ("cargo", "/crates/utf-8/utf-8-0.7.6%2Bb.crate", "utf-8==0.7.6+b"),
+        ("cargo", "/api/v1/crates/a/owners", None),
+    ],
+)
+def test_what_a_path_asks_for(kind, path, read):
+    package = PackageRule(ECOSYSTEMS[kind], ECOSYSTEMS[kind].usual_index).read(path)
+    assert (package and str(package)) == read
+
+
+@pytest.mark.parametrize(
+    ("kind", "denied", "same", "other"),
+    [
+        ("pypi", "Left_Pad", "left.pad==1", "leftpad==1"),
+        ("pypi", "a==1.0", "A==1.0.0+cpu", "a==1.0.post1"),
+        ("pypi", "a==1.0-RC1", "a==1rc1", "a==1.0"),
+        ("npm", "JSONStream", "JSONStream", "jsonstream"),
+        ("npm", "@acme/*@1.0.0", "@acme/a==1.0.0+b", "@acme/a==1.0.0-b"),
+        ("cargo", "Serde-JSON==1.0.0", "serde_json==1.0.0", "serde_json"),
+    ],
+)
+def test_names_and_versions_compare_as_in_their_ecosystem(kind, denied, same, other):
+    tests = f"tests: {{deny: ['r.test package {same}'], allow: ['r.test package {other}']}}"
+    policy = load(f"allow: [{entry(f'kind: {kind}, deny: [{denied!r}]')}]\n{tests}")
+    assert (policy.tests_run, policy.failed_tests) == (2, ())
+
+
+@pytest.mark.parametrize(
+    ("keys", "released", "passing"),
+    [
+        ("min_age: 7d", NOW - 7 * DAY, True),
+        ("min_age: 7d", NOW - 7 * DAY + 1, False),
+        ("min_age: 7d", UNDATED, False),
+        ("as_of: 1970-01-02", 2 * DAY - 1, True),
+        ("as_of: 1970-01-02", 2 * DAY, False),
+    ],
+)
+def test_a_date_is_a_need_and_then_decides(keys, released, passing):
+    scope = load(f"allow: [{entry(f'kind: npm, {keys}')}]").top
+    request = dry_run(scope, read_question("r.test package a==1.0.0").request, NOW)[0]
+    request.released = None
+    assert decide(scope, request, NOW, Known()).need is Need.DATE
+    request.released = released
+    assert decide(scope, request, NOW, Known()).passes == passing
+
+
+def test_a_wider_entry_opens_no_other_spelling_of_a_download():
+    text = f"allow: [{entry('kind: npm, path: /npm, deny: [bad]')}, {{host: r.test, methods: [GET, POST]}}]"
+    assert passes(text, "r.test/maven/a.jar") and passes(text, "POST r.test/npm/-/npm/v1/security/audits")
+    for ending in ("tgz", "TGZ", "tgz/", "tgz.", "tgz;a", "%74gz", "tgz/x"):
+        assert not passes(text, f"r.test/npm/bad/-/bad-1.0.0.{ending}"), ending
+
+
+def test_the_nearest_registry_of_a_host_judges_and_in_doubt_all_do():
+    strict, lax = entry("kind: pypi, path: /all/simple, deny: [a]"), entry("kind: pypi, path: /own/simple")
+    text = f"allow: [{strict}, {lax}]"
+    assert [passes(text, f"r.test/{each}/f/a-1.zip") for each in ("own", "all", "ALL", "x")] == [1, 0, 0, 0]
+
+
+def test_a_client_can_narrow_a_registry_and_widens_it_only_with_override():
+    text = f"allow: [{entry('kind: npm, min_age: 7d, deny: [a]')}]\nclients: {{default: {{allow: [%s]}}}}"
+    assert not passes(text % entry("kind: npm, min_age: 8d, deny: [a, b]"), "r.test package b")
+    assert passes(text % entry("kind: npm", "override: true"), "r.test package a")
+    for looser in ("min_age: 6d, deny: [a]", "min_age: 7d", "min_age: 7d, deny: [a], except: [b]"):
+        with pytest.raises(PolicyError, match="would loosen"):
+            load(text % entry(f"kind: npm, {looser}"))
+
+
+def test_a_person_may_be_asked_about_publishing_but_not_about_a_denied_package():
+    scope = load(f"allow: [{entry('kind: npm, deny: [bad]', 'ask: true')}]").top
+    held = [is_held(scope, read_question(each).request, NOW) for each in ("PUT r.test/mine", "r.test/bad")]
+    assert held == [True, False]
+
+
+def test_each_key_changes_the_policys_hash():
+    keys = ("", "path: /a", "min_age: 1d", "as_of: 2020-01-01", "except: [a]", "deny: [a]", "files: [f.test]")
+    assert len({load(f"allow: [{entry(f'kind: npm, {each}')}]").sha256 for each in keys}) == len(keys)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (entry("min_age: 7d"), "has no `kind`"),
+        (entry("kind: pypi, min_age: 7"), "not a duration"),
+        (entry("kind: pypi, deny: ['a>=2']"), "not the name of a package"),
+        (entry("kind: npm, deny: ['a@^2']"), "does not name one version"),
+        (entry("kind: npm, except: [a==1.0.0]"), "Only `deny` takes"),
+        (entry("kind: npm", "methods: [GET]"), "cannot share an entry"),
+        (entry("kind: npm, files: [f.test]") + ", f.test", "would loosen"),
+        (entry("kind: npm, files: ['tcp://f.test:22']"), "`files`"),
+        ("{host: '*.test', packages: {kind: npm, files: [f.test]}}", "no one index"),
+    ],
+)
+def test_mistakes_are_named(text, message):
+    with pytest.raises(PolicyError, match=message):
+        load(f"allow: [{text}]")
