@@ -70,6 +70,10 @@ FIELDS = {
     "stream": "The number of the HTTP/2 stream",
     "protocol": "`tcp` if a tunnel held neither TLS nor HTTP",
     "sandbox": "The sandbox that a signed token names",
+    "package": "Only under [`packages`](packages.md), like the next three: the name that was asked for",
+    "package_version": "The version, or null for the package's index",
+    "download": "Whether it asks for the release's own file",
+    "needed_by": "On the guard's own request to an index, the id of the download that needed a date",
     "address": "The address that was connected to",
     "bytes_up": "Bytes sent to the origin",
     "bytes_down": "Bytes received from the origin",
@@ -128,6 +132,7 @@ def fields():
         decision_record(Verdict(Decision.ALLOW), None, record_id=None, policy="", client=None),
         close_record("", None, 0, 0, 0),
     ]
+    records[0] |= dict.fromkeys(("package", "package_version", "download", "needed_by"))
     names = {name for record in records for name in record} - event_record("").keys()
     events = {name: [", ".join(each["event"] for each in records if name in each)] for name in names}
     return explain(["Field", "In", "Meaning"], events, FIELDS)

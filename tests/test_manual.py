@@ -66,7 +66,7 @@ def test_every_policy_key_is_documented():
         return schema
 
     json.loads(CliRunner().invoke(egressguard, ["check", "--schema"]).output, object_hook=collect)
-    pages = ("policy.md", "allowed-hosts.md", "credentials.md", "fleets.md")
+    pages = ("policy.md", "allowed-hosts.md", "packages.md", "credentials.md", "fleets.md")
     text = "".join((ROOT / "docs" / page).read_text() for page in pages)
     assert "allow" in keys
     assert {key for key in keys if not re.search(f"`{re.escape(key)}[`:]", text)} == set()

@@ -68,7 +68,7 @@ def command(
 
     A URL may have a method before it ("POST https://host/path") or be a bare host:port.
     An operation may follow it: "https://host/acme/app push refs/heads/main", or fetch, delete REF, query,
-    mutation NAME, subscription, tool NAME, hosted_tool TYPE or remote_url.
+    mutation NAME, subscription, tool NAME, hosted_tool TYPE, remote_url or package NAME[==VERSION].
     With -, URLs are read from standard input.
     """
     if sum(map(bool, (urls, effective, log, list_presets, schema))) > 1:

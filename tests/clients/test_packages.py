@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.lab import releases
+from tests.lab.guard import BIN
+from tests.lab.programs import need
 from tests.lab.releases import PASSES_AT, Mirror
 
 PYTHON_INDEX = "https://mirror.test/py/simple/"
@@ -133,3 +135,21 @@ def test_cargo(user):
     user.write("Cargo.lock", lock.replace("1.1.0", "1.2.0").replace(old, young))
     user.assert_refused(user.cargo("fetch", "--locked"))
     user.assert_fetched_only("lab_demo")
+
+
+def test_from_init_to_pip_in_a_jail(lab, tmp_path, egressguard):
+    need("bwrap")
+    Mirror(lab).served |= releases.contents(files_url="https://mirror.test")
+    (project := tmp_path / "project").mkdir()
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/pip").symlink_to(BIN / "pip")
+    index = {"PIP_INDEX_URL": PYTHON_INDEX, "PIP_CONFIG_FILE": os.devnull}
+    assert (
+        egressguard("init", "--min-age", "7d", env=index | {"PATH": tmp_path / "bin"}, cwd=project).returncode
+        == 0
+    )
+    jail = ("run", "--no-overlay", "--env", "PIP_INDEX_URL", "--upstream-ca", lab.pki.file, "--")
+    install = ("pip", "install", "--disable-pip-version-check", "--no-compile", "--target=site", "lab-demo")
+    done = egressguard(*jail, *install, env=index, cwd=project)
+    assert done.returncode == 0 and "1.1.0" in (project / "site/lab_demo.py").read_text(), done.stderr
+    assert egressguard("log", "--packages").stdout.splitlines()[1].split()[:3] == ["1", "lab-demo", "1.1.0"]

@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from tests.lab import http2, releases
+from tests.lab import http2, releases, wire
+from tests.lab.asking import person, question_about
 from tests.lab.releases import JSON_INDEX, PASSES_AT, Mirror
 
 POLICY = releases.policy()
@@ -167,3 +168,20 @@ def test_over_http2(guard, mirror, lab):
         "1.1.0",
     ]
     assert peer.fetch("mirror.test:9443", "/npm/@lab/demo/-/demo-1.1.0.tgz").outcome == (200, None)
+
+
+def test_a_person_can_release_one_young_download_or_one_upload(start_guard, mirror):
+    guard = start_guard(releases.policy(more="ask: true"), ask=True)
+    for method, path, status in (("GET", "/npm/@lab/demo/-/demo-1.2.0.tgz", 200), ("PUT", "/npm/mine", 404)):
+        sock = guard.tls("mirror.test:443")
+        sock.sendall(wire.head(method, path, "mirror.test"))
+        question = question_about(guard, "mirror.test")
+        assert not mirror.asked_for(path) and person(guard, "approve", question["id"]).exit_code == 0
+        assert wire.read_reply(sock).status == status
+
+
+def test_a_secret_in_a_name_stays_out_of_the_log_in_any_spelling(guard, mirror, tmp_path):
+    (tmp_path / "secret").write_text("Very_Secret_Value_42")
+    guard.set_policy(POLICY + f"secrets: [{{from_file: {tmp_path / 'secret'}, except: [mirror.test]}}]")
+    assert guard.fetch("https://mirror.test/py/simple/Very_Secret_Value_42/").status == 404
+    assert "value-42" not in guard.log_file.read_text().lower().replace("_", "-")

@@ -71,3 +71,12 @@ def test_what_follows_a_hello_gets_one_verdict_however_it_is_cut():
     hello = wire.built_hello(wire.server_names(b"a.test"))
     for more in (b"\x16\x03\x01\x08\x16", b"\x17\x03\x03\x00\x01x" + hello, wire.built_hello(), b"junk"):
         TARGETS["opening"].check(hello + more)
+
+
+def test_a_release_with_an_empty_version_is_not_taken_for_the_index():
+    TARGETS["npm_index"].check(b'{"versions": {"": 1}}')
+    TARGETS["cargo_index"].check(b'{"vers": ""}')
+
+
+def test_malformed_tags_are_noticed_before_the_response_begins():
+    TARGETS["npm_index"].check(b'{"dist-tags": 1}')

@@ -168,7 +168,8 @@ def covering_rules(rules: list[Rule], path: str) -> list[tuple[Rule, ProtocolRul
 
 
 def _judge_package(checks: list[PackageRule], willing: list[Rule], request: Request, now: float) -> Verdict:
-    detail, need = _unpermitted(checks, request), None
+    detail = _unpermitted(checks, request)
+    need: Need | None = None
     if request.method not in ("GET", "HEAD"):
         detail = "the registry may only be read"
     elif len({each.ecosystem for each in checks}) > 1:

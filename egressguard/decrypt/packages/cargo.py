@@ -32,5 +32,5 @@ class CargoIndex(Index):
                 fields = json.loads(line.decode())
             except (ValueError, RecursionError):
                 continue
-            if isinstance(fields, dict) and isinstance(version := fields.get("vers"), str):
+            if isinstance(fields, dict) and isinstance(version := fields.get("vers"), str) and version:
                 yield Package(self.name, version), fields, line

@@ -26,13 +26,13 @@ class NpmIndex(Index):
     def read(self) -> None:
         stream = self._document.json()
         for key in stream.each_key():
-            if key not in ("versions", "time"):
+            if key not in ("versions", "time", "dist-tags"):
                 stream.value()
                 continue
             for version, value, _ in _members(stream):
                 if key == "time":
                     self._note(Package(self.name, version), value)
-                elif len(version) <= LONGEST_KEY:
+                elif key == "versions" and 0 < len(version) <= LONGEST_KEY:
                     self._count()
                     self._versions[version] = None
 
@@ -50,7 +50,8 @@ class NpmIndex(Index):
                 continue
             yield _key(key)
             if key in ("versions", "time"):
-                yield from _object((name, text) for name, _, text in _members(stream) if name not in hidden)
+                kept = ((name, text) for name, _, text in _members(stream) if name not in hidden)
+                yield from _object(each for each in kept if key == "time" or each[0] in self._versions)
             elif key == "dist-tags":
                 yield from _object(self._tags(stream, hidden))
             else:
