@@ -3,6 +3,7 @@
 from egressguard.asking.approvals import Subject
 from egressguard.asking.questions import QuestionQueue
 from egressguard.core.features import HeldRequest
+from egressguard.core.net.departures import departed
 from egressguard.core.policy.hosts import Hostname
 from egressguard.core.policy.identity import Identity
 from egressguard.core.policy.rules import Rule
@@ -26,7 +27,8 @@ class GateQuestions:
             return False
         sandbox = attempt.sandbox_as(identity.client)
         subject = Subject(sandbox, Hostname(str(target.host)), target.port, request)
-        return await self._questions.hold(subject, attempt)
+        # A supervisor hears late that a client has left. The agent may by then be repeating the write.
+        return await self._questions.hold(subject, attempt) and not departed([attempt])
 
 
 def _subject(attempt: Attempt, identity: Identity) -> Subject | None:

@@ -6,9 +6,11 @@ import socket
 
 import pytest
 
+from egressguard.asking import socket_client
 from tests.lab import http2, releases, wire
 from tests.lab.asking import person, question_about, questions
 from tests.lab.lab import HELLO
+from tests.lab.sign_in import CODE, REAL, SignInServer
 
 H2_HOST, H2_PORT = "streams.example.com", 7031
 H2 = f"{H2_HOST}:{H2_PORT}"
@@ -94,13 +96,14 @@ def test_a_body_that_is_not_shown_in_full_says_so(guard):
 def test_nobody_is_asked_until_the_body_is_whole(guard, lab):
     sock = guard.socket()
     sock.sendall(wire.head("PUT", "http://plain.test/x", "plain.test", {"Transfer-Encoding": "chunked"}))
-    sock.sendall(b"4\r\nfine\r\n")
+    # A whole line, since the search for secrets would hold back the end of any other piece.
+    sock.sendall(b"5\r\nfine\n\r\n")
     assert guard.fetch("http://plain.test/open/").status == 200 and not questions(guard)
     sock.sendall(b"5\r\n, not\r\n0\r\nLate: yes\r\n\r\n")
     question = question_about(guard, "plain.test")
-    assert (question["request"]["body"], question["request"]["headers"][-1]) == ("fine, not", "Late: yes")
+    assert (question["request"]["body"], question["request"]["headers"][-1]) == ("fine\n, not", "Late: yes")
     person(guard, "approve", question["id"])
-    assert wire.read_reply(sock).status == 200 and lab.origin.requests[-1].body_size == 9
+    assert wire.read_reply(sock).status == 200 and lab.origin.requests[-1].body_size == 10
 
 
 def test_what_a_yes_may_not_lift_is_refused_at_once(guard, lab):
@@ -268,3 +271,28 @@ def test_a_yes_lifts_a_minimum_age_that_the_question_names_and_never_a_denied_pa
     assert "is younger than min_age" in question["request"]["operations"][0]
     person(guard, "approve", question["id"])
     assert wire.read_reply(sock).reason is None and len(mirror.asked_for(".tgz")) == 1
+
+
+def test_a_yes_sends_nothing_once_the_client_has_left(guard, lab):
+    sock, question = hold(guard, "plain.test", "http://plain.test/left", sock=guard.socket())
+    (desk,) = socket_client.sockets(guard.flags["state"])
+    sock.close()
+    socket_client.call(desk, {"do": "approve", "id": question["id"], "seconds": 60})
+    (record,) = wire.wait_for(lambda: guard.records(path="/left"))
+    assert record["decision"] == "deny" and not lab.origin.requests
+
+
+def test_a_logins_token_is_added_only_after_the_yes(guard, lab):
+    SignInServer(lab.origin)
+    guard.set_policy("""
+        allow: [auth.test, {host: api.test, methods: [GET], ask: true}]
+        logins: {lab: {token_url: "https://auth.test/oauth/token", hosts: [api.test]}}
+    """)
+    fields = json.dumps({"grant_type": "authorization_code", "code": CODE.partition("#")[0]}).encode()
+    stand_in = json.loads(guard.fetch("https://auth.test/oauth/token", "POST", JSON, fields).body)[
+        "access_token"
+    ]
+    sock, question = hold(guard, "api.test", "/x", headers={"Authorization": f"Bearer {stand_in}"})
+    assert REAL not in json.dumps(question)
+    person(guard, "approve", question["id"])
+    assert wire.read_reply(sock).status == 200 and REAL in lab.origin.requests[-1].headers["Authorization"]

@@ -62,3 +62,17 @@ def test_the_opening_of_a_push_excuses_no_other_operation(load):
     request = read_question("GET https://a.test/graphql mutation wipe").request
     request.opens_git_push = True
     assert is_held(policy.top, request, 0)
+
+
+def test_the_opening_of_a_push_is_not_held_if_its_own_path_is_denied(load):
+    allow = "allow: [{host: a.test, git: {repos: [acme/app]}, ask: true}]\n"
+    request = read_question("https://a.test/other/app/info/refs?service=git-receive-pack").request
+    assert is_held(load(allow).top, request, 0)
+    assert not is_held(load(allow + "deny: [{host: a.test, methods: [GET]}]").top, request, 0)
+
+
+def test_a_yes_does_not_outlast_the_entry(load):
+    policy = load("allow: [{host: a.test, methods: [GET], ask: true, expires: 2020-01-01}]")
+    request = read_question("POST http://a.test/").request
+    request.approved = True
+    assert [dry_run(policy.top, request, now, asks=True)[1].passes for now in (1e9, 2e9)] == [True, False]
