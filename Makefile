@@ -1,5 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.installed
+# pip follows the user's own settings for an index. CI uses uv, which is quicker.
+PIP := $(BIN)/python -m pip
 # A second environment, with the compiled wheel in place of the checkout.
 COMPILED := .cache/compiled
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
@@ -12,7 +14,7 @@ install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || { python=$$(scripts/find-python) && "$$python" -m venv .venv; }
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(PIP) install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 wheel: dist/.built

@@ -12,7 +12,7 @@ RUN if [ "$COMPILE" = 1 ] && ! command -v gcc && command -v apt-get; then \
 COPY . /source
 RUN python3 -m venv /opt/egressguard \
     && EGRESSGUARD_COMPILE=$COMPILE /opt/egressguard/bin/pip install --no-cache-dir \
-        --constraint /source/constraints.txt "${PACKAGE}[redis]" \
+        --constraint /source/constraints.txt "${PACKAGE}[aws,redis]" \
     && /opt/egressguard/bin/pip uninstall --yes pip \
     && install -m 755 /source/docker/healthcheck /source/docker/setup /opt/egressguard/bin
 

@@ -111,6 +111,8 @@ services:
       EGRESSGUARD_STORE: /var/lib/egressguard/budgets.db
       # Prometheus asks by this name. Other names are refused, so that a web page cannot read the published port.
       EGRESSGUARD_ADMIN_HOST: guard
+      # The review page's commands are for the host, where the policy can be written.
+      EGRESSGUARD_POLICY_SHOWN_AS: ${GUARD_FOLDER:-.}/policy/policy.yaml
     networks: [default, services]
     ports:
       - 127.0.0.1:9750:9750
