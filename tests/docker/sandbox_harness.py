@@ -14,7 +14,7 @@ def sh(box, script, **options):
 
 
 def day(keywords):
-    with egressguard.Sandbox(allow=["a.lab.test", "b.lab.test"], **keywords) as box:
+    with egressguard.Sandbox(allow=["a.lab.test", "b.lab.test"], verify=True, **keywords) as box:
         assert sh(box, "ls -A; id -u; command -v python3 || :") == "0\n"
         box.write("in/file", "text")
         done = box.exec(

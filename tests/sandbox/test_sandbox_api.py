@@ -52,8 +52,8 @@ def home(whole_lab, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def box(home):
-    with egressguard.Sandbox(allow=["a.test"], env={"WORD": "given"}) as box:
-        assert sh(box, "ls -A") == ""
+    with egressguard.Sandbox(allow=["a.test"], env={"WORD": "given"}, verify=True) as box:
+        assert (sh(box, "ls -A"), box.refusals()) == ("", [])
         yield box
 
 
