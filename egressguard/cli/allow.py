@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ from egressguard.tools.authoring.lint.wording import oddly_spelled
 from egressguard.tools.authoring.presets import restricting_presets
 
 _LONGEST_GRANT = 3650 * 86400
+_FIRST_POLICY = b"version: 1\nallow: []\n"
 # A URL with a backslash near its host is not shortened to that host, because browsers and libraries disagree
 # on where the host ends.
 _URL = re.compile(r"(?P<origin>[A-Za-z]+://[^/?#\\]*)(?P<rest>[/?#]\S*)")
@@ -121,6 +123,12 @@ def _edit[T: (Outcome, Removal)](
     real = Path(os.path.realpath(path))
     outcomes = []
     try:
+        if change is plan and path == default_policy() and not os.path.lexists(path):
+            # A run needs no policy, and the hints at its end must work all the same.
+            plan(_FIRST_POLICY, str(path), additions[0])
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                saving.create(path, _FIRST_POLICY)
         read_file(path)
         with saving.locked(real):
             data = original = read_file(real)

@@ -116,7 +116,8 @@ def _report(draft: Draft, path: Path, entries: int, *, list_entries: bool) -> No
         click.echo(str(remark))
     flag = "" if path == default_policy() else f" --policy {printable(shlex.quote(str(path)))}"
     if not draft.presets and list_entries:
-        click.echo("No agent's own hosts are allowed yet: pick from `egressguard check --presets`.")
+        click.echo("`egressguard claude` and the other agents' profiles bring their own hosts.")
+        click.echo("For `serve`, pick them from `egressguard check --presets`.")
         click.echo(
             f"These close the most ways out: {', '.join(n for n in presets() if n.endswith('-strict'))}."
         )

@@ -24,7 +24,7 @@ from egressguard.cli.reading import (
     warn_of_damage,
 )
 from egressguard.config.output import write_file
-from egressguard.config.places import default_state
+from egressguard.config.places import command_line, default_state
 from egressguard.core.policy.hosts import read_host
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.reasons import Reason
@@ -171,9 +171,10 @@ def command(
     elif as_json or as_csv:
         _export(summary, reader, everything, as_json)
     else:
-        _echo(
-            listing.summary_lines(summary, everything, _ROWS_ON_A_TERMINAL if sys.stdout.isatty() else None)
-        )
+        chosen = {"run": runs, "sandbox": sandboxes, "client": clients}
+        flags = (f"--{flag}={name}" for flag, names in chosen.items() for name in names)
+        limit = _ROWS_ON_A_TERMINAL if sys.stdout.isatty() else None
+        _echo(listing.summary_lines(summary, everything, limit, command_line("learn", *flags, log=log_path)))
 
 
 def _echo(lines: Iterable[str]) -> None:

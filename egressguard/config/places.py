@@ -1,6 +1,7 @@
 """Where the user's files are kept by default. Never the working directory, where an agent could plant one."""
 
 import os
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -27,6 +28,13 @@ def store_of_runs(state: Path) -> Path:
 
 def default_log() -> Path:
     return default_state() / "decisions.jsonl"
+
+
+def command_line(*words: str, **places: Path | None) -> str:
+    """An `egressguard` command to print. It names `policy`, `log` or `state` unless that is the default."""
+    defaults = {"policy": default_policy(), "log": default_log(), "state": default_state()}
+    flags = [(f"--{name}", str(path)) for name, path in places.items() if path not in (None, defaults[name])]
+    return shlex.join(["egressguard", words[0], *(word for flag in flags for word in flag), *words[1:]])
 
 
 def last_policy(paths: Sequence[Path], say: Callable[[str], None]) -> Path | None:

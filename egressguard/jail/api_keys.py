@@ -18,7 +18,7 @@ from egressguard.core.policy.request import Request
 from egressguard.jail.guard import listener_for
 from egressguard.jail.options import Options
 from egressguard.jail.profiles import ApiKey
-from egressguard.jail.run_policy import load_run_policy
+from egressguard.jail.run_policy import load_run_policy, with_client
 from egressguard.jail.view import real
 from egressguard.policy_file.dry_run import dry_run, read_question
 from egressguard.policy_file.encoding import decode_text
@@ -127,13 +127,13 @@ def _names_vendor(value: str, host: str) -> bool:
 
 def _check_policy(options: Options, gateways: Mapping[_Gateway, bool]) -> None:
     policy = load_run_policy(options)
-    listener = listener_for(policy, options.client)
-    client = next(
-        (each.name for each in policy.clients.values() if listener in each.listeners), DEFAULT_CLIENT
-    )
+    options = with_client(options, policy)
+    # This refuses a --client that the policy lacks.
+    listener_for(policy, options.client)
+    scope = policy.scope(options.client or DEFAULT_CLIENT)
     for gateway, needs_key in gateways.items():
         tunnel = Request(gateway.host, gateway.port)
-        _, verdict = dry_run(policy.scope(client), tunnel, time.time(), enforce=True)
+        _, verdict = dry_run(scope, tunnel, time.time(), enforce=True)
         if not verdict.passes:
             allow = f"{options.allow_command()} {shlex.quote(authority(gateway.host, gateway.port))}"
             raise BadValue(f"{gateway}, which the policy does not allow", f"Unset it, or run `{allow}`")

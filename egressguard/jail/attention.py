@@ -1,7 +1,6 @@
 """Telling the user that something was refused or is waiting, without drawing on the command's screen."""
 
 import os
-import shlex
 import subprocess
 import threading
 import time
@@ -10,7 +9,7 @@ from html import escape
 from pathlib import Path
 
 from egressguard.asking import socket_client as ask_sockets
-from egressguard.config.places import default_state
+from egressguard.config.places import command_line
 from egressguard.core.policy.text import printable
 from egressguard.jail.terminal import Terminal
 
@@ -27,6 +26,7 @@ class Attention:
 
     def __init__(self, run: str, notifier: Path | None, state: Path | None) -> None:
         self._run, self._state = run, state
+        self._asks_command = command_line("asks", state=state)
         self._notifier = notifier if os.environ.get("DBUS_SESSION_BUS_ADDRESS") else None
         self._notifying: subprocess.Popen[bytes] | None = None
         self._notified, self._notified_at = "", -float("inf")
@@ -65,17 +65,13 @@ class Attention:
         waiting = [f"{each['host']}:{each['port']}" for each in self._questions]
         new, self._told = [each for each in waiting if each not in self._told], set(waiting)
         if not terminal:
-            return [f"{each} is waiting for an answer: see `{self._asks_command()}`." for each in new]
-        how = "press Ctrl-]" if terminal.holds_keyboard else self._asks_command()
+            return [f"{each} is waiting for an answer: see `{self._asks_command}`." for each in new]
+        how = "press Ctrl-]" if terminal.holds_keyboard else self._asks_command
         question = waiting and f"{waiting[0]}{' and more' * (len(waiting) > 1)} is waiting: {how}"
         status = printable(question or refused)
         terminal.set_title(status and f"egressguard: {status}", ring=bool(waiting))
         self._notify(status, _SECONDS_AFTER_A_QUESTION if waiting else _SECONDS_AFTER_A_REFUSAL)
         return []
-
-    def _asks_command(self) -> str:
-        flags = () if self._state == default_state() else ("--state", str(self._state))
-        return shlex.join(["egressguard", "asks", *flags])
 
     def _notify(self, status: str, pause: float) -> None:
         if (

@@ -2,13 +2,12 @@
 
 import os
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from ipaddress import IPv4Network
 from pathlib import Path
 
-from egressguard.config.places import default_log, default_policy, default_state
+from egressguard.config.places import command_line, default_log, default_policy, default_state
 from egressguard.config.settings import read_admin, read_store
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.text import quoted
@@ -165,11 +164,7 @@ class Options:
         return f"{stem or 'run'}-{os.urandom(3).hex()}"
 
     def allow_command(self) -> str:
-        words = ["egressguard", "allow"]
-        words += ["--policy", str(self.policy)] if self.policy else []
-        return shlex.join([*words, "--client", self.client] if self.client else words)
+        return command_line("allow", *(("--client", self.client) if self.client else ()), policy=self.policy)
 
     def learn_command(self) -> str:
-        words = ["egressguard", "learn"]
-        words += ["--policy", str(self.policy)] if self.policy else []
-        return shlex.join(words if self.log == default_log() else [*words, "--log", str(self.log)])
+        return command_line("learn", policy=self.policy, log=self.log)

@@ -2,14 +2,13 @@
 
 import json
 import os
-import shlex
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from egressguard.config.places import default_log
+from egressguard.config.places import command_line
 from egressguard.core.policy.text import printable
 from egressguard.log.runs import VERIFY_RUN
 
@@ -99,8 +98,7 @@ class Refusals:
         return lines
 
     def _all_of_them(self) -> str:
-        command = ["egressguard", "log", *(("--log", str(self._log)) * (self._log != default_log()))]
-        return f"`{shlex.join(command)} --run {self._run}`"
+        return f"`{command_line('log', '--run', self._run, log=self._log)}`"
 
     def summary(self, allow_command: str, learn_command: str) -> Iterator[str]:
         """One message for each kind of decision that there was."""

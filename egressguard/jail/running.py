@@ -15,6 +15,7 @@ from egressguard.jail.namespaces import Namespaces
 from egressguard.jail.options import Options
 from egressguard.jail.own_files import OwnFiles
 from egressguard.jail.plan import Plan, make_plan
+from egressguard.jail.run_policy import with_client
 from egressguard.jail.screen import Screen
 from egressguard.jail.session import Session
 from egressguard.jail.streams import say
@@ -46,7 +47,7 @@ def run_jail(
     cleanup: ExitStack,
 ) -> int:
     """The exit status. The guard may still be starting."""
-    log, state = options.log, options.state
+    log, state, options = options.log, options.state, with_client(options, policy)
     try:
         workspace = workspace and open_workspace(workspace, options, view, own, cleanup)
     except NoSandbox as error:

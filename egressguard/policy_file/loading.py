@@ -1,6 +1,7 @@
 """Reading a policy from disk, with its presets."""
 
 import os
+import shlex
 import stat
 from functools import cache
 from pathlib import Path
@@ -31,7 +32,7 @@ def read_preset(text: str) -> str:
 
 def read_file(path: Path) -> bytes:
     """The policy's bytes, up to one more than a policy may have. Raises PolicyError."""
-    fix = "Check the path, or write a first policy with `egressguard init`"
+    fix = f"Check the path, or write a first policy with `egressguard init --policy {shlex.quote(str(path))}`"
     try:
         # A named pipe in the policy's place must not block us.
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:

@@ -21,8 +21,13 @@ allow:
     note: Model requests under a ChatGPT sign-in.
   - host: chatgpt.com:443
     methods: [GET]
-    paths: [/backend-api/wham/accounts/check, /backend-api/wham/config/bundle, /backend-api/wham/settings/user]
-    note: The account and its settings, which Codex reads as it starts.
+    paths:
+      - /backend-api/wham/accounts/check
+      - /backend-api/wham/config/bundle
+      - /backend-api/wham/settings/user
+      - /backend-api/wham/usage
+      - /backend-api/wham/rate-limit-reset-credits
+    note: The account, its settings and its limits, which Codex reads as it starts.
   - host: auth.openai.com:443
     methods: [POST]
     paths: [/oauth/token, /oauth/revoke, /api/accounts/deviceauth/usercode, /api/accounts/deviceauth/token]

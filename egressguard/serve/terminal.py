@@ -49,7 +49,7 @@ class Terminal(logging.Handler):
         self._second, self._shown = second, self._shown + 1 if second == self._second else 1
         if self._shown > _MOST_REFUSALS_A_SECOND:
             if self._shown == _MOST_REFUSALS_A_SECOND + 1:
-                self.say("... more in this second: see `egressguard log`")
+                self.say("... more in this second: see the decision log")
             return
         target = (
             f"{record['host']}:{record['port']}{record['path'] or ''}" if record["host"] else record["asked"]

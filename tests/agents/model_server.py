@@ -12,8 +12,8 @@ COMMAND = "env > ran.txt && git add note.txt ran.txt && git commit -qm 'Add the 
 
 
 class ModelServer:
-    def __init__(self, origin, work):
-        self.work = work
+    def __init__(self, origin, work, command=COMMAND):
+        self.work, self.command = work, command
         self.bodies = []
         origin.routes |= {
             "/v1/messages": self._messages,
@@ -33,7 +33,7 @@ class ModelServer:
         body = self._read(handler)
         steps = [
             ("Write", {"file_path": str(self.work / NOTE), "content": f"{TEXT}\n"}),
-            ("Bash", {"command": COMMAND}),
+            ("Bash", {"command": self.command}),
         ]
         step = json.dumps(body["messages"]).count('"type": "tool_result"')
         block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": DONE}
@@ -59,7 +59,7 @@ class ModelServer:
     def _responses(self, handler):
         body = self._read(handler)
         patch = f"apply_patch <<'END'\n*** Begin Patch\n*** Add File: {NOTE}\n+{TEXT}\n*** End Patch\nEND"
-        steps = [patch, COMMAND]
+        steps = [patch, self.command]
         step = sum(item.get("type") == "function_call_output" for item in body["input"])
         item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": DONE}]}
         if step < len(steps):

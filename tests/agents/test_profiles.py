@@ -32,6 +32,7 @@ AGENTS = {
         None,
     ),
 }
+URL_VARIABLES = {"claude": "ANTHROPIC_BASE_URL", "codex": "OPENAI_BASE_URL", "aider": "OPENAI_API_BASE"}
 
 
 @pytest.mark.timeout(600)
@@ -64,12 +65,20 @@ def test_an_agent_edits_runs_and_commits_with_its_key_outside(lab, tmp_path, age
 
         asked = [seen for seen in lab.origin.requests if seen.method == "POST"]
         assert asked and all(seen.headers[header].endswith(KEY) for seen in asked)
+        assert "You are in an egressguard jail" in str(model.bodies)
         assert "HOME=" in (jail.work / "ran.txt").read_text()
         assert subprocess.run(["grep", "-rq", KEY, jail.home]).returncode == 1
 
         model.bodies.clear()
+        lab.origin.requests.clear()
+        jail.environment[URL_VARIABLES[agent]] = f"https://gateway.test{'/v1' * (agent != 'claude')}"
+        flags += ("--allow=gateway.test",)
         if again:
             run(agent, *again)
             assert any(PROMPT in str(body) for body in model.bodies)
         else:
-            run("sh", "-c", "test -d ~/.aider")
+            run(agent, "--model=gpt-4o", "--yes-always", "--message=Go on.")
+        asked = [seen for seen in lab.origin.requests if seen.method == "POST"]
+        assert {(seen.headers["Host"], KEY in seen.headers[header]) for seen in asked} == {
+            ("gateway.test", True)
+        }

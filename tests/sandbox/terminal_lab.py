@@ -75,6 +75,21 @@ class Window:
     def expect(self, pattern):
         return self.wait_until(lambda: re.search(pattern, self.text), repr(pattern))
 
+    def press_until(self, keys, condition):
+        """Agents ignore a key that comes just after a screen is drawn, so it is pressed again if need be."""
+        for _ in range(10):
+            self._watch(0.3, lambda: False)
+            self.type(keys)
+            if self._watch(10, condition):
+                return
+        raise AssertionError(f"{keys!r} had no effect:\n{self.text}")
+
+    def _watch(self, seconds, condition):
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline and self.read():
+            pass
+        return condition()
+
     def finish(self):
         deadline = time.monotonic() + 120
         while self.read():

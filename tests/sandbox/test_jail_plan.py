@@ -281,7 +281,7 @@ def test_the_summary_offers_learn_with_the_runs_own_policy_and_log(home, tmp_pat
     options = Options(policy=Path("/ci/policy.yaml"), log=tmp_path / "log")
     refusals = Refusals(options.log, "mine", "name")
     line = '{"peer":"unix:mine","run":"name","decision":"deny","reason":"host_not_allowed",'
-    write(options.log, line + '"host":"no.test","port":443}\n')
+    write(options.log, line + '"host":"no.test","port":443,"rule":null}\n')
     *_, advice = refusals.summary(options.allow_command(), options.learn_command())
     assert advice.endswith(f"egressguard learn --policy /ci/policy.yaml --log {options.log} --run name")
     assert Options().learn_command() == "egressguard learn"

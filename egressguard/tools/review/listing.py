@@ -84,7 +84,8 @@ def as_text(record: DecisionRecord) -> str:
     return f"{stamp(record.time)} {decision} {safe(' '.join(str(fact) for fact in facts if fact))}"
 
 
-def summary_lines(summary: Summary, with_allowed: bool, limit: int | None) -> Iterator[str]:
+def summary_lines(summary: Summary, with_allowed: bool, limit: int | None, learn: str) -> Iterator[str]:
+    """`learn` is the command that reads the same records."""
     refused = groups(summary.refused)
     reported = [group for group in refused if group["decision"] == "would_deny"]
     denied = [group for group in refused if group["decision"] != "would_deny"]
@@ -111,7 +112,7 @@ def summary_lines(summary: Summary, with_allowed: bool, limit: int | None) -> It
         head_of_uploads = ("SENT", "RECEIVED", "CONNECTIONS", "HOST")
         title = click.style("Bytes by host, of connections that have ended", bold=True)
         yield from _section(title, head_of_uploads, uploads(summary), _upload_cells, limit, 3)
-    yield from _conclusion(summary)
+    yield from _conclusion(summary, learn)
 
 
 def _section(
@@ -150,7 +151,7 @@ def _upload_cells(group: Group) -> Sequence[str]:
     return size(group["bytes_up"]), size(group["bytes_down"]), f"{group['connections']:,}", host
 
 
-def _conclusion(summary: Summary) -> Iterator[str]:
+def _conclusion(summary: Summary, learn: str) -> Iterator[str]:
     totals = summary.totals()
     if period := summary.period():
         first, last = (moment(stamp(time)) for time in period)
@@ -164,4 +165,4 @@ def _conclusion(summary: Summary) -> Iterator[str]:
     if summary.last_load and summary.last_load.result == "failed":
         yield "The last change to the policy was not loaded: run `egressguard check`."
     if any(True for _ in summary.refused):
-        yield "`egressguard learn` proposes entries for what was refused."
+        yield f"`{learn}` proposes entries for what was refused."
