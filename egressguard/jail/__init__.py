@@ -3,7 +3,7 @@
 Read it in this order. These decide what the jail can reach:
 
 1. `launch` checks what was asked (`flags`, `options`) and forks the `guard` with its `guard_settings`.
-   `running` does the rest.
+   `profiles` are saved flags, whose `api_keys` and `sharing` add to the options. `running` does the rest.
 2. `view` says what is visible, with `toolchains`, `own_code`, `etc`, `home` and `trust` adding to it.
    `workspaces` adds the private copy of the project: go on with `egressguard.workspace`.
 3. `plan` lists the `covers`: what is read-only or hidden within the view, such as the guard's `own_files`.
@@ -17,7 +17,8 @@ Under --image, the `container` package is the backend, in place of steps 4 and 5
 Under --guard, a `shared_guard` takes the place of the `guard`. `verifying` reads the result of --verify.
 `memory` and `disk` keep a runaway command from filling either.
 `redirects` puts pipes in place of files on the standard streams.
-`terminal` joins the jail's terminal to the user's. `attention`, `refusals` and `record` only report.
+`terminal` joins the jail's terminal to the user's, through `terminal_output` and `terminal_keys`, and
+shows the `screen` on which the user answers. `attention`, `refusals` and `record` only report.
 `kernel` and `streams` are plumbing.
 
 Outside the jail are `run` and its children: the guard, bubblewrap and the network helper. Each dies with

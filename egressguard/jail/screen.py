@@ -129,6 +129,8 @@ class Screen:
         bottom = [*self._question_lines(), *self._outcome_lines()]
         typing = (prompt(self._shown) if self._shown else "> ") + self._typed
         bottom, typing_lines = _wrapped(bottom, columns), _wrapped([typing], columns)
+        if self._shown:
+            bottom[0] = _BOLD + bottom[0] + _PLAIN
         room = max(1, rows - 1 - len(typing_lines))
         each = max(_FEWEST_ROWS, (room - len(bottom)) // 2 - 2)
         body = [
