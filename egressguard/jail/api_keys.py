@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -54,6 +55,8 @@ def with_api_keys(options: Options, keys: Sequence[ApiKey], program: str) -> Opt
     variables = os.environ | {name: value for name, value in options.env if value is not None}
     # For each, whether it must be given a key.
     gateways: dict[_Gateway, bool] = {}
+    # Each key's variable, with the host or URL that gets it.
+    sent: list[tuple[str, str]] = []
     for key in keys:
         is_set, target = bool(os.environ.get(key.from_env, "").strip()), key.host
         if name := next((each for each in key.url_env if variables.get(each, "").strip()), None):
@@ -67,8 +70,10 @@ def with_api_keys(options: Options, keys: Sequence[ApiKey], program: str) -> Opt
         elif is_set:
             _refuse_unseen_gateway(key)
         if is_set:
+            sent += [(key.from_env, target)] if target else []
             flags = [f"{CREDENTIAL}{target}:{key.header}:{key.from_env}"] if target else []
             options = replace(options, allow=(*options.allow, *flags), files={**key.files, **options.files})
+    _refuse_mixed_keys(sent)
     if remote := {gateway: needs_key for gateway, needs_key in gateways.items() if not gateway.is_local}:
         _check_policy(options, remote)
     return options
@@ -91,6 +96,18 @@ def _refuse_unreachable(options: Options, gateway: _Gateway, key: str | None) ->
     if key and not gateway.takes_credential and key not in dict(options.env):
         fix = f"To let the jail read it, pass --env {key} to `egressguard run`, or put that in your profile"
         raise BadValue(f"{gateway}, and {key} can stay outside only for a remote https URL", fix)
+
+
+def _refuse_mixed_keys(sent: Sequence[tuple[str, str]]) -> None:
+    """The guard adds a host's keys to every request there, whichever of its endpoints that is for."""
+    for (one, here), (other, there) in combinations(sent, 2):
+        first, second = read_question(here).request, read_question(there).request
+        is_harmless = first.port == second.port and os.environ[one] == os.environ[other]
+        if first.host == second.host and here != there and not is_harmless:
+            message = (
+                f"{one} and {other} are for different endpoints of {first.host}, and each would get both"
+            )
+            raise BadValue(message, "Unset one of them")
 
 
 def _with_arguments(options: Options, program: str, arguments: Sequence[str], url: str) -> Options:

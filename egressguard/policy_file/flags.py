@@ -8,7 +8,7 @@ from dataclasses import replace
 from egressguard.core.policy.index import HostIndex
 from egressguard.core.policy.paths import PathSet
 from egressguard.core.policy.patterns import Pattern
-from egressguard.core.policy.rules import Origin, Rule
+from egressguard.core.policy.rules import Credential, Origin, Rule
 from egressguard.policy_file.document import Node, Pairs
 from egressguard.policy_file.entries import read_allow
 from egressguard.policy_file.fields import Reader
@@ -55,9 +55,14 @@ def with_flags(
     # An API key is only added to a host that is already allowed. If the file gives that host a credential,
     # the file's is used.
     taken = {rule.pattern for rule in rules if rule.credentials}
-    wanted = {key.pattern: key.credentials for key in keys}
+    # A host gets each of its keys, and the later of two for the same header.
+    wanted: dict[Pattern, dict[str, Credential]] = {}
+    for key in keys:
+        wanted.setdefault(key.pattern, {}).update(
+            (str(each.header).lower(), each) for each in key.credentials
+        )
     return [
-        replace(rule, credentials=wanted[rule.pattern])
+        replace(rule, credentials=tuple(wanted[rule.pattern].values()))
         if rule.pattern in wanted and not rule.raw_tcp and (rule.starts or rule.pattern not in taken)
         else rule
         for rule in rules

@@ -17,6 +17,7 @@ from tests.lab import wire
 from tests.lab.programs import need
 from tests.sandbox.jail_lab import git, write
 from tests.sandbox.jail_user import USER
+from tests.sandbox.terminal_lab import CTRL_BRACKET, Window
 
 pytestmark = [pytest.mark.docker, pytest.mark.timeout(900)]
 
@@ -179,6 +180,20 @@ def test_it_has_a_terminal_that_follows_the_users_and_gets_signals(runs, engine)
     runs.process.send_signal(signal.SIGTERM)
     assert runs.finish() == 9
     os.close(master)
+
+
+def test_ctrl_bracket_opens_the_screen_and_the_clipboard_is_out_of_reach(runs, engine):
+    script = r"""touch made; printf '\033]52;c;?\007ready'; read line; echo "got [$line]"; read line"""
+    with Window(runs, "run", "--image", engine.base, "--", "sh", "-c", script) as window:
+        window.expect("ready")
+        window.type(CTRL_BRACKET)
+        window.expect("added +made")
+        window.type("private\r\rpublic\r")
+        window.expect(r"got \[public\]")
+        window.type("\r")
+        window.expect(r"\[k\]eep it")
+        window.type("\r")
+        assert window.finish() == 0 and b"]52" not in window.printed
 
 
 def test_what_cannot_start_says_why_and_leaves_nothing(runs, small_image):

@@ -79,3 +79,16 @@ def test_the_vendors_own_url_is_no_gateway(jail, lab):
     flags = ("--profile=claude", "--profile=codex", f"--upstream-ca={lab.pki.file}")
     assert jail.run("curl -f https://api.openai.com/v1/models", *flags) == 0, jail.messages
     assert KEY in str(lab.origin.requests[0].headers)
+
+
+def test_two_endpoints_on_one_host_may_share_a_key_but_never_get_each_others(jail, lab):
+    jail.environment |= {"OPENAI_API_BASE": f"{GATEWAY}/openai", "OPENAI_API_KEY": KEY}
+    jail.environment |= {"ANTHROPIC_API_BASE": f"{GATEWAY}/other", "ANTHROPIC_API_KEY": "sk-another-key"}
+    flags = ("--profile=aider", "--allow=gateway.wild.test", f"--upstream-ca={lab.pki.file}")
+    script = "curl $OPENAI_API_BASE/x $ANTHROPIC_API_BASE/x"
+    assert jail.run(script, *flags) == 2 and "different endpoints" in jail.messages
+
+    jail.environment["ANTHROPIC_API_KEY"] = KEY
+    assert jail.run(script, *flags) == 0, jail.messages
+    openai, anthropic = lab.origin.requests
+    assert (openai.headers["Authorization"], anthropic.headers["x-api-key"]) == (f"Bearer {KEY}", KEY)

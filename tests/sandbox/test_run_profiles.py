@@ -5,6 +5,7 @@ import tarfile
 
 import pytest
 
+from tests.lab import wire
 from tests.lab.guard import ROOT
 from tests.sandbox.jail_lab import Jail, write
 
@@ -83,6 +84,12 @@ def test_a_preset_is_a_flag(jail):
     assert jail.run(script, "--preset=huggingface") == 0
     assert [each["host"] for each in jail.records(reason="host_not_allowed")] == ["api.test"]
     assert jail.records(host="huggingface.co")
+
+
+def test_serve_takes_a_preset_too(start_guard):
+    guard = start_guard("allow: []", preset="huggingface")
+    guard.tunnel("huggingface.co:443").close()
+    assert wire.wait_for(lambda: guard.records(host="huggingface.co", decision="allow"))
 
 
 @pytest.mark.parametrize(

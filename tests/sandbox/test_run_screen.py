@@ -103,8 +103,9 @@ def test_an_answer_is_for_the_question_that_was_shown_and_a_refusal_can_be_taken
         assert not lab.dns.asked("second.test")
         window.type("n\r")
         window.expect("Rejected second.test:80")
-        window.type("yes second.test\r")
-        window.expect("Approved second.test:80")
+        window.type("always second.test:80\r")
+        window.expect("(?s)Approved second.test:80.*Added at")
+        assert "second.test:80" in (jail.home / ".config/egressguard/policy.yaml").read_text()
         window.type("\r$curl -s http://second.test/\r")
         window.expect(BODY)
 
