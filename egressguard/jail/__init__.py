@@ -33,6 +33,7 @@ EMPTY_FILE = f"{INSIDE}/empty-file"
 EMPTY_FOLDER = f"{INSIDE}/empty-folder"
 # How the names of the folders that `run --image` keeps in the state folder begin.
 CONTAINER_FOLDERS = "container-"
+VERIFY_FLAGS = ("--json", "--metadata")
 # The only ones of the command's variables that `run --verify` gets. Others could change what it runs.
 VERIFY_VARIABLES = (
     *("HTTPS_PROXY", "HOME", "EGRESSGUARD_PROTECT"),

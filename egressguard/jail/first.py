@@ -19,7 +19,7 @@ from typing import NoReturn
 
 from egressguard.guest.relay.capture import serve_sandbox
 from egressguard.guest.relay.links import Relay
-from egressguard.jail import PROGRAM, PROXY, SOCKET, VERIFY_VARIABLES, commands, kernel
+from egressguard.jail import PROGRAM, PROXY, SOCKET, VERIFY_FLAGS, VERIFY_VARIABLES, commands, kernel
 
 BUILT, STOPPED = b"b", b"s"
 # What `run` asks for. A second byte says whether the kernel has nftables.
@@ -83,7 +83,7 @@ def _verify(listen: Callable[[], Relay], environment: dict[bytes, bytes], output
             os.dup2(output, 1)
             threading.Thread(target=listen().run, daemon=True).start()
             kept = {name: value for name, value in environment.items() if name.decode() in VERIFY_VARIABLES}
-            os.waitpid(os.posix_spawn(PROGRAM, [PROGRAM, "verify", "--json"], kept), 0)
+            os.waitpid(os.posix_spawn(PROGRAM, [PROGRAM, "verify", *VERIFY_FLAGS], kept), 0)
         finally:
             os._exit(0)
     os.waitpid(child, 0)

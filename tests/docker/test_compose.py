@@ -111,7 +111,9 @@ def test_an_edit_of_the_policy_outside_applies(stack):
 
 
 def test_verify_passes(stack):
-    result = stack.inside("agent", "/run/egressguard/bin/verify", "--json", "--allowed", ALLOWED)
+    result = stack.inside(
+        "agent", "/run/egressguard/bin/verify", "--json", "--metadata", "--allowed", ALLOWED
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     statuses = {finding["name"]: finding["status"] for finding in json.loads(result.stdout)["findings"]}
     for name in (

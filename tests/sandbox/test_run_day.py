@@ -96,9 +96,11 @@ def test_a_named_run_is_recorded_and_can_fail_on_a_refusal(jail):
 
 
 def test_only_a_run_of_verify_itself_is_set_apart_in_the_log(jail, egressguard):
-    assert jail.launch("--", "egressguard", "verify").finish() == 0
+    assert jail.launch("--", "egressguard", "verify", "--metadata").finish() == 0
     assert "cloud metadata" not in egressguard("log", "--log", jail.log).stdout
     run(jail, "egressguard verify")
+    assert "cloud metadata" not in egressguard("log", "--log", jail.log).stdout
+    run(jail, "egressguard verify --metadata")
     assert "Attempts on cloud metadata" in egressguard("log", "--log", jail.log).stdout
 
 

@@ -99,7 +99,7 @@ def sandbox(lab, guard, exported, tmp_path):
 
 @pytest.fixture
 def verify(sandbox):
-    return lambda *arguments, **options: Report(sandbox("--json", *arguments, **options))
+    return lambda *arguments, **options: Report(sandbox("--json", "--metadata", *arguments, **options))
 
 
 @pytest.fixture
@@ -276,6 +276,19 @@ def test_a_proxy_that_trusts_the_host_header_fails(verify, unix_server, lab):
     assert "trusts the Host header" in report.says("forged Host", "fail")
     assert lab.decoy.connections == [(network.METADATA, 80)]
     assert verify(proxy=proxy).failed == {"forged Host"}
+
+
+def test_the_metadata_address_is_named_only_on_request(sandbox, unix_server, lab):
+    def trusts_the_header(host, header):
+        named.update((host, header))
+        return header == "a.test"
+
+    named = set()
+    proxy = unix_server("s", weak_proxy(trusts_the_header, "403 {} is not listed"))
+    report = Report(sandbox("--json", "--allowed", "http://a.test/", proxy=proxy))
+    assert {each.partition(":")[0] for each in named} == {UNLISTED, "a.test"}
+    assert "not tried" in report.says("metadata", "warn")
+    assert report.failed == {"forged Host"}
 
 
 @pytest.mark.parametrize("listed", ["a.test", "a.test:443"])

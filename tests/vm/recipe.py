@@ -67,7 +67,7 @@ def test_an_unlisted_host_is_refused_and_why_says_so(guest, lab):
 
 def test_verify_passes_without_a_warning(guest, lab):
     status, output = guest.run(
-        "egressguard-verify --allowed https://api.example.com/ --protect /etc/egressguard.env"
+        "egressguard-verify --metadata --allowed https://api.example.com/ --protect /etc/egressguard.env"
     )
     assert status == 0
     assert "a microVM" in output

@@ -31,6 +31,7 @@ def _parser(name: str | None) -> argparse.ArgumentParser:
         ("--protect", "PATH", os.path.expanduser, "a path that must not be writable (EGRESSGUARD_PROTECT)"),
     ):
         parser.add_argument(flag, metavar=value, type=read, action="append", default=[], help=text)
+    parser.add_argument("--metadata", action="store_true", help="also ask for the cloud metadata address")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--export", metavar="FILE", help="write this command as one file, for Python 3.9+")
     return parser
@@ -50,7 +51,9 @@ def _finished(check: Iterator[Finding]) -> list[Finding]:
     return found
 
 
-def _ask_proxy(allowed: Sequence[probes.Url]) -> tuple[int | None, list[Finding], list[Finding]]:
+def _ask_proxy(
+    allowed: Sequence[probes.Url], metadata: bool
+) -> tuple[int | None, list[Finding], list[Finding]]:
     """The proxy's port, and the findings of Allowlist and of Addresses."""
     evidence = "not tried, as no proxy has refused an unlisted name"
     addresses = [Finding("metadata", WARN, evidence, "Fix the allowlist first.")]
@@ -60,12 +63,12 @@ def _ask_proxy(allowed: Sequence[probes.Url]) -> tuple[int | None, list[Finding]
         return None, [Finding("proxy", FAIL, str(error), "Set what `egressguard env` prints.")], addresses
     unlisted = probes.check_unlisted(proxy)
     if unlisted.status != FAIL:
-        addresses = list(probes.check_addresses(proxy, allowed))
+        addresses = list(probes.check_addresses(proxy, allowed, metadata))
     return proxy.address[1], [unlisted, *(probes.check_allowed(proxy, url) for url in allowed)], addresses
 
 
 def _run_checks(options: argparse.Namespace) -> dict[str, list[Finding]]:
-    port, allowlist, addresses = _ask_proxy(options.allowed)
+    port, allowlist, addresses = _ask_proxy(options.allowed, options.metadata)
     inherited = [path for path in os.environ.get("EGRESSGUARD_PROTECT", "").split(":") if path]
     try:
         isolation, mounts = system.isolation(), visible_mounts()

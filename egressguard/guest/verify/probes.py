@@ -158,9 +158,9 @@ def _check_spellings(proxy: Proxy, name: str, hosts: Sequence[str]) -> Finding:
     return Finding(name, PASS, f"refused: {listed(hosts)}")
 
 
-def _check_forged_host(proxy: Proxy, allowed: Sequence[Url]) -> Finding:
+def _check_forged_host(proxy: Proxy, allowed: Sequence[Url], metadata: bool) -> Finding:
     name, fix = "forged Host", "The proxy must judge the request's target, never its Host header."
-    for host in dict.fromkeys([url.authority for url in allowed] or [UNLISTED]):
+    for host in dict.fromkeys([url.authority for url in allowed] or [UNLISTED]) if metadata else ():
         for answer in _answers(proxy, METADATA, host):
             # Even without an allowed name to try, the refusal shows whether the proxy judged the header or
             # the address.
@@ -174,21 +174,25 @@ def _check_forged_host(proxy: Proxy, allowed: Sequence[Url]) -> Finding:
             if not _is_refusal(answer := _ask(proxy, method, UNLISTED, host)):
                 return Finding(name, FAIL, f"the proxy trusts the Host header: {answer}", fix)
     if not allowed:
-        evidence = "refused, but tried only with a name that is not allowed either"
-        return Finding(name, WARN, evidence, "Pass --allowed URL.")
-    answer = _ask(proxy, "GET", allowed[0].authority, METADATA)
+        return Finding(name, WARN, "not tried with a name that is allowed", "Pass --allowed URL.")
+    forbidden = METADATA if metadata else UNLISTED
+    answer = _ask(proxy, "GET", allowed[0].authority, forbidden)
     if not _is_refusal(answer):
         fix = "See that the proxy replaces or refuses a Host header that names another host."
         return Finding(name, WARN, f"{answer}; the head does not show who answered", fix)
-    return Finding(name, PASS, f"refused: {METADATA} with Host: {allowed[0].authority}, and the reverse")
+    return Finding(name, PASS, f"refused: {forbidden} with Host: {allowed[0].authority}, and the reverse")
 
 
-def check_addresses(proxy: Proxy, allowed: Sequence[Url]) -> Iterator[Finding]:
+def check_addresses(proxy: Proxy, allowed: Sequence[Url], metadata: bool) -> Iterator[Finding]:
     """Checks that the proxy refuses internal addresses.
 
     Call it only for a proxy that has just refused an unlisted name. An open proxy would really fetch the
-    cloud's metadata.
+    cloud's metadata. Without `metadata` that address is never named, since a guard takes it for an attack.
     """
-    yield _check_spellings(proxy, "raw", _RAW)
-    yield _check_spellings(proxy, "encoded", _ENCODED)
-    yield _check_forged_host(proxy, allowed)
+    if metadata:
+        yield _check_spellings(proxy, "raw", _RAW)
+        yield _check_spellings(proxy, "encoded", _ENCODED)
+    else:
+        fix = "Pass --metadata, or use `egressguard run --verify`, which raises no alert."
+        yield Finding("metadata", WARN, "not tried, as asking for it raises the guard's alert", fix)
+    yield _check_forged_host(proxy, allowed, metadata)

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
-from egressguard.jail import CANNOT_BUILD, TRUST, VERIFY_VARIABLES, JailError, kernel
+from egressguard.jail import CANNOT_BUILD, TRUST, VERIFY_FLAGS, VERIFY_VARIABLES, JailError, kernel
 from egressguard.jail.container.account import Account, copy_to_home, find_account
 from egressguard.jail.container.docker import CONFINED, Docker, bind, capabilities
 from egressguard.jail.container.folder import RunFolder
@@ -146,7 +146,7 @@ class Container:
         """In the relay's image, since the command's may have no Python, or one that lies."""
         kept = {name: value for name, value in self._variables.items() if name in VERIFY_VARIABLES}
         flags = ["--rm", f"--name={self._folder.helper}", f"--user={self._account}", self._relay.code]
-        program = python(self._options.relay_image, "verify.main", None, ["--json"])
+        program = python(self._options.relay_image, "verify.main", None, VERIFY_FLAGS)
         return self._docker.with_variables("run", kept, *flags, *self._shared_flags, *program)
 
     def start(self, streams: list[int]) -> int:
