@@ -134,6 +134,7 @@ class Gate:
         except Refusal as refusal:
             raise _Denied(self._denial(attempt.request, refusal.reason, refusal.detail)) from None
         attempt.sandbox, attempt.is_probe = identity.sandbox, identity.probes
+        attempt.verified = identity.verified
         return identity
 
     def _denial(self, request: Request | None, reason: Reason, detail: str | None) -> Verdict:
@@ -258,6 +259,7 @@ class Gate:
             identity = self._identity_for_record(attempt)
             client, attempt.sandbox = (identity.client, identity.sandbox) if identity else (None, None)
             attempt.is_probe = identity is not None and identity.probes
+            attempt.verified = identity.verified if identity else None
             if not self.features.log.decision(attempt, client, verdict, self.policy.sha256, refusal):
                 refusal = Refusal(Reason.LOG_UNAVAILABLE)
         except Exception:

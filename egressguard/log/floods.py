@@ -40,7 +40,7 @@ _PAUSE_SECONDS: Final = 0.5
 _FAR_PAST: Final = -1_000_000
 
 # Requests are counted together only if these fields are equal, so that the metrics agree with the log.
-_KIND: Final = ("event", "decision", "reason", "address_class", "policy", "protocol", "probe")
+_KIND: Final = ("event", "decision", "reason", "address_class", "policy", "protocol", "probe", "verified")
 _SUMMED: Final = ("count", "bytes_up", "bytes_down", "duration_ms")
 
 type Kind = tuple[object, ...]

@@ -47,6 +47,8 @@ class DecisionRecord(Struct, tag_field="event", tag="decision", gc=False):
     stream: Count | None = None
     # Whether `run --verify` made the request, in order to see it refused.
     probe: bool = False
+    # Whether its sandbox had passed `run --verify`.
+    verified: bool = False
     # Under `packages`: what was asked for, and whether it is the release's own file.
     package: Text | None = None
     package_version: Text | None = None

@@ -45,6 +45,8 @@ class Recorder:
         # Called with every decision, even one that the log only counts, or cannot take.
         self.copy_to: Callable[[Record], None] | None = None
         self.redactor: Redactor | None = None
+        # Whether the guard serves one sandbox, which has passed `run --verify`.
+        self.all_verified = False
         self._recent: dict[RefusalKey, deque[Record]] = {}
 
     @property
@@ -96,6 +98,9 @@ class Recorder:
             record["needed_by"] = attempt.needed_by
         if attempt.is_probe:
             record["probe"] = True
+        elif self.all_verified or (attempt.verified and not attempt.verified.failed):
+            # Names are used again, so a `verify` record alone cannot say which requests it covers.
+            record["verified"] = True
         if self.redactor:
             self.redactor.redact(record, attempt)
         topic = SECRET if record["reason"] and _was_redacted(attempt, record) else topic_of(record)

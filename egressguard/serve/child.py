@@ -52,7 +52,9 @@ def _send_ready(events: int, request: StartRequest, started: Started) -> None:
     if request.harness is not None and isinstance(guard, Guard):
         Harness(guard, request.harness)
     if request.verifying is not None and isinstance(guard, Guard):
-        guard.gate.features.identities = WhileVerifying(guard.gate.features, request.verifying)
+        guard.gate.features.identities = WhileVerifying(
+            guard.gate.features, guard.recorder, request.verifying
+        )
     credentials = (each for rule in guard.policy.rules for each in rule.credentials)
     ready = Ready(
         url=url_of(listener.endpoint) if listener.endpoint else listener.place,

@@ -27,9 +27,9 @@ class Issuer:
         self.file = folder / name
         self.file.write_bytes(public)
 
-    def token(self, sandbox, *allow, client="evals", seconds=3600):
+    def token(self, sandbox, *allow, client="evals", seconds=3600, **claims):
         lifetime = timedelta(seconds=seconds)
-        return token(self.private, client=client, sandbox=sandbox, lifetime=lifetime, allow=allow)
+        return token(self.private, client=client, sandbox=sandbox, lifetime=lifetime, allow=allow, **claims)
 
     def login(self, sandbox, *allow, **more):
         return login(self.token(sandbox, *allow, **more))

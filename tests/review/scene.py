@@ -64,13 +64,14 @@ def fleet(guard, issuer):
     for sandbox, failed in (("job-1", ()), ("job-2", ()), ("job-3", ("direct TCP",))):
         results.write(verify_record(Verified(failed, ()), "evals", sandbox))
     results.close()
+    passed = Verified((), ())
     for sandbox, own in (("job-1", "one.tasks.example.com"), ("job-2", "two.tasks.example.com")):
         for host in ("llm.example.com", "llm.example.com", own):
-            login = issuer.login(sandbox, own)
+            login = issuer.login(sandbox, own, verified=passed)
             reply = guard.fetch(f"https://{host}/upload", "POST", body=bytes(40_000), proxy_headers=login)
             assert reply.status == 200
     for url in ("https://one.tasks.example.com/", f"http://{network.METADATA}/latest/meta-data/"):
-        assert guard.fetch(url, proxy_headers=issuer.login("job-2")).status == 403
+        assert guard.fetch(url, proxy_headers=issuer.login("job-2", verified=passed)).status == 403
     login = issuer.login("new-agent", client="trial")
     assert guard.fetch("https://cdn.example.org/", proxy_headers=login).status == 200
     guard.close_sockets()

@@ -82,8 +82,8 @@ def empty(tmp_path):
 
 @pytest.fixture(scope="module")
 def open_report(whole_lab):
-    def visit(files):
-        files.make()
+    def visit(files, *flags):
+        files.make(*flags)
         with ZipFile(files.archive) as archive:
             page.goto(f"file://{archive.extract('report.html', files.folder)}")
         return page
@@ -246,7 +246,7 @@ def test_the_report_gives_each_sandbox_its_verify_result_hosts_and_refusals(file
         ["job-3", "evals", "failed", "0", "0", "0", "0", "0"],
         ["job-2", "evals", "passed", "2", "3", "2", "1", "0"],
         ["new-agent", "trial", "not run", "1", "0", "0", "0", "1"],
-        ["app", "default", "run in 1 of 2 runs", "1", "1", "0", "0", "0"],
+        ["app", "default", "only in part", "1", "1", "0", "0", "0"],
         ["job-1", "evals", "passed", "2", "3", "0", "0", "0"],
         ["quiet", "-", "not run", "0", "0", "0", "0", "0"],
     ]
@@ -261,6 +261,32 @@ def test_the_report_gives_each_sandbox_its_verify_result_hosts_and_refusals(file
     )
     expect(page.locator("#policies")).to_contain_text("enforce, but report for trial")
     expect(page.locator("#sandbox-1")).to_contain_text("Failed checks: direct TCP")
+
+
+@pytest.mark.parametrize("since", [(), ("--since", "2998-01-01")])
+@pytest.mark.parametrize(("run", "client", "sandbox"), [("app", None, None), (None, "default", "app")])
+def test_a_sandbox_cannot_borrow_the_result_of_an_earlier_one_with_its_name(
+    empty, open_report, since, run, client, sandbox
+):
+    empty.write([verify_record(Verified((), ()), client, sandbox)], run)
+    empty.write([allowed("a.test", sandbox=sandbox, time="2999-01-01T00:00:00.000Z")], run)
+    [row] = overview(open_report(empty, *since))
+    assert row[2] == ("not run" if since else "only in part")
+
+
+def test_a_flood_of_hosts_is_not_shown_as_a_few(empty, open_report):
+    empty.write([allowed(f"{number}.flood.test") for number in range(400)])
+    [row] = overview(open_report(empty))
+    assert row[3].startswith("at least ") and row[4] == "400"
+
+
+@pytest.mark.parametrize("since", [(), ("--since", "2998-01-01")])
+def test_a_change_of_keys_is_no_gap(files, guard, since):
+    [loaded] = guard.records("policy")
+    facts = {name: loaded[name] for name in ("policy", "mode")} | {"clients": {"evals": {"mode": "enforce"}}}
+    files.write([event_record("policy", result="keys_changed", **facts)])
+    files.assert_stated("intact", "", *since)
+    assert files.read(f"policies/{loaded['file_sha256']}.yaml")
 
 
 def test_hostile_text_stays_text(empty, open_report):

@@ -68,6 +68,8 @@ def test_the_jail_has_its_own_name_hosts_and_result_and_outlives_a_restart(jail,
         each.get("probe") for each in guard.records(sandbox="task-1", decision="deny")[len(probes) :]
     ] == [None] * 2
     assert guard.metric("egressguard_decisions_total", address_class="metadata") == 1
+    assert all(each["verified"] for each in guard.records(host="a.tasks.test"))
+    assert not any("verified" in each for each in probes)
     (verified,) = guard.records("verify")
     assert (verified["client"], verified["sandbox"], verified["result"]) == ("evals", "task-1", "passed")
 

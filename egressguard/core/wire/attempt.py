@@ -7,6 +7,7 @@ from typing import Any, Final, NamedTuple
 from egressguard.core.policy.identity import Identity, Source
 from egressguard.core.policy.reasons import Reason
 from egressguard.core.policy.request import Request
+from egressguard.core.policy.signers import Verified
 
 
 class Refusal(Exception):
@@ -136,8 +137,9 @@ class Attempt:
         # Set by the gate: the sandbox that a verified token names, and the rate limits that counted this.
         self.sandbox: str | None = None
         self.counted: tuple[str, ...] = ()
-        # Also set by the gate: whether it comes from `run --verify`.
+        # Also set by the gate: whether it comes from `run --verify`, and what that found in its sandbox.
         self.is_probe = False
+        self.verified: Verified | None = None
         # Set by the recorder: the latest decision record.
         self.record: dict[str, Any] | None = None
         # Also set by the recorder: it was let through in a flood, and counted in a record with others.

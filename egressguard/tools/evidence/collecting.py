@@ -62,6 +62,8 @@ class Activity:
         self.attempts = Table(_MOST_ROWS)
         self.decisions: Counter[str] = Counter()
         self.probes = 0
+        # How many requests it made after it had passed `verify`, and how many without that.
+        self.verified = self.unverified = 0
         self.bytes_up = 0
         # The hashes of the policies that judged it, in order.
         self.policies: dict[str, None] = {}
@@ -75,6 +77,10 @@ class Activity:
         if record.decision == "deny" and from_verify(record):
             self.probes += record.count
             return
+        if record.verified:
+            self.verified += record.count
+        elif not record.probe:
+            self.unverified += record.count
         self.decisions[record.decision] += record.count
         table = (
             self.passed if record.decision != "deny" else self.attempts if concern(record) else self.refused
@@ -87,13 +93,13 @@ class Collector:
     def __init__(self) -> None:
         self.sandboxes: defaultdict[Name, Activity] = defaultdict(Activity)
         self.verifications: defaultdict[Name, list[Event]] = defaultdict(list)
-        # How often a run of each name has ended. A later run in the same workspace has the same name.
-        self.ends: Counter[str | None] = Counter()
         self.lost = 0
         self.first: datetime | None = None
         self.last: datetime | None = None
         self._loads: list[LoadRecord] = []
         self._starts: list[Event] = []
+        # The digest of each policy's latest text.
+        self._texts: dict[str | None, str] = {}
         self._runs: set[str | None] = set()
         self._earlier_loads: dict[str | None, LoadRecord] = {}
         self._earlier_starts: dict[str | None, Event] = {}
@@ -101,11 +107,10 @@ class Collector:
     def add_earlier(self, record: LogRecord | Event) -> None:
         """Takes a record from before the period, which may say what was still in force during it."""
         if isinstance(record, LoadRecord) and record.result != "failed":
+            self._note_text(record)
             self._earlier_loads[record.policy] = record
         elif isinstance(record, Event) and record.settings:
             self._earlier_starts[record.run] = record
-        elif isinstance(record, Event) and record.event == "verify":
-            self.verifications[_name_of(record)] = [record]
 
     def add(self, record: LogRecord | Event) -> None:
         self.first, self.last = (
@@ -120,9 +125,14 @@ class Collector:
                 self.sandboxes[_name_of(record)].bytes_up += record.bytes_up
         elif isinstance(record, LoadRecord):
             if record.result != "failed":
+                self._note_text(record)
                 self._loads.append(record)
         elif isinstance(record, Event):
             self._add_event(record)
+
+    def _note_text(self, load: LoadRecord) -> None:
+        if load.file_sha256:
+            self._texts[load.policy] = load.file_sha256
 
     def _add_event(self, record: Event) -> None:
         self.lost += record.lost
@@ -132,8 +142,6 @@ class Collector:
             self.verifications[_name_of(record)].append(record)
             if record.sandbox:
                 self.sandboxes.setdefault(_name_of(record), Activity())
-        elif record.event == "run":
-            self.ends[record.run] += 1
 
     def finish(self) -> None:
         """Adds the runs that made no request."""
@@ -158,6 +166,8 @@ class Collector:
         lasting = [load for load in earlier if load.policy in deciding or load is earlier[-1]]
         changes: list[LoadRecord] = []
         for load in (*lasting, *self._loads):
+            # The record of a change of keys names only the policy.
+            load.file_sha256 = load.file_sha256 or self._texts.get(load.policy)
             if not changes or _content(load) != _content(changes[-1]):
                 changes.append(load)
         return changes

@@ -21,8 +21,6 @@ class _Sandbox:
     name: Name
     activity: Activity
     verifications: list[Event]
-    # How many runs had this name.
-    runs: int
 
     @property
     def title(self) -> str:
@@ -31,12 +29,11 @@ class _Sandbox:
 
     @property
     def verify(self) -> str:
-        if not self.verifications:
-            return "not run"
         if any(each.result != "passed" for each in self.verifications):
             return "failed"
-        passed = len(self.verifications)
-        return "passed" if passed >= self.runs else f"run in {passed} of {self.runs} runs"
+        if not (self.verifications or self.activity.verified):
+            return "not run"
+        return "only in part" if self.activity.unverified else "passed"
 
     @property
     def attempts(self) -> int:
@@ -55,9 +52,7 @@ class _Sandbox:
 def render_report(manifest: Manifest, collector: Collector, texts: dict[str, str]) -> bytes:
     """`texts` has the name in the archive of each text, by its digest."""
     sandboxes = [
-        _Sandbox(
-            name, activity, collector.verifications_of(name), 0 if name.sandbox else collector.ends[name.run]
-        )
+        _Sandbox(name, activity, collector.verifications_of(name))
         for name, activity in collector.sandboxes.items()
     ]
     sandboxes.sort(key=lambda each: each.title)
