@@ -31,7 +31,6 @@ _FLAGS_OF_RUN = (
     *("policy", "allow", "client", "log", "state", "dns"),
     *("upstream_ca", "upstream_proxy", "upstream_resolves", "upstream_direct"),
 )
-_ID_LENGTH = 8
 
 
 @click.command(params=[each for each in run.params if each.name in _FLAGS_OF_RUN])
@@ -114,7 +113,7 @@ def _list(store: LoginStore, as_json: bool) -> None:
 
 def _row(sign_in: SignIn) -> dict[str, str]:
     return {
-        "id": sign_in.id[:_ID_LENGTH],
+        "id": sign_in.short_id,
         "login": sign_in.login,
         "token_url": sign_in.token_url,
         "owner": sign_in.owner,
@@ -123,7 +122,7 @@ def _row(sign_in: SignIn) -> dict[str, str]:
 
 
 def _remove(store: LoginStore, name: str) -> None:
-    chosen = [each for each in store if each.owner == profile_owner(name) or each.id[:_ID_LENGTH] == name]
+    chosen = [each for each in store if each.owner == profile_owner(name) or each.short_id == name]
     if not chosen:
         fail(f"no stored sign-in has the profile or ID {quoted(name)}. --list shows them.", FAILED_CHECK)
     for sign_in in chosen:
@@ -131,7 +130,5 @@ def _remove(store: LoginStore, name: str) -> None:
         # A refresh that is under way would otherwise store it again.
         with sign_ins.locked():
             sign_ins.remove(sign_in)
-        click.echo(
-            printable(f"Removed {sign_in.id[:_ID_LENGTH]}, the {sign_in.login} sign-in of {sign_in.owner}.")
-        )
+        click.echo(printable(f"Removed {sign_in.short_id}, the {sign_in.login} sign-in of {sign_in.owner}."))
     click.echo("The provider was not told. To end the session there too, use your account's settings.")

@@ -52,15 +52,18 @@ class Decrypter:
         attempt = tunnel.grant.attempt.nested(decrypted=True)
         # The origin's handshake comes first, so that the client is offered only what the origin speaks.
         offers, to_origin = offered_protocols(alpn), None
+        context, host = connection.context, tunnel.grant.request.host
+        if HTTP1 in offers and any(each.token_url.host == host for each in context.gate.policy.logins):
+            # In HTTP/2 a refresh would end when its client left, and the rotated token would be lost.
+            offers = [HTTP1]
         try:
             to_origin = await self._tls.to_origin(origin, tunnel, offers)
         except Refusal as failure:
             # A failed handshake tells the client little, so its first request gets the reason.
             attempt.deferred_refusal = failure
         http2 = to_origin.protocol == HTTP2 if to_origin else HTTP2 in offers and HTTP1 not in offers
-        to_client = await self._tls.to_client(client, tunnel.grant.request.host, HTTP2 if http2 else HTTP1)
+        to_client = await self._tls.to_client(client, host, HTTP2 if http2 else HTTP1)
         connection.switch_to(to_client)
-        context = connection.context
         try:
             if http2:
                 from egressguard.decrypt.http2.session import Http2Session

@@ -92,6 +92,10 @@ class ExchangeHooks:
         )
         return body
 
+    @property
+    def outlives_client(self) -> bool:
+        return self._login is not None and self._login.is_refresh
+
     async def _read_body(self, transfer: Transfer, head: RequestHead, body: Body, most: int) -> bytes:
         """All of a request's body, for a credential that depends on it."""
         if head.tokens(b"expect") == [b"100-continue"] and body.size and head.version != "1.0":

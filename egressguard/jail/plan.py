@@ -10,6 +10,7 @@ from types import MappingProxyType
 
 from egressguard.config.places import default_policy, default_state
 from egressguard.config.trust import system_roots
+from egressguard.decrypt.logins.store import LoginStore
 from egressguard.jail import JailError, own_code
 from egressguard.jail.covers import Covers, Kind
 from egressguard.jail.etc import own_etc
@@ -149,8 +150,10 @@ def _cover_code(covers: Covers) -> None:
 def _cover_guard_files(covers: Covers, options: Options, own: OwnFiles) -> None:
     view = covers.view
     covers.hide(options.state, make=_make_private_folder)
-    for path in filter(os.path.isfile, entries(options.state)):
-        if real(path) in view.asked:
+    own_files = [real(path) for path in entries(options.state) if os.path.isfile(path)]
+    logins = [real(LoginStore(state).folder) for state in (options.state, default_state())]
+    for path in view.asked:
+        if any(map(path.is_relative_to, (*own_files, *logins))):
             raise JailError(f"{path} is the guard's own, and cannot be shared with the jail.")
     # The defaults too, even when not in use: another guard may use them, or the next.
     covers.hide(default_state(), make=_make_private_folder)

@@ -51,8 +51,8 @@ class User:
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("agent", COMMANDS)
-def test_one_sign_in_serves_every_project_until_it_is_signed_out(lab, tmp_path, agent):
-    _, turn, sign_out = COMMANDS[agent]
+def test_one_sign_in_serves_every_project_and_none_of_them_can_end_it(lab, tmp_path, agent):
+    sign_in, turn, sign_out = COMMANDS[agent]
     user = User(lab, tmp_path, agent)
     user.egressguard("login", agent, typed=f"{CODE}\n")
     assert DONE in user.run(turn)
@@ -62,11 +62,13 @@ def test_one_sign_in_serves_every_project_until_it_is_signed_out(lab, tmp_path, 
     )
     assert DONE in said and REAL not in said
     assert [path.split("/")[-3] for path in user.files_with_a_real_token()] == ["logins"]
+    assert user.jail.records(decision="deny") == []
 
     user.run(sign_out)
-    assert user.server.events == ["sign-in", "refresh", "sign-out"]
-    assert user.files_with_a_real_token() == []
-    assert user.jail.records(decision="deny") == []
+    # Codex signs out before it signs in.
+    user.run(f"echo '{CODE}' | {sign_in}", project="second")
+    assert DONE in user.run(turn)
+    assert user.server.events == ["sign-in", "refresh", "sign-in"]
 
 
 @pytest.mark.timeout(600)

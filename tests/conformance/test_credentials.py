@@ -145,7 +145,17 @@ def test_a_client_that_does_not_sign_works_and_signed_chunks_are_refused(guard, 
     Aws(lab.origin)
     assert guard.fetch("https://storage.test/bucket/a=b?tag=a/b", "PUT", body=b"heron").status == 200
     chunks = {"X-Amz-Content-SHA256": "STREAMING-AWS4-HMAC-SHA256-PAYLOAD"}
-    assert guard.fetch("https://storage.test/a", "PUT", chunks, b"heron").outcome == (400, "invalid_request")
+    reply = guard.fetch("https://storage.test/a", "PUT", chunks, b"heron")
+    assert reply.outcome == (400, "invalid_request") and b"chunkedEncodingEnabled(false)" in reply.body
+
+
+def test_the_session_token_is_masked_in_the_hex_dump_of_an_s3_error(guard, lab):
+    def mismatch(handler):
+        dump = f"x-amz-security-token:{handler.headers['X-Amz-Security-Token']}\n".encode().hex(" ")
+        handler.reply(f"<CanonicalRequestBytes>{dump}</CanonicalRequestBytes>".encode(), 403)
+
+    lab.origin.routes["/"] = mismatch
+    assert b"3a " + b"*" * (3 * len(AWS_TOKEN) - 1) + b" 0a" in guard.fetch("https://storage.test/").body
 
 
 def test_the_keys_and_the_signature_are_masked_and_the_secret_key_cannot_leave(guard, lab):

@@ -3,6 +3,9 @@
 import gzip
 import hashlib
 import json
+import socket
+import ssl
+import struct
 import tempfile
 import threading
 from base64 import b64decode, b64encode
@@ -113,7 +116,10 @@ def test_a_stand_in_is_worthless_anywhere_else(guard, lab, server):
     assert not real_token_arrives("https://api.test/echo", "TRACE")
     assert not real_token_arrives(f"https://api.test/echo?access_token={access}", headers={"X-Key": access})
     assert not real_token_arrives("https://api.test/echo", "POST", JSON, json.dumps(tokens).encode())
-    for value in (f"Bearer {tokens['refresh_token']}", f"Bearer {access} and more"):
+    values = [f"Bearer {tokens['refresh_token']}", f"Bearer {access} and more"]
+    # An error that quotes the header decoded, or cut off, could not be masked.
+    values += [f"{scheme} {access}" for scheme in ("Basic", "Negotiate", "A" * 200, "Bearer" + " " * 200)]
+    for value in values:
         assert not real_token_arrives("https://api.test/echo", headers={"Authorization": value})
 
     assert refresh(guard, tokens, proxy_headers=STRANGER).status == 400
@@ -137,6 +143,9 @@ def test_git_sends_a_stand_in_as_a_password(guard, lab, server):
     guard.fetch("https://api.test/", headers={"Authorization": f"Basic {login}"})
     sent = lab.origin.requests[-1].headers["Authorization"]
     assert b64decode(sent.removeprefix("Basic ")).decode() == f"git:{server.sessions[0].access}"
+    padded = "Basic " + b64encode(b"x" * 200 + b64decode(login)).decode()
+    guard.fetch("https://api.test/", headers={"Authorization": padded})
+    assert lab.origin.requests[-1].headers["Authorization"] == padded
 
 
 def test_a_token_is_masked_in_the_response_to_a_request_without_it(guard, lab, server):
@@ -167,12 +176,113 @@ def test_a_sign_in_never_replaces_another(guard, server):
     assert [json.loads(whoami(guard, each).body)["session"] for each in (first, second)] == [0, 1]
 
 
+@pytest.mark.parametrize("url", [TOKEN_URL, REVOKE_URL])
+def test_a_body_with_a_real_token_can_be_read_in_only_one_way(guard, lab, server, url):
+    stand_in = sign_in(guard)["refresh_token"]
+    lab.origin.routes["/oauth/token"] = lab.origin.routes["/oauth/revoke"] = echo
+    # Read as a form, this signs in to another account. Read as UTF-16, the token would not be masked.
+    fields = {"note": f"&{urlencode(SIGN_IN)}&", "grant_type": "refresh_token", "refresh_token": stand_in}
+    headers = {"Content-Type": "application/json; charset=utf-16", "content-type": FORM["Content-Type"]}
+    post(guard, fields, url, headers | {"Content_Type": "text/plain", "Range": "bytes=9-"})
+    sent, body = lab.origin.requests[-1].headers, lab.origin.echoed.rpartition("\n")[2].strip()
+    assert (sent.get_all("Content-Type"), sent["Content_Type"]) == (["application/json"], None)
+    assert sent["Range"] is None and "code" not in dict(parse_qsl(body))
+    # Nothing that the sandbox chooses comes first, so it cannot move the token to where a quotation is cut.
+    assert body.startswith(f'{{"refresh_token": "{REAL}')
+    assert json.loads(body)["note"] == fields["note"]
+
+
+def test_a_refresh_must_be_a_post(guard, server):
+    """The answer to a HEAD would not have the rotated token."""
+    fields = {"grant_type": "refresh_token", "refresh_token": sign_in(guard)["refresh_token"]}
+    assert guard.fetch(TOKEN_URL, "HEAD", JSON, json.dumps(fields).encode()).status == 400
+    assert server.events == ["sign-in"]
+
+
+@pytest.mark.parametrize(("status", "start"), [(400, "bad scope="), (200, "error=bad scope ")])
+def test_an_error_that_repeats_the_request_plants_no_token(guard, lab, server, status, start):
+    def complain(handler):
+        handler.reply((start + json.loads(b"".join(handler.body()))["scope"]).encode(), status)
+
+    tokens = sign_in(guard)
+    lab.origin.routes["/oauth/token"] = complain
+    fields = {"grant_type": "refresh_token", "refresh_token": tokens["refresh_token"]}
+    post(guard, fields | {"scope": "x&access_token=of-another-account"})
+    assert whoami(guard, tokens).status == 200
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"session_token": REAL},
+        {"user": [{"accessToken": REAL}]},
+        {"apiKeys": [REAL]},
+        {"device_secret": REAL},
+    ],
+    ids=str,
+)
+def test_any_other_secret_in_a_token_answer_is_masked_and_the_token_is_kept(guard, lab, server, more):
+    def with_more(handler):
+        b"".join(handler.body())
+        handler.reply(json.dumps({"access_token": "the-rotated-token", **more}).encode())
+
+    tokens = sign_in(guard)
+    lab.origin.routes["/oauth/token"] = with_more
+    reply = refresh(guard, tokens)
+    assert reply.status == 200 and REAL.encode() not in reply.body
+    whoami(guard, tokens)
+    assert lab.origin.requests[-1].headers["Authorization"] == "Bearer the-rotated-token"
+
+
+@pytest.mark.parametrize("reset", [False, True], ids=["close", "reset"])
+def test_a_client_that_leaves_during_a_refresh_loses_no_token(guard, lab, server, reset):
+    tokens, arrived, left = sign_in(guard), threading.Event(), threading.Event()
+    server.before_refresh = lambda: (arrived.set(), left.wait())
+    context = ssl.create_default_context(cafile=guard.bundle)
+    sock = context.wrap_socket(guard.tunnel("auth.test:443"), server_hostname="auth.test")
+    body = json.dumps({"grant_type": "refresh_token", "refresh_token": tokens["refresh_token"]}).encode()
+    sock.sendall(wire.head("POST", "/oauth/token", "auth.test", JSON | {"Content-Length": len(body)}) + body)
+    try:
+        wire.wait_for(arrived.is_set)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))
+        sock.close()
+        # By the time that this is answered, the guard has seen the client leave.
+        assert whoami(guard, tokens).status == 200
+    finally:
+        left.set()
+    assert refresh(guard, tokens).status == 200
+    assert server.events == ["sign-in", "refresh", "refresh"]
+
+
+def test_a_token_host_speaks_http1_if_the_client_can(guard, lab):
+    """In HTTP/2, a refresh would end with its client."""
+    http2.Origin(lab, "h2.test", 9443)
+    context = ssl.create_default_context(cafile=guard.bundle)
+    context.set_alpn_protocols(["h2", "http/1.1"])
+    with context.wrap_socket(guard.tunnel("h2.test:9443"), server_hostname="h2.test") as sock:
+        assert sock.selected_alpn_protocol() == "http/1.1"
+
+
+def test_a_token_that_overlaps_another_does_not_uncover_it(guard, lab, server):
+    sign_in(guard)
+    token = server.sessions[0].access
+    guess = "x" * 100 + token[0]
+    lab.origin.routes["/oauth/token"] = lambda handler: (
+        b"".join(handler.body()),
+        handler.reply(json.dumps({"access_token": guess}).encode()),
+    )
+    sign_in(guard)
+    lab.origin.routes["/debug"] = lambda handler: handler.reply(f"{guess[:-1]}{token}".encode())
+    assert set(guard.fetch("https://api.test/debug").body) == set(b"*")
+
+
 @pytest.mark.parametrize(
     ("url", "headers"),
     [
         ("https://auth.test/oauth/token/", JSON),
         ("https://auth.test/oauth//%74oken", JSON),
         ("https://auth.test/OAuth/token;x", JSON),
+        ("https://auth.test/oauth/token.json", JSON),
         ("http://auth.test/oauth/token", JSON),
         ("https://auth.test/other", JSON | {"X-Original-URL": "/oauth/token"}),
         (TOKEN_URL, JSON | {"X-Original-URL": "/other"}),
@@ -187,7 +297,6 @@ def test_no_other_way_leads_to_the_token_url(guard, lab, server, url, headers):
     ("status", "body", "expected"),
     [
         (200, f'{{"data": {{"access_token": "{REAL}"}}}}', 502),
-        (200, f'{{"access_token": "first-token", "user": [{{"accessToken": "{REAL}"}}]}}', 502),
         (200, f'{{"access_token": "{REAL}", "access_token": "second-token"}}', 502),
         (200, f'{{"access_token": ["{REAL}"]}}', 502),
         (200, f'{{"token": "{REAL}"}}', 502),
@@ -195,6 +304,7 @@ def test_no_other_way_leads_to_the_token_url(guard, lab, server, url, headers):
         (200, f'{{"access_token": "{REAL}", "more": "{"x" * 200_000}"}}', 502),
         (200, f"<access_token>{REAL}</access_token>", 502),
         (302, "", 502),
+        (206, f"ken={REAL}&refresh_token=second-token", 502),
         (401, f'<a href="{REAL}">', 401),
     ],
     ids=lambda value: str(value)[:40],
@@ -225,13 +335,13 @@ def test_a_compressed_form_is_read_and_a_pending_sign_in_passes(guard, lab):
 
     def answer(handler):
         b"".join(handler.body())
-        headers = {"Content-Encoding": "gzip", "Set-Cookie": f"token={REAL}" if len(answers) == 1 else ""}
+        headers = {"Content-Encoding": "gzip", "Set-Cookie": f"session={REAL[:-1]}"}
         handler.reply(gzip.compress(answers.pop(0)), headers=headers)
 
     lab.origin.routes["/oauth/token"] = answer
     assert post(guard, SIGN_IN).body == b"error=authorization_pending"
     reply = post(guard, SIGN_IN)
-    assert REAL not in f"{reply.headers}{reply.body}"
+    assert REAL[:-1] not in f"{reply.headers}{reply.body}"
     stand_in = dict(parse_qsl(reply.body.decode()))["access_token"]
     guard.fetch("https://api.test/", headers={"Authorization": f"token {stand_in}"})
     assert lab.origin.requests[-1].headers["Authorization"] == f"token {REAL}"
@@ -253,7 +363,7 @@ def test_a_login_works_over_http2(guard, lab):
 
     origin = http2.Origin(lab, "h2.test", 9443)
     origin.routes["/token"] = issue
-    peer = http2.connect(guard, "h2.test:9443")
+    peer = http2.connect(guard, "h2.test:9443", offers=["h2"])
     tokens = ask(SIGN_IN)
     assert ask({"grant_type": "refresh_token", "refresh_token": tokens["refresh_token"]}) == tokens
     assert json.loads(origin.requests[-1].body)["refresh_token"] == f"{REAL}-refresh"

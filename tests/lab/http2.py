@@ -88,9 +88,9 @@ class Peer:
         return self.finished(self.request(*request, **options))
 
 
-def connect(guard, target, headers=None):
+def connect(guard, target, headers=None, offers=("h2", "http/1.1")):
     context = ssl.create_default_context(cafile=guard.bundle)
-    context.set_alpn_protocols(["h2", "http/1.1"])
+    context.set_alpn_protocols(offers)
     sock = guard.keep(
         context.wrap_socket(guard.tunnel(target, headers), server_hostname=target.partition(":")[0])
     )

@@ -19,7 +19,10 @@ project-home: tool
 overlay: false
 allow: [auth.test, api.test]
 logins:
-  lab: {{token_url: "https://auth.test/oauth/token", hosts: [api.test]}}
+  lab:
+    token_url: https://auth.test/oauth/token
+    revoke_url: https://auth.test/oauth/revoke
+    hosts: [api.test, auth.test]
 deny:
   - {{host: api.test, paths: [/api/oauth/claude_cli/create_api_key]}}
 sign_in:
@@ -107,6 +110,26 @@ def test_two_jails_that_refresh_at_the_same_moment_both_keep_working(user):
             both_sent.set()
     assert [each.result() for each in said] == ['{"session": 0}'] * 2
     assert user.server.events == ["sign-in", "refresh", "refresh"]
+
+
+def test_a_project_can_end_its_own_sign_in_and_not_the_one_that_all_share(user):
+    user.egressguard("login", "tool")
+    revoke = "curl -sS https://auth.test/oauth/revoke"
+    in_body = f"{revoke} -d token=$(grep -o 'egressguard-[0-9a-f]*-refresh_token' ~/tokens)"
+    in_header = whoami(path="/oauth/revoke").replace("api.test", "auth.test")
+    said = user.run(f"{in_body}; {in_header}; {whoami()}; {SIGN_IN}; {in_body}")
+    assert [each.ended for each in user.server.sessions] == [False, True]
+    (shared,) = user.stored()
+    assert said.count(f"`egressguard login --remove {shared['id']}`") == 2 and '{"session": 0}' in said
+
+
+def test_no_mount_shows_the_stored_tokens(user):
+    user.egressguard("login", "tool")
+    state = user.jail.log.parent
+    (file,) = state.glob("logins/*/*.json")
+    for mount in (state.parent, state, state / "logins", file.parent, file):
+        done = user.egressguard("run", f"--mount={mount}", "--", "cat", str(file))
+        assert done.returncode != 0 and REAL not in done.stdout, mount
 
 
 def test_a_sign_in_goes_with_a_home_that_does_not_last(user):

@@ -155,7 +155,8 @@ class Exchange:
 
     async def _upload(self, origin: Origin, head: RequestHead | None, body: Body) -> None:
         await origin.send(head, body)
-        self._client.when_closed(partial(self._client_closed, origin))
+        if not self._hooks.outlives_client:
+            self._client.when_closed(partial(self._client_closed, origin))
 
     def _client_closed(self, origin: Origin, may_be_listening: bool) -> None:
         """The origin sees the client's end as it is, and can stop work that nobody waits for."""

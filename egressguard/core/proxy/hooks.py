@@ -33,6 +33,10 @@ class ExchangeHooks(Protocol):
     async def outgoing(self, transfer: Transfer, origin: Origin, head: RequestHead, body: Body) -> Body:
         """Add credentials to a request that is about to leave. Returns the body to send."""
 
+    @property
+    def outlives_client(self) -> bool:
+        """Whether the response must be read even if the client has left, since it holds a rotated token."""
+
     async def response(
         self, request: RequestHead, head: ResponseHead, body: Body
     ) -> tuple[ResponseHead, Body]:

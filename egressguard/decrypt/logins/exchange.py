@@ -14,7 +14,7 @@ from egressguard.core.policy.reasons import Reason
 from egressguard.core.policy.request import ECHOING_METHODS, PATH_OVERRIDES, Request
 from egressguard.core.proxy.channel import Body
 from egressguard.core.wire.attempt import Refusal, invalid
-from egressguard.core.wire.messages import RequestHead, ResponseHead
+from egressguard.core.wire.messages import RequestHead, ResponseHead, folded
 from egressguard.core.wire.refusals import costly_response, lasting
 from egressguard.decrypt.bodies import whole_body
 from egressguard.decrypt.codings import BadCoding, Decoder, decoder_for_all
@@ -53,19 +53,31 @@ class LoginExchange:
         self._may_send = verified and grant.request.secure and not echoes
         self._owners = resources.logins.owners_for(grant.identity)
         self._lock: int | None = None
+        self._signs_out = False
         # The sign-in that takes the answer's tokens, and the one that the request revokes.
         self._renewed: SignIn | None = None
         self._revoked: SignIn | None = None
         # The real tokens that the response must not show.
         self.secrets: set[bytes] = set()
 
+    @property
+    def is_refresh(self) -> bool:
+        """Whether the answer may hold the only copy of a stored sign-in's next tokens."""
+        return bool(self._renewed and self._renewed.tokens)
+
     async def outgoing(self, head: RequestHead, body: Body, read_body: ReadBody) -> Body:
         """Changes `head`, and returns the body to send."""
+        login = next((each for each in self._logins if self._is_for(each.token_url)), None)
+        revoking = [each for each in self._logins if self._is_for(each.revoke_url)]
         with _storing():
-            if login := next((each for each in self._logins if self._is_for(each.token_url)), None):
-                body = await self._ask_for_tokens(login, head, await read_body(_LONGEST_MESSAGE))
-            elif revoking := [each for each in self._logins if self._is_for(each.revoke_url)]:
-                body = await self._revoke(revoking, head, await read_body(_LONGEST_MESSAGE))
+            if login or revoking:
+                # A part of an answer could hold a part of a token, which would not be recognised.
+                head.drop(b"range")
+                data = await read_body(_LONGEST_MESSAGE)
+                if login:
+                    body = await self._ask_for_tokens(login, head, data)
+                else:
+                    body = await self._revoke(revoking, head, data)
             elif any(self._could_be_for(each.token_url) for each in self._logins):
                 advice = lasting("Ask for tokens at exactly the login's `token_url`.")
                 raise Refusal(Reason.PATH_NOT_ALLOWED, "it may be a login's token_url", advice=advice)
@@ -83,7 +95,8 @@ class LoginExchange:
         return self._may_send and not rerouted and url == (request.host, request.port, request.path)
 
     def _could_be_for(self, url: Url) -> bool:
-        request, paths = self._request, PathSet([read_path_pattern(url.path)])
+        # Rails and others also answer at the path with a suffix such as .json.
+        request, paths = self._request, PathSet(map(read_path_pattern, (url.path, f"{url.path}.*")))
         if url.host != request.host:
             return False
         return bool(request.header_names & PATH_OVERRIDES) or LoosePath(request.path or "").might_match(paths)
@@ -96,6 +109,8 @@ class LoginExchange:
         for owner in self._owners:
             sign_in = self._of(owner).find(sign_in_id)
             if sign_in and any(sign_in.token_url == str(each.token_url) for each in logins):
+                if self._signs_out and owner != self._owners[0]:
+                    raise _shared(sign_in)
                 self.secrets |= tokens.secrets_of(sign_in)
                 return sign_in
         return None
@@ -125,12 +140,12 @@ class LoginExchange:
         request = _read_request(head, data)
         stand_in = tokens.stand_in_fields(request, (REFRESH,)).get(REFRESH)
         if stand_in and stand_in[2] == REFRESH:
-            if b"?" in head.target or not tokens.is_plain_refresh(request):
+            if head.method != "POST" or b"?" in head.target or not tokens.is_plain_refresh(request):
                 raise invalid("it has a stand-in for a refresh token, and is not a plain refresh")
             sign_in = await self._find_and_lock([login], stand_in[1])
             if sign_in and REFRESH in sign_in.tokens:
                 self._renewed = sign_in
-                return whole_body(head, request.written_with({REFRESH: sign_in.tokens[REFRESH]}))
+                return _with_tokens(head, request, {REFRESH: sign_in.tokens[REFRESH]})
         self.close()
         own = self._of(self._owners[0])
         self._lock = await _lock(own)
@@ -142,15 +157,16 @@ class LoginExchange:
         return whole_body(head, data)
 
     async def _revoke(self, logins: Sequence[Login], head: RequestHead, data: bytes) -> Body:
+        self._signs_out = True
         request = _read_request(head, data)
         stand_ins = tokens.stand_in_fields(request, _REVOKED_FIELDS)
         ids = {stand_in[1] for stand_in in stand_ins.values()}
         if len(ids) == 1 and (sign_in := await self._find_and_lock(logins, ids.pop())):
             kinds = {name: each[2] for name, each in stand_ins.items() if each[2] in sign_in.tokens}
-            data = request.written_with({name: sign_in.tokens[kind] for name, kind in kinds.items()})
             # A refresh token can outlive its access token, and the client may go on to revoke it.
             if REFRESH in kinds.values() or REFRESH not in sign_in.tokens:
                 self._revoked = sign_in
+            return _with_tokens(head, request, {name: sign_in.tokens[kind] for name, kind in kinds.items()})
         return whole_body(head, data)
 
     async def response(self, head: ResponseHead, body: Body) -> Body:
@@ -161,25 +177,26 @@ class LoginExchange:
             if self._renewed:
                 body = Body(await self._take_tokens(self._renewed, head, body))
                 head.drop(b"content-encoding")
+                # A session's cookie would be as good as a token.
+                head.drop(b"set-cookie")
             elif self._revoked and 200 <= head.status < 300:
                 self._of(self._revoked.owner).remove(self._revoked)
         self.close()
         return body
 
     async def _take_tokens(self, sign_in: SignIn, head: ResponseHead, body: Body) -> bytes:
-        is_error = head.status >= 400
         try:
             data = await self._read_answer(head, body)
             # Servers mislabel their answers, so the content decides.
             answer = tokens.read_document(data, is_json=b"{" in data[:16])
-            found = tokens.tokens_in(answer, is_error=is_error)
-            if not (answer.is_json or found or answer.get("error")):
-                raise Unreadable("it is neither a JSON object nor a form")
+            found = tokens.tokens_in(answer, head.status)
         except (Unreadable, BadCoding) as error:
             detail = f"its token answer, with status {head.status}, cannot be read: {error}"
             advice = "The guard passes on no answer that may hold a real token. Try again, or sign in again."
             # An error keeps its status, which tells the client whether to sign in again.
-            raise Refusal(Reason.CONNECT_FAILURE, detail, head.status if is_error else None, advice) from None
+            status = head.status if head.status >= 400 else None
+            raise Refusal(Reason.CONNECT_FAILURE, detail, status, advice) from None
+        self.secrets |= set(tokens.secrets_in(answer)) - {token.encode() for token in found.values()}
         if not found:
             return data
         sign_in.renew(found, tokens.lifetime_in(answer))
@@ -227,6 +244,19 @@ def _read_request(head: RequestHead, data: bytes) -> tokens.Document:
         with suppress(Unreadable):
             return tokens.read_document(data, is_json=head.media_type == tokens.JSON)
     return tokens.Document([], is_json=False)
+
+
+def _with_tokens(head: RequestHead, request: tokens.Document, values: dict[str, str]) -> Body:
+    """The server must read the body as we did, which a second type or a charset could prevent."""
+    others = [each for each in head.headers if folded(each[0]) != b"content-type"]
+    head.set_headers([*others, (b"Content-Type", tokens.JSON if request.is_json else tokens.FORM)])
+    return whole_body(head, request.written_with(values))
+
+
+def _shared(sign_in: SignIn) -> Refusal:
+    """Otherwise one jail could sign out all projects, as `codex login` would before it signs in."""
+    advice = lasting(f"To end it, run `egressguard login --remove {sign_in.short_id}` outside the jail.")
+    return Refusal(Reason.OPERATION_NOT_ALLOWED, "this sign-in serves every project", advice=advice)
 
 
 @contextmanager

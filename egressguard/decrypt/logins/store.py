@@ -44,6 +44,11 @@ class SignIn:
     # When the access token expires, if the server said so.
     expires: float | None = None
 
+    @property
+    def short_id(self) -> str:
+        """What users see and type. The whole ID is as good as a stand-in."""
+        return self.id[:8]
+
     def stand_in(self, kind: str) -> str:
         return f"egressguard-{self.id}-{kind}"
 
@@ -136,7 +141,7 @@ class LoginStore:
     """`run_owners` are set under `run`: the jail's home, and then the profiles whose sign-ins it may use."""
 
     def __init__(self, state: Path, run_owners: Sequence[str] = ()) -> None:
-        self._folder = state / "logins"
+        self.folder = state / "logins"
         self._run_owners = run_owners
 
     def owners_for(self, caller: Identity) -> Sequence[str]:
@@ -144,8 +149,8 @@ class LoginStore:
         return self._run_owners or [f"{'sandbox' if caller.sandbox else 'client'} {caller.account}"]
 
     def of(self, owner: str) -> SignIns:
-        return SignIns(self._folder / hashlib.sha256(os.fsencode(owner)).hexdigest()[:32])
+        return SignIns(self.folder / hashlib.sha256(os.fsencode(owner)).hexdigest()[:32])
 
     def __iter__(self) -> Iterator[SignIn]:
-        for folder in self._folder.glob("*/"):
+        for folder in self.folder.glob("*/"):
             yield from SignIns(folder)

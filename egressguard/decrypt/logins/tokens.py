@@ -9,17 +9,21 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
+from egressguard.core.policy.secrets import SHORTEST
 from egressguard.decrypt.logins.store import ACCESS, IDENTITY, REFRESH, STAND_IN, SignIn
-from egressguard.decrypt.operations.documents import folded, read_json
+from egressguard.decrypt.operations.documents import read_json
 from egressguard.decrypt.operations.reader import Unreadable
 
 JSON, FORM = b"application/json", b"application/x-www-form-urlencoded"
 _KINDS = (ACCESS, REFRESH, IDENTITY)
-_FOLDED_KINDS = frozenset(kind.replace("_", "") for kind in _KINDS)
+_NAME_OF_A_SECRET = re.compile(r"(?:token|secret|key)s?$", re.IGNORECASE)
 _TOKEN = re.compile(r"[\x20-\x7e]{1,16384}")
 _JWT = re.compile(r"([\w-]+\.[\w-]+\.)([\w=-]*)", re.ASCII)
 _FIELD_NAME = re.compile(r"[a-z][a-z0-9_]*")
-_SCHEME = re.compile(r"(?:[A-Za-z]+ +)?")
+# An error may quote the header, and a token that is decoded or cut off there cannot be masked. So the
+# sandbox may neither name a scheme that a server decodes, nor put much before the token.
+_SCHEME = re.compile(r"(?:bearer|token|oauth|basic) ", re.IGNORECASE)
+_LONGEST_USER = 64
 _MOST_FIELDS = 200
 
 
@@ -34,8 +38,12 @@ class Document:
         return dict(self.fields).get(name)
 
     def written_with(self, values: dict[str, str]) -> bytes:
-        fields = [(name, values.get(name, value)) for name, value in self.fields]
-        return (json.dumps(dict(fields)) if self.is_json else urlencode(fields)).encode()
+        """These come first, so that no other field can move a token to where an error's quotation is cut."""
+        fields = [*values.items(), *(each for each in self.fields if each[0] not in values)]
+        if not self.is_json:
+            return urlencode(fields).encode()
+        # A server that takes every body for a form must find no field in it.
+        return json.dumps(dict(fields)).replace("&", r"\u0026").encode()
 
 
 def read_document(data: bytes, *, is_json: bool) -> Document:
@@ -68,29 +76,31 @@ def is_plain_refresh(request: Document) -> bool:
     return named_once and request.get("grant_type") == REFRESH and not any("code" in name for name in names)
 
 
-def tokens_in(answer: Document, *, is_error: bool) -> dict[str, str]:
+def tokens_in(answer: Document, status: int) -> dict[str, str]:
     """Raises Unreadable if the answer may hold a token that is not returned."""
+    is_whole = status in (200, 201)
+    if (status >= 400 and answer.is_json) or (answer.get("error") and (is_whole or status >= 400)):
+        # An error may repeat the request, so the sandbox could have chosen what looks like a token in it.
+        return {}
     tokens = {kind: token for kind in _KINDS if (token := answer.get(kind))}
+    if not (tokens and is_whole):
+        raise Unreadable("it is neither a grant of tokens nor an error")
     if not all(isinstance(token, str) and _TOKEN.fullmatch(token) for token in tokens.values()):
         raise Unreadable("a token is not one line of ASCII text")
-    if sum(folded(name) in _FOLDED_KINDS for name in _filled_names(answer.fields)) > len(tokens):
-        raise Unreadable("it has a token in an unusual place")
-    if not (tokens or is_error or answer.get("error")):
-        raise Unreadable("it has neither a token nor an error")
     return tokens
 
 
-def _filled_names(fields: list[tuple[str, Any]]) -> Iterator[str]:
-    """The name of each field that has a value, at any depth."""
-    waiting = list(fields)
+def secrets_in(answer: Document) -> Iterator[bytes]:
+    """Every value, at any depth, that its name marks as a secret. Those that get no stand-in are masked."""
+    waiting = list(answer.fields)
     while waiting:
         name, value = waiting.pop()
         if isinstance(value, dict):
             waiting += value.items()
         elif isinstance(value, list):
-            waiting += (("", item) for item in value)
-        if value:
-            yield name
+            waiting += ((name, item) for item in value)
+        elif isinstance(value, str) and len(value) >= SHORTEST and _NAME_OF_A_SECRET.search(name):
+            yield value.encode(errors="replace")
 
 
 def lifetime_in(answer: Document) -> float | None:
@@ -115,12 +125,15 @@ def with_real_token(authorization: str, token_for: Callable[[str], str | None]) 
 
     The stand-in follows a scheme such as Bearer, or is the password of HTTP Basic, as git sends it.
     """
-    scheme = _SCHEME.match(authorization)
-    before, rest = (scheme[0], authorization[scheme.end() :]) if scheme else ("", authorization)
-    user = None
-    if before.strip().lower() == "basic":
-        with suppress(ValueError):
+    before = scheme[0] if (scheme := _SCHEME.match(authorization)) else ""
+    user, rest = None, authorization[len(before) :]
+    if before.lower() == "basic ":
+        try:
             user, _, rest = b64decode(rest, validate=True).decode().partition(":")
+        except ValueError:
+            return None
+        if len(user) > _LONGEST_USER:
+            return None
     stand_in = STAND_IN.fullmatch(rest)
     if not (stand_in and stand_in[2] == ACCESS and (token := token_for(stand_in[1]))):
         return None

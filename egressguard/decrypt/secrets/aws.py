@@ -64,7 +64,10 @@ def payload_hash(scope: AwsScope, head: RequestHead) -> str | None:
         return "UNSIGNED-PAYLOAD" if scope.service in _LIKE_S3 else None
     if given[0].startswith(b"STREAMING-AWS4-"):
         refusal = invalid("each chunk of its body is signed, and the sandbox has no real key")
-        refusal.advice = "Retrying will not help. Turn off chunked signing or payload signing in the client."
+        refusal.advice = (
+            "Retrying will not help. Turn off chunked signing in the client, as with "
+            "chunkedEncodingEnabled(false) in Java or UseChunkEncoding = false in .NET."
+        )
         raise refusal
     # The service compares it with the body, so the body need not be held.
     return given[0].decode("latin-1")

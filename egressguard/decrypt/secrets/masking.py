@@ -46,11 +46,9 @@ class _Form:
         self.reach = len(text) + _LONGEST_ESCAPE * (len(text) - sum(map(len, words)))
         self._longest_word = max(words, key=len, default=b"")
 
-    def mask(self, data: bytes) -> bytes:
+    def found_in(self, data: bytes) -> Iterable[re.Match[bytes]]:
         # Looking for the one word is much faster than the expression, which is seldom even compiled.
-        if self._longest_word not in data:
-            return data
-        return self._expression.sub(lambda found: b"*" * len(found[0]), data)
+        return self._expression.finditer(data) if self._longest_word in data else ()
 
     @cached_property
     def _expression(self) -> re.Pattern[bytes]:
@@ -72,8 +70,7 @@ class Masker:
 
     def __init__(self, secrets: Iterable[bytes], *, waits: bool = True) -> None:
         self._waits = waits
-        forms = [form for secret in secrets for form in _forms(secret)]
-        self._forms = sorted(forms, key=lambda form: len(form.text), reverse=True)
+        self._forms = forms = [form for secret in secrets for form in _forms(secret)]
         is_token = not any(form.text.strip(_TOKEN_BYTES) for form in forms)
         self._word_bytes = _TOKEN_BYTES if is_token else _LINE_BYTES
         # Rounded up, so that it does not tell the secret's length.
@@ -84,10 +81,14 @@ class Masker:
 
     def mask(self, data: bytes) -> bytes:
         """For what is whole, such as a header's value."""
+        masked = bytearray()
         for form in self._forms:
-            data = form.mask(data)
+            # Each is looked for in the original, or masking one would uncover another that overlaps it.
+            for found in form.found_in(data):
+                masked = masked or bytearray(data)
+                masked[found.start() : found.end()] = b"*" * len(found[0])
             checkpoint()
-        return data
+        return bytes(masked) or data
 
     def feed(self, chunk: bytes) -> bytes:
         """A finished line is never kept back, so an event stream is not delayed."""

@@ -44,7 +44,9 @@ def secrets_sent(secrets: Mapping[Credential, bytes], head: RequestHead) -> set[
     for credential, secret in secrets.items():
         if credential.aws:
             signature = dict(head.secret_headers)[b"Authorization"].rpartition(b"=")[2]
-            sent.update(filter(None, (signature, *secret.split(b"\n")[1:])))
+            _, key, token = secret.split(b"\n")
+            # When a signature does not match, S3 repeats the signed headers as a hex dump too.
+            sent.update(filter(None, (signature, key, token, token.hex(" ").encode())))
         else:
             sent |= forms_to_mask(credential, secret)
     return sent
