@@ -93,10 +93,6 @@ def mount_overlay(target: int, layers: str, *, read_only: bool = False) -> None:
     _call("mount", b"overlay", b"/proc/self/fd/%d" % target, b"overlay", flags, options)
 
 
-def mount_tmpfs(target: Path) -> None:
-    _call("mount", b"tmpfs", os.fsencode(target), b"tmpfs", _MS_NOSUID | _MS_NODEV, b"mode=755")
-
-
 def reconfigure(mount: Path, **options: int) -> None:
     """Changes options of the file system that is mounted there, and leaves the mount's flags as they are."""
     context = _call("syscall", _FSPICK, _AT_FDCWD, os.fsencode(mount), _FSPICK_CLOEXEC)

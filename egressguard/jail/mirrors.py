@@ -23,6 +23,8 @@ _VARIABLES = re.compile(
     r"|(?i:npm_config_registry)|CARGO_REGISTRIES_\w+_INDEX|CONDA_(CHANNELS|CHANNEL_ALIAS)"
     r"|UV_NO_CONFIG|GO(PROXY|NOPROXY|SUMDB|NOSUMDB|PRIVATE|INSECURE)"
 )
+# A URL, a host's name with perhaps a port, or a port.
+_LOCATION = re.compile(r"https?://\S+|(localhost|[a-z0-9-]+(\.[a-z0-9-]+)+)(:[0-9]+)?/?|[0-9]{1,5}")
 _PIP_KEYS = ("index-url", "extra-index-url", "find-links", "trusted-host", "no-index")
 _UV_KEYS = (*_PIP_KEYS, "index-strategy", "allow-insecure-host")
 _CONDA_KEYS = ("channels", "default_channels", "channel_alias", "custom_channels", "mirrored_channels")
@@ -43,16 +45,22 @@ def without_secrets(text: str) -> str:
     """Each URL loses its user and password, its query, and conda's /t/TOKEN."""
 
     def clean(word: re.Match[str]) -> str:
-        # A password may hold an unescaped slash or comma. An @ after a slash starts an npm scope.
-        url = re.sub(r"(?<=://)(?:(?!://).)*(?<!/)@", "", word[0])
+        # A password may hold an unescaped slash or comma. An @ after a slash starts an npm scope, unless
+        # a name with a dot follows.
+        url = re.sub(r"(?<=://)(?:(?!://).)*(?:(?<!/)@|@(?=[\w-]+\.))", "", word[0])
         return re.sub(r"/t/[^/,|]+|\?[^,|]*", "", url)
 
     return re.sub(r"\S*://\S*", clean, text)
 
 
-def _expanded(text: str, values: Mapping[str, str] = os.environ) -> str:
+def _locations() -> dict[str, str]:
+    """The variables that may be filled in. An earlier jail could have made a file name any of the user's."""
+    return {name: value for name, value in os.environ.items() if _LOCATION.fullmatch(value)}
+
+
+def _expanded(text: str, values: Mapping[str, str] | None = None) -> str:
     """For a tool that fills in variables, which the jail lacks. One in a password's place is never read."""
-    return without_secrets(expand(without_secrets(text), values))
+    return without_secrets(expand(without_secrets(text), values or _locations()))
 
 
 def _cleaned(value: Any, clean: Callable[[str], str] = without_secrets) -> Any:
@@ -163,7 +171,7 @@ def _maven(text: str) -> str:
                     made.text = _expanded(child.text or "", values)
 
     written, settings = ElementTree.fromstring(text.strip()), ElementTree.Element("settings")
-    values = maven_values(written, os.environ)
+    values = maven_values(written, _locations())
     copy(written, settings, wanted)
     return ElementTree.tostring(settings, encoding="unicode") if len(settings) else ""
 
@@ -230,7 +238,7 @@ def mirror_files(home: Path, planted: Callable[[Path], bool], say: Callable[[str
             files[name] = f"{text}\n".encode()
         for variable in sorted(os.environ.keys() & VARIABLE.findall(text)):
             fix = f"To give the jail its value, pass --env {variable}"
-            say(f"{path} has ${{{variable}}} in a URL's path. {fix}")
+            say(f"{path} uses ${{{variable}}}, which may be a secret. {fix}")
     return files
 
 

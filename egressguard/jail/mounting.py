@@ -73,7 +73,7 @@ def _apply_all(operations: Sequence[Operation]) -> None:
 
 def _sources(operation: Operation) -> list[Path]:
     match operation:
-        case Bind(_, source):
+        case Bind(_, source) | AddFiles(_, source):
             return [source]
         case CopyOnWrite(path, source):
             return [path, source]
@@ -90,7 +90,11 @@ def _apply(operation: Operation, held: dict[Path, int]) -> None:
             except OSError as error:
                 raise JailError(f"cannot mount {operation.path} in the jail: {error.strerror}.") from None
         case AddFiles(path, source):
-            _add_files(path, source)
+            # Without overlays, only the bundles get the CA.
+            with suppress(OSError), files.opened(path, os.O_PATH) as lower:
+                kernel.mount_overlay(
+                    lower, f"lowerdir={_named(held[source])}:{_named(lower)}", read_only=True
+                )
         case Symlink(path, target):
             with suppress(OSError), files.reach(path, make=True) as here:
                 here.unlink(missing_ok=True)
@@ -156,32 +160,6 @@ def _bind(source: int, path: Path) -> None:
         files.write(path, b"")
     with files.opened(path, os.O_PATH) as target:
         kernel.bind(source, target, read_only=False)
-
-
-def _add_files(folder: Path, source: Path) -> None:
-    """Builds the folder again in a tmpfs. The kernel refuses an overlay of one that has mounts below it."""
-    with files.opened(folder, os.O_PATH) as hidden:
-        kernel.mount_tmpfs(folder)
-        originals = {path.name: path for each in (Path(_named(hidden)), source) for path in each.iterdir()}
-        for name, original in originals.items():
-            _show_again(original, folder / name)
-    kernel.make_read_only(folder)
-
-
-def _show_again(original: Path, place: Path) -> None:
-    status = original.lstat()
-    if files.is_link(status):
-        place.symlink_to(original.readlink())
-    elif stat.S_ISREG(status.st_mode) and not status.st_nlink:
-        # Bubblewrap mounts the jail's own files and then deletes them, after which they cannot be mounted.
-        place.write_bytes(original.read_bytes())
-        place.chmod(stat.S_IMODE(status.st_mode))
-    else:
-        (os.mkdir if files.is_folder(status) else os.mknod)(place)
-        with ExitStack() as handles:
-            handles.callback(os.close, source := kernel.open_path(original))
-            handles.callback(os.close, target := kernel.open_path(place))
-            kernel.bind(source, target, read_only=False)
 
 
 def _cover(path: Path, kind: Kind) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from egressguard.jail.covers import Covers, Kind, in_order
 from egressguard.jail.own_files import rotated_beside
 from egressguard.jail.plan import Plan
-from egressguard.jail.view import Layout, bind_flag, real
+from egressguard.jail.view import Layout, bind_flag, holds_devices, real
 from egressguard.log.texts import folder_beside
 
 STAGING = "/run/egressguard-staging"
@@ -111,8 +111,8 @@ def list_operations(plan: Plan, stores: Iterable[Operation] = ()) -> tuple[Opera
         RemoveStaging(),
         *stores,
         *_close_folders_above_project(view),
-        # Root owns the host's device files, and could otherwise chmod them.
-        *(Cover(Path("/dev", name), Kind.READ_ONLY) for name in _DEVICES),
+        # Root owns the host's device files, and could otherwise chmod or delete them. They can still be used.
+        *(Cover(path, Kind.READ_ONLY) for path in _devices(view)),
         *list_covers(plan),
     )
 
@@ -121,6 +121,12 @@ def list_covers(plan: Plan) -> Iterator[Cover | HideSocket]:
     """The part of the operations that a container needs too."""
     yield from (Cover(path, kind, may_be_absent=True) for path, kind in _covers_now(plan).items())
     yield from _hide_sockets(plan)
+
+
+def _devices(view: Layout) -> Iterator[Path]:
+    yield from (Path("/dev", name) for name in _DEVICES)
+    for path in filter(holds_devices, view.asked):
+        yield from view.places(path)
 
 
 def _staged(view: Layout) -> dict[Path, Path]:

@@ -4,8 +4,6 @@ import hashlib
 import json
 import os
 import struct
-import subprocess
-import tempfile
 from base64 import b64decode
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -15,7 +13,8 @@ from pathlib import Path
 from egressguard.config import trust
 from egressguard.jail import TRUST
 from egressguard.jail.operations import AddFiles, Bind, Operation
-from egressguard.jail.view import Layout, entries, real
+from egressguard.jail.subject_hash import subject_hash
+from egressguard.jail.view import Layout, real
 
 # In the jail's trust folder. A mount keeps showing a file that was replaced, so these are written in place.
 _FOLDER = "stores"
@@ -63,23 +62,24 @@ def _java_store(bundle: bytes) -> bytes:
 
 def fill_stores(view: Layout, folder: Path, certificates: Sequence[bytes]) -> list[Operation]:
     """Writes what the stores lack into the trust `folder`, and returns the mounts that put it there."""
-    mounts: list[Operation] = [
-        Bind(path, Path(TRUST, _FOLDER, name))
-        for path, name in dict(_bundles(view)).items()
-        if os.path.isfile(path) and _is_ours_to_change(view, path)
-    ]
+    mounts: list[Operation] = []
     added: dict[Path, dict[Path, bytes]] = {}
     for path, content in _additions(view, certificates):
         path = real(path.parent) / path.name
         existing = next(filter(os.path.isdir, path.parents))
-        if _is_ours_to_change(view, path) and os.access(existing, os.R_OK | os.X_OK):
+        # An overlay would hide the mounts below it.
+        has_mounts = any(existing in each.parents for each in (*view.mounts, *view.placed))
+        if _is_ours_to_change(view, path) and not has_mounts:
             added.setdefault(existing, {})[path.relative_to(existing)] = content
     for number, (existing, files) in enumerate(sorted(added.items())):
         source = Path(_FOLDER, str(number))
-        for name, content in files.items():
-            (folder / source / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / source / name).write_bytes(content)
+        for inner, content in files.items():
+            (folder / source / inner).parent.mkdir(parents=True, exist_ok=True)
+            (folder / source / inner).write_bytes(content)
         mounts.append(AddFiles(existing, TRUST / source))
+    for path, name in dict(_bundles(view)).items():
+        if os.path.isfile(path) and _is_ours_to_change(view, path):
+            mounts.append(Bind(path, Path(TRUST, _FOLDER, name)))
     return mounts
 
 
@@ -112,31 +112,39 @@ def _additions(view: Layout, certificates: Sequence[bytes]) -> Iterator[tuple[Pa
     named = {f"egressguard-{number}.pem": pem for number, pem in enumerate(certificates)}
     for folder in filter(os.path.isdir, (_HASHED, *map(Path, _ANCHORS))):
         yield from ((folder / name, pem) for name, pem in named.items())
-    if _HASHED.is_dir():
-        yield from _under_their_hashes(view, named)
-        yield _FIREFOX, _firefox_policies([str(_HASHED / name) for name in named])
+    if os.access(_HASHED, os.R_OK):
+        yield from _under_their_hashes(certificates)
+        installed = [str(_HASHED / name) for name in named]
+        for path in _firefox_policy_files():
+            if not view.changeable(path):
+                yield path, _firefox_policies(path, installed)
 
 
-def _under_their_hashes(view: Layout, named: dict[str, bytes]) -> Iterator[tuple[Path, bytes]]:
+def _under_their_hashes(certificates: Sequence[bytes]) -> Iterator[tuple[Path, bytes]]:
     """In a folder, OpenSSL finds a root only as HASH.N, where N counts the roots with that hash."""
-    if not (openssl := view.program("openssl")):
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, pem in named.items():
-            Path(scratch, name).write_bytes(pem)
-        subprocess.run([openssl, "rehash", scratch], stdin=subprocess.DEVNULL, capture_output=True, env={})
-        taken = set(os.listdir(_HASHED))
-        for link in filter(Path.is_symlink, entries(Path(scratch))):
-            taken.add(name := next(f"{link.stem}.{n}" for n in count() if f"{link.stem}.{n}" not in taken))
-            yield _HASHED / name, link.read_bytes()
+    taken = set(os.listdir(_HASHED))
+    for pem in certificates:
+        with suppress(ValueError, IndexError):
+            hashed = subject_hash(pem)
+            taken.add(name := next(f"{hashed}.{n}" for n in count() if f"{hashed}.{n}" not in taken))
+            yield _HASHED / name, pem
 
 
-def _firefox_policies(files: list[str]) -> bytes:
+def _firefox_policy_files() -> set[Path]:
+    """The machine's file if there is one, and otherwise each installation's. /etc cannot take an overlay."""
+    if os.path.isfile(_FIREFOX):
+        return {_FIREFOX}
+    folders = set(Path("/usr").glob("lib*/firefox*"))
+    folders |= {real(Path(each, "firefox")).parent for each in os.get_exec_path() if os.path.isabs(each)}
+    return {each / "distribution/policies.json" for each in folders if os.path.isfile(each / "libxul.so")}
+
+
+def _firefox_policies(path: Path, files: list[str]) -> bytes:
     """Firefox reads no store of the system's, but installs the roots that a policy names."""
     # The machine's own policies stay in force. Firefox too ignores a file that it cannot read.
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        if _FIREFOX.stat().st_mode & 0o004:
-            settings = json.loads(_FIREFOX.read_bytes())
+        if path.stat().st_mode & 0o004:
+            settings = json.loads(path.read_bytes())
             settings["policies"].setdefault("Certificates", {}).setdefault("Install", []).extend(files)
             return json.dumps(settings).encode()
     return json.dumps({"policies": {"Certificates": {"Install": files}}}).encode()

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from egressguard.jail.covers import Covers, Kind
-from egressguard.jail.toolchains import is_homebrew
 from egressguard.jail.view import Layout, real
 
 MOST_ENTRIES = 500_000
@@ -50,12 +49,11 @@ def _is_dead_socket(path: str) -> bool:
 def hide_private_settings(covers: Covers) -> None:
     """Root without capabilities still owns /etc/shadow and the host's keys."""
     view = covers.view
-    homebrew = [folder / "etc" for folder in filter(is_homebrew, view.isolated)]
-    # npm keeps its tokens there, in a file that anyone may read.
-    tokens = {str(folder / "npmrc") for folder in homebrew}
-    for entry in walk(map(real, (*_SETTINGS_FOLDERS, *homebrew)), view.asked):
+    # Those of Homebrew's programs.
+    shown = [folder for folder in view.isolated if folder.parent.name == "etc"]
+    for entry in walk(map(real, (*_SETTINGS_FOLDERS, *shown)), view.asked):
         with suppress(OSError):
-            if entry.path in tokens or not entry.stat(follow_symlinks=False).st_mode & stat.S_IROTH:
+            if not entry.stat(follow_symlinks=False).st_mode & stat.S_IROTH:
                 path = Path(entry.path)
                 if os.access(path, os.R_OK) and view.visible(path) and not view.asked_within(path):
                     covers.add(path, Kind.HIDDEN)

@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,8 +24,23 @@ _MARKED_PARTS = {
     "bin/java": ("conf", "jmods", "release"),
     "bin/mvn": ("boot", "conf/logging"),
     "bin/gofmt": ("api", "go.env", "pkg", "src", "VERSION"),
+    "codex-package.json": ("codex-package.json", "codex-path", "codex-resources"),
     "conda-meta": ("conda-meta", "ssl", f"{os.uname().machine}-conda-linux-gnu"),
 }
+# Patterns. The rest of `etc`, `var` and the taps hold tokens, passwords and the data of services.
+_HOMEBREW_PARTS = (
+    *_PARTS,
+    *("Cellar", "Caskroom", "opt", "Homebrew/bin", "Homebrew/Library/Homebrew", "Library/Homebrew"),
+    *(
+        "etc/ca-certificates",
+        "etc/openssl*",
+        "etc/gnutls",
+        "etc/ld.so.*",
+        "etc/clang",
+        "etc/fonts",
+        "etc/php",
+    ),
+)
 _PROJECT_PYTHONS = [f"{'*/' * depth}{name}/bin/python" for depth in range(3) for name in (".venv", "venv")]
 # The system's own programs link only within the system, and there are thousands of them.
 _SYSTEM_FOLDERS = (Path("/usr/bin"), Path("/usr/sbin"))
@@ -73,29 +89,37 @@ def _show_terminal(view: View) -> dict[str, str]:
     return variables
 
 
-def is_homebrew(folder: Path) -> bool:
+def _is_homebrew(folder: Path) -> bool:
     return os.path.isdir(folder / "Cellar") and os.path.isdir(folder / "opt")
 
 
 def _is_package(folder: Path) -> bool:
-    """The packages that are shown whole. For any other, `advise_mount` tells the user what to do."""
-    return (
-        # npm's, in which most agents come.
-        folder.name == "node_modules"
-        or folder.parts[-2:] == ("claude", "versions")
-        or os.path.isfile(folder / "codex-package.json")
-        or is_homebrew(folder)
-    )
+    """The packages that are shown whole. For any other, `advise_mount` tells the user what to do.
+
+    Only its name makes one. A file that marked it could have been left in any project by an earlier jail.
+    """
+    # Most agents come from npm.
+    return folder.name == "node_modules" or folder.parts[-2:] == ("claude", "versions")
 
 
 def _show_package(view: View, inner: Path) -> None:
-    """The outermost package that holds the folder `inner`, if there is one."""
-    package = next(filter(_is_package, (*reversed(inner.parents), inner)), None)
-    if package and not view.visible(package) and not view.changeable(package):
-        view.show(package)
-        if is_homebrew(package) and view.visible(package):
-            # The data of its services, such as databases.
-            view.blank(package / "var")
+    """The packages that hold the folder `inner`, if there are any."""
+    for folder in (*reversed(inner.parents), inner):
+        if _is_homebrew(folder) and not holds_home(folder) and not view.visible(folder / "Cellar"):
+            _show_parts(view, folder, _HOMEBREW_PARTS)
+        elif _is_package(folder) and not view.changeable(folder):
+            view.show(folder)
+
+
+def _show_parts(view: View, prefix: Path, patterns: Iterable[str]) -> None:
+    """A link among them stays a link and shows nothing, since `share` could lead to `.`."""
+    for pattern in patterns:
+        for part in prefix.glob(pattern) if "*" in pattern else [prefix / pattern]:
+            if os.path.exists(part) and not view.changeable(part):
+                if real(part) == part:
+                    view.show(part)
+                else:
+                    view.keep_links(part)
 
 
 def advise_mount(view: View, command: str) -> list[str]:
@@ -131,9 +155,7 @@ def show_installation(view: View, programs: Path) -> None:
     if prefix.name == ".local":
         # Its `share` holds every program's data, keyrings included.
         parts = ["lib"]
-    for part in filter(os.path.exists, map(prefix.joinpath, parts)):
-        if not view.changeable(part) and real(part).is_relative_to(prefix):
-            view.show(part)
+    _show_parts(view, prefix, parts)
     if os.path.exists(prefix / "pyvenv.cfg"):
         _show_base_python(view, prefix / "bin/python", trusted=True)
 
@@ -167,17 +189,8 @@ def _show_base_python(view: View, link: Path, *, trusted: bool = False) -> None:
         if trusted and not view.changeable(link):
             show_installation(view, target.parent)
         elif not view.visible(target):
-            for pattern in (
-                "bin/python",
-                "bin/python3",
-                f"bin/{target.name}",
-                "lib",
-                "lib64",
-                "include/python3*",
-            ):
-                for part in prefix.glob(pattern):
-                    if not view.changeable(part) and real(part).is_relative_to(prefix):
-                        view.show(part)
+            programs = ("bin/python", "bin/python3", f"bin/{target.name}")
+            _show_parts(view, prefix, (*programs, "lib", "lib64", "include/python3*"))
             for packages in prefix.glob("lib*/python3*/site-packages"):
                 view.blank(packages)
         for step in way_to(link):

@@ -96,20 +96,22 @@ def is_too_wide(path: Path) -> bool:
     return holds_home(path) or any(Path(name).is_relative_to(path) for name in _SCRATCH)
 
 
-def _is_device(path: Path) -> bool:
-    return path.is_char_device() or path.is_block_device()
+def holds_devices(path: Path) -> bool:
+    """Whether it is a device, or a folder of them such as /dev/dri."""
+    is_in_dev = path.is_relative_to("/dev") and not path.is_relative_to("/dev/shm")
+    return is_in_dev or path.is_char_device() or path.is_block_device()
 
 
 def bind_flag(source: Path, writable: bool) -> str:
     """For bubblewrap, under whose other two flags no device can be opened."""
     if not writable:
         return "--ro-bind"
-    return "--dev-bind" if source.is_relative_to("/dev") or _is_device(source) else "--bind"
+    return "--dev-bind" if holds_devices(source) else "--bind"
 
 
 def _refuse_read_only_device(path: Path) -> None:
     """The kernel lets a device be written to even on a read-only mount."""
-    if any(map(_is_device, (path, *(entries(path) if path.is_relative_to("/dev") else ())))):
+    if holds_devices(path):
         raise JailError(
             f"a device cannot be shared read-only. To share {path} for writing too, drop the :ro."
         )

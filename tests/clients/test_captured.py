@@ -254,8 +254,12 @@ def test_the_ca_is_in_the_systems_stores(jail, lab, program, script):
 
 
 def test_the_folders_that_got_the_ca_stay_read_only(jail):
-    paths = ("/etc/new", "/etc/ssl/certs/new", "/etc/ssl/certs/ca-certificates.crt", "/etc/firefox/new")
+    paths = ("/etc/new", "/etc/ssl/certs/new", "/etc/ssl/certs/ca-certificates.crt", "/usr/new")
     assert jail.successes(*(f"touch {path}" for path in paths), "grep -q . /etc/shadow") == []
+
+
+def test_the_ca_costs_no_mount_for_each_file_of_etc(jail):
+    assert int(jail.output("grep -c ' /etc/' /proc/self/mountinfo")) < int(jail.output("ls /etc | wc -l")) / 2
 
 
 def test_firefox_on_a_decrypted_host(jail, lab):

@@ -8,6 +8,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
+from egressguard.jail import SOCKET
 from tests.lab import network, wire
 from tests.lab.lab import HELLO
 from tests.sandbox.jail_lab import Jail, write
@@ -35,9 +36,17 @@ def test_only_the_user_outside_can_answer(jail, lab, egressguard):
         f"test -e {control}",
         "mv state moved",
         f"curl -fs --noproxy '*' '{url}'",
-        *(f"curl -fs {tunnel} --noproxy '' -x $HTTP_PROXY '{url}'" for tunnel in ("", "--proxytunnel")),
+        # The relay would keep these inside the jail, so they go straight to the guard.
+        *(
+            f"curl -fs --unix-socket {SOCKET} -X {method} --request-target '{target}' '{url}'"
+            for method, target in (("GET", url), ("CONNECT", f"127.0.0.1:{port}"))
+        ),
     )
     assert jail.successes(*attempts) == []
+    assert [(each["method"], each["reason"]) for each in jail.records(port=port)] == [
+        ("GET", "address_not_allowed"),
+        ("CONNECT", "address_not_allowed"),
+    ]
     assert urlsplit(url).port == port and not lab.dns.asked("new.test")
     (question,) = json.loads(egressguard("asks", "--json", "--state", state).stdout)
     assert f"this run is named {question['run']}." in jail.messages

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from egressguard.jail import SOCKET
 from tests.lab.lab import HELLO
 from tests.lab.programs import need
 from tests.sandbox.jail_lab import Jail, write
@@ -107,3 +108,24 @@ def test_a_mounted_device_can_be_opened(lab, tmp_path):
         assert jail.run(script, "--mount", DEVICE, "--mount", "/dev/zero:/dev/zeros") == 0, jail.messages
         assert jail.run("true", "--mount", f"{DEVICE}:ro") == 125
         assert "a device cannot be shared read-only" in jail.messages
+
+
+def test_root_cannot_change_the_hosts_file_of_a_mounted_device(lab, tmp_path):
+    """Each change leaves the file as it was."""
+    with Jail(tmp_path) as jail:
+        jail.open("--mount", "/dev/zero:/dev/zeros", "--mount", "/dev/null:/data/null")
+        assert jail.successes("chmod 666 /dev/zeros", "chmod 666 /data/null") == []
+        assert jail.output("echo >/data/null; head -c3 /dev/zeros | wc -c") == "3"
+
+
+def test_past_the_relay_the_guard_refuses_the_hosts_own_ports(lab, tmp_path):
+    with Jail(tmp_path) as jail, socket.create_server(("", 0)) as outside:
+        port = outside.getsockname()[1]
+        jail.open()
+        ask = f"curl -gfs -m 20 --unix-socket {SOCKET} --request-target URL URL"
+        assert jail.successes(*(ask.replace("URL", f"'http://{host}:{port}/'") for host in OWN)) == []
+        decisions = [each["decision"] for each in jail.records(event="decision")]
+        assert decisions == ["deny"] * len(OWN)
+        outside.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            outside.accept()

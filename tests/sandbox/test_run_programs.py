@@ -11,6 +11,11 @@ from tests.lab.programs import need
 from tests.sandbox.jail_lab import Jail, write
 
 CODEX = ROOT / ".cache/agents/packages/codex_cli_bin"
+BREW_SECRETS = (
+    *("etc/npmrc", "etc/homebrew/brew.env", "etc/my.cnf", "etc/openssl@3/own.key", "var/database"),
+    "Homebrew/Library/Taps/acme/homebrew-private/.git/config",
+)
+PLANTED = ("as-codex", "as-brew", "linked")
 
 
 def script(path, text):
@@ -39,27 +44,44 @@ def jail(whole_lab, tmp_path_factory):
     with Jail(tmp_path_factory.mktemp("programs"), "user") as jail:
         jail.brew, tools = jail.home / ".linuxbrew", jail.home / ".local/bin"
         install_with_homebrew(jail.brew)
-        for name in ("etc/ask.conf", "etc/npmrc", "etc/key", "var/database"):
-            write(jail.brew / name, name).chmod(0o600 if name == "etc/key" else 0o644)
+        for name in (*BREW_SECRETS, "etc/openssl@3/openssl.cnf"):
+            write(jail.brew / name, name).chmod(0o600 if name.endswith("key") else 0o644)
+        # An earlier jail has worked in these projects, whose programs are on PATH.
+        planted = [script(jail.home / name / "bin/tool", "true").parent for name in PLANTED]
+        for name in PLANTED:
+            write(jail.home / name / ".env", "secret")
+        for path in ("as-codex/codex-package.json", "as-brew/Cellar/x", "as-brew/opt/x"):
+            write(jail.home / path)
+        link(jail.home / "linked/share", ".")
         link(tools / "codex", CODEX / "bin/codex")
         for name, folder, columns in (("own", ".terminfo", 71), ("named", "terminal/terminfo", 72)):
             source = write(jail.folder / name, f"{name}|a terminal,\n\tcols#{columns},\n")
             (jail.home / folder).mkdir(parents=True)
             subprocess.run([need("tic"), "-o", jail.home / folder, source], check=True)
         jail.environment["TERMINFO"] = str(jail.home / "terminal/terminfo")
-        jail.environment["PATH"] = f"{tools}:{jail.brew}/bin:/usr/bin:/bin"
+        jail.environment["PATH"] = ":".join(
+            map(str, (tools, jail.brew / "bin", *planted, "/usr/bin", "/bin"))
+        )
         yield jail.open()
 
 
 def test_homebrew_is_shown_without_its_data_and_tokens(jail):
     assert jail.sh("ask").returncode == 42
-    assert jail.sh(f"cd {jail.brew}; cat etc/* var/*").stdout == "etc/ask.conf"
+    shown = jail.sh(f"cd {jail.brew}; cat etc/openssl@3/openssl.cnf {' '.join(BREW_SECRETS)}").stdout
+    assert shown == "etc/openssl@3/openssl.cnf"
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_no_planted_file_shows_the_rest_of_another_project(jail, name):
+    assert jail.successes(f"~/{name}/bin/tool", f"cat ~/{name}/.env") == [f"~/{name}/bin/tool"]
 
 
 def test_the_whole_package_of_codex_is_shown(jail):
     if not CODEX.exists():
         pytest.skip("the agents are not installed: run .ci/install-agents")
-    assert jail.output(f"ls {CODEX}").split() == sorted(path.name for path in CODEX.iterdir())
+    # The rest belongs to the wheel in which the tests get it.
+    package = sorted(path.name for path in CODEX.iterdir() if not path.name.startswith("__"))
+    assert jail.output(f"ls {CODEX}").split() == package
     assert jail.output(f"ls {CODEX.parent}") == CODEX.name
     assert "codex" in jail.output("codex --version")
 

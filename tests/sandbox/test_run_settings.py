@@ -5,11 +5,13 @@ import subprocess
 import sys
 import tomllib
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import trustme
 
 from egressguard.jail.mirrors import mirror_files, without_secrets
+from egressguard.jail.subject_hash import subject_hash
 from tests.lab import registries
 from tests.lab.lab import HELLO
 from tests.lab.programs import need
@@ -48,6 +50,7 @@ FILES = {
     [
         ("https://u:p@a.test/x", "https://a.test/x"),
         ("https://u:p/w,d@x@a.test/x", "https://a.test/x"),
+        ("https://u:base64/@a.test/x", "https://a.test/x"),
         ("https://a.test/@scope/x?token=1", "https://a.test/@scope/x"),
         ("https://a.test,https://u:p@b.test|direct", "https://a.test,https://b.test|direct"),
         ("ours=https://t@a.test/ https://u:p@b.test/", "ours=https://a.test/ https://b.test/"),
@@ -77,6 +80,30 @@ def test_each_tool_keeps_its_mirror_and_loses_its_secrets(tmp_path, encoding, ne
         "source": {"crates-io": {"replace-with": "ours"}},
         "registries": {"ours": {"index": "sparse+https://cargo.test/"}},
     }
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (".npmrc", "registry=https://${KEY}.a.test/"),
+        (".condarc", "channels: ['t/${KEY}/main']"),
+        (".m2/settings.xml", "<s><mirrors><mirror><id>${env.KEY}</id></mirror></mirrors></s>"),
+    ],
+)
+def test_a_file_cannot_name_a_secret_variable_to_have_it_copied(tmp_path, monkeypatch, name, text):
+    """An earlier jail could have written it, under `--mount ~/.m2` or the like."""
+    monkeypatch.setenv("KEY", SECRET)
+    write(tmp_path / name, text)
+    said = []
+    assert SECRET.encode() not in mirror_files(tmp_path, lambda _: False, said.append)[name]
+    assert len(said) == 1 and said[0].endswith("--env KEY")
+
+
+def test_each_root_gets_the_name_under_which_openssl_looks_for_it():
+    hashed = sorted(Path("/etc/ssl/certs").glob("????????.[0-9]"))
+    if not hashed:
+        pytest.skip("the system has no folder of hashed roots")
+    assert [subject_hash(path.read_bytes()) for path in hashed] == [path.stem for path in hashed]
 
 
 def test_a_broken_or_planted_file_is_left_out(tmp_path):
