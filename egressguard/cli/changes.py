@@ -13,6 +13,7 @@ from egressguard.cli.options import FAILED_CHECK, fail, json_option, path_type
 from egressguard.config.places import default_state
 from egressguard.core.policy.text import printable, quoted
 from egressguard.jail import JailError
+from egressguard.jail.leftovers import clear_abandoned_containers
 from egressguard.jail.seccomp import compile_filter
 from egressguard.jail.streams import say
 from egressguard.jail.view import holds_home
@@ -87,6 +88,7 @@ def _act(workspaces: Workspaces, action: str, words: Sequence[str], as_json: boo
             or folder.is_relative_to(here)
         )
 
+    clear_abandoned_containers(workspaces.state)
     migrate(workspaces, is_asked_about, holds_home, say)
     workspaces.empty_trash()
     if action == "runs":

@@ -31,8 +31,8 @@ TRUST = f"{INSIDE}/trust"
 PROGRAM = f"{INSIDE}/bin/egressguard"
 EMPTY_FILE = f"{INSIDE}/empty-file"
 EMPTY_FOLDER = f"{INSIDE}/empty-folder"
-# How the names of the folders that `run --image` keeps in the state folder begin.
-CONTAINER_FOLDERS = "container-"
+# The folders that `run --image` keeps in the state folder. They get removed, so no other name must match.
+CONTAINER_FOLDERS = "container-" + "[0-9a-f]" * 14
 VERIFY_FLAGS = ("--json", "--metadata")
 # The only ones of the command's variables that `run --verify` gets. Others could change what it runs.
 VERIFY_VARIABLES = (

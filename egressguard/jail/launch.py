@@ -8,9 +8,10 @@ from pathlib import Path
 
 from egressguard.config.importing import without_collection
 from egressguard.config.trust import public_folder
-from egressguard.jail import CANNOT_BUILD, CONTAINER_FOLDERS, JailError, own_code
+from egressguard.jail import CANNOT_BUILD, JailError, own_code
 from egressguard.jail.guard import Guard, Serving, listener_for
 from egressguard.jail.guard_settings import guard_settings, guard_variables
+from egressguard.jail.leftovers import clear_abandoned_containers
 from egressguard.jail.logins import with_logins
 from egressguard.jail.options import Options, store_file
 from egressguard.jail.own_files import OwnFiles
@@ -69,7 +70,7 @@ def _launch(options: Options, make_page: PageFactory, may_ask: bool, cleanup: Ex
     listener = listener_for(policy, None if options.guard else options.client)
     name = options.run_name(project or work)
     _clean_up_on_signals()
-    _clear_abandoned_containers(view, state)
+    clear_abandoned_containers(state, view)
     workspace = None
     if project:
         workspace = choose_workspace(workspaces, options, project, name)
@@ -100,16 +101,6 @@ def _guard(
     rotates_log = not view.visible(own.log) or own.log.is_relative_to(real(options.state))
     settings = guard_settings(options, name, rotates_log=rotates_log)
     return Guard(listener, settings, guard_variables(view), make_page, options.harness, options.verify)
-
-
-def _clear_abandoned_containers(view: View, state: Path) -> None:
-    """Before a workspace is chosen, since its files may still belong to an image's user."""
-    if any(state.glob(f"{CONTAINER_FOLDERS}*")) and view.program("docker"):
-        # Most runs have no use for this code.
-        from egressguard.jail.container.docker import Docker
-        from egressguard.jail.container.folder import clear_abandoned
-
-        clear_abandoned(Docker(view), state)
 
 
 def _clean_up_on_signals() -> None:

@@ -37,9 +37,10 @@ def runs(tmp_path, engine, outside):
 
 @pytest.fixture(scope="module")
 def small_image(engine):
-    """A shell, curl and their libraries, with no Python. Its user is neither root nor the one who runs it."""
-    root, programs = engine.folder / "small", {"sh": need("dash"), "curl": need("curl")}
-    libraries = re.findall(r"(/\S+) \(", run("ldd", *programs.values()).stdout)
+    """A static shell, and curl with its libraries. Its user is neither root nor the one who runs it."""
+    root, programs = engine.folder / "small", {"sh": need("busybox"), "curl": need("curl")}
+    libraries = re.findall(r"(/\S+) \(", run("ldd", programs["curl"]).stdout)
+    assert run("ldd", programs["sh"], check=False).returncode, "install busybox-static"
     files = {f"/bin/{name}": path for name, path in programs.items()} | {path: path for path in libraries}
     for target, source in files.items():
         (root / target[1:]).parent.mkdir(parents=True, exist_ok=True)
@@ -47,6 +48,7 @@ def small_image(engine):
     write(root / "etc/passwd", "agent:x:1500:1600::/home/agent:/bin/sh\n")
     run("tar", "-C", root, "--mode=a+rX", "-cf", f"{root}.tar", ".")
     changes = (f"LABEL {engine.label}", "USER agent", 'ENTRYPOINT ["/missing"]', "VOLUME /data")
+    changes += ("EXPOSE 80", "ENV https_proxy=http://proxy.example.com:1 NO_PROXY=*")
     docker("import", *(f"--change={each}" for each in changes), f"{root}.tar", f"{engine.name}:small")
     return f"{engine.name}:small"
 
@@ -128,12 +130,16 @@ def test_ports_lead_in_and_out(as_root, outside):
 def test_at_exit_nothing_is_left_and_roots_work_is_the_users(as_root):
     (name,) = as_root.containers()
     as_root.output("mkdir -m 700 closed; echo work > closed/new; chown 77 closed/new")
+    outside_file = write(as_root.folder / "roots")
+    as_root.output(f"cp /bin/sh closed/sh; chmod 6755 closed/sh; ln -s {outside_file} closed/link")
     as_root.sh("curl -s http://no.lab.test/")
     as_root.process.stdin.write("exit 7\n")
     assert as_root.finish() == 7
     assert re.search(r"host_not_allowed +no.lab.test:80", as_root.messages)
     assert existing(name) == as_root.containers() == []
     assert {path.lstat().st_uid for path in as_root.log.parent.rglob("*")} == {USER}
+    assert [path.stat().st_mode & 0o7777 for path in as_root.log.parent.rglob("closed/sh")] == [0o755]
+    assert outside_file.stat().st_uid == 0
     assert as_root.changes("--apply").returncode == 0
     assert (as_root.work / "closed/new").read_text() == "work\n"
 

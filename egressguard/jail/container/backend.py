@@ -6,15 +6,25 @@ import os
 import subprocess
 import termios
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from egressguard.jail import CANNOT_BUILD, TRUST, VERIFY_FLAGS, VERIFY_VARIABLES, JailError, kernel
-from egressguard.jail.container.account import Account, copy_to_home, find_account
+from egressguard.jail.container.account import copy_to_home
 from egressguard.jail.container.docker import CONFINED, Docker, bind, capabilities
 from egressguard.jail.container.folder import RunFolder
-from egressguard.jail.container.mounts import behind, make_mount_points, shared_folders, with_covers
+from egressguard.jail.container.image import Image
+from egressguard.jail.container.mounts import (
+    Mounts,
+    behind,
+    folder_to_close,
+    make_mount_points,
+    refuse_what_the_image_undoes,
+    shared_folders,
+    with_covers,
+)
 from egressguard.jail.container.relay import RelayContainer, python
 from egressguard.jail.home import furnish
 from egressguard.jail.options import Options
@@ -47,21 +57,21 @@ class Container:
         self._variables = dict(variables)
         self._docker = Docker(plan.view)
         self.streams = [0, 1, 2]
-        # In a real folder, root could write what the user cannot, and another user nothing at all.
-        self._as_the_user = any(plan.view.asked.values())
+        # Nothing in a Sandbox's empty folder is the user's, so it is lent like a workspace.
+        self._scratch = [plan.view.work] if options.starts_empty else []
+        self._as_the_user = False
         self._client: subprocess.Popen[bytes] | None = None
 
     def build(self, guard_socket: Path, trust: Trust, cleanup: ExitStack) -> list[int]:
         options, docker = self._options, self._docker
         assert options.image
-        self._image, self._trust = options.image, trust
-        docker.need(options.relay_image, self._image)
+        self._trust = trust
+        docker.need(options.relay_image, options.image)
         folder = self._folder = RunFolder.create(docker, options.state)
         cleanup.callback(folder.clear)
         self._mounts = shared_folders(self._plan)
-        self._place_home()
         shared = {placement.source for _, placement in self._plan.view.moved}
-        self._lent = [
+        self._lent = self._scratch + [
             each.source
             for path, each in self._mounts.items()
             if each.writable and each.source != path and each.source not in shared
@@ -73,6 +83,36 @@ class Container:
         self._terminal = list(os.openpty()) if terminal_streams() else []
         return self._terminal
 
+    def protect(self) -> None:
+        assert self._options.image
+        with closing(Image(self._docker, self._options.image, self._folder.helper)) as self._image:
+            user_flags = self._choose_account()
+            self._place_home()
+            self._shared_flags = self._flags_shared_with_verify(self._final_mounts())
+        self._create(*user_flags)
+        self._furnish_home()
+        if str(self._account) != self._relay.wait_until_ready() and self._account.uid:
+            self._folder.lend(str(self._account))
+
+    def _choose_account(self) -> list[str]:
+        """Returns the flags that ask for it."""
+        account = self._account = self._image.account()
+        flags = []
+        if any(writable for path, writable in self._plan.view.asked.items() if path not in self._scratch):
+            # There, root could write what the user cannot, and another user nothing at all.
+            reason = "a real folder is shared"
+        elif self._plan.lasting_home and account.uid:
+            # If the image's user borrowed it, the other runs that use it would be locked out.
+            reason = "the home folder lasts"
+            flags.append(f"--group-add={account.gid}")
+        else:
+            return flags
+        uid, gid = map(int, self._relay.wait_until_ready().split(":"))
+        if uid != account.uid:
+            say(f"{reason}, so the command runs as you and not as the image's user.")
+        self._as_the_user, self._account = True, replace(account, uid=uid, gid=gid)
+        return [*flags, f"--user={self._account}"]
+
     def _place_home(self) -> None:
         """The command keeps the image's home folder, unless it has a lasting one or runs as the user."""
         home, self._own_home = real(homes()[0]), self._plan.lasting_home
@@ -82,32 +122,35 @@ class Container:
             self._mounts[home] = Placement(self._own_home, writable=True)
         if self._own_home or self._as_the_user:
             self._variables.setdefault("HOME", str(home))
+        self._account = replace(self._account, home=self._variables.get("HOME") or self._account.home)
 
-    def protect(self) -> None:
-        make_mount_points(self._mounts, self._lent)
-        self._shared_flags = self._flags_shared_with_verify()
-        self._account = self._create()
-        self._furnish_home()
-        if str(self._account) != self._relay.wait_until_ready() and self._account.uid:
-            self._folder.lend(str(self._account))
+    def _final_mounts(self) -> Mounts:
+        closed, empty_folder, empty_file = (self._folder.path / name for name in ("closed", "empty", "file"))
+        closed.mkdir()
+        empty_folder.mkdir()
+        empty_file.touch()
+        mounts, own = dict(self._mounts), list(filter(None, (closed, self._own_home)))
+        if above := folder_to_close(self._plan.view, self._image, self._account.in_home("")):
+            mounts[above] = Placement(closed, writable=False)
+        make_mount_points(mounts, [*self._lent, *own])
+        for path in (closed, *closed.rglob("*"), empty_folder, empty_file):
+            path.chmod(0o555)
+        mounts = with_covers(mounts, self._plan, empty_file, empty_folder)
+        refuse_what_the_image_undoes(mounts, self._image, own)
+        return mounts
 
-    def _flags_shared_with_verify(self) -> list[str]:
-        folder = self._folder.path
-        (folder / "empty-folder").mkdir()
-        (folder / "empty-file").touch()
-        (folder / "why").write_bytes(_WHY)
-        for name in ("empty-folder", "empty-file", "why"):
-            (folder / name).chmod(0o555)
-        mounts = with_covers(self._mounts, self._plan, folder / "empty-file", folder / "empty-folder")
+    def _flags_shared_with_verify(self, mounts: Mounts) -> list[str]:
+        (why := self._folder.path / "why").write_bytes(_WHY)
+        why.chmod(0o555)
         return [
             *(f"--{kind}=container:{self._folder.relay}" for kind in ("network", "pid")),
             *(*CONFINED, f"--pids-limit={_MOST_PROCESSES}", "--log-driver=none"),
             *(() if self._as_the_user else capabilities(*_ROOTS_CAPABILITIES)),
             *(bind(each.source, path, writable=each.writable) for path, each in sorted(mounts.items())),
-            *(bind(self._trust.folder, TRUST), bind(folder / "why", "/usr/bin/egressguard")),
+            *(bind(self._trust.folder, TRUST), bind(why, "/usr/bin/egressguard")),
         ]
 
-    def _create(self, *more_flags: str) -> Account:
+    def _create(self, *more_flags: str) -> None:
         options, name = self._options, self._folder.command
         memory = options.memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
         flags = [f"--name={name}", f"--label=egressguard.run={self._name}", "--interactive", *more_flags]
@@ -115,11 +158,10 @@ class Container:
         flags += [f"--cpus={options.cpus}"] if options.cpus else []
         # Docker's terminal carries all three streams, and would mix a redirected one with the others.
         flags += ["--tty"] if len(terminal_streams()) == len(self.streams) else []
-        if self._as_the_user:
-            say("a real folder is shared, so the command runs as you and not as the image's user.")
-            flags.append(f"--user={self._relay.wait_until_ready()}")
-        command = [f"--entrypoint={options.command[0]}", "--", self._image, *options.command[1:]]
+        command = [f"--entrypoint={options.command[0]}", "--", self._image.id, *options.command[1:]]
         self._docker.with_variables("create", self._variables, *flags, *self._shared_flags, *command)
+        if not (options.memory or options.cpus):
+            return
         (created,) = json.loads(self._docker("container", "inspect", name))
         # An engine that cannot enforce a limit only warns, and drops it.
         for flag, asked, kept in (
@@ -128,7 +170,6 @@ class Container:
         ):
             if asked and not created["HostConfig"].get(kept):
                 raise JailError(f"this engine cannot enforce {flag}. See the warnings of `docker info`.")
-        return find_account(self._docker, name, created["Config"])
 
     def _furnish_home(self) -> None:
         files = self._plan.files_for_home(self._trust.home_files())
@@ -138,7 +179,7 @@ class Container:
             furnish(self._own_home, files)
             return
         # Docker would copy into a mount too.
-        files = {name: files[name] for name in files if not behind(self._mounts, self._account.home / name)}
+        files = {name: files[name] for name in files if not behind(self._mounts, self._account.in_home(name))}
         if files:
             copy_to_home(self._docker, self._folder.command, self._account, files)
 

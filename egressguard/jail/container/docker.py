@@ -3,8 +3,11 @@
 import csv
 import io
 import os
+import re
 import subprocess
+import tarfile
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import filterfalse
 from pathlib import Path
 
@@ -20,6 +23,8 @@ PROXY_VARIABLES = [
     for spell in (str.lower, str.upper)
 ]
 NO_PROXIES = [f"--env={name}=" for name in PROXY_VARIABLES]
+_NO_SUCH_FILE = re.compile(r"(?i)no such container:path|could not find the file")
+_MOST_PEEKED = 1024 * 1024
 
 
 def bind(source: Path | str, target: Path | str, *, writable: bool = False) -> str:
@@ -67,6 +72,21 @@ class Docker:
         lines = "".join(f"{name}={value}\n" for name, value in variables.items() if name not in by_name)
         flags = ["--env-file=/dev/stdin", *(f"--env={name}" for name in by_name)]
         return self(action, *flags, *arguments, given=lines.encode(), variables=by_name)
+
+    def peek(self, *source: str) -> tuple[tarfile.TarInfo, bytes] | None:
+        """The status and first bytes of what `docker cp` would copy, or None if there is no such file."""
+        with subprocess.Popen(
+            [self.program, "cp", *source, "-"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, cwd="/"
+        ) as client:
+            # The rest is never read, since a folder may hold gigabytes.
+            with suppress(tarfile.TarError), tarfile.open(fileobj=client.stdout, mode="r|") as archive:
+                if first := archive.next():
+                    file = archive.extractfile(first) if first.isfile() else None
+                    return first, file.read(_MOST_PEEKED) if file else b""
+            said = client.communicate()[1].decode(errors="replace").strip()
+        if not _NO_SUCH_FILE.search(said):
+            raise JailError(f"docker cp failed: {said[-2000:]}")
+        return None
 
     def need(self, *images: str) -> None:
         """Pulls those that are missing, where the user can see the progress and interrupt it."""

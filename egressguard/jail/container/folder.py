@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
@@ -15,7 +14,7 @@ from egressguard.jail.container.docker import CONFINED, NO_PROXIES, Docker, bind
 from egressguard.jail.streams import say
 from egressguard.workspace import files
 
-_RECORD = "record.json"
+_PREFIX, _RECORD = "container-", "record.json"
 # With an engine that maps user ids, such as a rootless one, only a container knows the user's id in it.
 _THE_USER = '"$(stat -c %u:%g /record)"'
 
@@ -25,21 +24,21 @@ class RunFolder:
 
     def __init__(self, docker: Docker, path: Path) -> None:
         self._docker, self.path = docker, path
-        self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
             os.close(self._lock)
             raise
-        name = f"egressguard-{path.name.removeprefix(CONTAINER_FOLDERS)}"
+        name = f"egressguard-{path.name.removeprefix(_PREFIX)}"
         self.command, self.relay, self.helper = name, f"{name}-relay", f"{name}-helper"
         self._has_containers = True
 
     @classmethod
     def create(cls, docker: Docker, state: Path) -> "RunFolder":
         with trust.locked(state):
-            prefix = f"{CONTAINER_FOLDERS}{os.urandom(3).hex()}"
-            return cls(docker, Path(tempfile.mkdtemp(prefix=prefix, dir=state)).resolve())
+            (path := state.resolve() / f"{_PREFIX}{os.urandom(7).hex()}").mkdir(mode=0o700)
+            return cls(docker, path)
 
     def socket_path(self, name: str) -> str:
         """A name for this process alone. The real path may be too long for a Unix socket."""
@@ -52,7 +51,7 @@ class RunFolder:
 
     def _noted(self) -> tuple[str, list[Path]]:
         record = json.loads(files.read(self.path / _RECORD) or '{"relay_image": "", "lent": []}')
-        return record["relay_image"], list(filter(os.path.isdir, map(Path, record["lent"])))
+        return record["relay_image"], list(filter(_is_still_ours, map(Path, record["lent"])))
 
     def lend(self, user: str) -> None:
         """`user` is UID:GID."""
@@ -89,6 +88,13 @@ class RunFolder:
             os.close(self._lock)
 
 
+def _is_still_ours(folder: Path) -> bool:
+    """Root will change its owner. After a crash, anyone may have put a link or a folder at a path in /tmp."""
+    with suppress(OSError):
+        return files.is_folder(files.status(folder)) and folder.parent.lstat().st_uid == os.geteuid()
+    return False
+
+
 def _holds_foreign_files(folder: Path) -> bool:
     """Looking first saves most runs the start of a container."""
     owner = (os.geteuid(), os.getegid())
@@ -103,8 +109,8 @@ def clear_abandoned(docker: Docker, state: Path) -> None:
     """Cleans up after runs that were killed."""
     abandoned = []
     with trust.locked(state):
-        for path in state.glob(f"{CONTAINER_FOLDERS}*"):
+        for path in state.resolve().glob(CONTAINER_FOLDERS):
             with suppress(OSError):
-                abandoned.append(RunFolder(docker, path.resolve()))
+                abandoned.append(RunFolder(docker, path))
     for folder in abandoned:
         folder.clear()

@@ -5,7 +5,6 @@ process at its next line of output.
 """
 
 import errno
-import json
 import os
 import select
 import signal
@@ -17,7 +16,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from egressguard.jail import CANNOT_BUILD, INSIDE, commands, kernel
-from egressguard.jail.container.account import Account, find_account
 from egressguard.jail.container.backend import Container
 from egressguard.jail.container.docker import bind
 from egressguard.jail.options import Options
@@ -36,32 +34,22 @@ class HeldOpen(Container):
 
     def __init__(self, options: Options, plan: Plan, variables: Mapping[str, str], name: str) -> None:
         super().__init__(options, plan, variables, name)
-        # Nothing in the empty folder is the user's, so it is lent like a workspace.
-        self._scratch = [plan.view.work] if options.starts_empty else []
-        self._as_the_user = any(plan.view.asked[path] for path in plan.view.asked.keys() - self._scratch)
         self._ended_by: int | None = None
         # Whom commands run as, if not the container's own user.
         self._user: str | None = None
 
     def build(self, guard_socket: Path, trust: Trust, cleanup: ExitStack) -> list[int]:
         terminal = super().build(guard_socket, trust, cleanup)
-        self._lent += self._scratch
-        self._folder.note(self._options.relay_image, self._lent)
         self._pipes = self._folder.path / "pipes"
         self._pipes.mkdir()
         self._pipes.chmod(0o711)
         return terminal
 
-    def _create(self, *_: str) -> Account:
+    def _create(self, *user_flags: str) -> None:
         """The container is root's, or else a command that is run as root would get none of root's rights."""
-        pipes = bind(self._pipes, _PIPES)
-        if self._as_the_user:
-            return super()._create(pipes)
-        super()._create(pipes, "--user=0:0")
-        (image,) = json.loads(self._docker("image", "inspect", "--", self._image))
-        (created,) = json.loads(self._docker("container", "inspect", self._folder.command))
-        self._user = image["Config"].get("User")
-        return find_account(self._docker, self._folder.command, created["Config"] | {"User": self._user})
+        if not self._as_the_user:
+            user_flags, self._user = ("--user=0:0",), self._image.user
+        super()._create(bind(self._pipes, _PIPES), *user_flags)
 
     def start(self, streams: list[int]) -> int:
         # We keep the writing end of its input until we exit.
@@ -126,7 +114,7 @@ class HeldOpen(Container):
     def _start_client(self, request: commands.Request, name: str) -> "subprocess.Popen[bytes]":
         flags = ["--interactive", f"--env=PIPES_OF_COMMAND={_PIPES}/{name}"]
         if request.user and self._as_the_user:
-            raise OSError(errno.EPERM, "a real folder is shared, so every command runs as you")
+            raise OSError(errno.EPERM, "with a real folder or a lasting home, every command runs as you")
         flags += [f"--user={user}"] if (user := request.user or self._user) else []
         command = [self._folder.command, "/bin/sh", "-c", _REDIRECT, "sh", *map(os.fsdecode, request.command)]
         stdin, _, stderr = request.streams

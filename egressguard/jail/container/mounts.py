@@ -4,12 +4,14 @@ import stat
 from collections.abc import Collection
 from pathlib import Path
 
+from egressguard.core.policy.text import printable
 from egressguard.guest.verify.mounts import visible_mounts
 from egressguard.jail import JailError
+from egressguard.jail.container.image import Image
 from egressguard.jail.covers import Kind
 from egressguard.jail.operations import HideSocket, list_covers
 from egressguard.jail.plan import Plan
-from egressguard.jail.view import Access, Placement
+from egressguard.jail.view import Access, Layout, Placement
 from egressguard.workspace import files
 
 # By the path in the container.
@@ -43,6 +45,43 @@ def behind(mounts: Mounts, path: Path) -> Placement | None:
         if top in mounts:
             return Placement(mounts[top].source / path.relative_to(top), mounts[top].writable)
     return None
+
+
+def folder_to_close(view: Layout, image: Image, home: Path) -> Path | None:
+    """The highest folder above the workspace that the engine would make only to hold it.
+
+    It must be read-only, or work that was put beside the project would vanish at exit without a word.
+    """
+    open_places = [*view.scratch_folders(), home]
+    for path in reversed(view.project.parents[:-1] if view.project else ()):
+        is_needed = view.visible(path) or any(each.is_relative_to(path) for each in open_places)
+        if not (is_needed or image.status(path)):
+            return path
+    return None
+
+
+def refuse_what_the_image_undoes(mounts: Mounts, image: Image, own: Collection[Path]) -> None:
+    """`own` holds our folders in which nothing needs a cover. Raises JailError."""
+    for volume in image.volumes:
+        if volume not in mounts and behind(mounts, volume):
+            raise JailError(
+                f"the image has a VOLUME at {printable(str(volume))}, which would hide your files there and "
+                "lose what is written. Use another folder, or an image without it."
+            )
+    holders = filter(None, (behind(mounts, path.parent) for path in mounts))
+    if all(any(map(holder.source.is_relative_to, own)) for holder in holders):
+        return
+    # The engine follows the image's links anew for each mount, and one mount can change where they lead. A
+    # folder would then be mounted in one place, and the cover for a secret inside it in another.
+    for path in (*mounts, *image.volumes):
+        for step in (*reversed(path.parents[:-1]), path):
+            if behind(mounts, step.parent) or not (found := image.status(step)):
+                break
+            if found.issym():
+                raise JailError(
+                    f"the image has a link at {printable(str(step))}, through which it could uncover what "
+                    "must be hidden or read-only. Use another folder, or an image without that link."
+                )
 
 
 def make_mount_points(mounts: Mounts, within: Collection[Path]) -> None:
