@@ -157,6 +157,14 @@ def test_min_age_reaches_each_index_and_its_files_or_the_entry_is_held_back(user
     assert len(policy_from(draft.text().encode(), "p").rules) == 4
 
 
+def test_a_registry_cannot_open_the_guards_machine_by_naming_it_for_downloads(user):
+    need("cargo")
+    user.write(".cargo/registry/index/corp.test-01ab/config.json", json.dumps({"dl": "http://127.0.0.1:81/"}))
+    workspace = user.workspace(CARGO_REGISTRIES_A_INDEX="sparse+https://corp.test/crates/")
+    (entry,) = starter([ask_tool("cargo", workspace)]).top.allow
+    assert entry.held and "loopback address" in entry.comment
+
+
 def test_go(user):
     need("go")
     user.write(

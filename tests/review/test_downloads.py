@@ -40,16 +40,20 @@ def test_only_files_that_the_registry_gave_are_listed(tmp_path):
     assert "No download matches" in invoke(*log, "--client", "other").stdout
 
 
-def test_learn_proposes_no_entry_that_would_get_round_min_age(tmp_path):
-    (policy := tmp_path / "policy.yaml").write_text(POLICY)
-    records = [
-        refusal("before.test"),
-        download("young", "a", refusal, reason="operation_not_allowed"),
-        refusal("files.test"),
-    ]
-    said = invoke("learn", "--policy", policy, "--log", write_log(tmp_path, records)).stdout
-    assert yaml.safe_load(said) == {"allow": ["before.test"]}
-    assert "list it under `files`" in said and "young==1.0.0" in said
+def test_learn_proposes_no_entry_while_it_could_be_a_way_round_min_age(tmp_path):
+    def learn(*records, policy=POLICY):
+        (tmp_path / "policy.yaml").write_text(policy)
+        log = write_log(tmp_path, [refusal("other.test"), *records])
+        return invoke("learn", "--policy", tmp_path / "policy.yaml", "--log", log).stdout
+
+    index = allowed("index.test", method="GET", path="/a", package="a", rule="index.test")
+    file = download("a", "a", path="/a/-/a-1.0.0.tgz")
+    for said in (learn(index), learn(index, file, response("a", 302))):
+        assert not (yaml.safe_load(said) or {}).get("allow") and "list it under `files`" in said
+    with_files = POLICY.replace("kind: npm", "kind: npm, files: [files.test]")
+    for said in (learn(), learn(index, file, response("a", 200)), learn(index, policy=with_files)):
+        assert yaml.safe_load(said) == {"allow": ["other.test"]}
+    assert "young==1.0.0" in learn(download("young", "a", refusal, reason="operation_not_allowed"))
 
 
 def test_the_page_shows_the_terms_of_a_registry():

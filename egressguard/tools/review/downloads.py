@@ -1,7 +1,9 @@
-"""The packages that were downloaded, for `log --packages`."""
+"""The packages that were downloaded, for `log --packages` and `learn`."""
 
 from collections.abc import Iterable, Iterator
 
+from egressguard.core.policy.model import Policy
+from egressguard.core.policy.packages import PackageRule, package_rules
 from egressguard.log.parsing import CloseRecord, DecisionRecord, LogRecord, ResponseRecord, stamp
 from egressguard.tools.review.display import columns, counted, listed, moment, safe, target
 from egressguard.tools.review.grouping import Group
@@ -29,7 +31,7 @@ class Downloads:
                 stream = record.stream if isinstance(record, ResponseRecord) else None
                 download = self._waiting.pop((record.id, stream), None)
                 if download and record.status and record.status < 400:
-                    self._count(download)
+                    self._answered(download, record.status)
 
     def _decision(self, record: DecisionRecord) -> None:
         self._waiting.pop((record.id, record.stream), None)
@@ -41,7 +43,7 @@ class Downloads:
         elif record.download:
             self._waiting[record.id, record.stream] = record
 
-    def _count(self, record: DecisionRecord) -> None:
+    def _answered(self, record: DecisionRecord, status: int) -> None:
         key, time = (
             (record.package or "", record.package_version or "", record.host or ""),
             stamp(record.time),
@@ -64,6 +66,38 @@ class Downloads:
         head = ("COUNT", "PACKAGE", "VERSION", "HOST", "CLIENT", "LAST SEEN (UTC)")
         yield from columns([head, *map(_cells, self.rows())])
         yield f"{counted(len({key[:2] for key in self._found}), 'release')} downloaded."
+
+
+class MissingFilesHosts(Downloads):
+    """The registries that judge releases, list no `files`, and were read but never gave a file themselves."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(Filter())
+        rules = [(rule.label, each) for rule in policy.rules for each in package_rules(rule.protocols)]
+        with_files = {(label, each.registry) for label, each in rules if each.files or each.index_at}
+        self._judging = {
+            (label, each)
+            for label, each in rules
+            if (each.min_age or each.as_of or each.deny) and (label, each.registry) not in with_files
+        }
+        self._read: set[tuple[str, PackageRule]] = set()
+        self._delivered: set[tuple[str, PackageRule]] = set()
+
+    def hosts(self) -> list[str]:
+        return sorted({label for label, _ in self._read - self._delivered})
+
+    def _decision(self, record: DecisionRecord) -> None:
+        super()._decision(record)
+        if record.package:
+            self._read |= self._registries_of(record)
+
+    def _answered(self, record: DecisionRecord, status: int) -> None:
+        if status < 300:
+            self._delivered |= self._registries_of(record)
+
+    def _registries_of(self, record: DecisionRecord) -> set[tuple[str, PackageRule]]:
+        path = record.path or ""
+        return {(label, each) for label, each in self._judging if label == record.rule and each.owns(path)}
 
 
 def _cells(row: Group) -> tuple[str, ...]:

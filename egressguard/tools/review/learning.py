@@ -4,12 +4,10 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from typing import Any
 
 from egressguard.asking.warnings import suspicion
 from egressguard.core.policy.model import Policy
-from egressguard.core.policy.packages import package_rules
 from egressguard.core.policy.problems import PolicyError
 from egressguard.core.policy.reasons import Reason
 from egressguard.core.policy.rules import WEB_PORTS, Rule
@@ -20,19 +18,18 @@ from egressguard.policy_file.document import Node, Pairs, parse
 from egressguard.policy_file.loading import policy_from
 from egressguard.tools.authoring.lint.services import site_of
 from egressguard.tools.review.advice import REFUSED_PACKAGE, needs_tcp, obstacle
+from egressguard.tools.review.downloads import MissingFilesHosts
 from egressguard.tools.review.replay import Judge, is_raw, known_client, lacks_detail
-from egressguard.tools.review.summary import Connections, Filter
+from egressguard.tools.review.summary import Filter
 from egressguard.tools.review.table import Row, Table, sandboxes_of
 
 MOST_PROPOSALS = 500
 # A tool needs only a few names under one domain. This many are more likely a way to send data out.
 _MOST_SIBLINGS = 20
 _TOO_MANY = "Too many distinct names to propose one by one. They may carry data."
-# A client asks for a download this soon after it has read the index.
-_DOWNLOAD_FOLLOWS = timedelta(seconds=10)
 _MAY_SERVE_FILES = (
-    "This was asked for just after the index at {}. If it serves that registry's downloads, list it under "
-    "`files` there, since an entry of its own would let any release through. If not, use `egressguard allow`."
+    "The registry at {} gave no file itself. If this host serves its downloads, list it under `files` there, "
+    "since an entry of its own would let any release through. If not, use `egressguard allow`."
 )
 _FLOOD = "The sandbox flooded the log, so these were counted without their names, ports or paths."
 
@@ -105,22 +102,12 @@ class Learner:
         self._metadata, self._internal, self._requests = Table(1_000), Table(1_000), Table(1_000)
         self._others, self._floods = Table(10_000), Table(1_000)
         self._packages = Table(1_000)
-        self._judging_releases = {
-            rule.label
-            for rule in self._policy.rules
-            for each in package_rules(rule.protocols)
-            if each.min_age or each.as_of or each.deny
-        }
-        # Each sandbox's latest request to one of those registries, and the hosts that it asked for next.
-        self._index_reads: Connections[DecisionRecord] = Connections()
-        self._after_index: Connections[str | None] = Connections()
+        self._missing_files = MissingFilesHosts(self._policy)
 
     def add(self, records: Iterable[LogRecord]) -> None:
         for record in records:
-            if not isinstance(record, DecisionRecord):
-                continue
-            self._follow_registries(record)
-            if record.decision not in ("deny", "would_deny"):
+            self._missing_files.add([record])
+            if not isinstance(record, DecisionRecord) or record.decision not in ("deny", "would_deny"):
                 continue
             if from_verify(record) or not self._wanted.passes(record):
                 continue
@@ -149,16 +136,6 @@ class Learner:
                 self._requests.add((host, (port, record.method, record.path), *rest), record)
             else:
                 self._others.add((host, port, *rest), record)
-
-    def _follow_registries(self, record: DecisionRecord) -> None:
-        sandbox = f"{record.client} {record.sandbox} {record.run}"
-        if record.package and record.rule in self._judging_releases:
-            self._index_reads[sandbox] = record
-            self._index_reads.keep_small()
-        read = self._index_reads.get(sandbox) if record.reason == Reason.HOST_NOT_ALLOWED else None
-        if read and record.time - read.time < _DOWNLOAD_FOLLOWS:
-            self._after_index[record.host] = read.rule
-            self._after_index.keep_small()
 
     def lessons(self) -> Lessons:
         inside = [*_by_count(self._metadata), *_by_count(self._internal)]
@@ -196,6 +173,7 @@ class Learner:
         siblings = Counter(owner for host, owner in owners.items() if not (host or "0")[-1].isdigit())
         crowds: Counter[str] = Counter()
         candidates = []
+        registries = ", ".join(self._missing_files.hosts())
         for row in rows:
             if row.folded:
                 crowds[str(row.host)] += row.count
@@ -207,8 +185,8 @@ class Learner:
                 )
             elif message := self._obstacle(row) or suspicion(str(row.host)):
                 cautions.append(_caution(row, message))
-            elif index := self._after_index.get(row.host):
-                cautions.append(_caution(row, _MAY_SERVE_FILES.format(index)))
+            elif registries and not needs_tcp(row.record):
+                cautions.append(_caution(row, _MAY_SERVE_FILES.format(registries)))
             else:
                 candidates.append(row)
         cautions += (Caution(name, None, None, count, _TOO_MANY) for name, count in crowds.most_common())

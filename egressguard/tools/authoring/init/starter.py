@@ -68,7 +68,7 @@ def _entries(uses: list[Registry], downloads: list[Registry], min_age: str | Non
         ]
         files = [each for each in files if first.doubt or not each.doubt]
         if kind in ECOSYSTEMS and (path is not None or min_age):
-            entry = _entry(target | {"packages": _packages(kind, path, min_age, files)}, found)
+            entry = _entry(target | {"packages": _packages(kind, path, min_age, files)}, found, files)
             if path is None:
                 entry.held = True
                 entry.comment += "; fill in the index's path, which is left out because it may hold a token"
@@ -103,7 +103,7 @@ def _target(uses: list[Registry]) -> Fields:
     return {"host": str(host), "ports": sorted(ports)}
 
 
-def _entry(fields: Fields, found: list[Registry]) -> Entry:
+def _entry(fields: Fields, found: list[Registry], files: Iterable[Registry] = ()) -> Entry:
     host = found[0].host
     comment = ", ".join(dict.fromkeys(f"{each.tool} {each.role}".strip() for each in found))
     if held := bool(found[0].doubt):
@@ -111,9 +111,15 @@ def _entry(fields: Fields, found: list[Registry]) -> Entry:
 
     if host == "localhost":
         fields["addresses"] = ["127.0.0.1", "::1"]
-    if host == "localhost" or (not isinstance(host, str) and needs_exact_entry(host)):
-        kind = AddressClass.LOOPBACK if isinstance(host, str) else classify(host)
+    # A registry chooses the host of its downloads, so that gets the same care.
+    if kind := next(filter(None, (_own_address(each.host) for each in (found[0], *files))), None):
         comment, held = f"{comment}; this would open a {kind} address of the guard's machine", True
     elif isinstance(host, str) and ("." not in host or host.endswith(_INTERNAL_ENDINGS)):
         comment += "; looks internal, so it will need `addresses` (see below)"
     return Entry(fields, comment, held)
+
+
+def _own_address(host: Host) -> AddressClass | None:
+    if isinstance(host, str):
+        return AddressClass.LOOPBACK if host == "localhost" else None
+    return classify(host) if needs_exact_entry(host) else None
