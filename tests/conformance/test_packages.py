@@ -88,6 +88,25 @@ def test_a_release_with_no_date_is_refused(guard, mirror):
     assert not mirror.asked_for(".tgz")
 
 
+def test_where_two_registries_could_own_a_file_the_later_date_counts(guard, mirror):
+    for folder, version in (("first", "1.0.0"), ("second", "1.2.0")):
+        times = {"1.0.0": releases.RELEASED[version]}
+        mirror.served[f"/npm/{folder}/twin"] = json.dumps({"time": times}).encode()
+    mirror.served["/twin/-/twin-1.0.0.tgz"] = b"code"
+    entry = "{host: mirror.test, packages: {kind: npm, path: /npm/%s, min_age: 7d, files: [files.test]}}"
+    guard.set_policy(f"allow: [{entry % 'first'}, {entry % 'second'}]")
+    assert PASSES_AT in guard.fetch("https://files.test/twin/-/twin-1.0.0.tgz").phrase
+    guard.set_policy(f"allow: [{entry % 'first'}]")
+    assert guard.fetch("https://files.test/twin/-/twin-1.0.0.tgz").status == 200
+
+
+def test_a_stricter_entry_for_an_index_dates_the_downloads_at_its_files(guard, mirror):
+    entry = "{host: mirror.test, packages: {kind: cargo, path: /cargo, %s}}"
+    guard.set_policy(f"allow: [{entry % 'files: [files.test]'}, {entry % 'min_age: 7d'}]")
+    young, old = (guard.fetch(DOWNLOADS["cargo"].format(version)) for version in ("1.2.0", "1.1.0"))
+    assert (young.status, old.status) == (403, 200) and not mirror.asked_for("1.2.0")
+
+
 def test_an_index_that_is_down_is_an_error_and_not_a_pass(guard, mirror, lab):
     download = add_npm_package(mirror, "down")
     lab.origin.routes["/npm/down"] = lambda handler: handler.reply(status=503)

@@ -15,8 +15,8 @@ from egressguard.decrypt.packages.json_stream import LONGEST_VALUE
 NOW, OLD, YOUNG = 1_800_000_000, "2020-01-01T00:00:00Z", "2027-01-15T00:00:00Z"
 
 
-def rewritten(kind, data, media_type=b"application/json", rule=None):
-    document, rules = Document(lambda change: None), [rule or PackageRule(ECOSYSTEMS[kind], "", 7 * 86400)]
+def rewritten(kind, data, media_type=b"application/json", rule=None, charge=lambda change: None):
+    document, rules = Document(charge), [rule or PackageRule(ECOSYSTEMS[kind], "", 7 * 86400)]
     for start in range(0, len(data), 16384):
         document.add(data[start : start + 16384])
     index = INDEXES[kind]("a", document, media_type, b"application/vnd.pypi.simple.v1+json")
@@ -65,3 +65,41 @@ def test_a_large_document_is_never_whole_in_memory():
 def test_one_value_has_a_bound():
     with pytest.raises(Unreadable, match="over 2,097,152 bytes"):
         rewritten("npm", npm_document({"1.0.0": OLD}, "1.0.0", "x" * 2 * LONGEST_VALUE))
+
+
+def test_a_page_keeps_its_meaning_however_its_html_is_written():
+    page = b'<head><BASE href="../../f/"></head><abbr href="a-3.zip">'
+    page += b'<A HREF="a-1.0.zip" data-requires-python="" data-yanked="">x</A>'
+    rule = PackageRule(ECOSYSTEMS["pypi"], deny=(("a", "2"),))
+    lines = b"".join(rewritten("pypi", page, b"text/html", rule)).decode().splitlines()
+    assert lines[2:-1] == [
+        '<base href="../../f/">',
+        '<a href="a-1.0.zip" data-yanked="true">a-1.0.zip</a><br>',
+    ]
+
+
+def test_a_file_whose_url_cannot_be_judged_is_taken_out():
+    files = [{"filename": "a-2.0.zip", "url": url, "upload-time": YOUNG} for url in ("/f/17", "a-2.0.tlz")]
+    assert json.loads(b"".join(rewritten("pypi", json.dumps({"files": files}).encode()))) == {"files": []}
+
+
+def test_an_endless_version_is_no_version():
+    """A pattern that went back over its digits would hold the guard for hours."""
+    version = "1.1." + "1" * 1_000_000 + "!"
+    assert json.loads(b"".join(rewritten("cargo", json.dumps({"vers": version}).encode())))["yanked"]
+    assert ECOSYSTEMS["npm"].plain_version(version[:-1]) is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [("npm", '{"versions": {"1.0.0": %s}}'), ("pypi", '{"files": [%s]}'), ("cargo", "%s")],
+)
+def test_a_value_is_charged_for_the_memory_that_it_takes_once_parsed(kind, form):
+    value, charges = json.dumps({"vers": "1.0.0", "url": "a-1.zip", "more": [{}] * 50_000}), []
+    tracemalloc.start()
+    try:
+        list(rewritten(kind, (form % value).encode(), charge=charges.append))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert 3_000_000 < peak < 2 * sum(charges)

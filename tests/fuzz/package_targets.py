@@ -113,7 +113,7 @@ def _whole(data):
 
 def json_stream(data):
     def members(pieces):
-        stream = JsonStream(iter(pieces), lambda size: None)
+        stream = JsonStream(iter(pieces), lambda size: None, lambda text: None)
         try:
             return json.dumps({key: _whole(stream.value()[1]) for key in stream.each_key()})
         except Unreadable:

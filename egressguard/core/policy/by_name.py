@@ -75,7 +75,7 @@ def judge_name(
             # An entry with only an `upload_limit` would pass the tunnel unread, and skip the other rules.
             on_port = [rule for rule in on_port if rule.decrypts or rule.override]
         return Verdict(Decision.ALLOW, None, on_port[0], on_port)
-    elif (verdict := _judge_request(on_port, request, request.path, now)).passes:
+    elif (verdict := _judge_request(scope, on_port, request, request.path, now)).passes:
         return verdict
 
     verdict = verdict._replace(rule=verdict.rule or next(iter(on_port or live or listed), None))
@@ -101,7 +101,7 @@ def can_be_approved(scope: Scope, request: Request, verdict: Verdict) -> bool:
     return not any(group.closed for group in scope.allow_index.covering(request.host))
 
 
-def _judge_request(rules: list[Rule], request: Request, path: str, now: float) -> Verdict:
+def _judge_request(scope: Scope, rules: list[Rule], request: Request, path: str, now: float) -> Verdict:
     """`rules` are those for the request's host and port."""
     # A path that a protocol's rule covers must pass that rule, whatever a wider entry says.
     covering = covering_rules(rules, path)
@@ -109,7 +109,8 @@ def _judge_request(rules: list[Rule], request: Request, path: str, now: float) -
         # With two protocols at one path, we cannot tell which of them the origin will speak.
         in_doubt = len({each.key for _, each in covering}) > 1
         owners = [(rule, each) for rule, each in covering if not in_doubt and each.owns(path)]
-        if not owners:
+        # What may be one registry's download in another spelling must not pass as a second registry's.
+        if not owners or (len(owners) < len(covering) and isinstance(covering[0][1], PackageRule)):
             name = repository(path)
             return _refused_operation(
                 f"repository {quoted(name)}" if name else "another spelling of the path"
@@ -136,7 +137,7 @@ def _judge_request(rules: list[Rule], request: Request, path: str, now: float) -
             return Verdict(Decision.DENY, Reason.METHOD_NOT_ALLOWED)
 
     if covering and (registries := package_rules(each for _, each in owners)):
-        return _judge_package(registries, willing, request, now)
+        return _judge_package(with_index_rules(scope, registries, request, now), willing, request, now)
     checks: list[OperationRule]
     if covering:
         # Entries add up only if they send the same credential, or one's token would serve another's rule.
@@ -158,13 +159,29 @@ def covering_rules(rules: list[Rule], path: str) -> list[tuple[Rule, ProtocolRul
         return covering
     # Of a host's several registries the nearest judges. For one registry, an `override` replaces the others.
     nearest = max((each.nearness(path) for each in package_rules(each for _, each in covering)), default=0)
-    replaced = {each.path for rule, each in covering if rule.override and isinstance(each, PackageRule)}
+    replaced = {each.registry for rule, each in covering if rule.override and isinstance(each, PackageRule)}
     return [
         (rule, each)
         for rule, each in covering
         if not isinstance(each, PackageRule)
-        or (each.nearness(path) == nearest and (rule.override or each.path not in replaced))
+        or (each.could_be_as_near(path, nearest) and (rule.override or each.registry not in replaced))
     ]
+
+
+def with_index_rules(
+    scope: Scope, checks: list[PackageRule], request: Request, now: float
+) -> list[PackageRule]:
+    """At a host under `files`, every entry for the index judges too, also one that does not list the host."""
+    found = list(checks)
+    for check in checks:
+        if check.index_at and (package := request.package):
+            entries = entries_for(scope, Request(check.index_at[0], check.index_at[1]), now)
+            covering = covering_rules(entries, check.ecosystem.index_path(package.name, check.path))
+            for each in package_rules(each for _, each in covering):
+                moved = replace(each, index_at=check.index_at, files=())
+                if moved.registry == check.registry and moved not in found:
+                    found.append(moved)
+    return found
 
 
 def _judge_package(checks: list[PackageRule], willing: list[Rule], request: Request, now: float) -> Verdict:

@@ -7,9 +7,12 @@ slash. A download is known by its form alone, since a registry may keep its file
 import re
 from abc import ABC, abstractmethod
 from functools import lru_cache
+from string import digits
 from typing import NamedTuple
 
-_SEMVER = r"[0-9]+\.[0-9]+\.[0-9]+[A-Za-z0-9.+-]*"
+# It never goes back over digits, which would take quadratic time.
+_SEMVER = r"[0-9]++\.[0-9]++\.[0-9]++[A-Za-z0-9.+-]*"
+_LONGEST_VERSION = 255
 
 
 class Package(NamedTuple):
@@ -49,17 +52,27 @@ class Ecosystem(ABC):
     def plain_version(self, version: str) -> str | None:
         """The same for versions. None if it is not one. Semantic Versioning disregards what follows a +."""
         version = version.removeprefix("v")
-        return version.partition("+")[0] if re.fullmatch(_SEMVER, version) else None
+        if len(version) > _LONGEST_VERSION or not re.fullmatch(_SEMVER, version):
+            return None
+        # npm also takes 01.0.0rc1 for 1.0.0-rc1, and some old tarballs are named in that way.
+        major, minor, rest = version.partition("+")[0].split(".", 2)
+        label = rest.lstrip(digits)
+        numbers = f"{int(major)}.{int(minor)}.{int(rest.removesuffix(label))}"
+        return f"{numbers}-{label.removeprefix('-')}".rstrip("-.")
 
 
 class Python(Ecosystem):
     kind = "pypi"
     usual_index = "/simple"
     _NAME = r"[A-Za-z0-9](?:[A-Za-z0-9._-]*[A-Za-z0-9])?"
-    _FILE = r"(([\w.]+-[\w.!+]+)-[\w.+-]+\.(?:whl|egg)|([\w.!+-]+)\.(?:tar\.gz|tar\.bz2|zip))(\.metadata)?"
+    _ARCHIVE = r"(?:tar(?:\.gz|\.bz2|\.xz)?|tgz|zip)"
+    _FILE = rf"(([\w.]+-[\w.!+]+)-[\w.+-]+\.(?:whl|egg)|([\w.!+-]+)\.{_ARCHIVE})(\.metadata)?"
     _MOST_DASHES = 16
 
     def read(self, path: str, index: str) -> Package | None:
+        # The same mirror may serve npm.
+        if "/-/" in path and path.endswith(".tgz"):
+            return None
         if file := self.read_file(path.rpartition("/")[2]):
             return file
         if page := re.fullmatch(rf"{re.escape(index)}(?:/({self._NAME}))?/?", path):
@@ -121,6 +134,8 @@ class Npm(Ecosystem):
         # Some registries repeat the scope or the version before the file's name.
         rf"{_FOLDER}/(?P=scope)?(?P=bare)-{_VERSION}\.tgz",
         rf"{_FOLDER}/{_VERSION}/(?P=bare)-(?P=version)\.tgz",
+        # The storage to which cnpmcore redirects.
+        rf"/packages/{_NAME}/{_VERSION}/(?P=bare)-(?P=version)\.tgz",
         # GitHub Packages.
         rf"/download/{_NAME}/{_VERSION}/[0-9a-f]{{40,128}}",
     )
@@ -143,7 +158,7 @@ class Npm(Ecosystem):
 class Cargo(Ecosystem):
     kind = "cargo"
     _NAME = r"[A-Za-z0-9_-]+"
-    _DOWNLOADS = (rf".*/({_NAME})/({_SEMVER})/download", rf".*/({_NAME})-({_SEMVER})\.crate")
+    _DOWNLOADS = (rf".*/({_NAME})/({_SEMVER})/download", rf".*/({_NAME})[-/]({_SEMVER})\.crate")
 
     def read(self, path: str, index: str) -> Package | None:
         for form in self._DOWNLOADS:

@@ -7,7 +7,13 @@ a request that could do something other than what the question would show.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from egressguard.core.policy.by_name import covering_rules, entries_for, judge_name, might_allow
+from egressguard.core.policy.by_name import (
+    covering_rules,
+    entries_for,
+    judge_name,
+    might_allow,
+    with_index_rules,
+)
 from egressguard.core.policy.denials import judge_denials
 from egressguard.core.policy.model import Scope
 from egressguard.core.policy.operations import Action, GitRule, Operation, OperationRule
@@ -32,7 +38,7 @@ def judge_held(
     # The refusal may be that of the push which this request opens, so its own path has yet to meet `deny`.
     if denials and (denied := judge_denials(denials, request)):
         return denied
-    if not (released := _if_released(entries_for(scope, request, now), request, request.path)):
+    if not (released := _if_released(scope, request, request.path, now)):
         return refusal
     if unread:
         return released
@@ -50,8 +56,9 @@ def judge_held(
     return (released if request.approved else refusal)._replace(detail=detail)
 
 
-def _if_released(rules: list[Rule], request: Request, path: str) -> Verdict | None:
+def _if_released(scope: Scope, request: Request, path: str, now: float) -> Verdict | None:
     """What a yes would make of the request. None if nobody may be asked."""
+    rules = entries_for(scope, request, now)
     if not any(rule.ask for rule in rules) or not _is_what_it_shows(request, path):
         return None
     owners = _owners(rules, request, path)
@@ -62,7 +69,7 @@ def _if_released(rules: list[Rule], request: Request, path: str) -> Verdict | No
     if rule.credentials and (not request.secure or request.method.upper() in ECHOING_METHODS):
         return None
     checks = [owners[rule]] if owners else []
-    registries = package_rules(owners.values() if owners else ())
+    registries = with_index_rules(scope, package_rules(owners.values() if owners else ()), request, now)
     if (package := request.package) and any(each.denies(package) for each in registries):
         return None
     if checks and not _was_read(request, checks[0]):

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 from egressguard.core.policy.ecosystems import Ecosystem, Package
 from egressguard.core.policy.hosts import Host, authority
-from egressguard.core.policy.paths import readings
+from egressguard.core.policy.paths import LoosePath, PathSet, read_path_pattern, readings
 from egressguard.core.policy.text import quoted
 
 if TYPE_CHECKING:
@@ -25,7 +25,9 @@ UNDATED = math.inf
 ANY_AGE = -math.inf
 _LONGEST_PATH = 1024
 # A lax server could stop reading the path there, and serve another file than the one that was judged.
-_INNER_DOWNLOAD = r"(?:\.whl|\.tar\.gz|\.tgz|\.crate|[0-9]\.zip|[0-9]/download)/"
+_INNER_DOWNLOAD = re.compile(
+    r"/(?=[^/]*[0-9])[^/]*\.(?:whl|egg|zip|tar|gz|bz2|xz|tgz|crate)/|/[0-9]++\.[^/]*+/download/", re.I
+)
 _UNITS = {"d": 86400, "h": 3600, "m": 60}
 
 
@@ -58,8 +60,23 @@ class PackageRule:
 
     def nearness(self, path: str) -> int:
         """For a host with several registries: how much of a path leads to this index, or to its folder."""
-        folders = () if self.index_at else (self.path, self.path.rpartition("/")[0])
-        return next((len(folder) for folder in folders if f"{path}/".startswith(f"{folder}/")), 0)
+        return next((len(folder) for folder in self._folders if f"{path}/".startswith(f"{folder}/")), 0)
+
+    def could_be_as_near(self, path: str, nearness: int) -> bool:
+        """In any spelling, or one escaped letter would move a download to a laxer registry above this one."""
+        if self.nearness(path) >= nearness:
+            return True
+        inside = [read_path_pattern(f"{folder}/**") for folder in self._folders if len(folder) >= nearness]
+        return bool(inside) and LoosePath(path).might_match(PathSet(inside))
+
+    @property
+    def _folders(self) -> tuple[str, ...]:
+        return () if self.index_at else (self.path, self.path.rpartition("/")[0])
+
+    @property
+    def registry(self) -> tuple[Ecosystem, str, tuple[Host, int] | None]:
+        """Equal for the rules of one host that are about the same registry."""
+        return self.ecosystem, self.path, self.index_at
 
     def permits(self, operation: Operation) -> bool:
         """Which package it is for is judged by `objection`."""
@@ -98,9 +115,7 @@ class PackageRule:
         return None
 
     def within(self, other: object) -> bool:
-        if not isinstance(other, PackageRule):
-            return False
-        if (self.ecosystem, self.path, self.index_at) != (other.ecosystem, other.path, other.index_at):
+        if not isinstance(other, PackageRule) or self.registry != other.registry:
             return False
         if other.min_age is not None and (self.min_age is None or self.min_age < other.min_age):
             return False
@@ -145,7 +160,7 @@ def _read(ecosystem: Ecosystem, index: str, only_files: bool, path: str) -> tupl
 
     decoded = {unquote(form) for form in forms}
     found = set(map(read, decoded))
-    inner = any(re.search(_INNER_DOWNLOAD, form) for form in decoded)
+    inner = any(map(_INNER_DOWNLOAD.search, decoded))
     if found != {None}:
         return None if inner or len(found) > 1 else found.pop(), True
     return None, inner or any(read(form.lower().rstrip("/. ")) for form in decoded)

@@ -28,6 +28,7 @@ class CargoIndex(Index):
     def _entries(self) -> Iterator[tuple[Package, dict[str, Any], bytes]]:
         """Cargo too skips a line that it cannot read."""
         for line in self._document.split(b"\n"):
+            self._document.parsed(line)
             try:
                 fields = json.loads(line.decode())
             except (ValueError, RecursionError):

@@ -1,5 +1,6 @@
 """The interface of the readers of indexes, and the document that they read."""
 
+import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -23,6 +24,8 @@ type Objection = Callable[[Package, float], str | None]
 MOST_RELEASES = 100_000
 LONGEST_KEY = 255
 _BYTES_FOR_A_RELEASE = 600
+# Once it is parsed, for each bracket and comma of a value.
+_BYTES_FOR_A_MEMBER = 64
 _PIECE = 128 * 1024
 # A later date is a mistake, and could not be written in a refusal.
 _LAST_YEAR = 3000
@@ -37,6 +40,7 @@ class Document:
         self._packed: list[bytes] = []
         self._last = bytearray()
         self._in_parser = 0
+        self._most_members = 0
 
     def add(self, data: bytes) -> None:
         self.charge(len(data))
@@ -47,16 +51,23 @@ class Document:
             self._last.clear()
 
     def json(self) -> JsonStream:
-        return JsonStream(self._pieces(), self._parser_holds)
+        return JsonStream(self._pieces(), self._parser_holds, self.parsed)
+
+    def parsed(self, value: bytes) -> None:
+        """A parsed value can take forty times the size of its text, and stays while a slow client reads."""
+        members = value.count(b"{") + value.count(b"[") + value.count(b",")
+        if members > self._most_members:
+            self.charge((members - self._most_members) * _BYTES_FOR_A_MEMBER)
+            self._most_members = members
 
     def split(self, mark: bytes) -> Iterator[bytes]:
-        """The parts between the marks. Raises Unreadable."""
+        """The parts between the matches of a pattern. Raises Unreadable."""
         rest = b""
         for piece in self._pieces():
             if len(rest) > LONGEST_VALUE:
                 raise Unreadable(f"the index has an entry of over {LONGEST_VALUE:,} bytes")
             self._parser_holds(len(rest) + len(piece))
-            *parts, rest = (rest + piece).split(mark)
+            *parts, rest = re.split(mark, rest + piece)
             yield from with_checkpoints(parts)
         yield rest
 

@@ -19,9 +19,12 @@ _ENDS = frozenset(" \t\r\n,:]}")
 class JsonStream:
     """Its methods raise Unreadable. Bytes are read as Latin-1, so a value's text is exactly what was sent."""
 
-    def __init__(self, pieces: Iterator[bytes], on_growth: Callable[[int], None]) -> None:
+    def __init__(
+        self, pieces: Iterator[bytes], on_growth: Callable[[int], None], on_value: Callable[[bytes], None]
+    ) -> None:
         self._pieces = pieces
         self._on_growth = on_growth
+        self._on_value = on_value
         self._text = ""
         self._at = 0
 
@@ -47,8 +50,10 @@ class JsonStream:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
                 if self._text[end : end + 1] in _ENDS:
-                    text, self._at = self._text[self._at : end], end
-                    return value, text.encode("latin-1")
+                    text, self._at = self._text[self._at : end].encode("latin-1"), end
+                    if isinstance(value, dict | list):
+                        self._on_value(text)
+                    return value, text
             except (ValueError, RecursionError):
                 pass
             if (left := len(self._text) - self._at) > LONGEST_VALUE:

@@ -62,24 +62,24 @@ async def release_date(
     # The guard's own request never leads to another.
     if download.needed_by or not (request and (package := request.package)):
         return UNDATED
-    for rule in (each for each in rules if each.needs_date(package.name)):
-        index = IndexKey(identity.account, index_url(rule, request, package))
-        key = date_key(rule.ecosystem, package)
+    key, found = date_key(rules[0].ecosystem, package), []
+    urls = {index_url(rule, request, package) for rule in rules if rule.needs_date(package.name)}
+    # A login that the client has for the files may be shown only to the host that it was sent to.
+    logins = [] if any(rule.index_at for rule in rules) else head.fields.get(b"authorization", [])
+    for index in (IndexKey(identity.account, url) for url in sorted(urls)):
         async with known.lock(index):
-            if (date := known.of(index).get(key, UNDATED)) != UNDATED:
-                return date
-            # A login that the client has for the files may be shown only to the host that it was sent to.
-            logins = [] if rule.index_at else head.fields.get(b"authorization", [])
-            try:
-                async with known.slots(identity.account):
-                    dates = await _ask(context, download, index.url, logins)
-            except Refusal:
-                if only_reports(context.gate.policy, identity, request):
-                    return UNDATED
-                raise
+            if (dates := known.of(index)).get(key, UNDATED) == UNDATED:
+                try:
+                    async with known.slots(identity.account):
+                        dates = await _ask(context, download, index.url, logins)
+                except Refusal:
+                    if only_reports(context.gate.policy, identity, request):
+                        return UNDATED
+                    raise
         if key in dates:
-            return dates[key]
-    return UNDATED
+            found.append(dates[key])
+    # The file could be that of any registry which lists its name.
+    return max(found, default=UNDATED)
 
 
 def index_url(rule: PackageRule, request: Request, package: Package) -> str:

@@ -2,13 +2,15 @@
 
 A release that may not be fetched is marked as yanked. pip and uv then pick another, unless this one is
 pinned. In that case they ask for the download, and show the refusal. A file that was added to a release that
-passes is taken out, since a client that has pinned the release might prefer that file.
+passes is taken out, since a client that has pinned the release might prefer that file. So is a file
+whose URL does not name its release, since nothing could judge its download.
 """
 
 import json
 import re
 from collections.abc import Iterator
 from html import escape, unescape
+from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
@@ -19,7 +21,7 @@ from egressguard.decrypt.packages.indexes import Document, Index, Objection
 # A file's keys, as the JSON form has them.
 type File = dict[str, Any]
 
-_TAG = re.compile(r"""\s(?:[^>"']++|"[^"]*+"|'[^']*+')*+""")
+_TAG = re.compile(r"""(?:[^>"']++|"[^"]*+"|'[^']*+')*+""")
 _ATTRIBUTE = re.compile(r"""([\w-]++)(?:\s*+=\s*+(?:"([^"]*+)"|'([^']*+)'|([^\s"']++)))?""")
 _LONGEST_TAG = 16 * 1024
 _ATTRIBUTES = ("requires-python", "yanked", "core-metadata", "dist-info-metadata", "upload-time")
@@ -80,6 +82,8 @@ class PythonIndex(Index):
 
     def _as_html(self, changes: dict[str, str | None]) -> Iterator[bytes]:
         yield b"<!DOCTYPE html>\n<html><body>\n"
+        if not self._is_json and (base := next(self._links(b"base"), None)):
+            yield f'<base href="{escape(base["url"])}">\n'.encode(errors="replace")
         for file in self._listed():
             if shown := _changed(file, changes):
                 yield _link(shown).encode(errors="replace")
@@ -87,7 +91,7 @@ class PythonIndex(Index):
 
     def _listed(self) -> Iterator[File]:
         if not self._is_json:
-            yield from filter(None, map(_read_link, self._document.split(b"<a")))
+            yield from self._links(b"a")
             return
         stream = self._document.json()
         for key in stream.each_key():
@@ -95,6 +99,10 @@ class PythonIndex(Index):
                 yield from (file for file, _ in stream.items() if isinstance(file, dict))
             else:
                 stream.value()
+
+    def _links(self, tag: bytes) -> Iterator[File]:
+        after_openings = islice(self._document.split(rb"(?i)<%b\s" % tag), 1, None)
+        return filter(None, map(_read_link, after_openings))
 
 
 def _file_name(file: File) -> str:
@@ -109,16 +117,19 @@ def _release(file: File) -> Package | None:
 def _changed(file: File, changes: dict[str, str | None]) -> File | None:
     """`changes` has the reason for yanking a file, or None for taking it out."""
     if (name := _file_name(file)) not in changes:
-        return file
+        return file if PYTHON.read_file(name) else None
     return file | {"yanked": changes[name]} if changes[name] else None
 
 
 def _read_link(after_opening: bytes) -> File | None:
     tag = _TAG.match(after_opening[:_LONGEST_TAG].decode(errors="replace"))
     found = _ATTRIBUTE.findall(tag[0]) if tag else []
-    attributes = {name.lower(): unescape("".join(value)) or True for name, *value in found}
-    if "href" not in attributes:
+    attributes = {name.lower(): unescape("".join(value)) for name, *value in found}
+    if not attributes.get("href"):
         return None
+    # Only this attribute means something without a value.
+    if attributes.get("data-yanked") == "":
+        attributes["data-yanked"] = "true"
     return {"url": attributes["href"]} | {key: attributes.get(f"data-{key}") for key in _ATTRIBUTES}
 
 

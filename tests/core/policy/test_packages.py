@@ -36,6 +36,13 @@ def entry(keys, more=""):
         ("pypi", "/p/bad-2.0.tar.gz/good-1.0.tar.gz", None),
         ("pypi", "/p/bad-2.0.tar.gz;/good-1.0.tar.gz", None),
         ("pypi", "/p/bad-2.0.tar.gz%3f/good-1.0.tar.gz", None),
+        ("pypi", "/p/bad-2.0.tar.bz2/good-1.0.tar.gz", None),
+        ("pypi", "/p/bad-2.0b.ZIP/good-1.0.tar.gz", None),
+        ("pypi", "/p/Old-1.0.tgz", "old==1.0"),
+        ("pypi", "/p/old-1.0.tar.xz", "old==1.0"),
+        ("pypi", "/old/-/old-1.0.0.tgz", None),
+        ("npm", "/packages/%40lab/demo/1.0.0/demo-1.0.0.tgz", "@lab/demo==1.0.0"),
+        ("npm", "/packages/bad/2.0.0/good-1.0.0.tgz", None),
         ("npm", "/@lab%2Fdemo", "@lab/demo"),
         ("npm", "/@lab/demo/-/@lab/demo-1.0.0-rc.1.tgz", "@lab/demo==1.0.0-rc.1"),
         ("npm", "/feed@Local/a-1.0.0/-/a-1.0.0-2.0.0.tgz", "a-1.0.0==2.0.0"),
@@ -45,6 +52,8 @@ def entry(keys, more=""):
         ("cargo", "/3/a/abc", "abc"),
         ("cargo", "/2/abc", None),
         ("cargo", "/crates/utf-8/utf-8-0.7.6%2Bb.crate", "utf-8==0.7.6+b"),
+        ("cargo", "/crates/3/a/abc/1.0.0-rc.crate", "abc==1.0.0-rc"),
+        ("cargo", "/crates/bad/2.0.0-rc/download/good-1.0.0.crate", None),
         ("cargo", "/api/v1/crates/a/owners", None),
     ],
 )
@@ -61,6 +70,7 @@ def test_what_a_path_asks_for(kind, path, read):
         ("pypi", "a==1.0-RC1", "a==1rc1", "a==1.0"),
         ("npm", "JSONStream", "JSONStream", "jsonstream"),
         ("npm", "@acme/*@1.0.0", "@acme/a==1.0.0+b", "@acme/a==1.0.0-b"),
+        ("npm", "a==1.0.0-rc1", "a==01.00.0rc1", "a==10.0.0-rc1"),
         ("cargo", "Serde-JSON==1.0.0", "serde_json==1.0.0", "serde_json"),
     ],
 )
@@ -100,6 +110,36 @@ def test_the_nearest_registry_of_a_host_judges_and_in_doubt_all_do():
     strict, lax = entry("kind: pypi, path: /all/simple, deny: [a]"), entry("kind: pypi, path: /own/simple")
     text = f"allow: [{strict}, {lax}]"
     assert [passes(text, f"r.test/{each}/f/a-1.zip") for each in ("own", "all", "ALL", "x")] == [1, 0, 0, 0]
+
+
+def test_no_spelling_of_a_path_moves_it_to_a_laxer_registry_that_lies_above():
+    strict, lax = entry("kind: npm, path: /npm/remote/all, deny: [a]"), entry("kind: npm, path: /npm")
+    text = f"allow: [{strict}, {lax}]"
+    assert passes(text, "r.test/npm/a/-/a-1.0.0.tgz")
+    for folder in ("remote", "%72emote", "REMOTE", "remote;x", "/remote", "remote."):
+        assert not passes(text, f"r.test/npm/{folder}/all/a/-/a-1.0.0.tgz"), folder
+
+
+def test_what_one_registry_finds_doubtful_passes_under_no_other():
+    text = f"allow: [{entry('kind: npm, deny: [a]')}, {entry('kind: pypi')}]"
+    assert not passes(text, "r.test/packages/a/1.0.0/A-1.0.0.tgz")
+
+
+@pytest.mark.parametrize(
+    "more", ["  - %s", "clients: {default: {allow: [%s]}}"], ids=["beside it", "for a client"]
+)
+def test_a_stricter_entry_for_an_index_holds_at_its_files_too(more):
+    stricter = entry("kind: pypi, deny: [b]")
+    text = f"allow:\n  - {entry('kind: pypi, files: [f.test]', 'ask: true')}\n{more % stricter}"
+    assert [passes(text, f"f.test/{name}-1.zip") for name in "ab"] == [True, False]
+    assert not is_held(load(text).scope("default"), read_question("f.test/b-1.zip").request, NOW)
+
+
+def test_an_override_of_one_registry_lifts_nothing_of_another_at_their_shared_files():
+    other = "{host: other.test, packages: {kind: pypi, files: [f.test]}, override: true}"
+    assert not passes(
+        f"allow: [{entry('kind: pypi, files: [f.test], deny: [a]')}, {other}]", "f.test/a-1.zip"
+    )
 
 
 def test_a_client_can_narrow_a_registry_and_widens_it_only_with_override():
