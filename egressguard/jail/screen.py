@@ -4,6 +4,7 @@ An answer and the list of changes are the work of the usual commands, which run 
 """
 
 import os
+import stat
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from unicodedata import east_asian_width
 
 from egressguard.asking.display import describe, prompt
 from egressguard.asking.socket_client import Message
+from egressguard.config.places import command_line
 from egressguard.core.policy.text import printable
 from egressguard.jail import own_code
 from egressguard.jail.options import Options
@@ -70,6 +72,10 @@ class Screen:
         self._options, self._run = options, run
         self._refusals, self._questions, self._variables = refusals, questions, variables
         self._asks = bool(options.ask or options.ask_command)
+        # What reads a pipe, such as `tee`, goes on printing while this screen is open.
+        self._is_piped = any(
+            stat.S_IFMT(os.fstat(number).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK) for number in (1, 2)
+        )
         self._changes: _Command | None = None
         self._reset()
 
@@ -126,11 +132,12 @@ class Screen:
 
     def frame(self, columns: int, rows: int) -> list[str]:
         """The lines to draw. The question comes last, so that nothing can push it out of sight."""
-        bottom = [*self._question_lines(), *self._outcome_lines()]
-        typing = (prompt(self._shown) if self._shown else "> ") + self._typed
-        bottom, typing_lines = _wrapped(bottom, columns), _wrapped([typing], columns)
+        question = _wrapped(list(self._question_lines()), columns)
         if self._shown:
-            bottom[0] = _BOLD + bottom[0] + _PLAIN
+            question[0] = _BOLD + question[0] + _PLAIN
+        bottom = [*_wrapped(self._outcome_lines(), columns), *question, ""]
+        typing = (prompt(self._shown) if self._shown else "> ") + self._typed
+        typing_lines = _wrapped([typing], columns)
         room = max(1, rows - 1 - len(typing_lines))
         each = max(_FEWEST_ROWS, (room - len(bottom)) // 2 - 2)
         body = [
@@ -164,6 +171,9 @@ class Screen:
             yield f"  {self._options.allow_command()} HOST[:PORT] --for 1h"
             return
         waiting = {each["id"]: each for each in self._questions() if each["id"] not in self._passed}
+        if self._is_piped:
+            yield from self._lines_for_a_pipe(list(waiting.values()))
+            return
         if not self._shown and not self._typed:
             self._shown = next(iter(waiting.values()), None)
         if not self._shown:
@@ -175,10 +185,20 @@ class Screen:
         if self._shown["id"] not in waiting:
             yield "  It was answered elsewhere, withdrawn or timed out. Skip it."
 
+    def _lines_for_a_pipe(self, waiting: list[Message]) -> Iterator[str]:
+        """The jail could draw a harmless question over the real one, so a bare `y` must answer nothing."""
+        for question in waiting:
+            if not question.get("request"):
+                yield from describe(question).split("\n")
+        if any(question.get("request") for question in waiting):
+            asks = command_line("asks", state=self._options.state)
+            yield f"A request is held. Read and answer it in another terminal: {asks}"
+        yield "The command's output is piped, and can draw here. So name the host: yes HOST, or no HOST"
+
     def _outcome_lines(self) -> list[str]:
         if self._complaint:
-            return ["", self._complaint]
-        return ["", *self._answer.lines()] if self._answer else [""]
+            return [self._complaint, ""]
+        return [*self._answer.lines(), ""] if self._answer else []
 
 
 def _section(heading: str, lines: list[str], most: int, columns: int) -> list[str]:

@@ -22,9 +22,10 @@ _SAVE_CURSOR, _RESTORE_CURSOR = b"\x1b7", b"\x1b8"
 _ENTER_ALTERNATE, _LEAVE_ALTERNATE, _CLEAR = b"\x1b[?1049h", b"\x1b[?1049l", b"\x1b[H\x1b[2J"
 _SHOW_CURSOR, _HIDE_CURSOR = b"\x1b[?25h", b"\x1b[?25l"
 _PLAIN_KEYS, _EARLIER_KEYS = b"\x1b[>0u", b"\x1b[<u"
-# Undoes what the jail could have left to garble our screen: an open string, held-back drawing, margins,
-# insert mode, hidden text and another character set.
-_PLAIN_DRAWING = b"\x1b\\\x1b[?2026l\x1b[?69l\x1b[?6l\x1b[r\x1b[?7h\x1b[4l\x1b[m\x1b(B\x0f"
+# These undo what the jail could have left to garble our words. The first also moves the cursor. The second
+# ends held-back drawing, cut-off lines, insert mode, hidden text and another character set.
+_NO_MARGINS = b"\x1b[?69l\x1b[r"
+_PLAIN_TEXT = b"\x1b[?2026l\x1b[?7h\x1b[4l\x1b[m\x1b(B\x0f"
 # How long the rest of a sequence may take to arrive. The program must get Esc promptly, while on our screen
 # the rest of a slow reply must not pass for typing.
 SECONDS_FOR_A_KEY, _SECONDS_FOR_A_REPLY = 0.05, 2
@@ -59,6 +60,7 @@ class Terminal:
         self._changed = False
         self._title = ""
         self._title_was_replaced = False
+        self._may_be_garbled = False
         self._filter, self._keys = OutputFilter(), Keys()
         self._screen = screen
         # While our screen is open, the jail's output must be left unread.
@@ -116,6 +118,9 @@ class Terminal:
 
     def release_keyboard(self) -> None:
         self.close_screen()
+        if self._may_be_garbled and in_foreground(self._output):
+            self._write(_SAVE_CURSOR + _NO_MARGINS + _RESTORE_CURSOR + _PLAIN_TEXT)
+            self._may_be_garbled = False
         saved, self._saved = self._saved, None
         if saved and self._changed and in_foreground(0):
             with suppress(termios.error):
@@ -161,7 +166,7 @@ class Terminal:
         self.paused, self._frame = True, b""
         self._screen.open()
         switch = _SAVE_CURSOR if self._filter.on_alternate_screen else _ENTER_ALTERNATE
-        self._write(switch + _PLAIN_DRAWING + _PLAIN_KEYS + _SHOW_CURSOR + _CLEAR)
+        self._write(switch + _NO_MARGINS + _PLAIN_TEXT + _PLAIN_KEYS + _SHOW_CURSOR + _CLEAR)
 
     def _draw(self) -> None:
         rows = columns = 0
@@ -196,6 +201,7 @@ class Terminal:
             return False
         shown = self._filter.feed(output)
         self._title_was_replaced |= b"\x1b]0;" in shown or b"\x1b]2;" in shown
+        self._may_be_garbled |= b"\x1b" in shown or b"\x0e" in shown
         self._write(shown)
         return bool(output)
 

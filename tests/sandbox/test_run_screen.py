@@ -99,7 +99,7 @@ def test_an_answer_is_for_the_question_that_was_shown_and_a_refusal_can_be_taken
         (stop / "wait").unlink()
         window.expect(r"(?s)1 more after it\n +first.test:80.*withdrawn")
         window.type("y\r")
-        window.expect(r"(?s)Question\n +second.test:80.*no question")
+        window.expect(r"(?s)no question.*Question\n +second.test:80")
         assert not lab.dns.asked("second.test")
         window.type("n\r")
         window.expect("Rejected second.test:80")
@@ -123,6 +123,40 @@ def test_a_held_request_can_be_read_whole(jail, lab):
         assert not lab.origin.requests
         window.type("y\r")
         window.wait_until(lambda: any(seen.method == "PUT" for seen in lab.origin.requests))
+
+
+def test_the_outcome_of_an_answer_does_not_push_the_next_question_out_of_sight(jail):
+    policy = "allow: [{host: api.test, methods: [GET], ask: true}]"
+    write(jail.home / ".config/egressguard/policy.yaml", policy)
+    with start(jail, "--ask") as window:
+        window.type("$curl -s -X PUT http://api.test/$(seq -s- 900); curl -s http://new.test/\r")
+        window.wait_until(lambda: b"is waiting" in window.printed)
+        window.type(CTRL_BRACKET)
+        window.expect("Send this request")
+        window.type("n\r")
+        window.expect(r"(?s)run n\.\n.*Question\n +new\.test:80.*\[a\]lways")
+
+
+def test_where_the_jail_can_draw_through_a_pipe_an_answer_must_name_its_host(jail, lab):
+    arguments = ("run", "--name=n", "--ask", "--", "curl", "-s", "http://new.test/")
+    with Window(jail, *arguments, stdout=subprocess.PIPE) as window:
+        window.wait_until(lambda: b"is waiting" in window.printed)
+        window.type(CTRL_BRACKET)
+        window.expect("new.test:80")
+        window.type("y\r")
+        assert window.expect("answers nothing|Approved")[0] != "Approved" and not lab.dns.asked("new.test")
+        window.type("yes new.test\r")
+        window.expect("Approved new.test:80")
+        with window.process.stdout as piped:
+            assert piped.read(len(HELLO)) == HELLO
+
+
+def test_what_is_said_after_the_run_can_be_read(jail):
+    script = r"touch made; printf 'one\n\033[8m\033(0\033[1;2r\033[9H'"
+    with Window(jail, "run", "--name=n", "--", "sh", "-c", script) as window:
+        window.expect(r"(?s)one\n.*\[k\]eep it")
+        after = window.printed.partition(b"\x1b[9H")[2].partition(b"egressguard")[0]
+        assert all(undoing in after for undoing in (b"\x1b[m", b"\x1b(B", b"\x1b[r"))
 
 
 def test_the_screen_outlasts_the_command_and_a_jail_that_reads_nothing_cannot_block_it(jail):
@@ -151,4 +185,4 @@ def test_the_clipboard_is_out_of_reach_when_only_an_output_is_a_terminal(jail, t
         printf 'a\033]5' > $out; sleep 0.1; printf '2;c;?\007\033[1mb' > $out; done"""
     with Window(jail, "run", "--name=n", "--", "sh", "-ec", script, **streams) as window:
         assert window.finish() == 0
-        assert window.printed.endswith(b"a\x1b[1mb" * 2)
+        assert b"a\x1b[1mb" * 2 in window.printed and b"52" not in window.printed

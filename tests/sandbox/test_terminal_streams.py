@@ -30,11 +30,36 @@ CLIPBOARD = {
     "ConEmu's macro": b"\x1b]9;6;Paste(0)\a",
     "leaving UTF-8": b"\x1b%@",
 }
+# Each would outlast the clearing of the screen, keep our drawing from it, or make the terminal type.
+AGAINST_OUR_SCREEN = {
+    "output goes to the printer": b"\x1b[5i",
+    "output goes to the status line": b"\x1b[1$}",
+    "output goes to the Tektronix window": b"\x1b[?38h",
+    "VT52 mode": b"\x1b[?2l",
+    "text that cannot be erased": b"\x1bV",
+    "black text": b"\x1b]10;#000000\a",
+    "black text after a query": b"\x1b]10;?;#ffffff\a",
+    "a black red": b"\x1b]4;1;#000000\a",
+    "a tiny window": b"\x1b[8;2;20t",
+    "a locked keyboard": b"\x1b[2h",
+    "Enter is sent twice": b"\x1b[20h",
+    "keys in Windows' encoding": b"\x1b[?9001h",
+    "the mouse's position as typed letters": b"\x1b[?1005h",
+    "replies that look like typing": b"\x1b G",
+    "titles in hex, which can hold any key": b"\x1b[>0t",
+    "the title is typed": b"\x1b[21t",
+    "rxvt's reply with a line end": b"\x1bG",
+    "a request that is echoed": b"\x1bP$qyes evil.test\x1b\\",
+    "the start of ZMODEM": b"\x18",
+    "a name for screen's window, which swallows what follows": b"\x1bk",
+}
 HARMLESS = [
     "plain \u201dtext\u201d52; \u275d \u2510 \U0001f426\r\n\a".encode(),
     b"caf\xe9 au lait",
     b"\x1b[1;38:2::1:2:3m\x1b[?1049h\x1b[>1u\x1b[2 q\x1b7\x1b(0\x1b[c",
     "\x1b]0;\u2733 title\a\x1b]8;;https://example.com/\x1b\\\x1b]11;?\a\x1b]9;4;1;50\a\x1b]9;Done\a".encode(),
+    b"\x1b[?1002;1006;2004h\x1b[>4;2m\x1b[?u\x1b[?2026$p\x1b[3;9r\x1bM\x1b[4h\x1b[22;0;0t\x1b[!p\x1b=\x1b[6n",
+    b"\x1b]4;1;?\a\x1b]12;red\a\x1b]112\a\x1b]104\a\x1bP$q q\x1b\\\x1b[>q\x1bc",
     b"\x1bP+q544e\x1b\\\x1bP0;1q#0~~\x1b\\\x1b_Gf=100,t=d;AAAA\x1b\\",
 ]
 
@@ -50,6 +75,18 @@ def test_clipboard_sequences_are_dropped_and_the_rest_passes_unchanged(size):
         assert filtered(b"a" + sequence + b"b", size).replace(b"\x1b\\", b"") == b"ab", name
     for output in HARMLESS:
         assert filtered(output, size) == output
+
+
+@pytest.mark.parametrize("size", [1, 1000])
+def test_nothing_passes_that_could_hide_our_screen_or_type_on_it(size):
+    assert [name for name, sequence in AGAINST_OUR_SCREEN.items() if filtered(sequence, size)] == []
+    assert filtered(b"\x1b[?1049;38;25h", size) == b"\x1b[?1049;25h"
+
+
+def test_a_reset_leaves_the_alternate_screen():
+    stream = OutputFilter()
+    stream.feed(b"\x1b[?1049h\x1b[?25l\x1bc")
+    assert not stream.on_alternate_screen and not stream.cursor_is_hidden
 
 
 PARTS = (
