@@ -63,7 +63,7 @@ def _copies(names: Sequence[str], view: View, own: OwnFiles) -> dict[str, bytes]
 
 
 def _files_at(path: Path, view: View, private: set[Path], above: tuple[Path, ...]) -> Iterator[Path]:
-    """`above` holds the folders that led here, so that a loop of links ends."""
+    """`above` holds the real folders that led here, from the shared one down."""
     target = real(path)
     if not os.path.exists(path) or target in above or private.intersection((target, *target.parents)):
         return
@@ -71,12 +71,18 @@ def _files_at(path: Path, view: View, private: set[Path], above: tuple[Path, ...
         say(f"{path} is not shared, since the jail can change what it leads to.")
     elif link := next(filter(_leaves_its_repository, files.way_to(path)), None):
         say(f"{path} is not shared, since the link {link} leads out of its git repository.")
+    elif _leaves_its_skill(path, above):
+        say(f"{path} is not shared, since that link leads out of {above[1]}, or to a private file there.")
     elif target.is_file():
         yield path
     else:
         for each in sorted(entries(path)):
-            if not any(fnmatch(each.name, pattern) for pattern in _LEFT_OUT):
+            if not _is_left_out(each.name):
                 yield from _files_at(each, view, private, (*above, target))
+
+
+def _is_left_out(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in _LEFT_OUT)
 
 
 def _leaves_its_repository(step: Path) -> bool:
@@ -85,3 +91,17 @@ def _leaves_its_repository(step: Path) -> bool:
         return False
     top = next((folder for folder in step.parents if os.path.lexists(folder / ".git")), None)
     return top is not None and not real(step).is_relative_to(top)
+
+
+def _leaves_its_skill(path: Path, above: tuple[Path, ...]) -> bool:
+    """The user links whole skills, or other items of a shared folder. What is inside one is its author's.
+
+    Stow and Nix link each single file, the first to the same place in another tree.
+    """
+    if len(above) < 2 or not os.path.islink(path):
+        return False
+    target, place = real(path), path.parts[-len(above) - 1 :]
+    if target.parts[-len(place) :] == place or target.is_relative_to("/nix/store"):
+        return False
+    top = next((folder for folder in above[1::-1] if target.is_relative_to(folder)), None)
+    return top is None or any(map(_is_left_out, target.relative_to(top).parts))

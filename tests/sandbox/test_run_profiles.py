@@ -63,12 +63,19 @@ def test_shared_folders_are_copied_without_secrets_or_a_strangers_links(jail, ho
         write(skills / name, "classified")
     (skills / "linked").symlink_to(write(jail.home / "dotfiles/skill/SKILL.md", "linked\n").parent)
     (skills / "cloned/key").symlink_to(jail.home / ".ssh/key")
+    # This one came in an archive, and so has no repository.
+    (skills / "own/key").symlink_to(jail.home / ".ssh/key")
+    (skills / "cloned/settings").symlink_to(".git/config")
+    (skills / "own/notes").symlink_to(".env")
+    # As GNU Stow links each file.
+    (skills / "own/stowed").symlink_to(write(jail.home / "dotfiles/skills/own/stowed"))
     (skills / "own/loop").symlink_to(skills)
     (skills / "from-project").symlink_to(jail.work / ".env")
     script = "cd ~/skills; own/run; cat linked/SKILL.md; find . -type f | sort; echo changed > own/run"
     done = start(jail, "mine", script)
-    assert done.stdout.split() == ["ran", "linked", "./linked/SKILL.md", "./own/run"], done.stderr
-    assert "cloned/key leads out of its git repository" in done.stderr
+    shared = ["./linked/SKILL.md", "./own/run", "./own/stowed"]
+    assert done.stdout.split() == ["ran", "linked", *shared], done.stderr
+    assert "cloned/key leads out of" in done.stderr
     assert "echo ran" in (skills / "own/run").read_text()
 
 
