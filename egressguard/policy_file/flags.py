@@ -89,12 +89,22 @@ def _narrowed(rules: list[Rule], keys: list[Rule]) -> list[Rule]:
     paths = None
     if all(key.paths for key in keys):
         paths = PathSet([path for key in keys for path in key.paths or ()])
-    return [rule for rule in rules if rule.pattern != host] + [
-        replace(rule, pattern=host, ports=ports, paths=rule.paths or paths)
+    narrowed = [
+        replace(rule, pattern=host, ports=ports, paths=_in_both(rule.paths, paths))
         # A wildcard's entry does not apply to a host that a narrower entry restricts.
         for rule in (own if any(each.restricted for each in covering) else covering)
         if ports <= rule.ports and not rule.raw_tcp
     ]
+    # An entry with no paths would allow them all.
+    narrowed = [rule for rule in narrowed if rule.paths is None or len(rule.paths)]
+    return [rule for rule in rules if rule.pattern != host] + narrowed
+
+
+def _in_both(one: PathSet | None, other: PathSet | None) -> PathSet | None:
+    """None stands for every path. A pattern that the other side covers only in part is left out."""
+    if one is None or other is None:
+        return one or other
+    return PathSet(dict.fromkeys([*filter(other.covers, one), *filter(one.covers, other)]))
 
 
 def _with_request_rules(own: list[Rule], from_presets: list[Rule]) -> Iterator[Rule]:

@@ -60,6 +60,7 @@ def test_otherwise_the_run_stops(jail, lab, variables, words):
     ("agent", "file", "text"),
     [
         ("claude", ".claude/settings.json", '{"env": {"ANTHROPIC_BASE_URL": "%s"}}'),
+        ("claude", "project/.claude/settings.json", '{"env": {"ANTHROPIC_BASE_URL": "%s"}}'),
         ("codex", ".codex/config.toml", 'openai_base_url = "%s"'),
         ("codex", ".codex/config.toml", 'model_provider = "ours"\n[model_providers.ours]\nbase_url = "%s"'),
         ("aider", "project/.aider.conf.yml", "openai-api-base: %s"),
@@ -79,6 +80,17 @@ def test_the_vendors_own_url_is_no_gateway(jail, lab):
     flags = ("--profile=claude", "--profile=codex", f"--upstream-ca={lab.pki.file}")
     assert jail.run("curl -f https://api.openai.com/v1/models", *flags) == 0, jail.messages
     assert KEY in str(lab.origin.requests[0].headers)
+
+
+@pytest.mark.parametrize("paths", ["/**", "/team/v1/**, /other-team/**"])
+def test_the_entrys_own_paths_take_the_key_no_further_than_its_url(jail, lab, paths):
+    policy = f"allow: [{{host: gateway.wild.test, paths: [{paths}]}}]"
+    write(jail.home / ".config/egressguard/policy.yaml", policy)
+    jail.environment |= {"ANTHROPIC_BASE_URL": GATEWAY, "ANTHROPIC_API_KEY": KEY}
+    script = "curl -s $ANTHROPIC_BASE_URL/v1/models https://gateway.wild.test/other-team/x"
+    flags = ("--profile=claude", "--report", f"--upstream-ca={lab.pki.file}")
+    assert jail.run(script, *flags) == 0, jail.messages
+    assert [seen.target for seen in lab.origin.requests if KEY in str(seen.headers)] == ["/team/v1/models"]
 
 
 def test_two_endpoints_on_one_host_may_share_a_key_but_never_get_each_others(jail, lab):
