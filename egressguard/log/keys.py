@@ -10,6 +10,8 @@ from pathlib import Path
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
+from egressguard.config.places import command_line
+
 logger = logging.getLogger(__name__)
 
 KEY_FILE = "log.key"
@@ -23,10 +25,10 @@ _BEFORE = {
 }
 
 
-def signing_key(state: Path | None) -> Ed25519PrivateKey:
+def signing_key(state: Path | None, log: Path | None = None) -> Ed25519PrivateKey:
     """The key in the state folder, which is created if it is missing.
 
-    If it cannot be used, a temporary key is returned.
+    If it cannot be used, a temporary key is returned, and a warning says how to check `log` with it.
     """
     fresh = Ed25519PrivateKey.generate()
     if state is None:
@@ -38,11 +40,10 @@ def signing_key(state: Path | None) -> Ed25519PrivateKey:
     except (ValueError, TypeError, UnsupportedAlgorithm):
         cause = _NO_KEY
     logger.warning(
-        "cannot use %s (%s), so the log is signed with a temporary key. Check it with: "
-        "egressguard log --verify --key %s",
+        "cannot use %s (%s), so the log is signed with a temporary key. Check it with: %s",
         state / KEY_FILE,
         cause,
-        name_of(fresh.public_key()),
+        command_line("log", "--verify", "--key", name_of(fresh.public_key()), log=log),
     )
     return fresh
 

@@ -56,7 +56,7 @@ class DecisionLog:
         # Only rotated files can be deleted, so the current one must not fill the budget by itself.
         self._rotate_at = rotate_at if budget is None else min(rotate_at, max(budget // 2, _SMALLEST_FILE))
         self._file = LogFile(path, self._rotate_at, self._moved, shared_line)
-        self.key = key or signing_key(state)
+        self.key = key or signing_key(state, path)
         self._key_name = name_of(self.key.public_key())
         self._chain = Chain()
         self._about = {"version": __version__, "settings": settings}

@@ -4,10 +4,13 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import click
 from msgspec.structs import asdict
 
+from egressguard.config.places import command_line
+from egressguard.core.policy.text import printable
 from egressguard.log.concern import concern, from_verify
 from egressguard.log.parsing import DecisionRecord, LogRecord, stamp
 from egressguard.log.record import FORMAT_VERSION
@@ -163,6 +166,7 @@ def _conclusion(summary: Summary, learn: str) -> Iterator[str]:
         yield "No decision matches." if summary.wanted else "The log holds no decisions yet."
     yield from verify_notes(summary)
     if summary.last_load and summary.last_load.result == "failed":
-        yield "The last change to the policy was not loaded: run `egressguard check`."
+        check = command_line("check", policy=Path(file) if (file := summary.last_load.file) else None)
+        yield f"The last change to the policy was not loaded: run `{printable(check)}`."
     if any(True for _ in summary.refused):
         yield f"`{learn}` proposes entries for what was refused."
