@@ -22,7 +22,7 @@ COMPILED = {
     "decrypt": "decrypter exchange resources bodies filtering inspection tls",
     "decrypt/http2": "connection frames heads session",
     "limits": "budgets connections counts",
-    "log": "chain file floods metrics record recorder why writer",
+    "log": "chain concern file floods metrics record recorder why writer",
     "mitm": "bodies",
     "serve": "listener turns",
     "tokens": "identities",

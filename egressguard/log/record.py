@@ -23,6 +23,7 @@ LONGEST_PATH: Final = 512
 _ENCODER: Final = msgspec.json.Encoder()
 # The one control character of ASCII that JSON need not escape.
 _DELETE: Final = 0x7F
+_FRACTIONS: Final = [f".{each:03d}Z" for each in range(1000)]
 
 
 @lru_cache(maxsize=1)
@@ -30,13 +31,9 @@ def _second(since_1970: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(since_1970))
 
 
-@lru_cache(maxsize=1)
-def _millisecond(since_1970: int) -> str:
-    return f"{_second(since_1970 // 1000)}.{since_1970 % 1000:03d}Z"
-
-
 def timestamp() -> str:
-    return _millisecond(time.time_ns() // 1_000_000)
+    milliseconds = time.time_ns() // 1_000_000
+    return _second(milliseconds // 1000) + _FRACTIONS[milliseconds % 1000]
 
 
 def _capped(text: str | None, size: int) -> str | None:

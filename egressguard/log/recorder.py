@@ -103,7 +103,8 @@ class Recorder:
             record["verified"] = True
         if self.redactor:
             self.redactor.redact(record, attempt)
-        topic = SECRET if record["reason"] and _was_redacted(attempt, record) else topic_of(record)
+        redacted = self.redactor and record["reason"] and _was_redacted(attempt, record)
+        topic = SECRET if redacted else topic_of(record)
         allowance = self.allowances.of(client, attempt.caller.source, attempt.sandbox, topic)
         counted = allowance.count_if_repeat(record)
         if verdict.decision is Decision.ALLOW or verdict.decision is Decision.WOULD_DENY:

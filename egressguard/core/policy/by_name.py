@@ -78,7 +78,8 @@ def judge_name(
     elif (verdict := _judge_request(scope, on_port, request, request.path, now)).passes:
         return verdict
 
-    verdict = verdict._replace(rule=verdict.rule or next(iter(on_port or live or listed), None))
+    if listed and not verdict.rule:
+        verdict = verdict._replace(rule=(on_port or live or listed)[0])
     reporting = scope.mode is Mode.REPORT and not enforce and not any(rule.credentials for rule in listed)
     if reporting and verdict.reason in _PASSED_IN_REPORT_MODE:
         return verdict._replace(decision=Decision.WOULD_DENY, matching_rules=on_port)

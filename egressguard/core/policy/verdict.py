@@ -57,4 +57,6 @@ class Verdict(NamedTuple):
 
     def overruled(self, decision: Decision, reason: Reason) -> "Verdict":
         """The same findings, with another outcome, which is final."""
+        if decision is self.decision and reason is self.reason and not self.need:
+            return self
         return self._replace(decision=decision, reason=reason, need=None)

@@ -208,15 +208,14 @@ def response(refusal: RecordedRefusal) -> tuple[ResponseHead, bytes]:
     """Most clients print only the status line of a refused CONNECT, so the reason and host stand there."""
     attempt, request, reason = refusal.attempt, refusal.attempt.request, refusal.reason
     summary, advice = _explain(refusal)
-    host, port = (str(request.host), request.port) if request else (None, None)
     fields: dict[str, object] = {
         "reason": reason,
-        "host": host,
-        "port": port,
+        "host": str(request.host) if request else None,
+        "port": request.port if request else None,
         "message": summary,
         "advice": advice,
+        "id": attempt.id,
     }
-    fields["id"] = attempt.id
     text = f"{reason}: {summary}\n{advice}\nRecord: {attempt.id}"
     if attempt.format_refusal and refusal.status == 403 and (worded := attempt.format_refusal(text, fields)):
         reply = worded
