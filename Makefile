@@ -4,6 +4,8 @@ READY := .venv/.installed
 PIP := $(BIN)/python -m pip
 # A second environment, with the compiled wheel in place of the checkout.
 COMPILED := .cache/compiled
+# A third, for the benchmarks.
+MEASURED := .cache/measured
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
 # Folders of tests with targets of their own, so that `make test` stays under five minutes.
 SLOW := conformance abuse workers clients sandbox agents
@@ -56,9 +58,17 @@ test-cluster: $(READY)
 test-vm: $(READY)
 	tests/vm/run $(ARGS)
 
-bench: $(READY) compiled
+# Builds of Python differ in speed by a third, so the benchmarks use the same one on every machine.
+$(MEASURED)/.installed: dist/.built constraints.txt
+	test -x $(MEASURED)/bin/python || micromamba create --quiet --yes --prefix $(CURDIR)/$(MEASURED) \
+		--override-channels --channel conda-forge "python=$$($(BIN)/python -V | grep -o '3\.[0-9]*')"
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(MEASURED)/bin/python --constraint constraints.txt \
+		--reinstall-package egressguard dist/*.whl
+	touch $@
+
+bench: $(READY) $(MEASURED)/.installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt matplotlib
-	$(BIN)/python -m bench --guard $(COMPILED)/bin/egressguard $(ARGS)
+	$(BIN)/python -m bench --guard $(MEASURED)/bin/egressguard $(ARGS)
 
 soak: $(READY)
 	$(BIN)/python -m bench.soak $(ARGS)

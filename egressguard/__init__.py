@@ -1,6 +1,6 @@
 """An egress allowlist proxy for AI agents' sandboxes. The names in `__all__` are its Python API."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Decision", "Error", "ExecResult", "Guard", "RunResult", "Sandbox", "check", "run", "token"]
 
 # Every command imports this package, so the API, and even `typing`, is loaded only when it is used.

@@ -19,7 +19,7 @@ spec:
   initContainers:
     # Kubernetes replaces the token before it expires, and a variable cannot change. So the relay sends it.
     - name: relay
-      image: registry.example.com/egressguard:0.2.0
+      image: registry.example.com/egressguard:0.3.0
       restartPolicy: Always
       command: [sh, -ec]
       args:

@@ -26,4 +26,4 @@ images:
   - name: egressguard
     newName: registry.example.com/egressguard
     # Give each build a tag of its own: a node keeps the image that it has for a tag.
-    newTag: 0.2.0
+    newTag: 0.3.0

@@ -12,7 +12,7 @@ def build(engine):
     with ThreadPoolExecutor() as pool:
         guard, valkey = pool.map(lambda make: make(engine), (_guard, _valkey))
     return {
-        "registry.example.com/egressguard:0.2.0": guard,
+        "registry.example.com/egressguard:0.3.0": guard,
         "docker.io/library/python:3.13-slim": engine.base,
         "docker.io/valkey/valkey:9.1": valkey,
         "lab.test/pause:1": valkey,
