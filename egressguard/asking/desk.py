@@ -54,7 +54,7 @@ class Asking:
         self.page_url: str | None = None
         self._settings = settings
         self._policy = policy
-        self._policy_file = policy_file
+        self.policy_file = policy_file
         self._commands: set[asyncio.Task[None]] = set()
 
     def announce(self, question: Question) -> None:
@@ -113,7 +113,7 @@ class Asking:
             "client": subject.sandbox.client,
             "sandbox": subject.sandbox.name,
             "run": self._settings.run,
-            "policy_file": str(self._policy_file),
+            "policy_file": str(self.policy_file),
             "request": asdict(subject.request) if subject.request else None,
         }
 

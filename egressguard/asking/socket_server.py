@@ -64,7 +64,12 @@ class AskSocket:
         if request["v"] != VERSION:
             raise ValueError
         if request["do"] == "list":
-            return {"questions": self._asking.listing(), "run": self._run, "page": self._asking.page_url}
+            return {
+                "questions": self._asking.listing(),
+                "run": self._run,
+                "page": self._asking.page_url,
+                "policy_file": str(self._asking.policy_file),
+            }
         yes, seconds = {"approve": True, "reject": False}[request["do"]], float(request["seconds"])
         if not 0 < seconds <= _LONGEST_APPROVAL:
             raise ValueError

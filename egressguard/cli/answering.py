@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from egressguard.asking import socket_client as ask_sockets
 from egressguard.asking.display import outcome
 from egressguard.asking.socket_client import Message, NoReply
 from egressguard.cli.options import FAILED_CHECK, Read, fail, path_type
-from egressguard.config.places import default_state
+from egressguard.config.places import command_line, default_state
 from egressguard.core.policy.hosts import Hostname
 from egressguard.core.policy.patterns import read_pattern
 from egressguard.core.policy.problems import BadValue
@@ -109,13 +108,16 @@ def answer(state: Path, target: Target | str, request: Message) -> list[Message]
 
 
 def _nothing_answered(state: Path, target: Target | str, approving: bool) -> str:
-    asks = shlex.join(["egressguard", "asks", *([] if state == default_state() else ["--state", str(state)])])
+    asks = command_line("asks", state=state)
     if isinstance(target, str):
         return f"no question with the id {target} is open. See `{asks}`."
     if approving and any(each["host"] == target.host for each in held_requests(state)):
         return f"a request to {target.host} is held, and only its id releases it. Read it with `{asks}`."
-    allow = shlex.join(["egressguard", "allow", *["--"] * target.host.startswith("-"), str(target)])
-    hint = f", or add it to the policy with `{allow}`" if approving else ""
+    policies = {reply.get("policy_file") for reply in Guards(state).call({"do": "list"})}
+    hint = ""
+    if approving and len(policies) == 1 and (policy := policies.pop()):
+        allow = command_line("allow", *["--"] * target.host.startswith("-"), str(target), policy=Path(policy))
+        hint = f", or add it to the policy with `{allow}`"
     return f"no question about {target} is open. See `{asks}`{hint}."
 
 

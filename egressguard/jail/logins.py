@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from egressguard.config.places import command_line
 from egressguard.decrypt.logins.store import STAND_IN, LoginStore, SignIns, UnreadableSignIn
 from egressguard.jail import JailError
 from egressguard.jail.home import lasting_home
@@ -43,15 +44,22 @@ def with_logins(options: Options, cleanup: ExitStack) -> Options:
     # Where the profile itself writes the file, the user has chosen an API key.
     if not sign_in or sign_in.file in options.files:
         return options
-    try:
-        copy = next(filter(None, (_live_copy(store.of(owner)) for owner in profiles)), None)
-    except UnreadableSignIn as error:
-        raise JailError(f"{error}. Sign in again with `egressguard login`.") from None
-    if not copy:
+    if not (copy := _first_live_copy(store, options)):
         return options
     if options.home:
         _set_aside_if_outdated(lasting_home(options.state, options.home) / sign_in.file, store.of(own), copy)
     return replace(options, files={**sign_in.files, **options.files, sign_in.file: os.fsencode(copy.content)})
+
+
+def _first_live_copy(store: LoginStore, options: Options) -> _Copy | None:
+    for path in options.profiles:
+        try:
+            if copy := _live_copy(store.of(profile_owner(path.stem))):
+                return copy
+        except UnreadableSignIn as error:
+            login = command_line("login", path.stem, policy=options.policy, state=options.state)
+            raise JailError(f"{error}. Sign in again with `{login}`.") from None
+    return None
 
 
 def _live_copy(sign_ins: SignIns) -> _Copy | None:

@@ -187,7 +187,7 @@ def test_a_request_that_cannot_be_read_answers_nothing(guard, state, monkeypatch
 @pytest.mark.parametrize(
     ("arguments", "status", "words"),
     [
-        (["approve", "unasked.test"], 1, "egressguard allow unasked.test"),
+        (["approve", "unasked.test"], 1, "add it to the policy with `egressguard allow"),
         (["reject", "unasked.test:443"], 1, "no question about unasked.test:443"),
         (["approve", "*.test"], 2, "is not a host's name"),
         (["approve", "11.0.0.1"], 2, "is not a host's name"),
@@ -290,9 +290,9 @@ def test_printed_commands_work_for_a_host_that_looks_like_a_flag(guard, lab, tmp
     assert result.stdout.endswith("or the end of that run.\n") and wire.read_reply(first).status == 200
 
     hint = invoke("approve", "--state", guard.flags["state"], "--", "-x.test").stderr
-    (policy := tmp_path / "policy.yaml").write_text("allow: []\n")
-    assert invoke(*printed_command(hint, "allow"), env={"EGRESSGUARD_POLICY": str(policy)}).exit_code == 0
-    assert "-x.test" in policy.read_text()
+    elsewhere = tmp_path / "another.yaml"
+    assert invoke(*printed_command(hint, "allow"), env={"EGRESSGUARD_POLICY": str(elsewhere)}).exit_code == 0
+    assert "-x.test" in Path(guard.flags["policy"]).read_text() and not elsewhere.exists()
 
 
 def test_a_command_releases_a_request_only_by_printing_its_id(start_guard):

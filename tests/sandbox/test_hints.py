@@ -1,6 +1,7 @@
 """Each command that we print as advice is run as it was printed. It must work, and open no more than it says.
 
-The hints about `--mount`, held requests and an apply that waits are tested beside those features.
+The hints about `--mount`, held requests, answers, sign-ins and an apply that waits are tested beside those
+features.
 """
 
 import ast
@@ -124,6 +125,27 @@ def test_the_banner_of_serve(start_guard, jail, lab):
     jail.user = "root"
     assert "No request is waiting" in jail.outside(hint(guard.output, "asks"))
     fetched = jail.outside(f'eval "$({hint(guard.output, "env")})"; curl -fs https://api.test/')
+    assert fetched == HELLO.decode().strip()
+
+
+def test_the_hints_about_a_guards_own_policy_and_log(start_guard, jail, tmp_path):
+    state = write(tmp_path / "my state/log.key", "damaged").parent
+    guard = start_guard("allow: []", state=state)
+    guard.after_load(lambda: guard.write_policy("allow: [{hots: api.test}]"))
+    guard.stop()
+    jail.user = "root"
+    assert "OK: " in jail.outside(hint(guard.output, "log"))
+    summary = jail.outside(f"egressguard log --log {guard.flags['log']}")
+    assert "hots" in jail.outside(f"! {hint(summary, 'check')} 2>&1")
+
+
+def test_the_advice_of_allow_about_this_machine(jail, lab):
+    with socket.create_server(("127.0.0.1", 0)) as local:
+        port = local.getsockname()[1]
+        threading.Thread(target=lambda: lab.origin.serve_http(local.accept()[0]), daemon=True).start()
+        unused = write(jail.home / "unused.yaml", "allow: []")
+        said = jail.outside(f"egressguard allow localhost:{port} --policy {unused} 2>&1")
+        fetched = jail.outside(f"{hint(said, 'run')} -- curl -fs http://localhost:{port}/")
     assert fetched == HELLO.decode().strip()
 
 

@@ -123,6 +123,16 @@ def test_a_project_can_end_its_own_sign_in_and_not_the_one_that_all_share(user):
     assert said.count(f"`egressguard login --remove {shared['id']}`") == 2 and '{"session": 0}' in said
 
 
+def test_the_advice_about_a_damaged_sign_in_works_as_printed(user):
+    state = user.jail.home / "my state"
+    user.egressguard("login", f"--state={state}", "tool")
+    (copy,) = state.glob("logins/*/for-each-home")
+    copy.write_text("{")
+    run = ("run", f"--state={state}", "--profile=tool", "--", "sh", "-ec", whoami())
+    user.jail.outside(user.egressguard(*run).stderr.split("`")[1])
+    assert user.egressguard(*run).stdout == '{"session": 1}'
+
+
 def test_no_mount_shows_the_stored_tokens(user):
     user.egressguard("login", "tool")
     state = user.jail.log.parent
