@@ -123,7 +123,10 @@ def _refuse_unseen_gateway(key: ApiKey) -> None:
     setting = re.compile(
         rf"""^(?![ \t]*#).*?(?<![\w-])({names})["']?[ \t]*[:=][ \t]*["']?([^\s"',]+)""", re.I | re.M
     )
-    for path in (Path(each).expanduser().absolute() for each in key.url_files):
+    # Agents look for a project's settings in the folders above too.
+    here = Path().absolute()
+    paths = (folder / os.path.expanduser(each) for each in key.url_files for folder in (here, *here.parents))
+    for path in dict.fromkeys(paths):
         text = ""
         with suppress(OSError, UnicodeError):
             text = decode_text(files.read(real(path)))

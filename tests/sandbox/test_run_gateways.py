@@ -74,6 +74,13 @@ def test_a_gateway_in_settings_that_the_jail_lacks_stops_the_run(jail, agent, fi
     assert f"{jail.home / file} sets" in jail.messages
 
 
+def test_such_settings_are_found_from_a_folder_below(jail):
+    settings = write(jail.work / ".env", f"OPENAI_API_BASE={GATEWAY}")
+    jail.work = write(jail.work / "src/main.py").parent
+    jail.environment["OPENAI_API_KEY"] = KEY
+    assert jail.run("true", "--profile=aider") == 2 and f"{settings} sets" in jail.messages
+
+
 def test_the_vendors_own_url_is_no_gateway(jail, lab):
     write(jail.home / ".codex/config.toml", f'model_provider = "openai"\n# openai_base_url = "{GATEWAY}"')
     jail.environment |= {"OPENAI_API_KEY": KEY, "ANTHROPIC_BASE_URL": "https://api.anthropic.com/"}
