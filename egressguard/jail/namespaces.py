@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from importlib import import_module
 from pathlib import Path
 
+from egressguard.config.importing import without_collection
 from egressguard.guest.relay.capture import FALLBACK_NOTICE
 from egressguard.jail import JailError, first
 from egressguard.jail.bubblewrap import Bubblewrap, fix
@@ -45,8 +46,10 @@ class Namespaces:
         assert self._jail.stderr
         self._errors = self._jail.stderr
         cleanup.callback(self.kill)
-        # This is needed only at the end. Loading it now costs nothing, since we would wait for bubblewrap.
-        import_module("egressguard.jail.record")
+        # These are needed only at the end. Loading them now costs nothing, since we wait for bubblewrap.
+        with without_collection():
+            import_module("egressguard.jail.conclusion")
+            import_module("egressguard.jail.record")
         self._stores = trust.fill_stores(self._plan.view)
         message, handles, _, _ = socket.recv_fds(self._control, 1, 4)
         if message != first.BUILT:

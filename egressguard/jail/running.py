@@ -20,7 +20,7 @@ from egressguard.jail.screen import Screen
 from egressguard.jail.session import Session
 from egressguard.jail.streams import say
 from egressguard.jail.view import View
-from egressguard.jail.workspaces import conclude, offer, open_workspace
+from egressguard.jail.workspaces import open_workspace
 from egressguard.workspace.folders import Workspace
 from egressguard.workspace.git import NoSandbox
 
@@ -74,11 +74,12 @@ def run_jail(
         for message in session.notes if options.harness else (*summary, *session.notes):
             say(message)
         status = status or int(options.fail_on_refusal and refusals.count > 0)
-        if workspace and not conclude(workspace, applying=options.apply and not status):
-            status = 1
-        # Importing this at the top would delay the jail's start. `Session` loads it while bubblewrap works.
+        # Importing these at the top would delay the jail's start. They are loaded while bubblewrap works.
+        from egressguard.jail.conclusion import conclude, offer
         from egressguard.jail.record import record_run
 
+        if workspace and not conclude(workspace, applying=options.apply and not status):
+            status = 1
         record_run(log, state, name, options.command[0], view.work, status)
     if workspace and may_ask and not options.apply:
         offer(workspace)

@@ -6,6 +6,7 @@ import os
 import socket
 import termios
 from collections.abc import Iterator
+from functools import cache
 
 from egressguard.jail import JailError, kernel
 
@@ -48,6 +49,16 @@ def _rules() -> Iterator[tuple[str, int, _Condition | None]]:
 
 def compile_filter() -> int:
     """A descriptor from which bubblewrap reads the filter. Raises JailError."""
+    program, handle = _program(), kernel.file_in_memory()
+    with open(handle, "wb", closefd=False) as file:
+        file.write(program)
+    os.lseek(handle, 0, os.SEEK_SET)
+    return handle
+
+
+@cache
+def _program() -> bytes:
+    """A run starts several sandboxes, some from threads, and all have the same filter."""
     if (machine := os.uname().machine) not in _MACHINES:
         raise JailError(
             f"the jail runs on {' and '.join(_MACHINES)}, not on {machine}. Use the Docker set-up."
@@ -66,12 +77,13 @@ def compile_filter() -> int:
         number = library.seccomp_syscall_resolve_name(call.encode())
         conditions = (1, ctypes.byref(condition)) if condition else (0, None)
         results.append(library.seccomp_rule_add_array(context, _ERRNO | error, number, *conditions))
-    program = kernel.file_in_memory()
-    results.append(library.seccomp_export_bpf(context, program))
+    with open(kernel.file_in_memory(), "rb", buffering=0) as file:
+        results.append(library.seccomp_export_bpf(context, file.fileno()))
+        file.seek(0)
+        program = file.read()
     library.seccomp_release(context)
     if any(results):
         raise JailError(
             f"libseccomp cannot build the filter ({os.strerror(-min(results))}). Install 2.5 or later."
         )
-    os.lseek(program, 0, os.SEEK_SET)
     return program

@@ -10,6 +10,7 @@ import stat
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from errno import EFBIG, EINVAL, ENAMETOOLONG
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -219,6 +220,12 @@ def is_within(name: str, places: Container[str]) -> bool:
     return name in places or any(parent in places for parent in parents(name))
 
 
+@lru_cache(maxsize=1024)
+def _below(folder: Path, name: str) -> Path:
+    """A jail's plan passes the same few folders hundreds of times, and a new path is slow to make and use."""
+    return folder / name
+
+
 def way_to(path: Path) -> list[Path]:
     """Every folder, link and file that the kernel passes to reach `path`, each under its real parent."""
     steps, here, ahead, links = [], Path("/"), list(reversed(path.parts[1:])), 0
@@ -227,7 +234,7 @@ def way_to(path: Path) -> list[Path]:
         if name == "..":
             here = here.parent
             continue
-        steps.append(here / name)
+        steps.append(_below(here, name))
         if not os.path.islink(steps[-1]):
             here = steps[-1]
             continue

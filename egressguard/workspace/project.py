@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -137,11 +138,7 @@ def list_project(git: Git, project: Path, excluded: Collection[str], spare: Path
             listing.repositories[prefix] = repository
         else:
             runner = runner.using(GIT_DIR=spare, GIT_WORK_TREE=repository.tree)
-        command = ("ls-files", "-z", "--others", "--exclude-standard", f"--exclude={ALWAYS_IGNORED}")
-        held, ignored, untracked = (
-            [prefix + name for name in split(runner(*command, *more))]
-            for more in (["--cached"], ["--ignored", "--directory"], ["--directory"])
-        )
+        held, ignored, untracked = _list_names(runner, prefix)
         listing.ignored += (name for name in ignored if not files.is_within(name.rstrip("/"), excluded))
         listing.folders += (name[:-1] for name in untracked if name.endswith("/") and is_open(name[:-1]))
         for name in dict.fromkeys(each.rstrip("/") for each in held):
@@ -166,6 +163,15 @@ def list_project(git: Git, project: Path, excluded: Collection[str], spare: Path
                 listing.ignore_files[name] = os.fsdecode(rules)
     _leave_out_git_folders(listing, project)
     return listing
+
+
+def _list_names(git: Runner, prefix: str) -> list[list[str]]:
+    """Those to copy, the ignored and the untracked. Each takes a walk of the tree, so they run together."""
+    command = ("ls-files", "-z", "--others", "--exclude-standard", f"--exclude={ALWAYS_IGNORED}")
+    kinds = (["--cached"], ["--ignored", "--directory"], ["--directory"])
+    with ThreadPoolExecutor(len(kinds)) as pool:
+        answers = [pool.submit(git, *command, *kind) for kind in kinds]
+    return [[prefix + name for name in split(answer.result())] for answer in answers]
 
 
 def _leave_out_git_folders(listing: Listing, project: Path) -> None:

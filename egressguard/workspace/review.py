@@ -4,18 +4,18 @@ import hashlib
 import os
 import time
 from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from egressguard.workspace import STAGING, WorkspaceError, files
 from egressguard.workspace.commits import HEADS, STASHES, TAGS, Commits, history_of, receive, revisions
 from egressguard.workspace.folders import Workspace
 from egressguard.workspace.git import GitError, Runner, split
 from egressguard.workspace.ignoring import ignored_among, is_always_ignored, only_ignores_more
-from egressguard.workspace.marks import Marks
 from egressguard.workspace.project import list_project
 from egressguard.workspace.trees import (
     EXECUTABLE,
@@ -26,6 +26,9 @@ from egressguard.workspace.trees import (
     entries,
     git_can_store,
 )
+
+if TYPE_CHECKING:
+    from egressguard.workspace.marks import Marks
 
 IGNORED = "it is an ignored file"
 EXCLUDED = "the run was not given it"
@@ -115,7 +118,6 @@ class Work:
                 # A run that is still going may remove a file just as it is read.
                 if not attempts_left or not workspace.in_use():
                     raise
-        self.repositories = {prefix: receive(workspace, prefix) for prefix in self._prefixes}
 
     def _take_snapshot(self, users_files: Collection[str]) -> None:
         copy, known = self.workspace.copy, self._record.repositories
@@ -128,13 +130,15 @@ class Work:
         made -= self._ignored_among(made - {""})
         if len(made) > _MOST_NEW_REPOSITORIES:
             raise WorkspaceError(f"the run made more than {_MOST_NEW_REPOSITORIES} repositories in {copy}.")
-        self._prefixes = sorted({*known, *made})
         new = contents.paths.difference(self.base, users_files)
         self.ignored = self._ignored_among(new) | (new & contents.oversized)
         self.ignored.update(path for path in new if path.startswith(tuple(worktrees)))
-        self.tree = self._store.snapshot(
-            copy, contents.paths - self.ignored, self._store.folder / "copy-index"
-        )
+        paths, prefixes = contents.paths - self.ignored, sorted({*known, *made})
+        # The files and the commits go to separate repositories, and each mostly waits for its sandboxes.
+        with ThreadPoolExecutor(1) as pool:
+            snapshot = pool.submit(self._store.snapshot, copy, paths, self._store.folder / "copy-index")
+            self.repositories = {prefix: receive(self.workspace, prefix) for prefix in prefixes}
+        self.tree = snapshot.result()
         self.notes = [
             f"git cannot store the name {each}, so it stays in {copy}." for each in contents.refused[:5]
         ]
@@ -161,7 +165,10 @@ class Work:
         )
 
     @cached_property
-    def marks(self) -> Marks:
+    def marks(self) -> "Marks":
+        # The start of a run judges no change, and is quicker without this code.
+        from egressguard.workspace.marks import Marks
+
         project = self.workspace.project
         links = [path for path, entry in self.base.items() if entry.startswith(LINK)]
         return Marks(

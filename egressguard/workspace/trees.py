@@ -118,8 +118,13 @@ class Store:
         """The tree of exactly these files. With the same `index` as before, only changed files are read."""
         # We hold the workspace's lock, so only a crash can have left this.
         index.with_name(f"{index.name}.lock").unlink(missing_ok=True)
+        if not paths:
+            # With nothing to read, no sandbox is needed.
+            index.unlink(missing_ok=True)
+            return self.git.line("mktree")
         git = self._reader(root, trusted=trusted).using(GIT_INDEX_FILE=index)
-        if gone := set(split(self.git.using(GIT_INDEX_FILE=index)("ls-files", "-z"))).difference(paths):
+        before = split(self.git.using(GIT_INDEX_FILE=index)("ls-files", "-z")) if index.exists() else ()
+        if gone := set(before).difference(paths):
             git("update-index", "--force-remove", "-z", "--stdin", given=joined(gone))
         git("update-index", "--add", "--remove", "--replace", "-z", "--stdin", given=joined(sorted(paths)))
         return git.line("write-tree")
