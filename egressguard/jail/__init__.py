@@ -19,6 +19,7 @@ Under --guard, a `shared_guard` takes the place of the `guard`. `verifying` read
 `redirects` puts pipes in place of files on the standard streams.
 `terminal` joins the jail's terminal to the user's, through `terminal_output` and `terminal_keys`, and
 shows the `screen` on which the user answers. `attention`, `refusals` and `record` only report.
+`conclusion` says what work waits after the run, or applies it.
 `kernel` and `streams` are plumbing.
 
 Outside the jail are `run` and its children: the guard, bubblewrap and the network helper. Each dies with

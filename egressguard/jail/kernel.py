@@ -8,7 +8,9 @@ import signal
 import struct
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from pathlib import Path
+
+# Not `Path`, since the jail's first process starts sooner without pathlib.
+type _Place = os.PathLike[str] | str
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -65,7 +67,7 @@ def enter(namespace: int, kind: int) -> None:
     os.close(owner)
 
 
-def open_path(path: Path | str) -> int:
+def open_path(path: _Place) -> int:
     return os.open(path, os.O_PATH | os.O_NOFOLLOW)
 
 
@@ -81,7 +83,7 @@ def bind(source: int, target: int, *, read_only: bool) -> None:
         _call("syscall", _MOVE_MOUNT, tree, b"", target, b"", _MOVE_MOUNT_BOTH_EMPTY_PATH)
 
 
-def make_read_only(mount: Path) -> None:
+def make_read_only(mount: _Place) -> None:
     """The mounts below it stay as they are."""
     change = struct.pack("4Q", _MOUNT_ATTR_RDONLY, 0, 0, 0)
     _call("syscall", _MOUNT_SETATTR, _AT_FDCWD, os.fsencode(mount), 0, change, len(change))
@@ -93,7 +95,7 @@ def mount_overlay(target: int, layers: str, *, read_only: bool = False) -> None:
     _call("mount", b"overlay", b"/proc/self/fd/%d" % target, b"overlay", flags, options)
 
 
-def reconfigure(mount: Path, **options: int) -> None:
+def reconfigure(mount: _Place, **options: int) -> None:
     """Changes options of the file system that is mounted there, and leaves the mount's flags as they are."""
     context = _call("syscall", _FSPICK, _AT_FDCWD, os.fsencode(mount), _FSPICK_CLOEXEC)
     try:

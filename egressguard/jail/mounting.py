@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import assert_never
 
-from egressguard.jail import EMPTY_FILE, EMPTY_FOLDER, JailError, kernel
+from egressguard.jail import EMPTY_FILE, EMPTY_FOLDER, JailError, kernel, memory
 from egressguard.jail.covers import Kind
 from egressguard.jail.operations import (
     STAGING,
@@ -23,6 +23,7 @@ from egressguard.jail.operations import (
     Placing,
     Remount,
     RemoveStaging,
+    Resize,
     Symlink,
 )
 from egressguard.workspace import files
@@ -84,6 +85,8 @@ def _sources(operation: Operation) -> list[Path]:
 
 def _apply(operation: Operation, held: dict[Path, int]) -> None:
     match operation:
+        case Resize(path, size):
+            memory.resize(path, size)
         case Bind() | CopyOnWrite() | Remount() | Isolate():
             try:
                 _place(operation, held)

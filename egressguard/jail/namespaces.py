@@ -13,7 +13,6 @@ from egressguard.guest.relay.capture import FALLBACK_NOTICE
 from egressguard.jail import JailError, first
 from egressguard.jail.bubblewrap import Bubblewrap, fix
 from egressguard.jail.home import furnish
-from egressguard.jail.memory import bound_folders
 from egressguard.jail.mounting import carry_out
 from egressguard.jail.operations import list_operations
 from egressguard.jail.options import Options
@@ -56,7 +55,6 @@ class Namespaces:
             said = self._errors.read().decode(errors="replace").strip()
             raise JailError(f"the jail cannot be built: {said}\n{fix(self._bubblewrap.program)}")
         self._mounts, network, *terminal = handles
-        bound_folders(self._plan.view.tmpfs_mounts(), self._mounts)
         helper, self._has_nftables = self._network.start(network)
         cleanup.callback(_end_child, helper)
         if not self._has_nftables:

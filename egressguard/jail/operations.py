@@ -7,10 +7,12 @@ sources from there to their places, and then put the covers on top.
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import Struct
+
 from egressguard.jail.covers import Covers, Kind, in_order
+from egressguard.jail.memory import folder_sizes
 from egressguard.jail.own_files import rotated_beside
 from egressguard.jail.plan import Plan
 from egressguard.jail.view import Layout, bind_flag, holds_devices, real
@@ -20,79 +22,76 @@ STAGING = "/run/egressguard-staging"
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 
 
-@dataclass(frozen=True, slots=True)
-class Bind:
+class Resize(Struct, frozen=True):
+    """Bounds the tmpfs at `path`. Bubblewrap cannot give a size to the root or to /dev."""
+
+    path: Path
+    size: int
+
+
+class Bind(Struct, frozen=True):
     """Shows the staged `source` at `path`."""
 
     path: Path
     source: Path
 
 
-@dataclass(frozen=True, slots=True)
-class CopyOnWrite:
+class CopyOnWrite(Struct, frozen=True):
     """Shows the user's own folder at `path`, and sends the writes to the staged `source`."""
 
     path: Path
     source: Path
 
 
-@dataclass(frozen=True, slots=True)
-class Remount:
+class Remount(Struct, frozen=True):
     """Makes one of bubblewrap's mounts again, because an earlier operation has hidden it."""
 
     path: Path
 
 
-@dataclass(frozen=True, slots=True)
-class Isolate:
+class Isolate(Struct, frozen=True):
     """Shows a read-only folder through an overlay, where no named pipe or socket leads outside."""
 
     path: Path
 
 
-@dataclass(frozen=True, slots=True)
-class AddFiles:
+class AddFiles(Struct, frozen=True):
     """Shows what the folder `source` holds in the read-only folder `path`, beside what is there."""
 
     path: Path
     source: Path
 
 
-@dataclass(frozen=True, slots=True)
-class Symlink:
+class Symlink(Struct, frozen=True):
     path: Path
     target: Path
 
 
-@dataclass(frozen=True, slots=True)
-class RemoveStaging:
+class RemoveStaging(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True, slots=True)
-class Cover:
+class Cover(Struct, frozen=True):
     path: Path
     kind: Kind
     # A workspace may lack the path, and then it needs no cover.
     may_be_absent: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class MakeReadOnly:
+class MakeReadOnly(Struct, frozen=True):
     """Changes the mount at `path`, and not the mounts below it."""
 
     path: Path
 
 
-@dataclass(frozen=True, slots=True)
-class HideSocket:
+class HideSocket(Struct, frozen=True):
     """Hides a socket or a named pipe, if there is one. A read-only mount would not stop a `connect`."""
 
     path: Path
 
 
 type Placing = Bind | CopyOnWrite | Remount | Isolate
-type Operation = Placing | AddFiles | Symlink | RemoveStaging | Cover | MakeReadOnly | HideSocket
+type Operation = Resize | Placing | AddFiles | Symlink | RemoveStaging | Cover | MakeReadOnly | HideSocket
 
 
 def staging_arguments(view: Layout) -> Iterator[str]:
@@ -107,6 +106,7 @@ def list_operations(plan: Plan, stores: Iterable[Operation] = ()) -> tuple[Opera
     """Call it once the guard serves, since the guard makes its log, and may have compressed an older one."""
     view = plan.view
     return (
+        *(Resize(path, size) for path, size in folder_sizes(view.tmpfs_mounts()).items()),
         *_place_folders(view),
         RemoveStaging(),
         *stores,

@@ -21,6 +21,7 @@ _SYSTEM = (
     *("/nix/store", "/sys/devices/system/cpu"),
 )
 _SCRATCH = ("/tmp", "/var/tmp", "/run", "/sys")
+_NEVER_SHOWN = tuple(map(Path, ("/proc", "/dev", "/sys", INSIDE)))
 
 
 class Access(Enum):
@@ -73,6 +74,11 @@ def _parents(path: Path) -> tuple[Path, ...]:
     return () if (parent := path.parent) == path else (parent, *_parents(parent))
 
 
+def _is_within(path: Path, folder: Path) -> bool:
+    """As `is_relative_to`, for absolute paths, without making the parents again."""
+    return path == folder or folder in _parents(path)
+
+
 def entries(folder: Path) -> list[Path]:
     with suppress(OSError):
         return list(folder.iterdir())
@@ -88,12 +94,12 @@ def homes() -> list[Path]:
 
 
 def holds_home(path: Path) -> bool:
-    return any(real(home).is_relative_to(path) for home in homes())
+    return any(_is_within(real(home), path) for home in homes())
 
 
 def is_too_wide(path: Path) -> bool:
     """Whether it holds a whole home or scratch folder."""
-    return holds_home(path) or any(Path(name).is_relative_to(path) for name in _SCRATCH)
+    return holds_home(path) or any(_is_within(Path(name), path) for name in _SCRATCH)
 
 
 def holds_devices(path: Path) -> bool:
@@ -211,7 +217,7 @@ class Layout:
         return any(self.takes_writes(step) for step in way_to(path))
 
     def asked_within(self, folder: Path) -> Path | None:
-        return next((path for path in self.asked if path.is_relative_to(folder)), None)
+        return next((path for path in self.asked if _is_within(path, folder)), None)
 
     def program(self, name: str, first: str = "/usr/bin") -> Path | None:
         """A program to run outside the jail. The system's first: a jail elsewhere may write to PATH too."""
@@ -335,7 +341,7 @@ class View(Layout):
     def show(self, path: Path) -> None:
         """Read-only, unless it is visible already. Never a whole home or scratch folder."""
         target = real(path)
-        if not os.path.exists(target) or any(map(target.is_relative_to, ("/proc", "/dev", "/sys", INSIDE))):
+        if not os.path.exists(target) or any(_is_within(target, each) for each in _NEVER_SHOWN):
             return
         if self._access(target) is Access.FRESH:
             if is_too_wide(target):

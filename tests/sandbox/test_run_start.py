@@ -15,6 +15,8 @@ SLOW_TO_LOAD = (
     *("OpenSSL", "cryptography.x509", "cryptography.hazmat.primitives.serialization", "jwt"),
     *("dns", "graphql", "h11", "h2", "mitmproxy", "prometheus_client", "redis", "certifi", "sqlite3"),
     *("configparser", "importlib.metadata", "tomllib", "xml", "egressguard.tools.review.routes"),
+    # This run changes no file.
+    "egressguard.workspace.marks",
 )
 
 
