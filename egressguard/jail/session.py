@@ -208,9 +208,10 @@ class Session:
 
     def _hear_guard(self, messages: int) -> bool:
         """Whether it still runs."""
+        tell = self._terminal.say if self._terminal else say
         if text := os.read(messages, 64 * 1024):
             if said := text.decode(errors="replace").rstrip("\n"):
-                say(said.replace("\nwarning: ", "\negressguard: warning: "))
+                tell(said.replace("\nwarning: ", "\negressguard: warning: "))
         else:
-            say("the guard has stopped, so the jail has no way out at all.")
+            tell("the guard has stopped, so the jail has no way out at all.")
         return bool(text)

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from egressguard.jail.screen import Screen
+from egressguard.jail.streams import say
 from egressguard.jail.terminal_keys import CTRL_BRACKET, Keys
 from egressguard.jail.terminal_output import OutputFilter
 
@@ -66,6 +67,7 @@ class Terminal:
         # While our screen is open, the jail's output must be left unread.
         self.paused = False
         self._frame = b""
+        self._unsaid: list[str] = []
         self._resize_at: float | None = None
         os.set_blocking(master, False)
         with suppress(termios.error):
@@ -188,6 +190,15 @@ class Terminal:
         rows, columns = termios.tcgetwinsize(self.master)
         termios.tcsetwinsize(self.master, (rows, abs(columns - 1)))
         self._resize_at = time.monotonic() + _SECONDS_AT_ANOTHER_SIZE
+        while self._unsaid:
+            say(self._unsaid.pop(0))
+
+    def say(self, message: str) -> None:
+        """On our screen, a message would scroll the question away, and would be lost at the next drawing."""
+        if self.paused:
+            self._unsaid.append(message)
+        else:
+            say(message)
 
     def pass_keys(self) -> None:
         with suppress(OSError):

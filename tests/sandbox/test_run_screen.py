@@ -151,6 +151,20 @@ def test_where_the_jail_can_draw_through_a_pipe_an_answer_must_name_its_host(jai
             assert piped.read(len(HELLO)) == HELLO
 
 
+def test_the_guards_messages_wait_until_the_screen_is_closed(jail):
+    policy = write(jail.home / ".config/egressguard/policy.yaml", "allow: []")
+    with start(jail) as window:
+        window.type(CTRL_BRACKET)
+        window.expect("This run does not ask")
+        jail.save(policy, "allow: [{hots: api.test}]")
+        window.wait_until(lambda: jail.records(event="policy", result="failed"))
+        window.type("z")
+        window.wait_until(lambda: b"> z" in window.printed)
+        window.type(CTRL_BRACKET)
+        window.wait_until(lambda: b"hots" in window.printed and b"\x1b[?1049l" in window.printed)
+        assert b"hots" not in window.printed.partition(b"\x1b[?1049l")[0]
+
+
 def test_what_is_said_after_the_run_can_be_read(jail):
     script = r"touch made; printf 'one\n\033[8m\033(0\033[1;2r\033[9H'"
     with Window(jail, "run", "--name=n", "--", "sh", "-c", script) as window:
