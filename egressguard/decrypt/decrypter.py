@@ -1,9 +1,11 @@
 """Where this package plugs into the proxy, and what all of its connections share."""
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cache
 
 from egressguard.core.grant import Transfer
 from egressguard.core.net.stream import ByteStream, Stream
+from egressguard.core.proxy import hooks
 from egressguard.core.proxy.channel import Client
 from egressguard.core.proxy.connection import Connection
 from egressguard.core.proxy.context import Context
@@ -11,9 +13,18 @@ from egressguard.core.proxy.http1 import Http1Origin
 from egressguard.core.wire.attempt import Attempt, Refusal
 from egressguard.core.wire.client_hello import HelloReader, offered_protocols
 from egressguard.decrypt.decryption import HTTP1, HTTP2, Decryption
-from egressguard.decrypt.exchange import ExchangeHooks
 from egressguard.decrypt.resources import Resources
 from egressguard.decrypt.spares import Group, Spares
+
+
+@cache
+def _exchange_hooks() -> Callable[
+    [Context, Resources, Client, Attempt, Transfer | None], hooks.ExchangeHooks
+]:
+    """A run that only tunnels never needs the code that reads requests. See `serve/libraries.py`."""
+    from egressguard.decrypt.exchange import ExchangeHooks
+
+    return ExchangeHooks
 
 
 class Decrypter:
@@ -24,8 +35,8 @@ class Decrypter:
 
     def hooks_for(
         self, context: Context, client: Client, attempt: Attempt, tunnel: Transfer | None
-    ) -> ExchangeHooks:
-        return ExchangeHooks(context, self._resources, client, attempt, tunnel)
+    ) -> hooks.ExchangeHooks:
+        return _exchange_hooks()(context, self._resources, client, attempt, tunnel)
 
     def to_origin(
         self, stream: Stream, transfer: Transfer, offers: Sequence[bytes] = ()

@@ -20,6 +20,8 @@ def load_for(settings: Settings, policy: Policy) -> None:
     needed = {
         # Many runs look nothing up, so a run loads this at its first look-up.
         "egressguard.core.resolver.replies": not settings.run,
+        # Likewise at its first plain HTTP request.
+        "egressguard.decrypt.exchange": policy.decrypts or not settings.run,
         "prometheus_client": settings.admin,
         "egressguard.decrypt.secrets.aws": signs_for_aws,
         "egressguard.decrypt.http2.session": policy.decrypts,

@@ -22,9 +22,11 @@ SLOW_TO_LOAD = (
 
 def test_a_plain_run_loads_no_slow_library_and_starts_no_second_interpreter_for_its_guard(lab, tmp_path):
     with Jail(tmp_path) as jail:
-        # The first run makes the bundles.
-        assert jail.run("true") == 0
         jail.environment |= {"PYTHONPROFILEIMPORTTIME": "1"}
+        # The first run makes the bundles. It only tunnels, so it needs no code that reads requests.
+        assert jail.run("curl -fsk https://a.test/", "--allow=a.test") == 0
+        assert "egressguard.decrypt.decrypter" in jail.messages
+        assert "egressguard.decrypt.bodies" not in jail.messages
         # Nothing is looked up, since the first look-up loads dnspython.
         assert jail.run("curl -fs http://b.test/ https://b.test/ || sleep 0.5", "--allow=a.test") == 0
     loaded = re.findall(r"(?m)\| +(\S+)$", jail.messages)
