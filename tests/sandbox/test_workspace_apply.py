@@ -179,3 +179,15 @@ def test_what_the_user_has_staged_survives_an_apply_and_an_undo(tmp_path, monkey
     assert dev.status == "M  main.py\nM  src/lib.py"
     dev.outside("sed -i 1s/line/only-staged/ main.py; git add main.py; sed -i 1s/only-staged/line/ main.py")
     assert "exists nowhere else" in dev.said("--apply", status=1)
+
+
+@pytest.mark.parametrize("which_git", GITS)
+def test_a_project_can_lose_its_last_file_and_gain_one_again(tmp_path, monkeypatch, which_git):
+    with Quick(tmp_path, monkeypatch, which_git) as dev:
+        dev.does("rm -r main.py src .gitignore")
+        dev.said("--apply")
+        assert contents(dev.work) == {}
+        dev.does("echo again > main.py")
+        write(dev.work / "yours", "yours")
+        dev.said("--apply")
+        assert (set(contents(dev.work)), dev.read("main.py")) == ({"main.py", "yours"}, "again\n")
