@@ -52,3 +52,5 @@ def test_each_missing_secret_and_a_missing_botocore_are_reported(load, monkeypat
         "`aws_sigv4` needs botocore",
         "the secret for a.test is missing: the variable B is empty or not set",
     ]
+    # Under pipx, the `pip` on PATH would fetch whatever an index has by our name, into another environment.
+    assert "the extra `aws`" in str(problems[0]) and "pip install" not in str(problems[0])

@@ -93,7 +93,7 @@ def missing_secrets(policy: Policy, policy_folder: Path) -> list[Problem]:
     for rule in policy.rules:
         for credential in rule.credentials:
             if credential.aws and not find_spec("botocore"):
-                fix = "Install egressguard with its extra, as in: pip install 'egressguard[aws]'"
+                fix = "Install egressguard again with the extra `aws`, as its README shows"
                 problems.append(Problem(rule.place, "`aws_sigv4` needs botocore", fix))
             if credential.source.is_slow or credential in present:
                 continue
