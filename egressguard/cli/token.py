@@ -72,5 +72,7 @@ def _write_pair(private: Path) -> None:
             for each in written:
                 each.unlink()
             fail(f"cannot write {quoted(str(path), 200)}: {error.strerror}. Choose another name.")
-    click.echo(f"Wrote {private}: it signs tokens, so keep it from the guard and every sandbox.")
+    click.echo(
+        f"Wrote {private}: it signs tokens, so keep it from every sandbox. The guard does not need it."
+    )
     click.echo(f"Wrote {public}: name it in the policy, as a client's `signed_by`.")

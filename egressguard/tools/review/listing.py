@@ -31,7 +31,7 @@ from egressguard.tools.review.summary import Filter, Summary
 RECORD_FIELDS = DecisionRecord.__struct_fields__
 _COLOURS = {"allow": "green", "deny": "red", "would_deny": "yellow", "error": "magenta"}
 # A record in JSON has these only where they are set.
-_OPTIONAL = ("run", "protocol", "probe", "package", "package_version", "download", "needed_by")
+_OPTIONAL = ("run", "protocol", "probe", "verified", "package", "package_version", "download", "needed_by")
 _WIDEST_HOST = 48
 
 
