@@ -147,8 +147,8 @@ _PROGRAM = click.Path(exists=True, dir_okay=False, executable=True, path_type=Pa
 @click.command(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.option("--rows", "row_names", metavar="A,B", help=f"Only these, of: {', '.join(ROWS)}.")
 @click.option("--only", metavar="A,B", help=f"Beside egressguard only these, of: {', '.join(_PEERS)}.")
-@click.option("--rounds", type=click.IntRange(1, 99), default=11, help="Slow rows take half as many.")
-@click.option("--seconds", type=click.FloatRange(0.1, 60), default=0.25, help="The length of a timed turn.")
+@click.option("--rounds", type=click.IntRange(1, 99), default=7, help="Slow rows take half as many.")
+@click.option("--seconds", type=click.FloatRange(0.1, 60), default=0.5, help="The length of a timed turn.")
 @click.option("--guard", type=_PROGRAM, default=Build.program, help="The egressguard to measure, in a venv.")
 @click.option(
     "--workers", type=click.IntRange(1), help="Of the guard, nginx and Squid.  [default: one a core]"
@@ -175,7 +175,7 @@ def main(
 ) -> None:
     """Measure egressguard and its peers in a sealed network."""
     if docs and only:
-        raise click.UsageError("--docs needs every peer, since targets name the fastest")
+        raise click.UsageError("--docs needs every peer, since the page shows them all")
     keys = _some_of(ROWS, row_names, "--rows")
     names = _some_of(list(_PEERS), only and f"{only},egressguard", "--only")
     chosen = [*(_PEERS[name] for name in names), *_other_proxies(peer, start)]

@@ -8,13 +8,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 from bench.builds import says
-from bench.proxies import GUARD, NO_PROXY, PROGRAMS, SQUID
+from bench.proxies import GUARD, NGINX, NO_PROXY, PROGRAMS
 from bench.results import WORST, Row, Series, Target
 from bench.stage import Build, CannotRun, need
 
 # With less room than this above the fastest proxy, the load generator may have been the limit.
 _HEADROOM = 1.25
-_HEADLINE = ("throughput", "tunnels", "http", "decrypted-requests", "idle", "pip", "run")
+_HEADLINE = ("throughput", "tunnels", "decrypted-requests", "idle", "pip")
 
 
 def number(value: float) -> str:
@@ -94,17 +94,13 @@ def _measured(row: Row, target: Target) -> str:
 
 
 def headline(rows: Sequence[Row]) -> str:
-    """A few figures for the README, with the same ratios as the table of targets."""
-    lines = [["", GUARD, "Compared"]]
+    """A few figures for the README, each beside what a user would otherwise have."""
+    lines = [["", GUARD, "Beside it"]]
     for row in (row for row in rows if row.key in _HEADLINE):
         target = row.targets[0]
-        if other := row.column_of(target.against, target):
-            compared = f"{number(row.figure(target))} times {other}"
-        else:
-            compared = f"{SQUID}: {number(row.columns[SQUID].median)}"
-        lines.append(
-            [f"{_title(row, target)} ({row.unit})", number(row.columns[target.column].median), compared]
-        )
+        other = row.column_of(target.against, target) or NGINX
+        ours, theirs = (f"{number(row.columns[name].median)} {row.unit}" for name in (target.column, other))
+        lines.append([row.title, ours, f"{other}: {theirs}"])
     return _table(lines)
 
 

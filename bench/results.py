@@ -9,11 +9,9 @@ from itertools import cycle
 from pathlib import Path
 from random import Random
 
-from bench.proxies import GUARD, NO_PROXY, RELEASED
-
 _COMPARISONS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
-# These stand for a column that is known only after the run.
-WORST, FASTEST_PEER = "the worst", "the fastest peer"
+# It stands for a column that is known only after the run.
+WORST = "the worst"
 
 
 def turns[T](players: Iterable[T], rounds: int) -> Iterator[T]:
@@ -80,8 +78,6 @@ class Row:
         """The measured column that one of the target's two names stands for."""
         ranked = sorted(self.columns, key=lambda column: self.columns[column].median)
         best_first = ranked[::-1] if target.comparison == "at least" else ranked
-        if name == FASTEST_PEER:
-            return next((each for each in best_first if each not in (GUARD, NO_PROXY, RELEASED)), None)
         return best_first[-1] if name == WORST else name if name in self.columns else None
 
     def judged(self, target: Target) -> Series | None:

@@ -111,7 +111,7 @@ class Gate:
                         await features.tripwire.check_name(request.host)
                         await inspection.search_again()
                 elif verdict.need is Need.DATE and inspection:
-                    request.released = await inspection.find_date(identity, verdict)
+                    request.release_date = await inspection.find_date(identity, verdict)
                 elif verdict.need is Need.ADDRESSES:
                     addresses = await self._look_up(attempt, identity, verdict)
                 else:

@@ -153,7 +153,7 @@ def _as_read_at_registry(rules: list[Rule], request: Request, path: str) -> Requ
     if not (package := next(filter(None, (each.read(path) for each in covering)), None)):
         return replace(request, path=path) if named else request
     operation = Operation(Action.PACKAGE, str(package), package)
-    return replace(request, path=path, operations=(operation,), released=ANY_AGE)
+    return replace(request, path=path, operations=(operation,), release_date=ANY_AGE)
 
 
 def is_held(scope: Scope, request: Request, now: float, addresses: Sequence[Address] = ()) -> bool:

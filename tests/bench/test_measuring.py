@@ -5,8 +5,8 @@ from itertools import batched, pairwise
 import pytest
 
 from bench import report
-from bench.proxies import GUARD, NO_PROXY, RELEASED
-from bench.results import FASTEST_PEER, WORST, Figures, Row, Series, Target, turns
+from bench.proxies import GUARD
+from bench.results import WORST, Figures, Row, Series, Target, turns
 from bench.soak_checks import Rest, bookkeeping, flatness
 from bench.stage import CannotRun
 
@@ -36,17 +36,11 @@ def test_verdicts(target, ours, theirs, verdict):
     assert report.targets([row]).split("|")[-2].strip() == verdict
 
 
-@pytest.mark.parametrize(
-    ("comparison", "shown"), [("at least", "0.50 times many"), ("at most", "2 times few")]
-)
-def test_the_fastest_peer_is_neither_a_guard_nor_no_proxy(comparison, shown):
-    beyond = 100 if comparison == "at least" else 1
-    figures = {NO_PROXY: beyond, RELEASED: beyond, GUARD: 10, "few": 5, "many": 20}
-    columns = {name: Series([figure]) for name, figure in figures.items()}
-    row = Row("tunnels", "Title", "s", [Target(GUARD, comparison, 1, FASTEST_PEER)], True, columns)
-    assert row.verdict(row.targets[0]) == "missed"
-    assert shown in report.targets([row])
-    assert shown in report.headline([row])
+def test_the_readme_shows_the_guard_beside_the_peer_of_its_target():
+    columns = {GUARD: Series([10]), "few": Series([5]), "many": Series([20])}
+    row = Row("tunnels", "Title", "per s", [Target(GUARD, "at least", 1, "many")], True, columns)
+    cells = [cell.strip() for cell in report.headline([row]).splitlines()[-1].split("|")]
+    assert cells[1:-1] == ["Title", "10 per s", "many: 20 per s"]
 
 
 def test_each_plays_once_a_round_and_follows_every_other():

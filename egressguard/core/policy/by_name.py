@@ -193,7 +193,7 @@ def _judge_package(checks: list[PackageRule], willing: list[Rule], request: Requ
     elif len({each.ecosystem for each in checks}) > 1:
         detail = "the path could belong to two kinds of registry"
     elif not detail and (package := request.package):
-        released = request.released
+        released = request.release_date
         detail = objection(checks, package, ANY_AGE if released is None else released, now)
         if released is None and package.version and any(each.needs_date(package.name) for each in checks):
             need = Need.DATE

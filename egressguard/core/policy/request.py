@@ -42,7 +42,7 @@ class Request:
     # Under `ask: true`, whether a person has released this very request. None until they have been asked.
     approved: bool | None = None
     # When the release that it asks for was made. None until the registry's index has been consulted.
-    released: float | None = None
+    release_date: float | None = None
 
     @property
     def package(self) -> Package | None:

@@ -93,9 +93,9 @@ def test_names_and_versions_compare_as_in_their_ecosystem(kind, denied, same, ot
 def test_a_date_is_a_need_and_then_decides(keys, released, passing):
     scope = load(f"allow: [{entry(f'kind: npm, {keys}')}]").top
     request = dry_run(scope, read_question("r.test package a==1.0.0").request, NOW)[0]
-    request.released = None
+    request.release_date = None
     assert decide(scope, request, NOW, Known()).need is Need.DATE
-    request.released = released
+    request.release_date = released
     assert decide(scope, request, NOW, Known()).passes == passing
 
 
