@@ -174,7 +174,8 @@ def test_without_keys_nothing_is_sent_and_a_file_written_later_is_used(start_gua
     env = {"API_KEY": API_KEY, "APP_KEY": APP_KEY, "AWS_EC2_METADATA_DISABLED": "true"}
     guard = start_guard(POLICY, env=env)
     assert guard.fetch("https://storage.test/a", "PUT").status == 503
-    assert lab.origin.requests == [] and "botocore finds no AWS keys" in guard.output
+    wire.wait_for(lambda: "botocore finds no AWS keys" in guard.output)
+    assert lab.origin.requests == []
     keys = f"aws_access_key_id={AWS_ID}\naws_secret_access_key={AWS_SECRET}\naws_session_token={AWS_TOKEN}"
     (guard.folder / ".aws").mkdir()
     (guard.folder / ".aws/credentials").write_text(f"[default]\n{keys}\n")

@@ -325,7 +325,7 @@ def test_a_stored_sign_in_of_a_later_release_is_refused_and_kept(guard, server):
     (file,) = set(stored(guard)) - before
     file.write_text(later := json.dumps(json.loads(file.read_bytes()) | {"version": 2}))
     assert [whoami(guard, tokens).status, refresh(guard, tokens).status] == [503, 503]
-    assert "written by a later release" in guard.output
+    wire.wait_for(lambda: "written by a later release" in guard.output)
     assert whoami(guard, sign_in(guard)).status == 200
     assert file.read_text() == later
 
