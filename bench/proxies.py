@@ -233,7 +233,7 @@ def mitmdump(stage: Stage) -> Iterator[Route]:
     folder, port = stage.new_folder(), network.free_port()
     options = {
         "confdir": folder,
-        "ignore_hosts": f"^{HOST}:({TLS}|{OPAQUE}|{ECHO})$",
+        "ignore_hosts": f"^({HOST}|{RESOLVED_HOST}):({TLS}|{OPAQUE}|{ECHO})$",
         # Above the size of the small answers, which it passes on faster whole.
         "stream_large_bodies": "64k",
         "ssl_verify_upstream_trusted_ca": stage.pki.file,

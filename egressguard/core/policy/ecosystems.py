@@ -66,7 +66,10 @@ class Python(Ecosystem):
     usual_index = "/simple"
     _NAME = r"[A-Za-z0-9](?:[A-Za-z0-9._-]*[A-Za-z0-9])?"
     _ARCHIVE = r"(?:tar(?:\.gz|\.bz2|\.xz)?|tgz|zip)"
-    _FILE = rf"(([\w.]+-[\w.!+]+)-[\w.+-]+\.(?:whl|egg)|([\w.!+-]+)\.{_ARCHIVE})(\.metadata)?"
+    _FILE = re.compile(
+        rf"(([\w.]+-[\w.!+]+)-[\w.+-]+\.(?:whl|egg)|([\w.!+-]+)\.{_ARCHIVE})(\.metadata)?", re.ASCII
+    )
+    _WHOLE_NAME = re.compile(_NAME)
     _MOST_DASHES = 16
 
     def read(self, path: str, index: str) -> Package | None:
@@ -86,12 +89,12 @@ class Python(Ecosystem):
 
     def read_file(self, name: str) -> Package | None:
         """In an older archive, both the name and the version may hold a dash."""
-        if len(name) > 255 or not (match := re.fullmatch(self._FILE, name, re.ASCII)):
+        if len(name) > 255 or not (match := self._FILE.fullmatch(name)):
             return None
         parts = (match[2] or match[3]).split("-", self._MOST_DASHES)
         for at in range(1, len(parts)):
             project, version = "-".join(parts[:at]), "-".join(parts[at:])
-            if self.plain_version(version) and re.fullmatch(self._NAME, project):
+            if self.plain_version(version) and self._WHOLE_NAME.fullmatch(project):
                 return Package(self.plain_name(project), version, match[1], is_download=not match[4])
         return None
 
@@ -102,10 +105,16 @@ class Python(Ecosystem):
         return f"{index}/{name.replace('-', '_')}-{version}.tar.gz"
 
     def plain_name(self, name: str) -> str:
-        return re.sub(r"[-_.]+", "-", name).lower()
+        return _python_name(name)
 
     def plain_version(self, version: str) -> str | None:
         return _python_version(version) if len(version) < 128 else None
+
+
+# An index repeats its name for each file, and each version for several files.
+@lru_cache(maxsize=256)
+def _python_name(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
 
 
 @lru_cache(maxsize=1024)

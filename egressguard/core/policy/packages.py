@@ -83,16 +83,17 @@ class PackageRule:
         return operation.package is not None
 
     def needs_date(self, name: str) -> bool:
-        limited = self.min_age is not None or self.as_of is not None
-        plain = self.ecosystem.plain_name(name)
-        return limited and not any(fnmatchcase(plain, pattern) for pattern in self.exceptions)
+        if self.min_age is None and self.as_of is None:
+            return False
+        plain = self.ecosystem.plain_name
+        return not (self.exceptions and any(fnmatchcase(plain(name), each) for each in self.exceptions))
 
     def denied_versions(self, name: str) -> list[str]:
         plain = self.ecosystem.plain_name(name)
         return [version for pattern, version in self.deny if fnmatchcase(plain, pattern)]
 
     def denies(self, package: Package) -> bool:
-        if not (package.name and (denied := self.denied_versions(package.name))):
+        if not (self.deny and package.name and (denied := self.denied_versions(package.name))):
             return False
         plain = self.ecosystem.plain_version(package.version) or ""
         # In Python, ==1.0 also matches a local version such as 1.0+cpu.

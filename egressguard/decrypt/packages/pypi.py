@@ -36,30 +36,30 @@ class PythonIndex(Index):
         self._is_json = media_type.endswith(b"json")
         if not (self._is_json and b"+json" in accepted):
             self.media_type = b"text/html; charset=utf-8"
-        self._files: list[Package] = []
+        # By the name in their URL.
+        self._files: dict[str, Package] = {}
 
     def read(self) -> None:
         for file in self._listed():
-            if release := _release(file):
+            if release := PYTHON.read_file(name := _file_name(file)):
                 self._note(release, file.get("upload-time"))
-                self._files.append(release)
+                self._files[name] = release
         # A release was made when its first file was.
-        for release in with_checkpoints(self._files):
+        for release in with_checkpoints(self._files.values()):
             version, date = PYTHON.plain_version(release.version) or "", self._date_of(release)
             self.dates[version] = min(date, self.dates.get(version, date))
 
     def written(self, objection: Objection) -> Iterator[bytes]:
         refused: dict[str, str | None] = {}
         passing = set()
-        for release in with_checkpoints(self._files):
+        for name, release in with_checkpoints(self._files.items()):
             if why := objection(release, self._date_of(release)):
-                refused[release.file] = why
+                refused[name] = why
             else:
                 passing.add(PYTHON.plain_version(release.version))
         changes = {
-            release.file: None if PYTHON.plain_version(release.version) in passing else refused[release.file]
-            for release in with_checkpoints(self._files)
-            if release.file in refused
+            name: None if PYTHON.plain_version(self._files[name].version) in passing else why
+            for name, why in with_checkpoints(refused.items())
         }
         return self._as_html(changes) if self.media_type else self._as_json(changes)
 
@@ -74,7 +74,7 @@ class PythonIndex(Index):
             yield b"["
             comma = b""
             for file, text in stream.items():
-                if isinstance(file, dict) and (shown := _changed(file, changes)):
+                if isinstance(file, dict) and (shown := self._changed(file, changes)):
                     yield comma + (text if shown is file else json.dumps(shown).encode())
                     comma = b","
             yield b"]"
@@ -85,9 +85,15 @@ class PythonIndex(Index):
         if not self._is_json and (base := next(self._links(b"base"), None)):
             yield f'<base href="{escape(base["url"])}">\n'.encode(errors="replace")
         for file in self._listed():
-            if shown := _changed(file, changes):
+            if shown := self._changed(file, changes):
                 yield _link(shown).encode(errors="replace")
         yield b"</body></html>\n"
+
+    def _changed(self, file: File, changes: dict[str, str | None]) -> File | None:
+        """`changes` has the reason for yanking a file, or None for taking it out."""
+        if (name := _file_name(file)) not in changes:
+            return file if name in self._files else None
+        return file | {"yanked": changes[name]} if changes[name] else None
 
     def _listed(self) -> Iterator[File]:
         if not self._is_json:
@@ -108,17 +114,6 @@ class PythonIndex(Index):
 def _file_name(file: File) -> str:
     """From the URL, since that is what a download is judged by."""
     return unquote(str(file.get("url")).partition("#")[0].partition("?")[0].rpartition("/")[2])
-
-
-def _release(file: File) -> Package | None:
-    return PYTHON.read_file(_file_name(file))
-
-
-def _changed(file: File, changes: dict[str, str | None]) -> File | None:
-    """`changes` has the reason for yanking a file, or None for taking it out."""
-    if (name := _file_name(file)) not in changes:
-        return file if PYTHON.read_file(name) else None
-    return file | {"yanked": changes[name]} if changes[name] else None
 
 
 def _read_link(after_opening: bytes) -> File | None:
