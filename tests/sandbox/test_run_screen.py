@@ -199,4 +199,5 @@ def test_the_clipboard_is_out_of_reach_when_only_an_output_is_a_terminal(jail, t
         printf 'a\033]5' > $out; sleep 0.1; printf '2;c;?\007\033[1mb' > $out; done"""
     with Window(jail, "run", "--name=n", "--", "sh", "-ec", script, **streams) as window:
         assert window.finish() == 0
-        assert b"a\x1b[1mb" * 2 in window.printed and b"52" not in window.printed
+        assert b"a\x1b[1mb" * 2 in window.printed and b"\x1b]" not in window.printed
+        assert b"c;?" not in window.printed
