@@ -121,7 +121,7 @@ def serving(port, *command, **options):
 
 
 def test_no_proxy_setting_is_left(jail):
-    assert "3128" not in jail.output("env | grep -v ^EGRESSGUARD_PROTECT | grep -v pytest")
+    assert ":3128" not in jail.output("env")
 
 
 @pytest.mark.parametrize(
