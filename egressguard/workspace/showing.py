@@ -173,8 +173,11 @@ def _apply_command(workspace: Workspace, paths: Iterable[str]) -> str:
 
 
 def report(workspace: Workspace, outcome: Outcome) -> Iterator[str]:
-    if outcome.applied or not outcome.as_branch:
+    if outcome.applied:
         yield f"Applied {counted(len(outcome.applied), 'change')} to {workspace.project}."
+    elif not outcome.notes:
+        # The notes tell of each tag, branch and commit that has arrived.
+        yield f"Nothing was applied to {workspace.project}."
     yield from outcome.notes
     if outcome.can_undo and not outcome.held and not outcome.held_commits and not outcome.as_branch:
         yield "For seven days, --undo takes this back."

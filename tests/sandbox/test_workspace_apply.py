@@ -191,3 +191,18 @@ def test_a_project_can_lose_its_last_file_and_gain_one_again(tmp_path, monkeypat
         write(dev.work / "yours", "yours")
         dev.said("--apply")
         assert (set(contents(dev.work)), dev.read("main.py")) == ({"main.py", "yours"}, "again\n")
+
+
+@pytest.mark.parametrize(
+    ("script", "named", "first"),
+    [
+        ("git tag v1", ["v1"], "The tag v1 has arrived."),
+        ("git branch idea $(git commit-tree -m Idea @^{tree})", [], "The run's branch idea has arrived"),
+        ("git commit -qm Empty --allow-empty", [], "main is now at"),
+        ("echo {} > .mcp.json", [], "Nothing was applied"),
+    ],
+)
+def test_an_apply_that_writes_no_file_says_what_it_did(tmp_path, monkeypatch, script, named, first):
+    dev = Quick(tmp_path, monkeypatch)
+    dev.does(script)
+    assert dev.said("--apply", *named).startswith(first)
