@@ -1,5 +1,7 @@
 """Where this package plugs into the gate."""
 
+from collections.abc import Iterable
+
 from egressguard.asking.approvals import Subject
 from egressguard.asking.questions import QuestionQueue
 from egressguard.core.features import HeldRequest
@@ -11,15 +13,21 @@ from egressguard.core.wire.attempt import Attempt
 
 
 class GateQuestions:
-    def __init__(self, questions: QuestionQueue) -> None:
+    def __init__(self, questions: QuestionQueue, unasked: Iterable[str] = ()) -> None:
         self._questions = questions
+        self._unasked = set(unasked)
 
     def approval_of(self, attempt: Attempt, identity: Identity) -> Rule | None:
         subject = _subject(attempt, identity)
         return self._questions.approvals.rule_for(subject, attempt.id) if subject else None
 
     async def ask(self, attempt: Attempt, identity: Identity) -> None:
-        if subject := _subject(attempt, identity):
+        if not (subject := _subject(attempt, identity)):
+            return
+        if subject.host in self._unasked:
+            # Only the first request is the agent's own, at its start. The user's task may need a later one.
+            self._unasked.remove(subject.host)
+        else:
             await self._questions.hold(subject, attempt)
 
     async def ask_about(self, request: HeldRequest, attempt: Attempt, identity: Identity) -> bool:

@@ -1,5 +1,7 @@
 """`egressguard run`: its flags, which jail/flags.py declares."""
 
+import os
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,19 +10,24 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from egressguard.cli.main import COMMANDS
 from egressguard.cli.options import Read, fail
 from egressguard.config.settings import StartError
 from egressguard.core.policy.problems import BadValue, PolicyError
 from egressguard.jail import CANNOT_BUILD
 from egressguard.jail.flags import FLAGS, read_options
 from egressguard.jail.launch import launch
+from egressguard.jail.options import Options
 from egressguard.jail.profiles import Flag, Given, Profile
+from egressguard.jail.streams import say
 from egressguard.tools.review.factory import make_page
 
 _HAVE_VARIABLES = (
     *("policy", "allow", "preset", "report", "ask", "ask-command"),
     *("log", "state", "upstream-ca", "upstream-direct", "relay-image"),
 )
+_MAY_HOLD_SECRETS = ("env", "ask-command", "upstream-proxy")
+_NEVER_RAN = (CANNOT_BUILD, 126, 127)
 
 
 def _option(name: str, flag: Flag) -> click.Option:
@@ -58,8 +65,28 @@ def command(context: click.Context, /, arguments: tuple[str, ...], **values: Any
     the toolchains on PATH are read-only, and your home folder, sockets and variables are absent. A profile's
     `command` is the default for CMD.
     """
+    on_the_line, from_variables = given_flags(context, values)
     with exit_on_errors():
-        sys.exit(launch(read_options(arguments, *given_flags(context, values)), make_page, may_ask=True))
+        options = read_options(arguments, on_the_line, from_variables)
+        status = launch(options, make_page, may_ask=True)
+    has_history = options.resume and (options.home or options.project_home)
+    if has_history and status not in _NEVER_RAN and all(map(os.isatty, range(3))):
+        how = _how_to_resume(options, on_the_line)
+        say(f"to continue inside the jail, {how}. A command that the agent printed would run outside it.")
+    sys.exit(status)
+
+
+def _how_to_resume(options: Options, given: list[Given]) -> str:
+    # --fresh would leave the work so far behind.
+    given = [each for each in given if each[0] != "fresh"]
+    agent = [*options.agent, *options.resume]
+    profile = dict(given).get("profile")
+    if profile and profile not in COMMANDS and len(given) == 2 and ("ask", None) in given:
+        return f"run `{shlex.join(['egressguard', profile, *options.resume])}`"
+    if any(name in _MAY_HOLD_SECRETS and not str(text).isidentifier() for name, text in given):
+        return f"give `egressguard run` the same flags, and then `-- {shlex.join(agent)}`"
+    flags = [f"--{name}" if text is None else f"--{name}={text}" for name, text in given]
+    return f"run `{shlex.join(['egressguard', 'run', *flags, '--', *agent])}`"
 
 
 def given_flags(context: click.Context, values: dict[str, Any]) -> tuple[list[Given], list[Given]]:

@@ -36,7 +36,7 @@ from egressguard.policy_file.units import read_size
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _RUN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _MOST_WORKERS = 256
-_OF_A_RUN = ("profile_rules", "login_owners")
+_OF_A_RUN = ("profile_rules", "login_owners", "unasked")
 
 
 class StartError(Exception):
@@ -263,9 +263,10 @@ class Settings:
     ]
     limit: Annotated[tuple[str, ...], _values("NAME=VALUE", str, "Change a limit.")]
     no_why: Annotated[bool, Setting("Do not answer http://egressguard.internal/why.")]
-    # Only `run` gives these: its profiles' `logins` and `deny`, and the owners whose sign-ins it may use.
+    # Only `run` gives these: its profiles' `logins`, `deny` and `unasked`, and whose sign-ins it may use.
     profile_rules: tuple[str, ...] = ()
     login_owners: tuple[str, ...] = ()
+    unasked: tuple[str, ...] = ()
 
     @cached_property
     def limits(self) -> Limits:

@@ -29,6 +29,7 @@ def guard_settings(options: Options, name: str, *, rotates_log: bool) -> GivenSe
         "report": options.report,
         "profile_rules": list(options.profile_rules),
         "login_owners": list(options.login_owners),
+        "unasked": list(options.unasked),
         "ask": options.ask,
         "ask_command": options.ask_command,
         "admin": options.admin or "off",

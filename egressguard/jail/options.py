@@ -52,7 +52,11 @@ class Options:
     share: Sequence[str] = ()
     instructions: Sequence[str] = ()
     sign_in: SignInStep | None = None
+    resume: Sequence[str] = ()
+    # The profile's `command`, if this run is of that program.
+    agent: Sequence[str] = ()
     # The guard's settings of these names.
+    unasked: Sequence[str] = ()
     profile_rules: Sequence[str] = ()
     login_owners: Sequence[str] = ()
     # For `egressguard.Sandbox`: the guard's socket to it. Commands then come over standard input.

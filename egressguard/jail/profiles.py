@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from egressguard.config.places import default_policy
+from egressguard.core.policy.hosts import read_host
 from egressguard.core.policy.problems import BadValue, PolicyError, Problem
 from egressguard.core.policy.text import quoted
 from egressguard.policy_file.document import Node, Pairs, parse
@@ -20,8 +21,8 @@ from egressguard.policy_file.logins import read_logins
 
 BUILT_IN = Path(__file__).parent.parent / "profiles"
 _OWN_KEYS = (
-    *("version", "command", "files", "share", "instructions"),
-    *("presets", "credentials", "deny", "logins", "sign_in"),
+    *("version", "command", "resume", "files", "share", "instructions"),
+    *("presets", "credentials", "deny", "logins", "sign_in", "unasked"),
 )
 # A relative path counts from the profile, so that the working directory has no say in these.
 _GUARD_FILES = ("policy", "log", "state", "upstream-ca")
@@ -74,6 +75,10 @@ class Profile:
     # The files in which the agent looks for instructions. It reads the first that exists.
     instructions: list[str] = field(default_factory=list)
     command: list[str] = field(default_factory=list)
+    # The arguments with which `command` takes up its last conversation.
+    resume: list[str] = field(default_factory=list)
+    # Hosts that the agent calls by itself as it starts, and does not need.
+    unasked: list[str] = field(default_factory=list)
     paths: list[Path] = field(default_factory=list)
     # Its `logins` and `deny`, as documents for the guard.
     rules: list[str] = field(default_factory=list)
@@ -89,7 +94,12 @@ class Profile:
         for node in reader.items(fields.pop("profile", None)):
             reader.value(node, lambda text: self.add(text, flags))
         if command := fields.pop("command", None):
-            self.command = _command(reader, command)
+            program, self.command = self.command[:1], _command(reader, command)
+            if self.command[:1] != program:
+                self.resume = []
+        if resume := fields.pop("resume", None):
+            self.resume = _command(reader, resume)
+        self.unasked += map(str, reader.values(fields.pop("unasked", None), read_host))
         self.rules += _rules(reader, fields.pop("logins", None), fields.pop("deny", None))
         if sign_in := fields.pop("sign_in", None):
             self.sign_in = _sign_in(reader, sign_in)

@@ -1,6 +1,7 @@
 # aider: egressguard aider
 version: 1
 command: aider
+resume: --restore-chat-history
 project-home: aider
 # Its own settings, .aider.conf.yml, may hold keys, so they are not shared.
 share: [.aider/CONVENTIONS.md]

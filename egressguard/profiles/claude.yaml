@@ -1,6 +1,7 @@
 # Claude Code: egressguard claude
 version: 1
 command: claude
+resume: --continue
 project-home: claude
 share: [.claude/CLAUDE.md, .claude/rules, .claude/skills, .claude/commands, .claude/agents, .claude/output-styles]
 instructions: .claude/CLAUDE.md

@@ -1,10 +1,13 @@
 # Codex: egressguard codex
 version: 1
 command: codex
+resume: resume --last
 project-home: codex
 share: [.codex/AGENTS.override.md, .codex/AGENTS.md, .codex/prompts, .codex/skills, .agents/skills]
 instructions: [.codex/AGENTS.override.md, .codex/AGENTS.md]
 presets: [openai-strict]
+# It looks for announcements there at each start, and has no setting to stop that.
+unasked: raw.githubusercontent.com
 credentials:
   - host: api.openai.com
     from_env: OPENAI_API_KEY

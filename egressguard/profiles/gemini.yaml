@@ -1,6 +1,7 @@
 # Gemini CLI: egressguard gemini
 version: 1
 command: gemini
+resume: --resume latest
 project-home: gemini
 share: [.gemini/GEMINI.md, .gemini/commands, .gemini/skills, .agents/skills]
 instructions: .gemini/GEMINI.md

@@ -25,6 +25,7 @@ def settings_facts(settings: Settings) -> Record:
         "profile_rules": list(settings.profile_rules),
         "report": settings.report,
         "ask": settings.ask,
+        "unasked": list(settings.unasked),
         # The command's text may hold a token.
         "ask_command": bool(settings.ask_command),
         "dns": [authority(*server) for server in settings.dns],

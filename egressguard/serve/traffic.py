@@ -84,7 +84,7 @@ class Traffic:
         self._resolver = Resolver(
             settings.dns, settings.limits.dns_timeout, recorder.metrics.dns_seconds.observe
         )
-        asking = GateQuestions(questions) if questions else None
+        asking = GateQuestions(questions, settings.unasked) if questions else None
         features = Features(self._identities, recorder, connections, self._budgets, asking)
         self.gate = Gate(policy, self._resolver, time.time, settings.upstream, features)
         self.context = Context(

@@ -95,8 +95,7 @@ def test_an_agents_day(lab, tmp_path, agent):
     with Window(jail, agent, *ARGUMENTS[agent]) as window:
         sign_in(window, agent)
         assert server.events == ["sign-in"]
-        if agent == "claude":
-            assert jail.records(event="question") == []
+        assert jail.records(event="question") == []
 
         say(window, "Write the note.", lambda: model.bodies)
         window.wait_until(lambda: b"docs.example.com:80 is waiting: press Ctrl-]" in window.printed)
@@ -110,7 +109,13 @@ def test_an_agents_day(lab, tmp_path, agent):
         window.expect(f"(?s)Write the note.*{DONE}")
         told = str(model.bodies)
         assert all(each in told for each in ("mention herons", "wade in reeds", "`egressguard why`"))
+        say(window, "/exit", lambda: "[k]eep it" in window.text)
+        window.type("k\r")
+        assert window.finish() == 0
 
+    advised = re.search(rb"inside the jail, run `egressguard (.*?)`", window.printed)[1]
+    with Window(jail, *advised.decode().split()) as window:
+        window.expect(f"(?s)Write the note.*{DONE}")
         server.expire()
         say(window, "Go on.", lambda: "refresh" in server.events)
         window.expect(f"(?s)Go on.*{DONE}")
@@ -130,4 +135,4 @@ def test_an_agents_day(lab, tmp_path, agent):
     assert git(jail.work, "log", "-1", "--format=%ae %s") == "ada@example.com Add the note\n"
     # Codex looks for announcements there at each start, and has no setting to stop that.
     assert {each["host"] for each in jail.records(decision="deny")} <= {"raw.githubusercontent.com"}
-    assert agent == "codex" or len(jail.records(event="question")) == 1
+    assert len(jail.records(event="question")) == 1

@@ -18,6 +18,7 @@ from tests.lab import wire
 from tests.lab.guard import ROOT
 from tests.lab.lab import HELLO
 from tests.sandbox.jail_lab import Jail, write
+from tests.sandbox.terminal_lab import Window
 from tests.sandbox.workspace_lab import Developer
 
 CURL = "curl -fs --proxytunnel http://{}/"
@@ -147,6 +148,26 @@ def test_the_advice_of_allow_about_this_machine(jail, lab):
         said = jail.outside(f"egressguard allow localhost:{port} --policy {unused} 2>&1")
         fetched = jail.outside(f"{hint(said, 'run')} -- curl -fs http://localhost:{port}/")
     assert fetched == HELLO.decode().strip()
+
+
+def test_the_command_that_continues_a_conversation(jail):
+    agent = 'case $1 in --continue) cat ~/talk work;; *) echo "$1" | tee ~/talk > work;; esac'
+    write(jail.home / "bin/claude", f"#!/bin/sh\n{agent}").chmod(0o755)
+    jail.environment["PATH"] += f":{jail.home}/bin"
+
+    def printed(*arguments):
+        with Window(jail, *arguments) as window:
+            window.expect(r"\[k\]eep it")
+            window.type("k\r")
+            assert window.finish() == 0
+        return window.printed.decode()
+
+    flags = ("--profile=claude", f"--state={jail.home}/my state", "--fresh")
+    said = printed("run", *flags, "--", "claude", "herons")
+    assert jail.outside(hint(said, "run")).split() == ["herons", "herons"]
+    said = printed("run", *flags, "--env=TOKEN=hunter2", "--", "claude", "reeds")
+    assert "`-- claude --continue`" in said and "hunter2" not in said
+    assert "to continue" not in printed("run", *flags, "--", "touch", "other")
 
 
 def test_each_choice_after_a_conflict_and_the_way_back_from_a_discard(lab, tmp_path):

@@ -49,6 +49,15 @@ def test_an_agent_starts_with_no_policy_and_has_a_home_for_each_project(jail):
     assert (jail.home / ".claude/CLAUDE.md").read_text() == "Be thorough."
 
 
+def test_only_the_first_request_to_an_unasked_host_is_refused_without_a_question(jail):
+    fetch = "curl -s -o /dev/null -w '%{http_code} ' http://raw.githubusercontent.com/"
+    flags = ("--profile=codex", "--ask-command=true")
+    assert jail.open(*flags).output(f"{fetch}; {fetch}") == "403 200"
+    assert jail.finish() == 0
+    assert jail.open(*flags, "--allow=raw.githubusercontent.com").output(fetch) == "200"
+    assert len(jail.records(event="question")) == 1
+
+
 def test_the_note_goes_in_the_file_that_the_agent_reads(jail):
     write(jail.home / ".codex/AGENTS.override.md", "Mine.")
     assert output(jail, "codex", "cd ~/.codex; grep -l jail *.md") == "AGENTS.override.md\n"
