@@ -1,13 +1,14 @@
 """Reading the keys that identify a client: `from`, `token_sha256` and `signed_by`."""
 
 import re
+from collections.abc import Collection, Iterator
 
 from egressguard.core.policy.addresses import Network
-from egressguard.core.policy.model import DEFAULT_CLIENT, Scope
+from egressguard.core.policy.model import DEFAULT_CLIENT, Callers, Client, Scope
 from egressguard.core.policy.patterns import read_network
 from egressguard.core.policy.problems import BadValue, Problem
 from egressguard.core.policy.rules import Rule
-from egressguard.core.policy.signers import SandboxNames, Signer, read_sandbox_pattern
+from egressguard.core.policy.signers import SandboxNames, Signer
 from egressguard.core.policy.text import quoted
 from egressguard.policy_file.document import Node
 from egressguard.policy_file.fields import Reader
@@ -17,6 +18,8 @@ SIGNER_KEYS = ("subjects", "may_grant", "revoked")
 # "none" is what the metrics call a caller that matched no client.
 NAME = re.compile(r"(?!none$)[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 _SHA256 = re.compile(r"[0-9a-fA-F]{64}")
+# Long enough for any Kubernetes service account.
+_SANDBOX = re.compile(r"[!-~]{1,340}")
 
 
 def check_identity(reader: Reader, name: str, node: Node, fields: dict[str, Node]) -> None:
@@ -64,6 +67,12 @@ def check_inspection(reader: Reader, may_grant: list[Rule], scope: Scope) -> Non
             reader.findings.add(Problem(rule.place, message, "Add `inspect: true`, or remove it"))
 
 
+def read_sandbox_pattern(text: str) -> str:
+    if not _SANDBOX.fullmatch(text):
+        raise BadValue(f"{quoted(text)} cannot name a sandbox", "Use up to 340 ASCII characters and no space")
+    return text
+
+
 def _read_key_file(text: str) -> str:
     # The value is left out because it may be a private key.
     if not text or "://" in text or "-----" in text or not text.isprintable():
@@ -86,3 +95,31 @@ def read_token_hash(text: str) -> bytes:
         fix = 'Store the hash, not the token: printf %s "$TOKEN" | sha256sum'
         raise BadValue("`token_sha256` must be 64 hexadecimal digits", fix)
     return bytes.fromhex(text)
+
+
+def clashes(clients: Collection[Client], callers: Callers) -> Iterator[Problem]:
+    """Pairs of clients that one caller could match."""
+    position = {client.name: number for number, client in enumerate(clients)}
+    reported = set()
+    for client in clients:
+        for other, shared in _rivals(client, callers):
+            first, second = sorted((client, other), key=lambda each: position[each.name])
+            if (first.name, second.name) not in reported:
+                reported.add((first.name, second.name))
+                pair = f"the clients {first.name} and {second.name}"
+                message = f"{pair} share {shared}, so one caller could match both"
+                yield Problem(second.place, message, "Give each its own")
+
+
+def _rivals(client: Client, callers: Callers) -> Iterator[tuple[Client, str]]:
+    if client.token_sha256 and (holder := callers.by_token[client.token_sha256]) is not client:
+        yield holder, "a token"
+    sharing = [(callers.by_listener[listener], "a listener") for listener in sorted(client.listeners)]
+    for network in client.networks:
+        for same in (callers.by_network[network], *callers.by_address.wider_than(network)):
+            sharing.append((same, "an address"))
+    for same, shared in sharing:
+        # If there is a rival, one is among the first two: those without a token come first.
+        for other in same[:2]:
+            if other is not client and not (client.needs_token and other.needs_token):
+                yield other, shared

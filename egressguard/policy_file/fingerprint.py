@@ -64,13 +64,13 @@ class _Text:
     def in_short(self, scope: Scope) -> Iterator[bytes]:
         yield f"adds {scope.mode}\n".encode()
         if scope.shared:
-            for pattern, group in scope.own_groups.by_pattern.items():
+            for pattern, group in scope.own_groups.items():
                 yield f"{show(pattern)} {len(group.rules)}\n".encode()
                 yield from (self._line_digest(self._line(rule)) for rule in group.rules)
             yield _denials(scope)
 
     def _own(self, scope: Scope) -> dict[Pattern, bytes]:
-        groups = scope.own_groups.by_pattern
+        groups = scope.own_groups
         return {pattern: b"".join(map(self._line, group.rules)) for pattern, group in groups.items()}
 
     def _line(self, rule: Rule) -> bytes:

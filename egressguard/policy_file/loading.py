@@ -7,11 +7,9 @@ from functools import cache
 from pathlib import Path
 
 from egressguard.core.policy.model import Policy
-from egressguard.core.policy.problems import BadValue, Place, PolicyError, Problem
-from egressguard.core.policy.text import quoted
+from egressguard.core.policy.problems import Place, PolicyError, Problem
 from egressguard.policy_file.document import LARGEST_FILE
-from egressguard.policy_file.fields import did_you_mean
-from egressguard.policy_file.schema import Flags, read_policy
+from egressguard.policy_file.schema import Flags, read_policy, read_preset_name
 
 REFUSE_EVERYTHING = b"allow: []\n"
 PRESET_FOLDER = Path(__file__).parent.parent / "presets"
@@ -25,9 +23,7 @@ def presets() -> dict[str, bytes]:
 
 
 def read_preset(text: str) -> str:
-    if text.lower() not in presets():
-        raise BadValue(f"there is no preset {quoted(text)}", did_you_mean(text.lower(), sorted(presets())))
-    return text.lower()
+    return read_preset_name(presets(), text)
 
 
 def read_file(path: Path) -> bytes:

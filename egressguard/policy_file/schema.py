@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from egressguard.core.policy.addresses import Network, classify, needs_exact_entry
-from egressguard.core.policy.identity import clashes
-from egressguard.core.policy.logins import Login, Service
+from egressguard.core.policy.logins import Login
 from egressguard.core.policy.model import DEFAULT_CLIENT, Callers, Client, Mode, Policy, Scope
 from egressguard.core.policy.patterns import Pattern, read_network
 from egressguard.core.policy.problems import BadValue, Place, PolicyError, Problem
@@ -18,6 +18,7 @@ from egressguard.policy_file.clients import (
     SIGNER_KEYS,
     check_identity,
     check_inspection,
+    clashes,
     read_signer,
     read_source,
     read_token_hash,
@@ -29,6 +30,7 @@ from egressguard.policy_file.fields import Reader, did_you_mean, one_of
 from egressguard.policy_file.fingerprint import fingerprint
 from egressguard.policy_file.flags import with_flags, without_effect, without_loosening
 from egressguard.policy_file.logins import read_logins
+from egressguard.policy_file.overlaps import Groups
 from egressguard.policy_file.secrets import read_secrets, secrets_of_credentials
 
 _SECTION_KEYS = ("mode", "presets", "allow", "deny", "tests")
@@ -66,15 +68,23 @@ def read_policy(
     return _PolicyReader(file, presets or {}, flags or Flags()).read(parse(data, file))
 
 
+def read_preset_name(presets: Mapping[str, bytes], text: str) -> str:
+    if text.lower() not in presets:
+        raise BadValue(f"there is no preset {quoted(text)}", did_you_mean(text.lower(), sorted(presets)))
+    return text.lower()
+
+
 class _PolicyReader(Reader):
     def __init__(self, file: str, presets: Mapping[str, bytes], flags: Flags) -> None:
         super().__init__(file)
         self._presets = presets
+        self._read_preset_name = partial(read_preset_name, presets)
         self._flags = flags
         self._read_presets: dict[str, list[Rule]] = {}
-        # The hosts that the flags' presets restrict. It is known once the top level has been read.
+        # These two are known once the top level has been read: its entries, and the hosts that the flags'
+        # presets restrict.
+        self._top_groups: Groups | None = None
         self._strict_hosts: set[Pattern] = set()
-        self._login_services: frozenset[Service] = frozenset()
         self._entries = 0
         self._tests_run = 0
         self._failed_tests: list[Problem] = []
@@ -89,8 +99,7 @@ class _PolicyReader(Reader):
         logins += read_logins(self, fields["logins"]) if "logins" in fields else []
         # For one token URL, the file's login replaces a profile's.
         logins = list({login.token_url: login for login in logins}.values())
-        self._login_services = frozenset(each for login in logins for each in login.services)
-        top = self._scope(base, public)
+        top = self._top_scope(base, public, logins)
         secrets = read_secrets(self, fields["secrets"]) if "secrets" in fields else None
 
         clients: dict[str, Client] = {}
@@ -118,24 +127,22 @@ class _PolicyReader(Reader):
         scopes = dict.fromkeys([top, *own_scopes])
         rules = tuple({id(rule): rule for scope in scopes for rule in scope.own_in_force}.values())
         written = [rule for section in (base, *sections.values()) for rule in section.allow]
+        denies_requests = any(scope.denies_requests for scope in scopes)
         return Policy(
-            top,
-            clients,
-            callers,
-            tuple(dict.fromkeys(name for each in (base, *sections.values()) for name in each.presets)),
-            fingerprint(top, clients.values(), secrets, logins),
-            rules,
-            tuple(sorted({rule.expires for rule in rules if rule.expires is not None})),
-            bool(logins)
-            or any(rule.decrypts for rule in rules)
-            or any(scope.denies_requests for scope in scopes),
-            self._tests_run,
-            tuple(self._failed_tests),
-            () if secrets is None else (*secrets, *secrets_of_credentials(rules)),
-            any(rule.operation_rules for rule in rules),
-            secrets is not None,
-            tuple(logins),
-            tuple(without_effect(written, self._strict_hosts)),
+            top=top,
+            clients=clients,
+            callers=callers,
+            sha256=fingerprint(top, clients.values(), secrets, logins),
+            rules=rules,
+            expiries=tuple(sorted({rule.expires for rule in rules if rule.expires is not None})),
+            decrypts=bool(logins) or denies_requests or any(rule.decrypts for rule in rules),
+            tests_run=self._tests_run,
+            failed_tests=tuple(self._failed_tests),
+            secrets=() if secrets is None else (*secrets, *secrets_of_credentials(rules)),
+            reads_requests=any(rule.operation_rules for rule in rules),
+            searches_requests=secrets is not None,
+            logins=tuple(logins),
+            without_effect=tuple(without_effect(written, self._strict_hosts)),
         )
 
     def _add_profiles(self, base: _Section) -> list[Login]:
@@ -171,13 +178,6 @@ class _PolicyReader(Reader):
             message = f"the policy has more than {MOST_ENTRIES:,} entries"
             raise PolicyError([Problem(self.place(node), message, "Use wildcards or ranges")])
 
-    def _read_preset_name(self, text: str) -> str:
-        if text.lower() not in self._presets:
-            raise BadValue(
-                f"there is no preset {quoted(text)}", did_you_mean(text.lower(), sorted(self._presets))
-            )
-        return text.lower()
-
     def _preset_rules(self, name: str) -> list[Rule]:
         if name not in self._read_presets:
             reader = Reader(f"preset {name}", self.findings)
@@ -188,22 +188,42 @@ class _PolicyReader(Reader):
             ]
         return self._read_presets[name]
 
-    def _scope(self, section: _Section, public: tuple[Network, ...], shared: Scope | None = None) -> Scope:
-        mode = (
-            Mode.REPORT if self._flags.report else section.mode or (shared.mode if shared else Mode.ENFORCE)
+    def _top_scope(self, section: _Section, public: tuple[Network, ...], logins: list[Login]) -> Scope:
+        allow, self._strict_hosts = with_flags(
+            self._with_presets(section),
+            self._flags.allow,
+            Reader("--allow", self.findings),
+            lambda name: self._preset_rules(self._read_preset_name(name)),
         )
-        allow = [rule for name in section.presets for rule in self._preset_rules(name)] + section.allow
-        if not shared:
-            reader = Reader("--allow", self.findings)
-            allow, self._strict_hosts = with_flags(
-                allow,
-                self._flags.allow,
-                reader,
-                lambda name: self._preset_rules(self._read_preset_name(name)),
-            )
-        else:
-            allow = without_loosening(allow, self._strict_hosts)
-        return Scope(mode, allow, section.deny, public, self.findings, shared, self._login_services)
+        self._top_groups = Groups(allow, self.findings)
+        return Scope(
+            self._mode(section, Mode.ENFORCE),
+            allow,
+            self._top_groups.by_pattern,
+            section.deny,
+            public,
+            self.findings.count_comparisons,
+            login_services=frozenset(each for login in logins for each in login.services),
+        )
+
+    def _client_scope(self, section: _Section, top: Scope) -> Scope:
+        allow = without_loosening(self._with_presets(section), self._strict_hosts)
+        return Scope(
+            self._mode(section, top.mode),
+            allow,
+            Groups(allow, self.findings, self._top_groups).by_pattern,
+            section.deny,
+            top.treat_as_public,
+            self.findings.count_comparisons,
+            top,
+            top.login_services,
+        )
+
+    def _with_presets(self, section: _Section) -> list[Rule]:
+        return [rule for name in section.presets for rule in self._preset_rules(name)] + section.allow
+
+    def _mode(self, section: _Section, inherited: Mode) -> Mode:
+        return Mode.REPORT if self._flags.report else section.mode or inherited
 
     def _client_nodes(self, node: Node | None) -> dict[str, Node]:
         if node is None:
@@ -221,7 +241,7 @@ class _PolicyReader(Reader):
         check_identity(self, name, node, fields)
         adds = section.mode or section.presets or section.allow or section.deny
         may_grant = self._allow_entries(fields.get("may_grant"), Origin.MAY_GRANT)
-        scope = self._scope(section, top.treat_as_public, top) if adds else top
+        scope = self._client_scope(section, top) if adds else top
         check_inspection(self, may_grant, scope)
         widest = replace(section, allow=section.allow + may_grant)
         sources = self.some(fields, "from", read_source) or []
@@ -233,7 +253,7 @@ class _PolicyReader(Reader):
             frozenset(source for source in sources if isinstance(source, str)),
             self.value(fields.get("token_sha256"), read_token_hash),
             read_signer(self, fields, may_grant),
-            self._scope(widest, top.treat_as_public, top) if may_grant else None,
+            self._client_scope(widest, top) if may_grant else None,
             self.value(fields.get("upload_limit"), read_upload_limit),
             self.value(fields.get("rate_limit"), read_rate_limit),
         )

@@ -10,12 +10,13 @@ import socket
 from collections.abc import Collection
 from contextlib import suppress
 
-from egressguard.core.policy.index import HostIndex, SortedPatterns
+from egressguard.core.policy.index import HostIndex
 from egressguard.core.policy.model import Mode
 from egressguard.core.policy.patterns import Pattern, show
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.signers import TokenHosts, read_token_host
 from egressguard.log import record
+from egressguard.policy_file.sorted_patterns import SortedPatterns
 from egressguard.serve.encoding import decode, encode
 from egressguard.serve.guard import Guard
 

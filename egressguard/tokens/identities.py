@@ -17,14 +17,20 @@ from egressguard.core.policy.identity import Identity, Source, comes_from, ident
 from egressguard.core.policy.model import Policy
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.reasons import Reason
-from egressguard.core.policy.signers import AUDIENCE, LONGEST_TOKEN, TokenHosts, Verified, read_sandbox
+from egressguard.core.policy.signers import TokenHosts, Verified
+from egressguard.core.policy.text import quoted
 from egressguard.core.wire.attempt import Refusal, TokenRefused
+from egressguard.policy_file.clients import read_sandbox_pattern
 from egressguard.tokens.key_files import Key
 from egressguard.tokens.keyring import Keyring
 
 if TYPE_CHECKING:
     from jwt.types import Options
 
+# A token's `aud` is this and the client's name.
+AUDIENCE = "egressguard:"
+# Room for about 200 hosts. Anyone can make the guard parse a token, at a cost that grows with its length.
+LONGEST_TOKEN = 8192
 # Checking a signature costs about as much as a new tunnel, so verified tokens are remembered.
 _MOST_REMEMBERED_BYTES = 4 * 1024 * 1024
 # How far the signer's clock may be ahead of ours, for `nbf`. `exp` gets no such allowance.
@@ -121,6 +127,12 @@ def _claimed_client(token: bytes) -> tuple[str, object]:
     if len(ours) != 1:
         raise TokenRefused(f"the token's aud must name one client, as {AUDIENCE}CLIENT")
     return ours.pop().removeprefix(AUDIENCE), unverified["header"].get("kid")
+
+
+def read_sandbox(text: str) -> str:
+    if "*" in text:
+        raise BadValue(f"{quoted(text)} has a star", "A token is for one sandbox: give its whole name")
+    return read_sandbox_pattern(text)
 
 
 def _read_verified(claim: object) -> Verified | None:

@@ -11,9 +11,10 @@ import jwt
 
 from egressguard.core.policy.model import DEFAULT_CLIENT
 from egressguard.core.policy.problems import BadValue
-from egressguard.core.policy.signers import AUDIENCE, LONGEST_TOKEN, Verified, read_sandbox, read_token_host
+from egressguard.core.policy.signers import Verified, read_token_host
 from egressguard.core.policy.text import quoted
 from egressguard.policy_file.clients import NAME
+from egressguard.tokens.identities import AUDIENCE, LONGEST_TOKEN, read_sandbox
 from egressguard.tokens.key_files import read_key_file
 from egressguard.tokens.keys import private_key
 

@@ -22,8 +22,8 @@ def test_it_writes_a_short_valid_policy_to_the_config_folder(init, tmp_path):
     result = init("--preset", "OpenAI,github-readonly", "--preset", "openai")
     path = tmp_path / ".config/egressguard/policy.yaml"
     assert result.exit_code == 0 and f"Wrote {path}" in result.stdout
-    policy = load_policy(path)
-    assert (policy.presets, policy.mode) == (("openai", "github-readonly"), "enforce")
+    assert load_policy(path).mode == "enforce"
+    assert "presets: [openai, github-readonly]" in path.read_text().splitlines()
     assert len(path.read_text().splitlines()) < 20
 
 

@@ -10,9 +10,8 @@ from egressguard.core.policy.addresses import (
 )
 from egressguard.core.policy.denials import judge_denials
 from egressguard.core.policy.hosts import WHY_HOST, Host
-from egressguard.core.policy.model import Mode, Scope
+from egressguard.core.policy.model import Group, Mode, Scope
 from egressguard.core.policy.operations import Operation, OperationRule, ProtocolRule, repository
-from egressguard.core.policy.overlaps import Group
 from egressguard.core.policy.packages import ANY_AGE, PackageRule, objection, package_rules
 from egressguard.core.policy.paths import LoosePath, RequestPath, path_allowed
 from egressguard.core.policy.reasons import Decision, Reason

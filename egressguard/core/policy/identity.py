@@ -2,13 +2,11 @@
 
 import hashlib
 import math
-from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import Final
 
 from egressguard.core.policy.hosts import Address
-from egressguard.core.policy.model import DEFAULT_CLIENT, Callers, Client, Policy, Scope
-from egressguard.core.policy.problems import Problem
+from egressguard.core.policy.model import DEFAULT_CLIENT, Client, Policy, Scope
 from egressguard.core.policy.reasons import Reason
 from egressguard.core.policy.request import Request
 from egressguard.core.policy.signers import TokenHosts, Verified
@@ -103,31 +101,3 @@ def comes_from(client: Client, source: Source) -> bool:
     if not (client.networks or client.listeners) or source.listener in client.listeners:
         return True
     return source.address is not None and any(source.address in network for network in client.networks)
-
-
-def clashes(clients: Collection[Client], callers: Callers) -> Iterator[Problem]:
-    """Pairs of clients that one caller could match."""
-    position = {client.name: number for number, client in enumerate(clients)}
-    reported = set()
-    for client in clients:
-        for other, shared in _rivals(client, callers):
-            first, second = sorted((client, other), key=lambda each: position[each.name])
-            if (first.name, second.name) not in reported:
-                reported.add((first.name, second.name))
-                pair = f"the clients {first.name} and {second.name}"
-                message = f"{pair} share {shared}, so one caller could match both"
-                yield Problem(second.place, message, "Give each its own")
-
-
-def _rivals(client: Client, callers: Callers) -> Iterator[tuple[Client, str]]:
-    if client.token_sha256 and (holder := callers.by_token[client.token_sha256]) is not client:
-        yield holder, "a token"
-    sharing = [(callers.by_listener[listener], "a listener") for listener in sorted(client.listeners)]
-    for network in client.networks:
-        for same in (callers.by_network[network], *callers.by_address.wider_than(network)):
-            sharing.append((same, "an address"))
-    for same, shared in sharing:
-        # If there is a rival, one is among the first two: those without a token come first.
-        for other in same[:2]:
-            if other is not client and not (client.needs_token and other.needs_token):
-                yield other, shared

@@ -1,17 +1,17 @@
 """A whole policy, ready to decide."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 from egressguard.core.policy.addresses import Network
 from egressguard.core.policy.hosts import Hostname
 from egressguard.core.policy.index import HostIndex
 from egressguard.core.policy.logins import Login, Service
-from egressguard.core.policy.overlaps import Group, Groups
 from egressguard.core.policy.patterns import Pattern, Wildcard
-from egressguard.core.policy.problems import Findings, Place, Problem
+from egressguard.core.policy.problems import Place, Problem
 from egressguard.core.policy.rules import DenyRule, Limit, Origin, Rule
 from egressguard.core.policy.secrets import Secret
 from egressguard.core.policy.signers import Signer
@@ -19,6 +19,8 @@ from egressguard.core.policy.signers import Signer
 DEFAULT_CLIENT = "default"
 
 type _Denied = dict[Pattern, list[DenyRule]]
+# Counts the comparisons that an entry causes, and raises PolicyError if a policy needs too many.
+type _CountWork = Callable[[int, Place], None]
 
 
 class Mode(StrEnum):
@@ -26,7 +28,18 @@ class Mode(StrEnum):
     REPORT = "report"
 
 
-def _by_pattern(rules: list[DenyRule], shared: _Denied | None, findings: Findings) -> _Denied:
+class Group(NamedTuple):
+    """The `allow` entries for one pattern. `policy_file/overlaps.py` combines them."""
+
+    # Those in force, in the order in which they are tried.
+    rules: tuple[Rule, ...]
+    # It holds a restricted rule, so the entries of wider patterns do not apply to its hosts.
+    closed: bool
+    # All of them, with those that others replace.
+    written: Sequence[Rule]
+
+
+def _by_pattern(rules: list[DenyRule], shared: _Denied | None, count_work: _CountWork) -> _Denied:
     denied: _Denied = {}
     for rule in rules:
         denied.setdefault(rule.pattern, []).append(rule)
@@ -35,7 +48,7 @@ def _by_pattern(rules: list[DenyRule], shared: _Denied | None, findings: Finding
     if shared is not None:
         for pattern, own in denied.items():
             own[:0] = shared.get(pattern, ())
-            findings.count_comparisons(sum(1 + len(rule.ports or ()) // 4 for rule in own), own[-1].place)
+            count_work(sum(1 + len(rule.ports or ()) // 4 for rule in own), own[-1].place)
     return denied
 
 
@@ -50,9 +63,10 @@ class Scope:
         self,
         mode: Mode,
         allow: Iterable[Rule],
+        groups: dict[Pattern, Group],
         deny: Iterable[DenyRule],
         treat_as_public: tuple[Network, ...],
-        findings: Findings,
+        count_work: _CountWork,
         shared: "Scope | None" = None,
         login_services: frozenset[Service] = frozenset(),
     ) -> None:
@@ -63,19 +77,19 @@ class Scope:
         self.login_services = login_services
         self.own_allow = tuple(allow)
         self.own_deny = tuple(deny)
-        self.own_groups: Groups = Groups(self.own_allow, findings, shared.own_groups if shared else None)
-        self.allow_index = self.own_groups.index
+        self.own_groups = groups
+        self.allow_index: HostIndex[Group] = HostIndex(groups, shared.allow_index if shared else None)
         self.denies: bool = bool(self.own_deny or (shared and shared.denies))
         # The entries that refuse whole hosts are kept apart from those with `methods` or `paths`.
         whole = [rule for rule in self.own_deny if not rule.decrypts]
-        self._denied: _Denied = _by_pattern(whole, shared._denied if shared else None, findings)
+        self._denied: _Denied = _by_pattern(whole, shared._denied if shared else None, count_work)
         self.deny_index: HostIndex[list[DenyRule]] = HostIndex(
             self._denied, shared.deny_index if shared else None
         )
         partial = [rule for rule in self.own_deny if rule.decrypts]
         self.denies_requests: bool = bool(partial or (shared and shared.denies_requests))
         self._partly_denied: _Denied = _by_pattern(
-            partial, shared._partly_denied if shared else None, findings
+            partial, shared._partly_denied if shared else None, count_work
         )
         self.request_deny_index: HostIndex[list[DenyRule]] = HostIndex(
             self._partly_denied, shared.request_deny_index if shared else None
@@ -83,8 +97,7 @@ class Scope:
 
     @property
     def groups(self) -> Mapping[Pattern, Group]:
-        own = self.own_groups.by_pattern
-        return ChainMap(own, self.shared.own_groups.by_pattern) if self.shared else own
+        return ChainMap(self.own_groups, self.shared.own_groups) if self.shared else self.own_groups
 
     @property
     def written(self) -> tuple[Rule, ...]:
@@ -104,7 +117,7 @@ class Scope:
     @property
     def own_in_force(self) -> list[Rule]:
         """The entries in force for the patterns that this scope adds or changes."""
-        return [rule for group in self.own_groups.by_pattern.values() for rule in group.rules]
+        return [rule for group in self.own_groups.values() for rule in group.rules]
 
     @property
     def deny(self) -> tuple[DenyRule, ...]:
@@ -157,7 +170,6 @@ class Policy:
     # Empty when the file has no `clients`: then every caller is `default`.
     clients: Mapping[str, Client]
     callers: Callers
-    presets: tuple[str, ...]
     sha256: str
     # The rules in force for any client, and facts about them that the guard needs at once.
     rules: tuple[Rule, ...]

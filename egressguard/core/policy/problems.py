@@ -35,33 +35,6 @@ class PolicyError(Exception):
         super().__init__("\n".join(map(str, self.problems)))
 
 
-class Findings:
-    """The problems found while one policy is read, and a bound on the work of finding them."""
-
-    MOST_PROBLEMS = 1000
-    MOST_COMPARISONS = 1_000_000
-
-    def __init__(self) -> None:
-        self.problems: dict[Problem, None] = {}
-        self._comparisons = 0
-
-    def add(self, problem: Problem) -> None:
-        self.problems[problem] = None
-        if len(self.problems) >= self.MOST_PROBLEMS:
-            message = f"reading stopped after {self.MOST_PROBLEMS:,} errors"
-            raise PolicyError([*self.problems, Problem(problem.place, message, "Fix these first")])
-
-    def count_comparisons(self, number: int, place: Place) -> None:
-        """For work that can grow faster than the file: entries for one host, checked against each other."""
-        self._comparisons += number
-        if self._comparisons > self.MOST_COMPARISONS:
-            message = (
-                f"entries overlap so much that checking takes over {self.MOST_COMPARISONS:,} comparisons"
-            )
-            fix = "Merge the entries for one host, and move what many clients repeat to the top level"
-            raise PolicyError([*self.problems, Problem(place, message, fix)])
-
-
 class BadValue(ValueError):
     """One value that cannot be read. The code that catches this adds its place in the file."""
 

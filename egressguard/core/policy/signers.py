@@ -8,16 +8,7 @@ from fnmatch import translate
 from egressguard.core.policy.hosts import Host
 from egressguard.core.policy.index import HostIndex
 from egressguard.core.policy.patterns import Pattern, read_pattern
-from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.rules import Rule
-from egressguard.core.policy.text import quoted
-
-# A token's `aud` is this and the client's name.
-AUDIENCE = "egressguard:"
-# Room for about 200 hosts. Anyone can make the guard parse a token, at a cost that grows with its length.
-LONGEST_TOKEN = 8192
-# Long enough for any Kubernetes service account.
-_SANDBOX = re.compile(r"[!-~]{1,340}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,18 +22,6 @@ class Verified:
         """As a token's claim `verify` has it, and the log's `verify` record."""
         result = "failed" if self.failed else "passed"
         return {"result": result, "failed": list(self.failed), "warned": list(self.warned)}
-
-
-def read_sandbox_pattern(text: str) -> str:
-    if not _SANDBOX.fullmatch(text):
-        raise BadValue(f"{quoted(text)} cannot name a sandbox", "Use up to 340 ASCII characters and no space")
-    return text
-
-
-def read_sandbox(text: str) -> str:
-    if "*" in text:
-        raise BadValue(f"{quoted(text)} has a star", "A token is for one sandbox: give its whole name")
-    return read_sandbox_pattern(text)
 
 
 def read_token_host(text: str) -> tuple[Pattern, int | None]:

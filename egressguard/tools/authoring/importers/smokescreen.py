@@ -4,12 +4,13 @@ from collections.abc import Callable
 from functools import cache
 
 from egressguard.core.policy.hosts import Hostname
-from egressguard.core.policy.index import HostIndex, SortedPatterns
+from egressguard.core.policy.index import HostIndex
 from egressguard.core.policy.model import DEFAULT_CLIENT
 from egressguard.core.policy.patterns import Pattern, Wildcard, show
 from egressguard.core.policy.problems import Place
 from egressguard.core.policy.text import quoted
 from egressguard.policy_file.document import Node
+from egressguard.policy_file.sorted_patterns import SortedPatterns
 from egressguard.tools.authoring.editing.spelling import target_fields
 from egressguard.tools.authoring.importers.common import (
     ANY_PORT,

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from egressguard.core.policy.index import HostIndex, SortedPatterns
+from egressguard.core.policy.index import HostIndex
 from egressguard.core.policy.patterns import Pattern, Wildcard
 from egressguard.core.policy.problems import BadValue, Place
+from egressguard.policy_file.sorted_patterns import SortedPatterns
 from egressguard.tools.authoring.importers.common import DROPPED, read_simple, refuse, shown
 from egressguard.tools.authoring.importers.squid_config import NAMES, Acl, BumpRule, Config, Term
 from egressguard.tools.authoring.importers.squid_sources import networks_in, read_span

@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterator
 
 from egressguard.core.policy.addresses import embedded, needs_exact_entry
 from egressguard.core.policy.hosts import Hostname
-from egressguard.core.policy.model import Policy, Scope
-from egressguard.core.policy.overlaps import Group
+from egressguard.core.policy.model import Group, Policy, Scope
 from egressguard.core.policy.patterns import Pattern
 from egressguard.core.policy.rules import DenyRule, Origin, Rule
 

@@ -5,8 +5,7 @@ from itertools import chain
 
 from egressguard.core.policy.denials import request_denials
 from egressguard.core.policy.hosts import Hostname
-from egressguard.core.policy.model import Scope
-from egressguard.core.policy.overlaps import Group
+from egressguard.core.policy.model import Group, Scope
 from egressguard.core.policy.problems import Problem
 from egressguard.core.policy.rules import DenyRule, Origin, Rule
 from egressguard.tools.authoring.editing.spelling import time_text
@@ -23,7 +22,7 @@ def idle_entries(
     """The entries from `origin` that could be removed without changing any decision."""
     in_force = {id(rule) for rule in scope.own_in_force}
     first: dict[Rule, Rule] = {}
-    for rule in chain.from_iterable(scope.own_groups.written.values()):
+    for rule in chain.from_iterable(group.written for group in scope.own_groups.values()):
         original = first.setdefault(rule, rule)
         if rule.origin != origin:
             continue

@@ -87,9 +87,7 @@ class Sites:
             siblings = unrestricted.get(site, [])
             if limit is not self._shared_limits.get(site):
                 shared = self._shared_open.get(site, [])[:_MOST_SHARED_SIBLINGS]
-                siblings = siblings + [
-                    rule for rule in shared if rule.pattern not in scope.own_groups.written
-                ]
+                siblings = siblings + [rule for rule in shared if rule.pattern not in scope.own_groups]
             for rule in siblings:
                 both_presets = limit.origin == rule.origin == Origin.PRESET
                 if not both_presets and not denials.of_all(rule.pattern, rule.ports):

@@ -3,21 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
-from egressguard.core.policy.index import HostIndex, SortedPatterns
+from egressguard.core.policy.index import HostIndex
+from egressguard.core.policy.model import Group
 from egressguard.core.policy.operations import OperationRule
 from egressguard.core.policy.patterns import Pattern
-from egressguard.core.policy.problems import Findings, Problem
+from egressguard.core.policy.problems import Problem
 from egressguard.core.policy.rules import Origin, Rule
-
-
-class Group(NamedTuple):
-    """The rules of one pattern, in the order in which they are tried."""
-
-    rules: tuple[Rule, ...]
-    # It holds a restricted rule, so the entries of wider patterns do not apply to its hosts.
-    closed: bool
+from egressguard.policy_file.fields import Findings
+from egressguard.policy_file.sorted_patterns import SortedPatterns
 
 
 class Groups:
@@ -36,8 +30,7 @@ class Groups:
         if closed or shared:
             for pattern, group in self.by_pattern.items():
                 if wider := self._closed.wider_than(pattern):
-                    self.by_pattern[pattern] = Group(_check_under(group, wider, findings), group.closed)
-        self.index: HostIndex[Group] = HostIndex(self.by_pattern, shared.index if shared else None)
+                    self.by_pattern[pattern] = group._replace(rules=_check_under(group, wider, findings))
 
     def _take_in(self, shared: "Groups", findings: Findings) -> None:
         """Adds the shared entries for our patterns, and those under a restricted wildcard or range."""
@@ -58,22 +51,22 @@ class Groups:
         return SortedPatterns(self.written)
 
 
-def _group(rules: list[Rule], findings: Findings) -> Group:
-    if len(rules) == 1:
-        return Group((rules[0],), rules[0].restricted)
-    later = [rule for rule in rules if rule.starts is not None]
-    if 0 < len(later) < len(rules):
+def _group(written: list[Rule], findings: Findings) -> Group:
+    if len(written) == 1:
+        return Group((written[0],), written[0].restricted, written)
+    later = [rule for rule in written if rule.starts is not None]
+    if 0 < len(later) < len(written):
         # A profile's entries are not compared with the temporary ones that replace them.
-        first, then = (
-            _group([rule for rule in rules if rule.starts is None], findings),
-            _group(later, findings),
-        )
-        return Group(first.rules + then.rules, first.closed or then.closed)
+        first = _group([rule for rule in written if rule.starts is None], findings)
+        then = _group(later, findings)
+        return Group(first.rules + then.rules, first.closed or then.closed, written)
     # One rule decides for a whole connection, so of two rules of equal rank the wider goes first.
-    rules = sorted(rules, key=lambda rule: (-rule.origin, not rule.override, not rule.raw_tcp))
+    rules = sorted(written, key=lambda rule: (-rule.origin, not rule.override, not rule.raw_tcp))
     restricted = [rule for rule in rules if rule.restricted]
     if not restricted:
-        return Group(tuple(sorted(rules, key=lambda rule: (not rule.inspect, not rule.raw_tcp))), False)
+        return Group(
+            tuple(sorted(rules, key=lambda rule: (not rule.inspect, not rule.raw_tcp))), False, written
+        )
 
     _check_beside(rules, restricted, findings)
     users = [rule for rule in restricted if rule.origin > Origin.PRESET]
@@ -82,7 +75,7 @@ def _group(rules: list[Rule], findings: Findings) -> Group:
         restricted = users
     _check_agreement([rule for rule in restricted if not rule.override], findings)
     overrides = [rule for rule in rules[: _position(restricted[0], rules)] if rule.override]
-    return Group((*overrides, *restricted), True)
+    return Group((*overrides, *restricted), True, written)
 
 
 def _position(wanted: Rule, rules: list[Rule]) -> int:
@@ -119,7 +112,7 @@ def _check_within(rule: Rule, limits: Sequence[Rule], findings: Findings) -> Non
         limits = [each for each in limits if subjects.intersection(map(_subject, each.protocols))] or limits
     for limit in limits:
         findings.count_comparisons(work, rule.place)
-        if grants_no_more(rule, limit):
+        if _grants_no_more(rule, limit):
             return
     findings.add(_loosens(rule, limits[0]))
 
@@ -171,7 +164,7 @@ def _subject(rule: OperationRule) -> tuple[str, object]:
     return rule.key, rule.fields().get("path")
 
 
-def grants_no_more(rule: Rule, limit: Rule) -> bool:
+def _grants_no_more(rule: Rule, limit: Rule) -> bool:
     """Whether `limit` surely allows all that `rule` does, for a host that both match."""
     if limit.operation_rules and not (
         rule.operation_rules
@@ -214,4 +207,5 @@ def _loosens(rule: Rule, limit: Rule) -> Problem:
 
 def _ports(rule: Rule) -> str:
     listed = ", ".join(map(str, sorted(rule.ports)[:8]))
-    return f"port {listed}" if len(rule.ports) == 1 else f"ports {listed}{', ...' * (len(rule.ports) > 8)}"
+    more = ", ..." if len(rule.ports) > 8 else ""
+    return f"port {listed}" if len(rule.ports) == 1 else f"ports {listed}{more}"
