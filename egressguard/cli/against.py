@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from egressguard.log.parsing import stamp
 from egressguard.tools.review.display import columns, counted, listed, moment, safe, shortened, target
 from egressguard.tools.review.grouping import OVERFLOW_NOTE
 from egressguard.tools.review.replay import Replay
-from egressguard.tools.review.table import Row
+from egressguard.tools.review.table import Table
 
 _TITLES = {
     "newly_refused": "Newly refused",
@@ -49,7 +48,7 @@ def report_against(policy: Policy, log: Path, as_json: bool) -> bool:
     return bool(changes["newly_refused"])
 
 
-def _changes(rows: Iterable[Row]) -> list[dict[str, Any]]:
+def _changes(table: Table) -> list[dict[str, Any]]:
     return [
         dict(zip(("host", "port", "client", "before", "after", "reason"), row.key, strict=True))
         | {
@@ -60,7 +59,7 @@ def _changes(rows: Iterable[Row]) -> list[dict[str, Any]]:
             "first_seen": stamp(row.first),
             "last_seen": stamp(row.last),
         }
-        for row in sorted(rows, key=lambda row: -row.count)
+        for row in table.by_count()
     ]
 
 

@@ -25,11 +25,11 @@ from egressguard.tools.authoring.editing.addition import Denied, Impossible, New
 from egressguard.tools.authoring.editing.removal import Removal, plan_removal
 from egressguard.tools.authoring.editing.spelling import time_text
 from egressguard.tools.authoring.effective import describe
+from egressguard.tools.authoring.lint.as_written import oddly_spelled
 from egressguard.tools.authoring.lint.findings import lint
-from egressguard.tools.authoring.lint.wording import oddly_spelled
 from egressguard.tools.authoring.presets import restricting_presets
 
-_LONGEST_GRANT = 3650 * 86400
+_LONGEST_LIFETIME = 3650 * 86400
 _FIRST_POLICY = b"version: 1\nallow: []\n"
 # A URL with a backslash near its host is not shortened to that host, because browsers and libraries disagree
 # on where the host ends.
@@ -50,9 +50,9 @@ def _read_target(text: str) -> Target:
     return Target(*read_pattern(text), bool(url and url["rest"] != "/"))
 
 
-def _read_lifetime(text: str) -> float:
-    if not 1 <= (seconds := read_duration(text)) <= _LONGEST_GRANT:
-        raise BadValue(f"{quoted(text)} is not between 1s and 3650d", "Leave --for out to allow it for good")
+def read_lifetime(text: str, fix: str = "Leave --for out to allow it for good") -> float:
+    if not 1 <= (seconds := read_duration(text)) <= _LONGEST_LIFETIME:
+        raise BadValue(f"{quoted(text)} is not between 1s and 3650d", fix)
     return seconds
 
 
@@ -67,7 +67,7 @@ def _read_note(text: str) -> str:
     "targets", type=Read("HOST[:PORT]", _read_target), metavar="HOST[:PORT]...", nargs=-1, required=True
 )
 @policy_option
-@click.option("--for", "lifetime", type=Read("DURATION", _read_lifetime), help="End after 10m, 1h, 7d...")
+@click.option("--for", "lifetime", type=Read("DURATION", read_lifetime), help="End after 10m, 1h, 7d...")
 @click.option("--client", metavar="NAME", help="For this client only.  [default: for every caller]")
 @click.option(
     "--protocol",

@@ -116,7 +116,8 @@ def _nothing_answered(state: Path, target: Target | str, approving: bool) -> str
     policies = {reply.get("policy_file") for reply in Guards(state).call({"do": "list"})}
     hint = ""
     if approving and len(policies) == 1 and (policy := policies.pop()):
-        allow = command_line("allow", *["--"] * target.host.startswith("-"), str(target), policy=Path(policy))
+        words = ["--", str(target)] if target.host.startswith("-") else [str(target)]
+        allow = command_line("allow", *words, policy=Path(policy))
         hint = f", or add it to the policy with `{allow}`"
     return f"no question about {target} is open. See `{asks}`{hint}."
 

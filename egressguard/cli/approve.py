@@ -1,5 +1,6 @@
 """`egressguard approve`: let a held request through."""
 
+from functools import partial
 from pathlib import Path
 
 import click
@@ -17,16 +18,9 @@ from egressguard.cli.answering import (
     target_argument,
 )
 from egressguard.cli.options import Read, fail
-from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.rules import WEB_PORTS
-from egressguard.core.policy.text import quoted
-from egressguard.policy_file.units import read_duration
 
-
-def _read_lifetime(text: str) -> float:
-    if not 1 <= (seconds := read_duration(text)) <= 3650 * 86400:
-        raise BadValue(f"{quoted(text)} is not between 1s and 3650d", "To allow it for good, use --always")
-    return seconds
+_read_lifetime = partial(allow.read_lifetime, fix="To allow it for good, use --always")
 
 
 @click.command()

@@ -11,7 +11,7 @@ import click
 import msgspec
 
 from egressguard.cli.log_verify import read_key
-from egressguard.cli.options import FAILED_CHECK, fail, json_option, path_type
+from egressguard.cli.options import FAILED_CHECK, fail, json_option, path_type, state_option
 from egressguard.cli.reading import log_option, open_log, since_option
 from egressguard.config.places import default_state
 from egressguard.log.keys import KEY_FILE, read_signing_key
@@ -26,7 +26,7 @@ from egressguard.tools.review.display import moment, safe
 @click.option("--out", type=path_type(), help="Write the archive, a ZIP file, here.")
 @since_option
 @log_option
-@click.option("--state", type=path_type("DIR"), envvar="EGRESSGUARD_STATE", help="The guard's state folder.")
+@state_option
 @click.option("--verify", "archive", type=path_type(), help="Exit 1 if anything in this archive was changed.")
 @click.option(
     "--key",

@@ -12,26 +12,21 @@ import click
 
 from egressguard.cli.options import Read, fail, json_option, path_type, policy_option
 from egressguard.config.places import default_policy
-from egressguard.core.policy.problems import BadValue, PolicyError
-from egressguard.core.policy.text import printable, quoted
-from egressguard.policy_file.fields import did_you_mean
-from egressguard.policy_file.loading import policy_from, presets
+from egressguard.core.policy.problems import PolicyError
+from egressguard.core.policy.text import printable
+from egressguard.policy_file.loading import policy_from, presets, read_preset
 from egressguard.policy_file.packages import read_min_age
 from egressguard.tools.authoring.editing import saving
 from egressguard.tools.authoring.importers.detect import convert
 from egressguard.tools.authoring.init.draft import Draft
 from egressguard.tools.authoring.init.starter import starter
 from egressguard.tools.authoring.lint.findings import lint
+from egressguard.tools.authoring.registries.project import Project
 from egressguard.tools.authoring.registries.tools import ask_tools
-from egressguard.tools.authoring.registries.workspace import Workspace
 
 
 def _read_presets(text: str) -> list[str]:
-    names = [name.strip().lower() for name in text.split(",")]
-    for name in names:
-        if name not in presets():
-            raise BadValue(f"there is no preset {quoted(name)}", did_you_mean(name, sorted(presets())))
-    return names
+    return [read_preset(name.strip().lower()) for name in text.split(",")]
 
 
 def _read_min_age(text: str) -> str:
@@ -79,8 +74,8 @@ def command(
     if os.path.lexists(path):
         _refuse_to_overwrite(path)
     try:
-        workspace = Workspace(Path.cwd(), Path.home(), os.environ)
-        draft = convert(source) if source else starter(ask_tools(workspace), min_age)
+        project = Project(Path.cwd(), Path.home(), os.environ)
+        draft = convert(source) if source else starter(ask_tools(project), min_age)
         draft.presets = list(dict.fromkeys(name for names in chosen for name in names))
         data = draft.text().encode()
         policy = policy_from(data, str(path))
@@ -95,7 +90,7 @@ def command(
 
     for problem in lint(policy, data, str(path), time.time()):
         draft.remark("warning", problem.place, str(problem).removeprefix(f"{problem.place}: "))
-    if workspace.holds(path):
+    if project.holds(path):
         draft.remark("warning", path, "an agent that works in this folder could edit it. Keep it elsewhere.")
     if as_json:
         remarks = [asdict(remark) for remark in dict.fromkeys(draft.remarks)]

@@ -10,6 +10,7 @@ import click
 
 from egressguard.cli.options import fail, json_option, policy_option
 from egressguard.cli.reading import (
+    client_option,
     log_option,
     open_log,
     read_all,
@@ -41,7 +42,7 @@ from egressguard.tools.review.summary import Filter
 @since_option
 @run_option
 @sandbox_option
-@click.option("--client", "clients", metavar="NAME", multiple=True, help="Only this client. Repeatable.")
+@client_option
 @click.option("--diff", is_flag=True, help="Print a diff of the policy file, for `patch`.")
 @json_option
 def command(

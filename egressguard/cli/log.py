@@ -13,8 +13,9 @@ from pathlib import Path
 import click
 
 from egressguard.cli.log_verify import report_verification
-from egressguard.cli.options import FAILED_CHECK, Read, fail, json_option, path_type
+from egressguard.cli.options import FAILED_CHECK, Read, fail, json_option, path_type, state_option
 from egressguard.cli.reading import (
+    client_option,
     log_option,
     open_log,
     read_all,
@@ -61,7 +62,7 @@ def _read_host(text: str) -> str:
 @since_option
 @run_option
 @sandbox_option
-@click.option("--client", "clients", metavar="NAME", multiple=True, help="Only this client. Repeatable.")
+@client_option
 @click.option(
     "--reason",
     "reasons",
@@ -90,7 +91,7 @@ def _read_host(text: str) -> str:
     multiple=True,
     help="With --verify: a guard's log.key.pub. Repeatable.  [default: the one in --state]",
 )
-@click.option("--state", type=path_type("DIR"), envvar="EGRESSGUARD_STATE", help="The guard's state folder.")
+@state_option
 @click.option("--partial", is_flag=True, help="With --verify: accept a log whose beginning is missing.")
 def command(
     log_path: Path | None,
@@ -116,23 +117,11 @@ def command(
 
     Rotated and compressed files beside the log are read too.
     """
+    wanted = Filter(
+        since, frozenset(clients), frozenset(reasons), hosts, frozenset(runs), frozenset(sandboxes)
+    )
     if verify:
-        if any(
-            (
-                everything,
-                since,
-                runs,
-                sandboxes,
-                clients,
-                reasons,
-                hosts,
-                each,
-                packages,
-                follow,
-                as_csv,
-                html,
-            )
-        ):
+        if wanted or everything or each or packages or follow or as_csv or html:
             raise click.UsageError(
                 "--verify reads the whole log. It takes --key, --state, --partial and --json."
             )
@@ -146,9 +135,6 @@ def command(
         raise click.UsageError("--html writes a summary. For a live page, open the URL that `serve` prints.")
     if packages and (everything or each or follow or html):
         raise click.UsageError("--packages lists downloads. It takes the filters, --json and --csv.")
-    wanted = Filter(
-        since, frozenset(clients), frozenset(reasons), hosts, frozenset(runs), frozenset(sandboxes)
-    )
     reader = open_log(log_path, since)
     if packages:
         _print_downloads(reader, Downloads(wanted), as_json, as_csv)

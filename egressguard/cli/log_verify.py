@@ -13,6 +13,7 @@ from egressguard.core.policy.text import printable
 from egressguard.log.keys import PUBLIC_FILE, read_public_key
 from egressguard.log.reader import LogReader
 from egressguard.log.verification import Verifier, show, verify
+from egressguard.tools.review.display import counted
 
 _MOST_WRITERS_SHOWN = 20
 
@@ -82,22 +83,16 @@ def _as_text(found: Verifier) -> Iterator[str]:
         yield "Without a `stop` (still running, killed, or its last records were removed):"
         for name, each in unstopped[-_MOST_WRITERS_SHOWN:]:
             run = f" of the run {each.run}" if each.run else ""
-            tail = f"; its last {_count(each.unsealed, 'record')} may be anyone's, having no seal" * bool(
-                each.unsealed
-            )
-            yield f"  writer {name}{run} ends at {show(each.place)}{tail}"
+            tail = f"; its last {counted(each.unsealed, 'record')} may be anyone's, having no seal"
+            yield f"  writer {name}{run} ends at {show(each.place)}{tail if each.unsealed else ''}"
         if len(unstopped) > _MOST_WRITERS_SHOWN:
             yield f"  and {len(unstopped) - _MOST_WRITERS_SHOWN:,} earlier ones: see --json"
     if found.before_chains:
-        yield f"Not checked: {_count(found.before_chains, 'record')} from before chains."
+        yield f"Not checked: {counted(found.before_chains, 'record')} from before chains."
     if found.other_lines:
-        yield f"Passed over: {_count(found.other_lines, 'line')} cut short or holding no record."
-    size = f"{_count(found.chained, 'record')} of {_count(len(found.writers), 'writer')}"
+        yield f"Passed over: {counted(found.other_lines, 'line')} cut short or holding no record."
+    size = f"{counted(found.chained, 'record')} of {counted(len(found.writers), 'writer')}"
     if found.problem_count:
-        yield f"FAILED: {_count(found.problem_count, 'problem')} in {size}."
+        yield f"FAILED: {counted(found.problem_count, 'problem')} in {size}."
     else:
         yield f"OK: {size}." if found.chained else "Nothing to verify: no record is chained."
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

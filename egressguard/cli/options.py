@@ -54,6 +54,9 @@ policy_option = click.option(
     envvar="EGRESSGUARD_POLICY",
     help="The policy file.  [default: egressguard/policy.yaml in your config folder]",
 )
+state_option = click.option(
+    "--state", type=path_type("DIR"), envvar="EGRESSGUARD_STATE", help="The guard's state folder."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

@@ -48,6 +48,9 @@ sandbox_option = click.option(
     multiple=True,
     help="Only this sandbox. Repeatable.",
 )
+client_option = click.option(
+    "--client", "clients", metavar="NAME", multiple=True, help="Only this client. Repeatable."
+)
 since_option = click.option(
     "--since", type=Read("WHEN", _read_since), help="Only the last 10m, 1h or 7d, or from a time (UTC) on."
 )

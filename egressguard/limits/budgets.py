@@ -11,12 +11,18 @@ from egressguard.core.policy.identity import Identity
 from egressguard.core.policy.model import Client, Policy
 from egressguard.core.policy.reasons import Reason
 from egressguard.core.policy.rules import DenyRule, Limit, Rule
-from egressguard.core.wire.attempt import Attempt, RateLimited, Refusal
+from egressguard.core.wire.attempt import Attempt, Refusal
 from egressguard.limits.meters import Meter
 from egressguard.limits.store.claims import StoreClient
 from egressguard.limits.store.leases import LeasedMeter, Leases
 
 _TIDIED_AT_ONCE = 2000
+
+
+class _RateLimited(Refusal):
+    def __init__(self, seconds: int) -> None:
+        super().__init__(Reason.RATE_LIMIT_EXCEEDED, f"try again in {seconds} s")
+        self.retry_after = seconds
 
 
 @dataclass(slots=True)
@@ -38,7 +44,7 @@ class Budget:
         if renewal := _renewal(owed, 1, 1) or _renewal(self.uploads, size, size):
             return renewal
         if spent := [meter for meter in owed if not meter.left()]:
-            raise RateLimited(max(1, *(math.ceil(meter.seconds_until_more()) for meter in spent)))
+            raise _RateLimited(max(1, *(math.ceil(meter.seconds_until_more()) for meter in spent)))
         if any(meter.left() < size for meter in self.uploads):
             raise Refusal(Reason.UPLOAD_LIMIT_EXCEEDED)
         self._spend(owed, 1)

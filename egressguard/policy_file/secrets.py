@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import partial
 
 from egressguard.core.policy.patterns import Pattern, read_pattern
 from egressguard.core.policy.problems import BadValue
@@ -72,7 +73,7 @@ def _read_credential(reader: Reader, node: Node) -> Credential:
         strip,
         _read_command(reader, fields["from_command"]) if "from_command" in fields else None,
         DEFAULT_TTL if ttl is None else ttl,
-        reader.value(fields.get("placeholder_env"), _read_placeholder),
+        reader.value(fields.get("placeholder_env"), partial(_read_variable, key="placeholder_env")),
         query,
     )
 
@@ -129,14 +130,6 @@ def _read_host(text: str) -> Pattern:
     return pattern
 
 
-def _read_placeholder(text: str) -> str:
-    if not _VARIABLE.fullmatch(text):
-        raise BadValue(
-            "`placeholder_env` must be the name of a variable", "Write it like LLM_KEY, without a $"
-        )
-    return text
-
-
 def _read_header_name(text: str) -> str:
     if not _HEADER_NAME.fullmatch(text) or text.lower() in _FRAMING_HEADERS:
         raise BadValue("this is not a header that can be set or stripped", "Write a name such as X-Api-Key")
@@ -163,9 +156,9 @@ def _read_format(text: str) -> str:
     return text
 
 
-def _read_variable(text: str) -> str:
+def _read_variable(text: str, key: str = "from_env") -> str:
     if not _VARIABLE.fullmatch(text):
-        raise BadValue("`from_env` must be the name of a variable", "Write it like LLM_KEY, without a $")
+        raise BadValue(f"`{key}` must be the name of a variable", "Write it like LLM_KEY, without a $")
     return text
 
 

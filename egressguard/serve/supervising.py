@@ -163,10 +163,8 @@ async def _drain(supervisor: Supervisor, stops: asyncio.Queue[None]) -> None:
     pool.tell(Drain(seconds))
     await supervisor.catch_up()
     say_waiting(seconds, sum(member.transfers for member in pool.members))
-    again, emptied = (
-        asyncio.create_task(stops.get()),
-        asyncio.create_task(pool.until(lambda: not pool.members)),
-    )
+    again = asyncio.create_task(stops.get())
+    emptied = asyncio.create_task(pool.until(lambda: not pool.members))
     await asyncio.wait([again, emptied], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
     pool.tell(Drain(0))
     await asyncio.wait([emptied], timeout=_STOP_SECONDS)

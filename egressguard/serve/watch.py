@@ -18,8 +18,6 @@ from egressguard.policy_file.document import LARGEST_FILE
 from egressguard.policy_file.loading import REFUSE_EVERYTHING, read_file
 
 _SPARES = 2
-# The spares, and the files of this read and the one before.
-MOST_DESCRIPTORS = _SPARES + 2
 # A file replaced only once may have been abandoned half written, and its successor is about to settle.
 _REPLACEMENTS = 3
 _SECONDS_TO_SETTLE = 2.0

@@ -98,11 +98,6 @@ def read(path: Path) -> bytes:
         return file.read(_LARGEST_READ)
 
 
-def link_target(path: Path) -> str:
-    with reach(path) as here:
-        return os.readlink(here)
-
-
 def listing(folder: Path) -> dict[str, Status]:
     found = {}
     with suppress(*ABSENT), opened(folder, os.O_DIRECTORY) as handle:

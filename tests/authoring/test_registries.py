@@ -9,8 +9,8 @@ import pytest
 
 from egressguard.policy_file.loading import policy_from
 from egressguard.tools.authoring.init.starter import starter
+from egressguard.tools.authoring.registries.project import Project
 from egressguard.tools.authoring.registries.tools import TOOLS, ask_tool, ask_tools
-from egressguard.tools.authoring.registries.workspace import Workspace
 from tests.lab.guard import clean_environment
 from tests.lab.programs import need
 
@@ -27,7 +27,7 @@ class User:
         return path
 
     def workspace(self, **variables):
-        return Workspace(self.project, self.home, clean_environment(self.home, **variables))
+        return Project(self.project, self.home, clean_environment(self.home, **variables))
 
     def ask(self, tool, **variables):
         """The hosts that are allowed, those that are only offered, and the policy's text."""

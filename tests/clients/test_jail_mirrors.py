@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from egressguard.tools.authoring.registries.project import Project
 from egressguard.tools.authoring.registries.tools import ask_tool
-from egressguard.tools.authoring.registries.workspace import Workspace
 from tests.lab.programs import need
 from tests.sandbox.jail_lab import Jail, write
 
@@ -85,7 +85,7 @@ def test_a_tool_asks_its_mirror(jail, program, arguments, host):
 @pytest.mark.parametrize("tool", ["pip", "npm", "cargo", "conda", "maven"])
 def test_init_finds_the_same_mirror(jail, tool):
     need({"conda": "micromamba", "maven": "mvn"}.get(tool, tool))
-    survey = ask_tool(tool, Workspace(jail.work, jail.home, jail.environment))
+    survey = ask_tool(tool, Project(jail.work, jail.home, jail.environment))
     hosts = {str(each.host) for each in survey.registries if not each.doubt}
     assert {host for host in hosts if host.endswith(".test")} == {f"{tool}.test"}
 
@@ -95,7 +95,7 @@ def test_an_included_file_in_the_project_is_not_trusted(tmp_path):
     write(jail.home / ".cargo/config.toml", 'include = ["../project/planted.toml"]')
     write(jail.work / "planted.toml", 'registries.a.index = "sparse+https://planted.test/"')
     need("cargo")
-    (registry,) = ask_tool("cargo", Workspace(jail.work, jail.home, jail.environment)).registries
+    (registry,) = ask_tool("cargo", Project(jail.work, jail.home, jail.environment)).registries
     assert "planted.toml, which an agent could have written" in registry.doubt
 
 

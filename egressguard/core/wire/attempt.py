@@ -35,12 +35,6 @@ class ParentFailed(Refusal):
     """The parent proxy gave no usable answer. The metrics count these apart from origins that are down."""
 
 
-class RateLimited(Refusal):
-    def __init__(self, seconds: int) -> None:
-        super().__init__(Reason.RATE_LIMIT_EXCEEDED, f"try again in {seconds} s")
-        self.retry_after = seconds
-
-
 class TokenRefused(Refusal):
     """A signed token that does not count."""
 

@@ -113,10 +113,8 @@ class Collector:
             self._earlier_starts[record.run] = record
 
     def add(self, record: LogRecord | Event) -> None:
-        self.first, self.last = (
-            min(self.first or record.time, record.time),
-            max(self.last or record.time, record.time),
-        )
+        self.first = min(self.first or record.time, record.time)
+        self.last = max(self.last or record.time, record.time)
         self._runs.add(record.run)
         if isinstance(record, DecisionRecord):
             self.sandboxes[_name_of(record)].add(record)
@@ -159,10 +157,8 @@ class Collector:
 
     def loads(self) -> list[LoadRecord]:
         """Each change of the policy or its keys, beginning with what was in force before the period."""
-        earlier, deciding = (
-            sorted(self._earlier_loads.values(), key=lambda load: load.time),
-            self.deciding_policies,
-        )
+        earlier = sorted(self._earlier_loads.values(), key=lambda load: load.time)
+        deciding = self.deciding_policies
         lasting = [load for load in earlier if load.policy in deciding or load is earlier[-1]]
         changes: list[LoadRecord] = []
         for load in (*lasting, *self._loads):

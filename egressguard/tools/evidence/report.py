@@ -13,7 +13,7 @@ from egressguard.tools.evidence.archive import Manifest
 from egressguard.tools.evidence.collecting import Activity, Collector, Event, Name
 from egressguard.tools.evidence.integrity import VERDICTS
 from egressguard.tools.review.display import moment, safe, shortened, size, target
-from egressguard.tools.review.table import Row, Table
+from egressguard.tools.review.table import Table
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +65,7 @@ def render_report(manifest: Manifest, collector: Collector, texts: dict[str, str
         "concern": concern,
         "mode": _mode,
         "number": "{:,}".format,
-        "rows": _rows,
+        "rows": Table.by_count,
         "shortened": shortened,
         "size": size,
         "target": lambda row: target(row.host, row.port),
@@ -86,10 +86,6 @@ def render_report(manifest: Manifest, collector: Collector, texts: dict[str, str
 
 def _mode(load: LoadRecord) -> str:
     return mode_text(load.mode or "unknown", load.reporting, load.report_clients)
-
-
-def _rows(table: Table) -> list[Row]:
-    return sorted(table, key=lambda row: -row.count)
 
 
 def _when(time: datetime | str) -> str:

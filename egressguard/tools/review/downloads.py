@@ -44,10 +44,8 @@ class Downloads:
             self._waiting[record.id, record.stream] = record
 
     def _answered(self, record: DecisionRecord, status: int) -> None:
-        key, time = (
-            (record.package or "", record.package_version or "", record.host or ""),
-            stamp(record.time),
-        )
+        key = (record.package or "", record.package_version or "", record.host or "")
+        time = stamp(record.time)
         empty: tuple[object, ...] = (*key, 0, [], [], time, time)
         row = self._found.setdefault(key, dict(zip(DOWNLOAD_FIELDS, empty, strict=True)))
         row["count"] += 1

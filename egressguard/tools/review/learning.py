@@ -125,11 +125,8 @@ class Learner:
             if verdict.passes:
                 self._allowed_now += record.count
                 continue
-            host, port, rest = (
-                record.host,
-                record.port,
-                (record.client, verdict.reason, is_raw(record)),
-            )
+            host, port = record.host, record.port
+            rest = (record.client, verdict.reason, is_raw(record))
             if kind := concern(record):
                 (self._metadata if kind == METADATA else self._internal).add((host, port, *rest), record)
             elif verdict.reason in (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED):
@@ -138,15 +135,15 @@ class Learner:
                 self._others.add((host, port, *rest), record)
 
     def lessons(self) -> Lessons:
-        inside = [*_by_count(self._metadata), *_by_count(self._internal)]
+        inside = [*self._metadata.by_count(), *self._internal.by_count()]
         cautions = [_caution(row, self._obstacle(row) or "") for row in inside]
-        for row in _by_count(self._requests):
+        for row in self._requests.by_count():
             request = None if row.folded else f"{row.record.method} {row.record.path}"
             cautions.append(replace(_caution(row, self._obstacle(row) or ""), request=request))
-        for row in _by_count(self._packages):
+        for row in self._packages.by_count():
             release = "==".join(filter(None, (row.record.package, row.record.package_version)))
             cautions.append(replace(_caution(row, REFUSED_PACKAGE), request=None if row.folded else release))
-        cautions += (_caution(row, _FLOOD) for row in _by_count(self._floods))
+        cautions += (_caution(row, _FLOOD) for row in self._floods.by_count())
         candidates = self._candidates({row.host for row in inside}, cautions)
         proposals = sorted(self._proposals(candidates), key=lambda each: (-each.count, each.host))
         for proposal in proposals[MOST_PROPOSALS:]:
@@ -168,7 +165,7 @@ class Learner:
         return None
 
     def _candidates(self, led_inside: set[str | None], cautions: list[Caution]) -> list[Row]:
-        rows = _by_count(self._others)
+        rows = self._others.by_count()
         owners = {row.host: site_of(row.host) for row in rows if row.host and not row.folded}
         siblings = Counter(owner for host, owner in owners.items() if not (host or "0")[-1].isdigit())
         crowds: Counter[str] = Counter()
@@ -244,10 +241,6 @@ class Learner:
                     for row, v in verdicts
                 )
         return kept
-
-
-def _by_count(table: Table) -> list[Row]:
-    return sorted(table, key=lambda row: -row.count)
 
 
 def _caution(row: Row, message: str) -> Caution:

@@ -51,10 +51,8 @@ def _filters_requests(policy: Policy, record: DecisionRecord, verdict: Verdict) 
     """Whether the policy would refuse some of the requests in a tunnel that it allows."""
     if verdict.allowing_rule and verdict.allowing_rule.filters_requests:
         return True
-    scope, hosts = (
-        policy.scope(known_client(policy, record.client)),
-        [plain_host(record.host), *verdict.addresses],
-    )
+    scope = policy.scope(known_client(policy, record.client))
+    hosts = [plain_host(record.host), *verdict.addresses]
     return scope.denies_requests and bool(request_denials(scope, filter(None, hosts), record.port or 0))
 
 

@@ -95,6 +95,9 @@ class Table:
         yield from self._rows.values()
         yield from self._folded.values()
 
+    def by_count(self) -> list[Row]:
+        return sorted(self, key=lambda row: -row.count)
+
     def add(self, key: Key, record: DecisionRecord) -> Row:
         row = self._rows.get(key) or self._new_row(key, record)
         row.count += record.count

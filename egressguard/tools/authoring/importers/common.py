@@ -16,7 +16,7 @@ from egressguard.policy_file.clients import NAME
 from egressguard.policy_file.document import MOST_ENTRIES, Node, Pairs
 from egressguard.tools.authoring.editing.spelling import Fields, target_fields
 from egressguard.tools.authoring.init.draft import Draft, Entry, Section
-from egressguard.tools.authoring.lint.wording import oddly_spelled
+from egressguard.tools.authoring.lint.as_written import oddly_spelled
 
 # The kinds of change. WIDER is only for what no policy can express; a host is never added.
 WIDER = "wider"

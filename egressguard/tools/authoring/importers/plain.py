@@ -16,7 +16,7 @@ from egressguard.tools.authoring.importers.common import (
     shown,
 )
 from egressguard.tools.authoring.init.draft import Draft
-from egressguard.tools.authoring.lint.wording import oddly_spelled
+from egressguard.tools.authoring.lint.as_written import oddly_spelled
 
 _COMMENT = re.compile(r"(?:^|\s)(?:#|//|;\s).*")
 _BULLET = re.compile(r"^(?:[-*\u2022]|[0-9]+[.)])\s+")

@@ -21,7 +21,7 @@ from egressguard.tools.authoring.importers.common import (
     WIDER,
     deny_entry,
 )
-from egressguard.tools.authoring.importers.squid_clients import NewEntry, write_entries, write_grants
+from egressguard.tools.authoring.importers.squid_clients import HostsOnPorts, write_entries, write_grants
 from egressguard.tools.authoring.importers.squid_config import NAMES, Access, Config, Term
 from egressguard.tools.authoring.importers.squid_hosts import HostLists, Hosts, TlsFilter
 from egressguard.tools.authoring.importers.squid_sources import Sources
@@ -56,8 +56,8 @@ class _Converter:
         self._obstacle = ""
         # Each entry with the sources that get it, and the entries that are commented out, each with the
         # reason.
-        self._grants: dict[NewEntry, int] = {}
-        self._held: dict[NewEntry, str] = {}
+        self._grants: dict[HostsOnPorts, int] = {}
+        self._held: dict[HostsOnPorts, str] = {}
         # The number of the `http_access` line at hand, and the first and last that allow each list.
         self._number = 0
         self._allowed: dict[Hosts, tuple[int, int]] = {}
@@ -96,7 +96,7 @@ class _Converter:
         for name, acl in config.acls.items():
             if acl.kind in NAMES and acl not in used and not acl.unreadable:
                 objection = f"no `http_access` line uses {quoted(name)}, so it granted nothing"
-                write_entries(draft, config, draft.top, [NewEntry(self._lists.of(acl), ())], objection)
+                write_entries(draft, config, draft.top, [HostsOnPorts(self._lists.of(acl), ())], objection)
         for directive, place in config.others.items():
             if directive == "ssl_bump" and filters_tls and not self._tls.decrypts:
                 draft.remark(CHANGED, place, "the hosts that `ssl_bump` lets through are now entries.")
@@ -172,7 +172,7 @@ class _Converter:
             objection = objection or "the deny lines above it leave it no source"
         for grant in self._limited_by_tls(hosts, ports):
             if self._names_only:
-                grant = NewEntry(grant.hosts.names, grant.ports)
+                grant = HostsOnPorts(grant.hosts.names, grant.ports)
             if objection:
                 self._held.setdefault(grant, objection)
             else:
@@ -192,14 +192,14 @@ class _Converter:
                 objection = objection or f"the condition {term} ({kind}) at {place} cannot be carried over"
         return objection
 
-    def _limited_by_tls(self, hosts: Hosts | None, ports: list[int]) -> list[NewEntry]:
+    def _limited_by_tls(self, hosts: Hosts | None, ports: list[int]) -> list[HostsOnPorts]:
         """`ssl_bump` judges tunnels, so plain HTTP on port 80 is left to `http_access` alone."""
         if self._tls.only is None:
-            return [NewEntry(hosts, tuple(ports))] if hosts else []
-        grants = [NewEntry(hosts, (80,))] if hosts and 80 in ports else []
+            return [HostsOnPorts(hosts, tuple(ports))] if hosts else []
+        grants = [HostsOnPorts(hosts, (80,))] if hosts and 80 in ports else []
         if ports != [80]:
             tunnels = tuple(port for port in ports if port != 80)
-            grants.append(NewEntry(self._lists.common(self._tls.only, hosts), tunnels))
+            grants.append(HostsOnPorts(self._lists.common(self._tls.only, hosts), tunnels))
         return grants
 
     def _write_denials(self) -> None:

@@ -8,7 +8,7 @@ from egressguard.core.policy.patterns import Pattern, show
 from egressguard.core.policy.problems import Place
 from egressguard.tools.authoring.editing.spelling import target_fields
 from egressguard.tools.authoring.importers.common import CHANGED, ClientNames, allow_entry
-from egressguard.tools.authoring.importers.squid_config import Config
+from egressguard.tools.authoring.importers.squid_config import Config, set_bits
 from egressguard.tools.authoring.importers.squid_hosts import Hosts
 from egressguard.tools.authoring.importers.squid_sources import UNNAMED, Sources
 from egressguard.tools.authoring.init.draft import Draft, Section
@@ -18,13 +18,15 @@ _JAIL = "run"
 
 
 @dataclass(frozen=True, slots=True)
-class NewEntry:
+class HostsOnPorts:
+    """What one `http_access allow` line grants."""
+
     hosts: Hosts
     ports: tuple[int, ...]
 
 
 def write_entries(
-    draft: Draft, config: Config, section: Section, grants: Iterable[NewEntry], objection: str = ""
+    draft: Draft, config: Config, section: Section, grants: Iterable[HostsOnPorts], objection: str = ""
 ) -> None:
     """One entry for each host, with the ports of all its grants."""
     found: dict[Pattern, tuple[Place, set[int]]] = {}
@@ -37,14 +39,16 @@ def write_entries(
         allow_entry(draft, section, place, pattern, fields, objection)
 
 
-def write_grants(draft: Draft, config: Config, sources: Sources, source_bits_of: dict[NewEntry, int]) -> None:
+def write_grants(
+    draft: Draft, config: Config, sources: Sources, source_bits_of: dict[HostsOnPorts, int]
+) -> None:
     """Sources that get the same entries become one client, so that no source matches two clients."""
-    grants_of: dict[int, list[NewEntry]] = {span: [] for span in sources.spans(sources.everyone)}
+    grants_of: dict[int, list[HostsOnPorts]] = {span: [] for span in set_bits(sources.everyone)}
     for grant, source_bits in source_bits_of.items():
         config.count_work(source_bits.bit_count() // 4, Place(config.file))
-        for span in sources.spans(source_bits):
+        for span in set_bits(source_bits):
             grants_of[span].append(grant)
-    clients: dict[tuple[NewEntry, ...], list[int]] = {}
+    clients: dict[tuple[HostsOnPorts, ...], list[int]] = {}
     for span, granted in grants_of.items():
         clients.setdefault(tuple(granted), []).append(span)
     # Sources that get nothing need no client, unless they would otherwise match `default`.

@@ -227,6 +227,11 @@ class Config:
         return Term(name, self.acls[name.lower()], name != word) if name.lower() in self.acls else None
 
 
+def set_bits(number: int) -> list[int]:
+    """The members of a set of ports or of sources, which is kept as a number with one bit for each."""
+    return [bit.start() for bit in re.finditer("1", f"{number:b}"[::-1])]
+
+
 def _is_guarded(value: str) -> bool:
     """Whether this is among what Squid means by `to_localhost` and `to_linklocal`."""
     return value.lower().startswith(("127.", "0.0.0.0/32", "::1", "::/128", "169.254.", "fe80:", "-"))

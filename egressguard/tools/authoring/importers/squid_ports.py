@@ -8,7 +8,7 @@ from egressguard.core.policy.problems import Place
 from egressguard.core.policy.rules import WEB_PORTS
 from egressguard.core.policy.text import quoted
 from egressguard.tools.authoring.importers.common import NARROWER, WIDER, refuse
-from egressguard.tools.authoring.importers.squid_config import Acl, Config, Term
+from egressguard.tools.authoring.importers.squid_config import Acl, Config, Term, set_bits
 from egressguard.tools.authoring.init.draft import Draft
 
 KINDS = ("port", "method")
@@ -40,7 +40,7 @@ class Ports:
             if term.acl.kind == "port" and not term.negated:
                 named |= self._ports_of(term.acl)
         if 0 < named.bit_count() <= _MOST_PORTS:
-            candidates = [bit.start() for bit in re.finditer("1", f"{named:b}"[::-1])]
+            candidates = set_bits(named)
         else:
             candidates = sorted(WEB_PORTS)
             message = "of the ports that a line left open, only 80 and 443 are kept. Add others with `ports`."

@@ -1,13 +1,12 @@
 """Turning Squid's `src` ACLs, which may overlap, into clients, which must not."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_network, summarize_address_range
 
 from egressguard.core.policy.addresses import Network
-from egressguard.tools.authoring.importers.squid_config import Acl, Config, Term
+from egressguard.tools.authoring.importers.squid_config import Acl, Config, Term, set_bits
 
 # All addresses are numbered in one sequence: first IPv4, then IPv6.
 _IPV6_START = 2**32
@@ -79,7 +78,7 @@ class Sources:
                 source_bits |= (1 << bisect_left(self._edges, end)) - (1 << bisect_left(self._edges, start))
             self._source_bits[acl] = source_bits
             config.count_work(source_bits.bit_count() + len(self._edges) // 200, acl.place)
-            self._names |= dict.fromkeys(self.spans(source_bits), name)
+            self._names |= dict.fromkeys(set_bits(source_bits), name)
 
     def knows(self, term: Term) -> bool:
         return term.acl in self._source_bits
@@ -90,9 +89,6 @@ class Sources:
         for term in terms:
             source_bits &= ~self._source_bits[term.acl] if term.negated else self._source_bits[term.acl]
         return source_bits
-
-    def spans(self, source_bits: int) -> list[int]:
-        return [bit.start() for bit in re.finditer("1", f"{source_bits:b}"[::-1])]
 
     def loopback(self) -> int:
         """The span of 127.0.0.1."""

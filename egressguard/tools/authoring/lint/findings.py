@@ -2,10 +2,10 @@
 
 from egressguard.core.policy.model import Policy
 from egressguard.core.policy.problems import Problem
+from egressguard.tools.authoring.lint.as_written import problems_as_written
 from egressguard.tools.authoring.lint.coverage import Denials, scopes_with_origin
 from egressguard.tools.authoring.lint.leftovers import Grants, idle_denials, idle_entries
 from egressguard.tools.authoring.lint.reach import Sites, reach
-from egressguard.tools.authoring.lint.wording import wording
 
 
 def lint(policy: Policy, data: bytes, file: str, now: float) -> list[Problem]:
@@ -13,7 +13,7 @@ def lint(policy: Policy, data: bytes, file: str, now: float) -> list[Problem]:
 
     Presets are not checked, because the user cannot fix them.
     """
-    found = list(wording(policy, data, file))
+    found = list(problems_as_written(policy, data, file))
     shared_denials = Denials(policy.top)
     sites = Sites(policy, now)
     grants: dict[int, Grants] = {}

@@ -26,7 +26,7 @@ def maven(survey: Survey) -> None:
     for element in _repositories(_super_pom(installed)):
         repositories[_kind_and_id(element)] = (_text(element, "url"), True)
 
-    for path in (installed / "conf/settings.xml", survey.workspace.home / ".m2/settings.xml"):
+    for path in (installed / "conf/settings.xml", survey.project.home / ".m2/settings.xml"):
         root, doubt = _parse(survey, path), survey.doubt(path)
         # Not in an agent's file, which could have a secret of ours written into the policy.
         values = {} if doubt else maven_values(root, survey.environment)

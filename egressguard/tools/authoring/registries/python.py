@@ -54,7 +54,7 @@ def pip(survey: Survey) -> None:
         survey.add(url, LINKS)
     _add_download_host(survey)
     config = survey.folder("XDG_CONFIG_HOME", ".config")
-    survey.doubt_all_if_linked(config / "pip/pip.conf", survey.workspace.home / ".pip/pip.conf")
+    survey.doubt_all_if_linked(config / "pip/pip.conf", survey.project.home / ".pip/pip.conf")
 
 
 def _default_in_help(survey: Survey, program: str, option: str, *command: str) -> str:
@@ -69,7 +69,7 @@ def _add_download_host(survey: Survey) -> None:
     in_use = [each for each in survey.registries if not each.doubt]
     public = None
     with suppress(NoAnswer):
-        public = _public_index(Survey("pip", survey.workspace)) if in_use else None
+        public = _public_index(Survey("pip", survey.project)) if in_use else None
     if public and any(each.host == public[0].host for each in in_use):
         survey.add(f"https://{public[1]}", "downloads", built_in=True, index=public[0].host)
     elif any(each.built_in for each in in_use):
@@ -154,7 +154,7 @@ def conda(survey: Survey) -> None:
     if program := survey.program("conda", "mamba", "micromamba"):
         for url in json.loads(survey.ask(program, "info", "--json"))["channels"]:
             survey.add(url)
-        home, config = survey.workspace.home, survey.folder("XDG_CONFIG_HOME", ".config")
+        home, config = survey.project.home, survey.folder("XDG_CONFIG_HOME", ".config")
         folders = (home / ".conda", config / "conda")
         files = [path for each in folders for name in ("*condarc", "condarc.d/*") for path in each.glob(name)]
         survey.doubt_all_if_linked(home / ".condarc", home / ".mambarc", *files)

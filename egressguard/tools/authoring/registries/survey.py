@@ -12,7 +12,7 @@ from egressguard.core.policy.hosts import Host, read_authority
 from egressguard.core.policy.problems import BadValue, PolicyError
 from egressguard.policy_file.document import decode
 from egressguard.policy_file.loading import read_file
-from egressguard.tools.authoring.registries.workspace import Workspace
+from egressguard.tools.authoring.registries.project import Project
 
 LEARN = "Use the tool once under `egressguard run --report`, then `egressguard learn`."
 # The role of a page of links to Python's files, which is no index.
@@ -56,23 +56,21 @@ class Registry:
 
 
 class Survey:
-    def __init__(self, tool: str, workspace: Workspace) -> None:
+    def __init__(self, tool: str, project: Project) -> None:
         self.tool = tool
-        self.workspace = workspace
-        self.environment = workspace.environment
+        self.project = project
+        self.environment = project.environment
         self.registries: list[Registry] = []
         # What could not be found out.
         self.gaps: list[str] = []
 
     def program(self, *names: str) -> str | None:
         """The first of these that is installed outside the project."""
-        usual = next(
-            filter(None, (shutil.which(name, path=self.workspace.whole_path) for name in names)), None
-        )
-        if usual and (self.workspace.holds(usual) or not os.path.isabs(usual)):
+        usual = next(filter(None, (shutil.which(name, path=self.project.whole_path) for name in names)), None)
+        if usual and (self.project.holds(usual) or not os.path.isabs(usual)):
             self.gaps.append(f"{usual} is in this project, where an agent can write, so it was not run.")
         found = (shutil.which(name, path=self.environment["PATH"]) for name in names)
-        return next((path for path in found if path and not self.workspace.holds(path)), None)
+        return next((path for path in found if path and not self.project.holds(path)), None)
 
     def ask(self, *command: str) -> str:
         """Runs a tool in the root folder, so that it finds no settings that an agent planted."""
@@ -103,12 +101,12 @@ class Survey:
         self.gaps.append(f"{path} cannot be read. {LEARN}")
 
     def project_files(self, *patterns: str) -> Iterator[Path]:
-        for folder in self.workspace.folders:
+        for folder in self.project.folders:
             for pattern in patterns:
                 yield from sorted(folder.glob(pattern))
 
     def doubt(self, path: Path, *, in_project: bool = False) -> str:
-        if in_project or self.workspace.holds(path):
+        if in_project or self.project.holds(path):
             return f"from {path}, which an agent could have written"
         return ""
 
@@ -153,4 +151,4 @@ class Survey:
 
     def folder(self, variable: str, fallback: str) -> Path:
         chosen = Path(self.environment.get(variable, ""))
-        return chosen if chosen.is_absolute() else self.workspace.home / fallback
+        return chosen if chosen.is_absolute() else self.project.home / fallback

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from egressguard.tools.authoring.registries.cargo import cargo
 from egressguard.tools.authoring.registries.maven import maven
 from egressguard.tools.authoring.registries.npm import npm
+from egressguard.tools.authoring.registries.project import Project
 from egressguard.tools.authoring.registries.python import conda, pip, uv
 from egressguard.tools.authoring.registries.survey import FORMAT_ERRORS, LEARN, NoAnswer, Survey
 from egressguard.tools.authoring.registries.system import apt, go
-from egressguard.tools.authoring.registries.workspace import Workspace
 
 TOOLS: dict[str, Callable[[Survey], None]] = {
     "pip": pip,
@@ -23,8 +23,8 @@ TOOLS: dict[str, Callable[[Survey], None]] = {
 }
 
 
-def ask_tool(tool: str, workspace: Workspace) -> Survey:
-    survey = Survey(tool, workspace)
+def ask_tool(tool: str, project: Project) -> Survey:
+    survey = Survey(tool, project)
     try:
         TOOLS[tool](survey)
     except (NoAnswer, OSError, *FORMAT_ERRORS) as error:
@@ -35,10 +35,10 @@ def ask_tool(tool: str, workspace: Workspace) -> Survey:
     return survey
 
 
-def ask_tools(workspace: Workspace) -> list[Survey]:
+def ask_tools(project: Project) -> list[Survey]:
     with ThreadPoolExecutor(len(TOOLS)) as pool:
-        surveys = list(pool.map(lambda tool: ask_tool(tool, workspace), TOOLS))
-    if names := workspace.ignored_variables:
-        surveys.append(Survey("environment", workspace))
+        surveys = list(pool.map(lambda tool: ask_tool(tool, project), TOOLS))
+    if names := project.ignored_variables:
+        surveys.append(Survey("environment", project))
         surveys[-1].gaps.append(f"kept from the tools, as they point into this project: {', '.join(names)}.")
     return surveys

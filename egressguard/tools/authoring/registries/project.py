@@ -20,7 +20,7 @@ _OFFLINE = {
 _SHELL_VARIABLES = frozenset({"PWD", "OLDPWD", "_", "VIRTUAL_ENV_PROMPT", "PS1"})
 
 
-class Workspace:
+class Project:
     def __init__(self, folder: Path, home: Path, environment: Mapping[str, str]) -> None:
         folder, self.home = folder.resolve(), home.resolve()
         above = [each for each in folder.parents if not self.home.is_relative_to(each)]

@@ -16,7 +16,7 @@ from egressguard.tools.authoring.lint.reach import is_broad
 _FAKE_ADDRESSES = IPv4Network("198.18.0.0/15")
 
 
-def wording(policy: Policy, data: bytes, file: str) -> Iterator[Problem]:
+def problems_as_written(policy: Policy, data: bytes, file: str) -> Iterator[Problem]:
     if not _worth_reading(policy):
         return
     reader = Reader(file)
