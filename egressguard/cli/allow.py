@@ -153,7 +153,7 @@ def _hints(target: Target, outcome: Outcome) -> Iterator[str]:
         yield f"where a profile or --preset brings {presets}, this entry {effect}."
     if target.had_path:
         yield f"all of {show(pattern)} is allowed, not only that path. To narrow it, give the entry `paths`."
-    # For a range, its last address: the first of 0.0.0.0/0 says nothing about the rest.
+    # A range is judged by its last address, because a first one of 0.0.0.0 says nothing about the rest.
     if is_this_machine(Hostname(pattern) if isinstance(pattern, str) else pattern[-1]):
         port = target.port or "PORT"
         yield f"{show(pattern)} means the guard's own machine, and not the sandbox."

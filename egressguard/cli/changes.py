@@ -39,7 +39,7 @@ _NOTHING_WAITS = "No run in this folder has changes waiting."
 
 class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """In `changes --apply WORD`, WORD is a path unless a run has that name. Before it, it is a run."""
+        """A word before the first flag names a run. One after `--apply` is a path, unless it names one."""
         ctx.meta["run_first"] = bool(args) and not args[0].startswith("-")
         return super().parse_args(ctx, args)
 
@@ -69,7 +69,7 @@ def command(words: tuple[str, ...], state: Path | None, as_json: bool, **actions
     try:
         _act(Workspaces(state or default_state(), compile_filter), action, words, as_json)
     except BrokenPipeError:
-        # As after `| head`. Click ends quietly.
+        # The reader has gone, as after `| head`. Click then ends quietly.
         raise
     except Conflict as error:
         fail(printable(f"nothing was changed, because {error}."), FAILED_CHECK)
@@ -150,7 +150,7 @@ def _carry_out(
 
 
 def _in_this_folder(workspaces: Workspaces) -> list[Workspace]:
-    """Those of the innermost project that holds the current folder, with the discarded ones."""
+    """The workspaces of the innermost project around the current folder, discarded ones included."""
     around = [each for each in workspaces.listed(with_trash=True) if Path.cwd().is_relative_to(each.project)]
     nearest = max((each.project for each in around), default=None)
     return [each for each in around if each.project == nearest]
@@ -243,7 +243,7 @@ def _list_runs(workspaces: Workspaces, as_json: bool) -> None:
 def _prune(workspaces: Workspaces) -> None:
     lines = [
         f"Removed {each.name}, of {each.project}."
-        + " Its space is freed once its apply is too old for --undo." * each.folder.exists()
+        + (" Its space is freed once its apply is too old for --undo." if each.folder.exists() else "")
         for each in prune(workspaces)
     ]
     _print(lines or ["Every workspace has work waiting or is in use, or there is none."])

@@ -90,7 +90,7 @@ def _how_to_resume(options: Options, given: list[Given]) -> str:
 
 
 def given_flags(context: click.Context, values: dict[str, Any]) -> tuple[list[Given], list[Given]]:
-    """Those on the command line, and those from variables."""
+    """The flags that are on the command line, and those that come from variables."""
     on_the_line = _given(context, values, ParameterSource.COMMANDLINE)
     return list(on_the_line), list(_given(context, values, ParameterSource.ENVIRONMENT))
 

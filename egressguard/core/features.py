@@ -82,7 +82,7 @@ class HeldRequest:
     # Its refs, mutations or tools.
     operations: list[str]
     body: str
-    # The end of the body is left out. Never so where the body holds refs, mutations or tools.
+    # Whether the end of the body is left out. A body that holds refs, mutations or tools is always whole.
     truncated: bool
 
 

@@ -91,7 +91,8 @@ class Gate:
                     raise attempt.deferred_refusal
                 features.connections.assign(attempt.caller, identity)
 
-                # Only the first turn may ask. Later, the body may have been searched for old secrets.
+                # Only the first turn may ask a person. A later question could outlast a change of the secrets
+                # that the body has already been searched for.
                 may_ask = False
                 if verdict.need is Need.APPROVAL and features.questions:
                     if inspection:
@@ -106,7 +107,8 @@ class Gate:
                 elif verdict.need is Need.RELEASE and inspection and features.questions:
                     shown = await inspection.show(verdict)
                     request.approved = await features.questions.ask_about(shown, attempt, identity)
-                    # Also without a yes: the reload that added a secret may have allowed the request.
+                    # Search again even if nobody approved. A reload during the wait may have both added a
+                    # secret and allowed the request.
                     if features.tripwire:
                         await features.tripwire.check_name(request.host)
                         await inspection.search_again()
@@ -268,7 +270,7 @@ class Gate:
         return RecordedRefusal(attempt, refusal)
 
     def _identity_for_record(self, attempt: Attempt) -> Identity | None:
-        """A refused token may still say whose it is. Otherwise the connection's earlier requests may."""
+        """Whom a refusal's record names: the token's owner if that is known, or else the connection's."""
         try:
             return self.features.identities.of(self.policy, attempt.caller.source, attempt.token)
         except Refusal as refusal:

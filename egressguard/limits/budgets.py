@@ -88,7 +88,8 @@ def _name(owner: Rule | Client, limit: Limit) -> str:
     """An entry's meter is named after its host pattern, so that other edits do not reset it."""
     if isinstance(owner, Client):
         return "*"
-    # Overrides for one host may differ in their limits. In one meter, a short window would empty a long one.
+    # Overrides for one host may have different windows. If they shared a meter, the short window would forget
+    # what the long one must still count.
     return f"{owner.label} override {limit.seconds}" if owner.override else owner.label
 
 

@@ -81,7 +81,8 @@ class ConnectionLimits:
         earlier = self._identified.get(caller)
         if earlier and earlier.account == identity.account:
             return
-        # A replay under mitmproxy was never opened, nor is a connection that has just given way.
+        # Two kinds of caller are not in the total yet: a replay under mitmproxy, and a connection that was
+        # just evicted.
         new = 0 if earlier or caller in self._unidentified.get(caller.source, ()) else 1
         self._add_total(new)
         try:
@@ -119,7 +120,7 @@ class ConnectionLimits:
     def _check_share(self, identity: Identity, was_unidentified: bool, earlier: Identity | None) -> None:
         """The shares are those of a `Quota`. The new connection is counted already. Raises Refusal."""
         total, limit = self._total(), self._limits.client_connections
-        # Even an account that had every connection would be within its share, so no more need be read.
+        # With so few connections, no account can be past its share, so the other counts need not be read.
         if total <= min(limit, share_of(share_of(self.capacity))):
             return
         own = self._in_all_workers(identity.account)

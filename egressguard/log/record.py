@@ -21,7 +21,7 @@ MANY_HOSTS: Final = "*"
 _LONGEST_ASKED: Final = 256
 LONGEST_PATH: Final = 512
 _ENCODER: Final = msgspec.json.Encoder()
-# The one control character of ASCII that JSON need not escape.
+# DEL is the one control character of ASCII that JSON need not escape.
 _DELETE: Final = 0x7F
 _FRACTIONS: Final = [f".{each:03d}Z" for each in range(1000)]
 

@@ -99,7 +99,8 @@ class Recorder:
         if attempt.is_probe:
             record["probe"] = True
         elif self.all_verified or (attempt.verified and not attempt.verified.failed):
-            # Names are used again, so a `verify` record alone cannot say which requests it covers.
+            # A sandbox's name can be used again, so a `verify` record alone cannot say which requests it
+            # covers.
             record["verified"] = True
         if self.redactor:
             self.redactor.redact(record, attempt)

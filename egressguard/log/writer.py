@@ -87,7 +87,7 @@ class DecisionLog:
         """Says again what is in force, so that a new file can be read once the older ones are deleted."""
         self.in_new_file = False
         fields = fields | self._about
-        # A record that filled a small file would cause the next rotation, for ever.
+        # If this record filled a small file, each rotation would cause the next.
         if len(encode(fields)) < self._rotate_at // 4:
             self.state(fields)
 

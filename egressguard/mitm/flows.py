@@ -164,7 +164,8 @@ class HookedFlow:
         await self._hook(http_hooks.HttpRequestHeadersHook(flow))
         watched = self._watch(body, flow.request, self._from_request)
         await watched.hold(head)
-        # mitmproxy runs this hook after it has streamed a long body. Here the hook can always still refuse.
+        # mitmproxy would run this hook only after streaming a long body. We run it before, so that it can
+        # always refuse.
         await self._hook(http_hooks.HttpRequestHook(flow))
         edited = watched.edited()
         if not edited and _state(flow.request) == before:

@@ -134,7 +134,7 @@ class _PolicyReader(Reader):
             callers=callers,
             sha256=fingerprint(top, clients.values(), secrets, logins),
             rules=rules,
-            expiries=tuple(sorted({rule.expires for rule in rules if rule.expires is not None})),
+            has_expiries=any(rule.expires is not None for rule in rules),
             decrypts=bool(logins) or denies_requests or any(rule.decrypts for rule in rules),
             tests_run=self._tests_run,
             failed_tests=tuple(self._failed_tests),

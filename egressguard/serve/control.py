@@ -43,7 +43,7 @@ _MOST_ERRORS_LOGGED = 20
 
 @dataclass(frozen=True, slots=True)
 class Inherited:
-    """What a supervisor provides, so that it is not read or opened anew."""
+    """What a supervisor already has, such as after a restart, and must not read or open again."""
 
     policy: PolicyText | None = None
     admin_socket: socket.socket | None = None

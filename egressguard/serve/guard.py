@@ -16,7 +16,7 @@ class Guard(Control):
     """Must be made inside the running loop. Raises PolicyError or StartError."""
 
     def __init__(self, settings: Settings, inherited: Inherited | None = None) -> None:
-        # Every run is given this store, and most runs have no budget to keep in it.
+        # Every run is given the default store, but most have no budget, so it is opened on demand.
         on_demand = bool(settings.run) and settings.store == store_of_runs(settings.state)
         store = ThreadedStore(settings.store, on_demand=on_demand) if settings.store else None
         super().__init__(settings, inherited or Inherited())

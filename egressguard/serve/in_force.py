@@ -12,7 +12,8 @@ from egressguard.log.texts import folder_for, keep_text
 from egressguard.policy_file.modes import client_modes
 from egressguard.tokens.keyring import Keyring
 
-# In bytes. Pipes and log shippers cut or hold up long lines, so more clients than this go beside the log.
+# Pipes and log shippers cut or hold up long lines. So a list of clients that takes more bytes than this is
+# kept in a file beside the log.
 _LONGEST_CLIENTS = 4096
 _FIRST_CLIENTS = 10
 

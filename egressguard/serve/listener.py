@@ -37,7 +37,8 @@ _STREAM = int(socket.SOCK_STREAM)
 @dataclass(frozen=True, slots=True)
 class ListenSpec:
     name: str | None
-    # A socket is a Unix one that already listens. The gate would not know a TCP one's address as its own.
+    # A socket here must be a Unix socket that already listens. The gate would not learn that the address of
+    # an inherited TCP socket is its own.
     place: Endpoint | Path | socket.socket
     # False for a default address. Only the guard's own user and root may use a credential there.
     chosen: bool = True
@@ -100,7 +101,7 @@ class Listener:
         return self._sock.fileno()
 
     def inode(self) -> int:
-        """That of a Unix socket's file, or else 0."""
+        """The inode of a Unix socket's file, or else 0."""
         return self._file[1] if self._file else 0
 
     def start(self, context: Context, shared: bool = False) -> None:
@@ -154,7 +155,7 @@ class Listener:
                 context.poller.close_socket(sock)
 
     def _out_of_resources(self, context: Context, error: OSError) -> None:
-        """Descriptors are budgeted, so this takes a limit that was lowered later, or a full system."""
+        """Descriptors are budgeted, so this happens only if the limit was lowered or the system is full."""
         if self._spare is not None and error.errno in (errno.EMFILE, errno.ENFILE):
             os.close(self._spare)
             self._spare = None

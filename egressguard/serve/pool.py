@@ -35,9 +35,10 @@ _STEADY_SECONDS = 10
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
 # A worker that dies takes at most this much of its counting with it.
 _REPORT_SECONDS = 1
-# After the first of these times, nobody waits for a silent worker's report. After the second, it is killed.
+# Nobody waits for the report of a worker that has been silent for _LATE_SECONDS. After _SILENT_SECONDS, the
+# worker is killed.
 _LATE_SECONDS, _SILENT_SECONDS = 2, 30
-# To adopt a policy, a worker gets this long, and a second more for each of so many bytes.
+# To adopt a policy, a worker gets _ADOPT_SECONDS, and one more second for every _ADOPT_BYTES of its text.
 _ADOPT_SECONDS, _ADOPT_BYTES = 10, 50_000
 
 
@@ -197,7 +198,7 @@ class Pool:
             member.policy = self._policy
             call = start(_call(member, member.policy))
             seconds = _ADOPT_SECONDS + len(member.policy.content) // _ADOPT_BYTES
-            # In steps, so that the time for which Ctrl-Z stopped us all does not count.
+            # Wait a second at a time, so that the time for which Ctrl-Z stopped us all does not count.
             for _ in range(seconds):
                 if (await asyncio.wait([call], timeout=1))[0]:
                     return
@@ -217,7 +218,8 @@ class Pool:
             self._join(
                 Member(saved.pid, saved.row, old=True, ready=True), socket.socket(fileno=saved.link.fd)
             )
-        # Only now, since handling one worker's message may send a message to all of them.
+        # The links are restored once all workers have joined, because handling one worker's message may send
+        # a message to all of them.
         for member, saved in zip(list(self.members), workers, strict=True):
             member.link.restore(saved.link)
 

@@ -11,7 +11,7 @@ from egressguard.serve.reload import PolicyText
 
 class SavedListener(Message, frozen=True):
     fd: int
-    # Of a Unix socket's file, so that the guard removes only its own file when it stops.
+    # The inode of a Unix socket's file, so that the guard removes only its own file when it stops.
     inode: int
 
 

@@ -143,7 +143,8 @@ class Supervisor(Control):
             await asyncio.wait(self._adopting)
 
     async def catch_up(self) -> None:
-        # To count open bytes a worker walks all its connections, so a sandbox's `why` does not ask for that.
+        # To count the bytes of open connections, a worker must walk them all. So a sandbox's `why`
+        # does not ask for that.
         self._wants_open_bytes = True
         await self._next_reports()
 

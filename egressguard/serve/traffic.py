@@ -45,7 +45,8 @@ from egressguard.tokens.keyring import Fingerprints, Keyring
 
 logger = logging.getLogger(__name__)
 
-# Rechecks pause after this long. By count, they would wait through too many turns of a busy loop.
+# Rechecks yield to the loop after this long. If they yielded after a fixed number of transfers, a busy loop
+# would delay them too often.
 _RECHECK_SECONDS = 0.02
 # These two keep a tunnel's stall under 100 ms while 100,000 entries reload (the benchmark `reload-stall`).
 # The loop gives up the GIL at each system call, and by default waits 5 ms to get it back from the parser.
@@ -185,8 +186,8 @@ class Traffic:
         self._recorder.tick()
 
     async def _follow_expiries(self) -> None:
-        """Looks at each transfer's own entry, so that it does not matter how the clock got here."""
-        if self.gate.policy.expiries or self.gate.policy.callers.key_files or self._questions:
+        """Compares each transfer's expiry with the time now, so that a jump of the clock skips none."""
+        if self.gate.policy.has_expiries or self.gate.policy.callers.key_files or self._questions:
             now = time.time()
             await self._recheck([each for each in self.gate.transfers if each.grant.expires <= now])
 

@@ -18,7 +18,8 @@ from egressguard.policy_file.document import LARGEST_FILE
 from egressguard.policy_file.loading import REFUSE_EVERYTHING, read_file
 
 _SPARES = 2
-# A file replaced only once may have been abandoned half written, and its successor is about to settle.
+# A file that has since been replaced counts as whole only after this many replacements. After just one, it
+# may have been abandoned half written, and its successor is about to settle.
 _REPLACEMENTS = 3
 _SECONDS_TO_SETTLE = 2.0
 

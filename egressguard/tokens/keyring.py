@@ -15,7 +15,7 @@ from egressguard.tokens.key_files import Key, key_file, read_key_file
 
 logger = logging.getLogger(__name__)
 
-# Of the keys in each file that a policy names.
+# The fingerprints of the keys in each file that a policy names.
 type Fingerprints = dict[str, list[str]]
 
 

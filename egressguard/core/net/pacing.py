@@ -20,7 +20,7 @@ class Pacer:
         self._of_parser: Pacer | None = None
 
     def of_parser(self) -> "Pacer":
-        """A second turn in each round, for the one job that holds `parser`."""
+        """The pacer of the job that holds `parser`, which thus gets a turn of its own in each round."""
         self._of_parser = self._of_parser or Pacer()
         return self._of_parser
 

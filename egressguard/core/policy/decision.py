@@ -50,7 +50,8 @@ def decide(scope: Scope, request: Request, now: float, known: Known, *, enforce:
     denials: Sequence[DenyRule] = ()
     if scope.denies_requests:
         denials = request_denials(scope, [request.host, *(known.addresses or ())], request.port)
-    # As at a host with a credential, report mode lets nothing more through where a real token may go.
+    # A login's real token may be sent to its hosts, so report mode is disregarded there. The same holds for a
+    # host with a credential.
     for_login = bool(scope.login_services) and (request.host, request.port) in scope.login_services
     verdict = judge_name(scope, as_known, now, denials, enforce=enforce or for_login)
 

@@ -173,7 +173,7 @@ class Policy:
     sha256: str
     # The rules in force for any client, and facts about them that the guard needs at once.
     rules: tuple[Rule, ...]
-    expiries: tuple[float, ...]
+    has_expiries: bool
     decrypts: bool
     tests_run: int = 0
     # Failed `allow` tests. They fail `check` but must not keep a removed host open in the guard.

@@ -38,7 +38,7 @@ type _Rewrites = tuple[Callable[[str], str], ...]
 
 
 def _normalised(form: Literal["NFKC", "NFKD"], path: str) -> str:
-    """A character at a time: over a run of combining marks, normalising takes quadratic time."""
+    """Normalises each character alone, because a run of combining marks would take quadratic time."""
     return path if path.isascii() else "".join([unicodedata.normalize(form, char) for char in path])
 
 

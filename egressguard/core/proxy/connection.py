@@ -218,7 +218,8 @@ class Connection:
             context.poller, *client.raw.detach(), context.limits.idle_timeout, self.release
         )
         if not counted:
-            # No client's limit covers these, so their number needs a bound of its own.
+            # A caller that was never identified counts against no client's limit, so the number of such
+            # lingering connections has a bound of its own.
             context.gate.features.connections.close(self._caller)
             context.turned_away.append(closing)
             if len(context.turned_away) > REFUSED_CONNECTIONS:

@@ -25,7 +25,7 @@ from egressguard.core.wire.messages import UNTIL_CLOSE, Headers, RequestHead, Re
 from egressguard.core.wire.refusals import unreadable_response
 from egressguard.core.wire.requests import read_request
 
-# Python's own client gives up at one more, and would then miss our refusal.
+# Python's http.client gives up at 100 interim responses, and would then miss our refusal.
 _MOST_INTERIM_RESPONSES = 99
 
 

@@ -111,7 +111,8 @@ class Servers:
             await _wait(queries, lambda: _found(queries), deadline)
             if ipv4 := [address for answer in _answers(queries[:1]) for address in answer.addresses]:
                 await _wait(queries, lambda: False, min(deadline, now() + _WAIT_FOR_IPV6))
-            # IPv6 alone is useless on most networks, and IPv4 alone on a few. Then wait as glibc would.
+            # If no IPv4 address with a route has come, wait for the other family as long as glibc would. IPv6
+            # alone is useless on most networks, and IPv4 alone on a few.
             if not all(query.done() for query in queries) and not any(map(_has_route, ipv4)):
                 await _wait(queries, lambda: False, min(deadline, now() + 3 * self._config.timeout))
             answers = _answers(queries)

@@ -74,7 +74,7 @@ class Head:
 
     @property
     def is_message_stream(self) -> bool:
-        """Binary messages have no line's end, so to wait for more of such a body could stall it."""
+        """Whether the body is a stream of binary messages. Waiting for more of one could stall it."""
         return self.media_type.startswith(_MESSAGE_STREAMS)
 
     @property

@@ -18,7 +18,7 @@ _MOST_ROWS = 300
 
 
 class Event(msgspec.Struct):
-    """The fields that the report needs of the events which the other readers pass over."""
+    """An event that the log's other readers skip, with the fields that the report needs."""
 
     time: Time
     event: str
@@ -169,7 +169,7 @@ class Collector:
         return changes
 
     def starts(self) -> list[Event]:
-        """Each change of the release or the settings, likewise."""
+        """Each change of the release or the settings, beginning with those from before the period."""
         lasting = [start for run, start in self._earlier_starts.items() if run in self._runs]
         changes: list[Event] = []
         for start in (*lasting, *self._starts):

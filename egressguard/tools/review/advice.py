@@ -18,7 +18,7 @@ from egressguard.policy_file.clients import NAME
 from egressguard.tools.authoring.presets import restricting_presets
 from egressguard.tools.review.replay import Judge, is_raw, known_client
 
-_OF_A_RESTRICTED_ENTRY = (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED)
+_METHOD_OR_PATH = (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED)
 _FOR_EVERY_SANDBOX = "Every sandbox of this client would get it. To give it to one, use `may_grant`."
 REFUSED_PACKAGE = (
     "The entry's `packages` refuses this. If its age is the cause and you trust it, see `except`."
@@ -82,9 +82,9 @@ def obstacle(record: DecisionRecord, verdict: Verdict | None, judge: Judge | Non
         return f"The entry {rule.label} is restricted, and another would get around it. Edit that entry."
     if record.rule and not rule and (presets := _presets_that_refuse_port(record)):
         return f"The preset {presets} restricts this host. In a profile, only `override: true` lifts that."
-    if isinstance(rule, Rule) and rule.ask and reason in _OF_A_RESTRICTED_ENTRY:
+    if isinstance(rule, Rule) and rule.ask and reason in _METHOD_OR_PATH:
         return "The entry has `ask: true`, so you can release such a request under --ask."
-    if record.reason in _OF_A_RESTRICTED_ENTRY and reason not in _OF_A_RESTRICTED_ENTRY:
+    if record.reason in _METHOD_OR_PATH and reason not in _METHOD_OR_PATH:
         return "A restricted entry refused this, and is gone. A plain entry would allow more than it did."
     if is_raw(record) and record.decision == "deny" and record.port in WEB_PORTS:
         return "The tunnel held neither TLS nor HTTP. `protocol: tcp` here would weaken the check of names."

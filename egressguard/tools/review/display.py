@@ -53,7 +53,7 @@ def listed(values: Iterable[object], limit: int = 3) -> str:
 
 
 def columns(rows: Sequence[Sequence[str]], numeric: int = 1) -> Iterator[str]:
-    """Aligned lines. The first `numeric` columns are set to the right."""
+    """The rows as aligned lines. The first `numeric` columns are right-aligned."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (

@@ -24,13 +24,13 @@ from egressguard.tools.review.summary import Connections
 from egressguard.tools.review.table import Table
 
 _REPLAYABLE = frozenset({None, Reason.ADDRESS_NOT_ALLOWED, *REPORTABLE})
-_OF_THE_REQUEST = (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED)
+_METHOD_OR_PATH = (Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED)
 _OPENNESS = {"deny": 0, "would_deny": 1, "allow": 2}
 
 
 def is_raw(record: DecisionRecord) -> bool:
     """Whether the record says that a tunnel held something that needs `protocol: tcp`."""
-    # Report mode overlooks no other fault of protocol, so that decision and reason say the same.
+    # Raw bytes are the only protocol that report mode lets through, so this pair means raw bytes too.
     reported = record.decision == "would_deny" and record.reason == Reason.PROTOCOL_NOT_ALLOWED
     return record.protocol == "tcp" or reported
 
@@ -39,7 +39,7 @@ def lacks_detail(record: DecisionRecord) -> bool:
     """Whether the record counts a flood whose requests differed in something that the policy decided on."""
     if not record.first_time or record.reason not in _REPLAYABLE or record.host is None:
         return False
-    request_is_lost = record.reason in _OF_THE_REQUEST and not (record.method and record.path)
+    request_is_lost = record.reason in _METHOD_OR_PATH and not (record.method and record.path)
     return record.host == MANY_HOSTS or record.port is None or request_is_lost
 
 
@@ -107,7 +107,7 @@ class Judge:
             (record.detail or "").startswith(APPROVED),
         )
         unchanged = record.policy == self.policy.sha256
-        if verdict and unchanged and record.reason in (*_OF_THE_REQUEST, Reason.ADDRESS_NOT_ALLOWED):
+        if verdict and unchanged and record.reason in (*_METHOD_OR_PATH, Reason.ADDRESS_NOT_ALLOWED):
             # The cause may be one that is not logged: a header, a body, or the guard's own port.
             decision = Decision.DENY if self._enforce else Decision(record.decision)
             if verdict.decision is Decision.ALLOW:

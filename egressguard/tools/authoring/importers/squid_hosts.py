@@ -107,7 +107,7 @@ class TlsFilter:
         # None if a host that no line names passes.
         self.only: Hosts | None = None
         self.denied = Hosts({})
-        # If so, `http_access` also judges the requests inside a tunnel.
+        # Whether Squid decrypts some tunnels. `http_access` then also judges the requests inside them.
         self.decrypts = any(rule.action not in _LEAVE_ENCRYPTED for rule in config.bump)
         # A line that we cannot judge may be left out only if it terminates no connection.
         self._rules = [rule for rule in config.bump if all(map(_can_judge, rule.terms))]

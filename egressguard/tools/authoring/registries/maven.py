@@ -28,7 +28,8 @@ def maven(survey: Survey) -> None:
 
     for path in (installed / "conf/settings.xml", survey.project.home / ".m2/settings.xml"):
         root, doubt = _parse(survey, path), survey.doubt(path)
-        # Not in an agent's file, which could have a secret of ours written into the policy.
+        # Variables are not filled in for a file that an agent could have written. It could otherwise get one
+        # of our secrets written into the policy.
         values = {} if doubt else maven_values(root, survey.environment)
         for element in root.iter():
             element.text = expand(element.text or "", values)

@@ -120,7 +120,7 @@ def uv(survey: Survey) -> None:
 
 
 def _uv_file(survey: Survey, path: Path) -> list[tuple[str, str]]:
-    """Each URL, with the key that would give it to pip."""
+    """Each URL in the file, with pip's name for that kind of setting."""
     try:
         table = tomllib.loads(survey.read(path) or "")
         if path.name == "pyproject.toml":

@@ -49,7 +49,7 @@ class Registry:
     doubt: str = ""
     # A kind of `packages`, or "git". It is empty for a registry that the guard does not understand.
     kind: str = ""
-    # That of the index. None if it may hold a token.
+    # The path of the index. None if it may hold a token.
     path: str | None = None
     # For a host that serves only downloads, the host of their index.
     index: Host | None = None
