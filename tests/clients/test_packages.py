@@ -137,6 +137,16 @@ def test_cargo(user):
     user.assert_fetched_only("lab_demo")
 
 
+def test_each_client_is_told_why_if_no_release_is_old_enough(start_guard, clients_of, lab):
+    guard = start_guard(releases.policy("as_of: 2019-01-01"))
+    user, why = User(guard, clients_of(guard), Mirror(lab)), "after as_of"
+    user.assert_refused(user.pip("lab-demo"), why)
+    user.assert_refused(user.uv("pip", "install", "--target=site", "lab-demo"), why)
+    user.assert_refused(user.npm("install", "@lab/demo@latest"), why)
+    user.assert_refused(user.cargo("install", "lab_demo", "--registry=lab"), why)
+    assert not any(user.mirror.asked_for(version) for version in releases.RELEASED)
+
+
 def test_from_init_to_pip_in_a_jail(lab, tmp_path, egressguard):
     need("bwrap")
     Mirror(lab).served |= releases.contents(files_url="https://mirror.test")

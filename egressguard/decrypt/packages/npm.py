@@ -65,19 +65,18 @@ class NpmIndex(Index):
         yield b"}}"
 
     def _tags(self, stream: JsonStream, hidden: dict[str, str]) -> Iterator[tuple[str, bytes]]:
-        """A tag must name a release that is left. `latest` falls back to an earlier one, and others go."""
+        """A tag must name a release that is left. `latest` falls back to an earlier one, and others go.
+
+        If none is left then the tags stay, so that npm finds the message.
+        """
+        left = [each for each in self._versions if each not in hidden]
         for tag, version, text in _members(stream):
-            if not (isinstance(version, str) and version in hidden):
+            if not (left and isinstance(version, str) and version in hidden):
                 yield tag, text
             elif tag == "latest":
-                left = [each for each in self._versions if each not in hidden]
                 most = _rank(version)[1]
                 earlier = [each for each in with_checkpoints(left) if _rank(each)[1] <= most]
-                if left:
-                    yield (
-                        tag,
-                        json.dumps(max(with_checkpoints(reversed(earlier or left)), key=_rank)).encode(),
-                    )
+                yield tag, json.dumps(max(with_checkpoints(reversed(earlier or left)), key=_rank)).encode()
 
 
 def _rank(version: str) -> tuple[bool, list[int]]:
