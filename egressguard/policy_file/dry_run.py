@@ -152,6 +152,9 @@ def _as_read_at_registry(rules: list[Rule], request: Request, path: str) -> Requ
     covering = package_rules(each for _, each in covering_rules(rules, path)) if registries else []
     if not (package := next(filter(None, (each.read(path) for each in covering)), None)):
         return replace(request, path=path) if named else request
+    if named:
+        # That path is a guess, so `downloads` has no say about it.
+        package = Package(package.name, package.version)
     operation = Operation(Action.PACKAGE, str(package), package)
     return replace(request, path=path, operations=(operation,), release_date=ANY_AGE)
 

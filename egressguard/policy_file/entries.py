@@ -41,7 +41,11 @@ def read_entry(reader: Reader, node: Node, origin: Origin) -> list[Rule]:
         "files"
     )
     hosts = [each for item in reader.items(listed) if (each := _read_files_host(reader, item, origin))]
-    hosts = [each for each in hosts if each.pattern != rule.pattern or not each.ports <= rule.ports]
+    same = [each for each in hosts if each.pattern == rule.pattern and each.ports <= rule.ports]
+    if any(each.credentials or each.addresses for each in same):
+        message = "`files` gives the entry's own host a `credential` or `addresses`"
+        reader.complain(node, message, "Move that key to the entry itself")
+    hosts = [each for each in hosts if each not in same]
     if not hosts:
         return [rule]
     try:

@@ -6,14 +6,14 @@ from functools import partial
 
 from egressguard.core.policy.ecosystems import ECOSYSTEMS, Ecosystem
 from egressguard.core.policy.packages import PackageRule
-from egressguard.core.policy.paths import readings
+from egressguard.core.policy.paths import PathSet, read_path_pattern, readings
 from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.text import quoted
 from egressguard.policy_file.document import Node
 from egressguard.policy_file.fields import Reader, one_of
 from egressguard.policy_file.units import read_duration
 
-_KEYS = ("kind", "path", "min_age", "as_of", "except", "deny", "files")
+_KEYS = ("kind", "path", "min_age", "as_of", "except", "deny", "files", "downloads")
 _NAME = re.compile(r"(?:@[\w*~.-]+/)?[\w*~.-]+", re.ASCII)
 _LONGEST_AGE = 100 * 365 * 86400
 
@@ -35,6 +35,7 @@ def read_packages(reader: Reader, node: Node) -> PackageRule | None:
             reader.complain(host, "a host under `files` serves downloads over HTTP", "Remove tcp://")
     ecosystem = ECOSYSTEMS[kind]
     path = reader.value(fields.get("path"), _read_path)
+    downloads = reader.some(fields, "downloads", read_path_pattern)
     return PackageRule(
         ecosystem,
         ecosystem.usual_index if path is None else path,
@@ -42,6 +43,7 @@ def read_packages(reader: Reader, node: Node) -> PackageRule | None:
         reader.value(fields.get("as_of"), _read_as_of),
         tuple(sorted(set(reader.values(fields.get("except"), partial(_read_name, ecosystem))))),
         tuple(sorted(set(reader.values(fields.get("deny"), partial(_read_denied, ecosystem))))),
+        downloads=None if downloads is None else PathSet(downloads),
     )
 
 

@@ -125,6 +125,24 @@ def test_as_of_except_and_deny(guard, mirror):
     assert statuses("npm") == [200, 403, 403]
 
 
+def test_the_guards_credential_fetches_no_file_from_another_repository(guard, mirror, tmp_path):
+    (tmp_path / "token").write_text("the-mirrors-token")
+    credential = f"credential: {{from_file: {tmp_path / 'token'}}}"
+    mirror.served["/private/backup-1.0.tar.gz"] = b"not a package"
+    guard.set_policy(
+        f"allow: [{{host: mirror.test, packages: {{kind: pypi, path: /py/simple}}, {credential}}}]"
+    )
+    reply = guard.fetch("https://mirror.test/private/backup-1.0.tar.gz")
+    assert reply.status == 403 and "`downloads`" in reply.phrase and not mirror.asked_for("/private/")
+
+    guard.set_policy(releases.policy("min_age: 7d, downloads: [/files/**]", credential))
+    statuses = [
+        guard.fetch(f"https://mirror.test/files/lab_demo-{version}-py3-none-any.whl").status
+        for version in releases.RELEASED
+    ]
+    assert statuses == [200, 200, 403]
+
+
 def test_a_mirror_gets_the_guards_credential_or_the_clients_own(guard, lab, tmp_path):
     mirror = Mirror(lab, login="Bearer the-mirrors-token")
     download = add_npm_package(mirror, "private").format("1.0.0")

@@ -39,6 +39,7 @@ _NEAREST_FIRST = (
     Reason.OPERATION_NOT_ALLOWED,
 )
 _NOT_OF_THE_REGISTRY = "only the index, under the entry's `path`, and the downloads may be read"
+_NOT_AMONG_DOWNLOADS = "the entry's `downloads` does not list this path, so the release was not judged"
 _UNLISTED = (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED)
 # The guard's own name, and the one that `verify` asks for in order to be refused.
 _NEVER_APPROVED = frozenset({WHY_HOST, "egressguard-verify.invalid"})
@@ -137,7 +138,7 @@ def _judge_request(scope: Scope, rules: list[Rule], request: Request, path: str,
             return Verdict(Decision.DENY, Reason.METHOD_NOT_ALLOWED)
 
     if covering and (registries := package_rules(each for _, each in owners)):
-        return _judge_package(with_index_rules(scope, registries, request, now), willing, request, now)
+        return _judge_package(with_index_rules(scope, registries, request, now), willing, request, path, now)
     checks: list[OperationRule]
     if covering:
         # Entries add up only if they send the same credential, or one's token would serve another's rule.
@@ -184,7 +185,9 @@ def with_index_rules(
     return found
 
 
-def _judge_package(checks: list[PackageRule], willing: list[Rule], request: Request, now: float) -> Verdict:
+def _judge_package(
+    checks: list[PackageRule], willing: list[Rule], request: Request, path: str, now: float
+) -> Verdict:
     detail = _unpermitted(checks, request)
     need: Need | None = None
     if request.method not in ("GET", "HEAD"):
@@ -192,6 +195,10 @@ def _judge_package(checks: list[PackageRule], willing: list[Rule], request: Requ
     elif len({each.ecosystem for each in checks}) > 1:
         detail = "the path could belong to two kinds of registry"
     elif not detail and (package := request.package):
+        if package.is_file:
+            if not (keepers := _keeping_files_at(path, checks, willing)):
+                return _refused_operation(_NOT_AMONG_DOWNLOADS, willing[0])
+            willing = keepers
         released = request.release_date
         detail = objection(checks, package, ANY_AGE if released is None else released, now)
         if released is None and package.version and any(each.needs_date(package.name) for each in checks):
@@ -199,6 +206,14 @@ def _judge_package(checks: list[PackageRule], willing: list[Rule], request: Requ
     if detail:
         return _refused_operation(detail, willing[0])
     return Verdict(Decision.ALLOW, None, willing[0], willing, read_for=checks, need=need)
+
+
+def _keeping_files_at(path: str, checks: list[PackageRule], rules: list[Rule]) -> list[Rule]:
+    """The entries whose registry may have a file there. All the rules for that registry must agree."""
+    registries = [(rule, each.registry) for rule in rules for each in package_rules(rule.protocols)]
+    private = {registry for rule, registry in registries if rule.credentials}
+    elsewhere = {each.registry for each in checks if not each.keeps_files_at(path, each.registry in private)}
+    return [rule for rule, registry in registries if registry not in elsewhere]
 
 
 def might_allow(rule: Rule, request: Request, path: str) -> bool:

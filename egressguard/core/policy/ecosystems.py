@@ -26,6 +26,11 @@ class Package(NamedTuple):
     # Otherwise it only describes the package or the release.
     is_download: bool = False
 
+    @property
+    def is_file(self) -> bool:
+        """Whether it is known by the end of its path alone, like a download or a wheel's metadata."""
+        return self.is_download or bool(self.file)
+
     def __str__(self) -> str:
         return f"{self.name}=={self.version}" if self.version else self.name
 

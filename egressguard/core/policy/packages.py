@@ -14,7 +14,14 @@ from urllib.parse import unquote
 
 from egressguard.core.policy.ecosystems import Ecosystem, Package
 from egressguard.core.policy.hosts import Host, authority
-from egressguard.core.policy.paths import LoosePath, PathSet, read_path_pattern, readings
+from egressguard.core.policy.paths import (
+    LoosePath,
+    PathSet,
+    RequestPath,
+    path_allowed,
+    read_path_pattern,
+    readings,
+)
 from egressguard.core.policy.text import quoted
 
 if TYPE_CHECKING:
@@ -28,6 +35,8 @@ _LONGEST_PATH = 1024
 _INNER_DOWNLOAD = re.compile(
     r"/(?=[^/]*[0-9])[^/]*\.(?:whl|egg|zip|tar|gz|bz2|xz|tgz|crate)/|/[0-9]++\.[^/]*+/download/", re.I
 )
+# A registry keeps its files beside an index of such a name, and otherwise under the index.
+_INDEX_FOLDER = re.compile(r"/(?:\+?simple|index)$")
 _UNITS = {"d": 86400, "h": 3600, "m": 60}
 
 
@@ -47,6 +56,8 @@ class PackageRule:
     # The hosts of `files`. Each has an entry of its own, whose rule has the host and port of the index.
     files: tuple[str, ...] = ()
     index_at: tuple[Host, int] | None = None
+    # Where the files lie, on any of its hosts.
+    downloads: PathSet | None = None
 
     def read(self, path: str) -> Package | None:
         """What a request's path asks for. None unless every reading of the path asks for the same."""
@@ -57,6 +68,13 @@ class PackageRule:
 
     def owns(self, path: str) -> bool:
         return self.read(path) is not None
+
+    def keeps_files_at(self, path: str, with_credential: bool) -> bool:
+        """Files may lie anywhere, unless a credential could open the host's other repositories too."""
+        places = self.downloads
+        if places is None and with_credential and not self.index_at:
+            places = PathSet([read_path_pattern(f"{_INDEX_FOLDER.sub('', self.path)}/**")])
+        return places is None or path_allowed(places, RequestPath(path))
 
     def nearness(self, path: str) -> int:
         """For a host with several registries: how much of a path leads to this index, or to its folder."""
@@ -133,6 +151,7 @@ class PackageRule:
             "except": list(self.exceptions),
             "deny": [str(Package(*each)) for each in self.deny],
             "files": list(self.files),
+            "downloads": [each.text for each in self.downloads or ()],
             "index": self.index_at and authority(*self.index_at),
         }
 

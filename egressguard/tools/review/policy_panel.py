@@ -60,7 +60,7 @@ def _terms(rule: Rule | DenyRule) -> Iterator[str]:
             if packages.index_at
             else f"{fields['kind']} at {fields['path']}"
         )
-        for key in ("min_age", "as_of", "except", "deny"):
+        for key in ("min_age", "as_of", "except", "deny", "downloads"):
             if value := fields[key]:
                 yield f"{key} {listed(value) if isinstance(value, list) else value}"
     if rule.ask:

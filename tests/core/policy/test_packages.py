@@ -157,8 +157,52 @@ def test_a_person_may_be_asked_about_publishing_but_not_about_a_denied_package()
     assert held == [True, False]
 
 
+CREDENTIAL = "credential: {from_env: TOKEN}"
+
+
+@pytest.mark.parametrize(
+    ("keys", "inside", "outside"),
+    [
+        ("kind: pypi, path: /repo/py/simple", "repo/py/packages/a-1.zip", "repo/private/a-1.zip"),
+        ("kind: pypi, path: /me/py/+simple", "me/py/+f/a-1.zip.metadata", "me/py2/a-1.zip.metadata"),
+        ("kind: npm, path: /repo/js", "repo/js/@a%2fb/-/b-1.0.0.tgz", "repo/private/a/-/a-1.0.0.tgz"),
+        ("kind: cargo, path: /repo/rs/index", "repo/rs/v1/a/1.0.0/download", "repo/a/1.0.0/download"),
+    ],
+)
+def test_a_credential_keeps_downloads_in_the_registrys_folder(keys, inside, outside):
+    def passing(text):
+        return [passes(f"allow: [{text}]", f"r.test/{path}") for path in (inside, outside)]
+
+    assert passing(entry(keys)) == [True, True]
+    assert passing(entry(keys, CREDENTIAL)) == [True, False]
+    assert passing(entry(f"{keys}, downloads: [/{outside}]", CREDENTIAL)) == [False, True]
+
+
+def test_downloads_holds_on_each_host_and_leaves_the_index_alone():
+    text = f"allow: [{entry('kind: pypi, files: [f.test], downloads: [/pub/**]')}]"
+    for host in ("r.test", "f.test"):
+        assert [passes(text, f"{host}/{each}/a-1.zip") for each in ("pub", "x", "pub/%2e%2e/x")] == [1, 0, 0]
+    assert passes(text, "r.test/simple/a/") and passes(text, "r.test package a==1")
+
+
+def test_no_second_entry_for_a_registry_widens_its_downloads():
+    own = entry("kind: npm, path: /js", CREDENTIAL)
+    wider = entry("kind: npm, path: /js, downloads: [/**]", CREDENTIAL)
+    text = f"allow: [{own}]\nclients: {{default: {{allow: [{wider}]}}}}"
+    assert not passes(text, "r.test/private/a/-/a-1.0.0.tgz")
+
+
+def test_a_download_gets_the_credential_of_the_registry_that_keeps_files_there():
+    keys = "kind: pypi, path: /%s/simple, downloads: [/files/%s/**]"
+    entries = [entry(keys % (each, each), f"credential: {{from_env: {each}}}") for each in "AB"]
+    scope = load(f"allow: [{', '.join(entries)}]").top
+    verdict = dry_run(scope, read_question("r.test/files/B/a-1.zip").request, NOW)[1]
+    assert verdict.passes and verdict.rule.credentials[0].from_env == "B"
+
+
 def test_each_key_changes_the_policys_hash():
     keys = ("", "path: /a", "min_age: 1d", "as_of: 2020-01-01", "except: [a]", "deny: [a]", "files: [f.test]")
+    keys += ("downloads: [/a/**]",)
     assert len({load(f"allow: [{entry(f'kind: npm, {each}')}]").sha256 for each in keys}) == len(keys)
 
 
@@ -173,6 +217,8 @@ def test_each_key_changes_the_policys_hash():
         (entry("kind: npm", "methods: [GET]"), "cannot share an entry"),
         (entry("kind: npm, files: [f.test]") + ", f.test", "would loosen"),
         (entry("kind: npm, files: ['tcp://f.test:22']"), "`files`"),
+        (entry("kind: npm, files: [{host: r.test, credential: {from_env: A}}]"), "the entry's own host"),
+        (entry("kind: npm, downloads: []"), "`downloads`"),
         ("{host: '*.test', packages: {kind: npm, files: [f.test]}}", "no one index"),
     ],
 )
