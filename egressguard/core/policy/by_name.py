@@ -29,7 +29,8 @@ _MOST_NAMED = 3
 REPORTABLE = frozenset(
     {Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED, Reason.METHOD_NOT_ALLOWED, Reason.PATH_NOT_ALLOWED}
 )
-# Report mode lets this through too. It stands apart because a log does not hold enough to judge it again.
+# Report mode lets a refused operation through too. That reason is not in REPORTABLE, because a log does not
+# hold enough to judge an operation again.
 _PASSED_IN_REPORT_MODE = REPORTABLE | {Reason.OPERATION_NOT_ALLOWED}
 # Where several entries refuse a request, the one that came nearest explains it best.
 _NEAREST_FIRST = (
@@ -110,7 +111,8 @@ def _judge_request(scope: Scope, rules: list[Rule], request: Request, path: str,
         # With two protocols at one path, we cannot tell which of them the origin will speak.
         in_doubt = len({each.key for _, each in covering}) > 1
         owners = [(rule, each) for rule, each in covering if not in_doubt and each.owns(path)]
-        # What may be one registry's download in another spelling must not pass as a second registry's.
+        # A host may have several registries. If the path could be a download of one in another spelling, it
+        # must not pass under the rules of another.
         if not owners or (len(owners) < len(covering) and isinstance(covering[0][1], PackageRule)):
             name = repository(path)
             return _refused_operation(

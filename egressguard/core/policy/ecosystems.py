@@ -10,7 +10,7 @@ from functools import lru_cache
 from string import digits
 from typing import NamedTuple
 
-# It never goes back over digits, which would take quadratic time.
+# The possessive ++ keeps the match from backtracking over digits, which would take quadratic time.
 _SEMVER = r"[0-9]++\.[0-9]++\.[0-9]++[A-Za-z0-9.+-]*"
 _LONGEST_VERSION = 255
 
@@ -23,7 +23,7 @@ class Package(NamedTuple):
     version: str = ""
     # Python's index dates each file of a release. The others date the version.
     file: str = ""
-    # Otherwise it only describes the package or the release.
+    # True for the release's own file, and false for a page that describes the package or the release.
     is_download: bool = False
 
     @property

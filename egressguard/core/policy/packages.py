@@ -27,7 +27,7 @@ from egressguard.core.policy.text import quoted
 if TYPE_CHECKING:
     from egressguard.core.policy.operations import Operation
 
-# In place of a release's date. The first is for an index that gives none, and the second for `check`.
+# These stand for a release's date: UNDATED if the index gives none, and ANY_AGE where no index is asked.
 UNDATED = math.inf
 ANY_AGE = -math.inf
 _LONGEST_PATH = 1024
