@@ -3,7 +3,6 @@
 import fcntl
 import os
 import shutil
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +11,8 @@ from egressguard.jail import nss, stores
 from egressguard.jail.operations import Operation
 from egressguard.jail.view import Layout
 
-_PREFIX = "jail-"
+# Abandoned folders are removed, so no name that a person chooses must match.
+_PREFIX, _DIGITS = "jail-trust-", 16
 
 
 def is_settled(state: Path, decrypts: bool) -> bool:
@@ -36,7 +36,8 @@ class Trust:
         self._extra = upstream_ca.read_bytes() if upstream_ca else b""
         with trust.locked(state):
             _remove_abandoned(state)
-            self.folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=state))
+            self.folder = state.absolute() / f"{_PREFIX}{os.urandom(_DIGITS // 2).hex()}"
+            self.folder.mkdir(mode=0o700)
             self._lock = os.open(self.folder, os.O_RDONLY)
             with suppress(OSError):
                 fcntl.flock(self._lock, fcntl.LOCK_SH)
@@ -76,7 +77,7 @@ class Trust:
 
 def _remove_abandoned(state: Path) -> None:
     """Those of runs that were killed."""
-    for folder in state.glob(f"{_PREFIX}*"):
+    for folder in state.glob(_PREFIX + "[0-9a-f]" * _DIGITS):
         with suppress(OSError):
             handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
             try:

@@ -1,5 +1,6 @@
 """What the jail gets in place of the host's own settings: /etc, trust, mirrors and toolchains."""
 
+import fcntl
 import os
 import subprocess
 import sys
@@ -165,6 +166,20 @@ def test_another_run_does_not_change_this_ones_trust_and_a_later_ca_arrives(jail
     jail.save(jail.policy, "allow: [{host: later.test, methods: [GET]}]")
     jail.wait_until("curl -fsS https://later.test/")
     assert jail.sh("curl -fsS https://later.test/").stdout == HELLO.decode()
+
+
+def test_a_killed_runs_trust_folder_is_removed_and_no_folder_of_the_users(lab, tmp_path):
+    with Jail(tmp_path, "user") as jail:
+        own = [write(jail.log.parent / name / "file") for name in ("jail-settings", "jail-trust-notes")]
+        jail.open().output("true")
+        jail.process.kill()
+        jail.process.wait()
+        (abandoned,) = jail.log.parent.glob("jail-*/bundle.pem")
+        # The run's children hold its lock until they have ended too.
+        fcntl.flock(folder := os.open(abandoned.parent, os.O_RDONLY), fcntl.LOCK_EX)
+        os.close(folder)
+        assert jail.run("true") == 0, jail.messages
+    assert [path.exists() for path in (*own, abandoned)] == [True, True, False]
 
 
 def test_a_shared_home_folder_gets_no_certificate_database(lab, tmp_path):
