@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 
 import pytest
 
@@ -30,10 +31,10 @@ def image(engine, tmp_path_factory):
         write(root / "etc/passwd", "agent:x:1500:1600::/home/agent:/bin/sh\n")
         (root / "bin").mkdir()
         shutil.copy(need("busybox"), root / "bin/sh")
-        for path in files:
-            write(root / path.relative_to("/"), "the image's")
+        for path, text in dict(files).items():
+            write(root / str(path).lstrip("/"), text)
         for path, target in links:
-            (link := root / path.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
+            (link := root / str(path).lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(target)
         run("tar", "-C", root, "--mode=a+rX", "-cf", f"{root}.tar", ".")
         flags = [f"--change={each}" for each in (f"LABEL {engine.label}", *changes)]
@@ -51,7 +52,55 @@ def test_a_write_beside_the_project_fails_and_the_images_own_files_stay(runs, im
 
     tool = runs.home / "src/tool"
     script = f"! mkdir ../other && touch newer && cat {tool}"
-    assert runs.run(script, image("USER agent", files=[tool])) == 0, runs.messages
+    assert runs.run(script, image("USER agent", files={tool: "the image's"})) == 0, runs.messages
+
+
+def test_one_static_program_is_enough(runs, image):
+    """The image has no loader, no library and no entry for root, whose home folder is then `/`."""
+    write(runs.home / ".gitconfig", "[user]\nname = Ada\n")
+    script = """
+        wget -q -O - http://allowed.lab.test/ | grep hello
+        wget -q -O - -Y off http://allowed.lab.test/ | grep hello
+        wget -q http://unlisted.lab.test/ && exit 1
+        egressguard why | grep unlisted.lab.test
+        grep Ada ~/.gitconfig
+    """
+    assert runs.run(script, image(), "--allow=allowed.lab.test") == 0, runs.messages
+
+
+def test_the_images_own_settings_stay_beside_ours(runs, image):
+    write(runs.home / ".gitconfig", "[user]\nname = Ada\n")
+    write(runs.home / ".config/git/ignore", "*.log\n")
+    files = {"/home/agent/.gitconfig": "[pull]\nrebase", "/opt/settings/tool": "the image's\n"}
+    links = [("/home/agent/.config", "/opt/settings")]
+    runs.open(image("USER agent", "ENV JAVA_TOOL_OPTIONS=-Xmx1g", files=files, links=links))
+    assert runs.output("cat ~/.gitconfig").split() == ["[pull]", "rebase", "[user]", "name", "=", '"Ada"']
+    assert runs.output("cat ~/.config/tool ~/.config/git/ignore") == "the image's\n*.log"
+    options = runs.output("echo $JAVA_TOOL_OPTIONS")
+    assert options.startswith("-Xmx1g ") and "trustStore=" in options
+
+
+@pytest.mark.parametrize(("user", "closed"), [("0", "deep"), ("77", "deep/secret")])
+def test_an_images_user_reads_no_more_of_a_mount_than_you_can(runs, image, user, closed):
+    data = write(runs.folder / "data/deep/secret", "another user's").parents[1]
+    os.chown(data / closed, 77, 77)
+    (data / closed).chmod(0o700)
+    runs.open(image(f"USER {user}"), f"--mount={data}:/data:ro")
+    assert "Permission denied" in runs.sh("cat /data/deep/secret").stdout
+    assert f"you cannot read {data / closed}, so the command runs as you" in runs.messages
+
+
+def test_no_socket_or_pipe_in_an_included_folder_leads_outside(runs, image):
+    write(runs.work / ".gitignore", "data\n")
+    data = write(runs.work / "data/file").parent
+    os.mkfifo(data / "pipe")
+    # As a database in another container would, this listens outside the network namespace of `run`.
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(f"/proc/self/fd/{(folder := os.open(data, os.O_PATH))}/socket")
+        os.close(folder)
+        server.listen()
+        runs.open(image(), "--include=data")
+        assert runs.output("id -u; find data ! -type f").split() == ["0", "data"]
 
 
 def test_a_volume_of_the_image_swallows_no_work(runs, image):
@@ -84,6 +133,7 @@ def test_runs_that_share_a_home_do_not_take_it_from_each_other(runs, image):
 def test_the_work_of_a_killed_run_can_be_applied_at_once(runs, image):
     runs.open(image("USER agent"))
     runs.output("mkdir -m 700 closed; echo work > closed/new")
+    assert "closed to you. Try again when it has ended" in runs.changes().stderr
     runs.process.kill()
     runs.process.wait()
     applied = runs.changes("--apply")

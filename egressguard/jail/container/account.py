@@ -4,7 +4,7 @@ import io
 import os
 import tarfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,12 +26,21 @@ class Account:
         return f"{self.uid}:{self.gid}"
 
 
-def copy_to_home(docker: Docker, container: str, account: Account, files: Mapping[str, bytes]) -> None:
-    """The image's own home folder stays, since it may hold the image's tools."""
-    folders = {folder for name in files for folder in Path(name).parents[:-1]}
+def copy_to_home(
+    docker: Docker,
+    container: str,
+    account: Account,
+    files: Mapping[str, bytes],
+    in_image: Callable[[Path], object],
+) -> None:
+    """The image's own folders stay as they are, since they may hold its tools, or be links."""
+    folders: list[Path] = []
+    for folder in sorted({folder for name in files for folder in Path(name).parents[:-1]}):
+        if folder.parent in folders or not in_image(account.in_home(str(folder))):
+            folders.append(folder)
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:
-        for name in (*map(str, sorted(folders)), *files):
+        for name in (*map(str, folders), *files):
             entry = tarfile.TarInfo(str(account.in_home(name)).lstrip("/"))
             entry.uid, entry.gid, entry.mtime = account.uid, account.gid, int(time.time())
             if name in files:

@@ -6,6 +6,7 @@ import os
 import subprocess
 import termios
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -25,6 +26,7 @@ from egressguard.jail.container.mounts import (
     shared_folders,
     with_covers,
 )
+from egressguard.jail.container.read_only import search_read_only
 from egressguard.jail.container.relay import RelayContainer, python
 from egressguard.jail.home import furnish
 from egressguard.jail.options import Options
@@ -43,9 +45,9 @@ _DETACH_KEYS = "--detach-keys=ctrl-],ctrl-]"
 _TRUSTING_GIT = b"[safe]\n\tdirectory = *\n"
 # Profiles tell the agent to run this, and an image may have no Python.
 _WHY = b"""#!/bin/sh
-[ "$*" = why ] && exec curl --silent --show-error http://egressguard.internal/why
-echo "In a container, only 'egressguard why' works." >&2
-exit 2
+[ "$*" = why ] || { echo "In a container, only 'egressguard why' works." >&2; exit 2; }
+command -v curl >/dev/null && exec curl --silent --show-error http://egressguard.internal/why
+exec wget -q -O - http://egressguard.internal/why
 """
 
 
@@ -77,30 +79,36 @@ class Container:
             if each.writable and each.source != path and each.source not in shared
         ]
         folder.note(options.relay_image, self._lent)
-        self._relay = RelayContainer(
-            docker, folder, options.relay_image, options.network, guard_socket, cleanup
-        )
+        # Each of the two mostly waits for the engine.
+        with ThreadPoolExecutor() as meanwhile:
+            image = meanwhile.submit(Image, docker, options.image, folder.helper)
+            self._relay = RelayContainer(
+                docker, folder, options.relay_image, options.network, guard_socket, cleanup
+            )
+        self._image = image.result()
         self._terminal = list(os.openpty()) if terminal_streams() else []
         return self._terminal
 
     def protect(self) -> None:
-        assert self._options.image
-        with closing(Image(self._docker, self._options.image, self._folder.helper)) as self._image:
+        self._read_only = search_read_only(self._plan)
+        with closing(self._image):
             user_flags = self._choose_account()
             self._place_home()
             self._shared_flags = self._flags_shared_with_verify(self._final_mounts())
-        self._create(*user_flags)
-        self._furnish_home()
+            self._create(*user_flags)
+            self._furnish_home()
         if str(self._account) != self._relay.wait_until_ready() and self._account.uid:
             self._folder.lend(str(self._account))
 
     def _choose_account(self) -> list[str]:
         """Returns the flags that ask for it."""
-        account = self._account = self._image.account()
+        account = self._account = self._image.account
         flags = []
         if any(writable for path, writable in self._plan.view.asked.items() if path not in self._scratch):
             # There, root could write what the user cannot, and another user nothing at all.
             reason = "a real folder is shared"
+        elif self._read_only.doubt:
+            reason = self._read_only.doubt
         elif self._plan.lasting_home and account.uid:
             # If the image's user borrowed it, the other runs that use it would be locked out.
             reason = "the home folder lasts"
@@ -135,7 +143,7 @@ class Container:
         make_mount_points(mounts, [*self._lent, *own])
         for path in (closed, *closed.rglob("*"), empty_folder, empty_file):
             path.chmod(0o555)
-        mounts = with_covers(mounts, self._plan, empty_file, empty_folder)
+        mounts = with_covers(mounts, self._plan, self._read_only.sockets, empty_file, empty_folder)
         refuse_what_the_image_undoes(mounts, self._image, own)
         return mounts
 
@@ -159,7 +167,9 @@ class Container:
         # Docker's terminal carries all three streams, and would mix a redirected one with the others.
         flags += ["--tty"] if len(terminal_streams()) == len(self.streams) else []
         command = [f"--entrypoint={options.command[0]}", "--", self._image.id, *options.command[1:]]
-        self._docker.with_variables("create", self._variables, *flags, *self._shared_flags, *command)
+        self._docker.with_variables(
+            "create", self._with_images_options(), *flags, *self._shared_flags, *command
+        )
         if not (options.memory or options.cpus):
             return
         (created,) = json.loads(self._docker("container", "inspect", name))
@@ -171,6 +181,13 @@ class Container:
             if asked and not created["HostConfig"].get(kept):
                 raise JailError(f"this engine cannot enforce {flag}. See the warnings of `docker info`.")
 
+    def _with_images_options(self) -> dict[str, str]:
+        """The command's variables. Our options for Java add to the image's, unless --env replaces both."""
+        name = "JAVA_TOOL_OPTIONS"
+        if name in dict(self._options.env) or name not in self._image.variables:
+            return self._variables
+        return self._variables | {name: f"{self._image.variables[name]} {self._variables[name]}"}
+
     def _furnish_home(self) -> None:
         files = self._plan.files_for_home(self._trust.home_files())
         if not self._account.uid and os.geteuid():
@@ -180,8 +197,11 @@ class Container:
             return
         # Docker would copy into a mount too.
         files = {name: files[name] for name in files if not behind(self._mounts, self._account.in_home(name))}
+        if ".gitconfig" in files and (own := self._image.read(self._account.in_home(".gitconfig"))):
+            # Where both have a setting, the later one wins.
+            files[".gitconfig"] = own + b"\n" + files[".gitconfig"]
         if files:
-            copy_to_home(self._docker, self._folder.command, self._account, files)
+            copy_to_home(self._docker, self._folder.command, self._account, files, self._image.status)
 
     def verify(self) -> bytes:
         """In the relay's image, since the command's may have no Python, or one that lies."""

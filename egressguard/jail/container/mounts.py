@@ -2,6 +2,7 @@
 
 import stat
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from egressguard.core.policy.text import printable
@@ -96,10 +97,12 @@ def make_mount_points(mounts: Mounts, within: Collection[Path]) -> None:
                 files.write(point, b"")
 
 
-def with_covers(mounts: Mounts, plan: Plan, empty_file: Path, empty_folder: Path) -> Mounts:
-    """Raises JailError."""
+def with_covers(
+    mounts: Mounts, plan: Plan, sockets: Collection[Path], empty_file: Path, empty_folder: Path
+) -> Mounts:
+    """`sockets` adds to the plan's. Raises JailError."""
     mounts = dict(mounts)
-    for cover in list_covers(plan):
+    for cover in list_covers(replace(plan, sockets=(*plan.sockets, *sockets))):
         shown = behind(mounts, cover.path)
         if not (shown and (found := files.status(shown.source))):
             continue
