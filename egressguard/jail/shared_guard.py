@@ -12,14 +12,15 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from egressguard.config import trust
 from egressguard.core.policy.signers import Verified
+from egressguard.guest.relay.first_request import ProxyLink
 from egressguard.guest.relay.links import Relay
-from egressguard.guest.relay.login import LoginLink
 from egressguard.guest.relay.proxy import Head, login_header
 from egressguard.guest.relay.text import GUARD_HOST, explain
 from egressguard.jail import JailError
@@ -58,7 +59,7 @@ class SharedGuard:
         self._login = ""
         if options.key:
             self._use_token(probe=options.verify)
-            self._relay.login, self._relay.link_type = lambda: self._login, LoginLink
+            self._relay.login, self._relay.replaces_logins = lambda: self._login, True
         known = self._ask("/sandbox", _Sandbox)
         self._refuse_unused_token(known)
         self.state = self._publish_trust(known.ca.encode())
@@ -124,7 +125,7 @@ class SharedGuard:
         shutil.rmtree(self.socket.parent, ignore_errors=True)
 
     def admit(self) -> None:
-        self._relay.serve(self._listening, self._relay.pass_on)
+        self._relay.serve(self._listening, partial(ProxyLink, self._relay))
         threading.Thread(target=self._relay.run, daemon=True).start()
 
     def note_verified(self, verified: Verified) -> None:

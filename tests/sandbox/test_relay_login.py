@@ -69,6 +69,11 @@ def test_the_client_s_own_login_is_replaced(port):
     assert status(port, "a.test", {"proxy-authorization": "Basic eDp5"}) == 200
 
 
+def test_a_request_for_the_loopback_is_the_guards_to_judge(port):
+    """`run --guard` uses the same code outside the sandbox, where the loopback is the host's."""
+    assert status(port, f"127.0.0.1:{network.free_port()}") == 403
+
+
 def test_a_head_in_pieces_and_a_websocket_get_through(port):
     upgrade = {"Connection": "Upgrade", "Upgrade": "websocket"}
     with wire.connect(port) as sock:
@@ -80,7 +85,12 @@ def test_a_head_in_pieces_and_a_websocket_get_through(port):
 
 
 @pytest.mark.parametrize(
-    ("sent", "answer"), [(b"\x05\x01\x02", b"\x05"), (b"GET http://a.test/ HTTP/1.1\n\n", b"HTTP/1.1 4")]
+    ("sent", "answer"),
+    [
+        (b"\x05\x01\x02", b"\x05"),
+        (b"GET http://a.test/ HTTP/1.1\n\n", b"HTTP/1.1 4"),
+        (b"GET http://a.test/ HTTP/1.1\r\nHost: a.test\n\r\n", b"HTTP/1.1 4"),
+    ],
 )
 def test_what_cannot_take_the_token_is_left_for_the_guard_to_answer(port, sent, answer):
     with wire.connect(port) as sock:

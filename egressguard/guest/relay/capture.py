@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
+from egressguard.guest.relay.first_request import ProxyLink
 from egressguard.guest.relay.links import PATIENCE, PIECE, Link, Relay, reset_on_close
-from egressguard.guest.relay.local import sort_client
+from egressguard.guest.relay.local import SandboxLink
 from egressguard.guest.relay.loop import READ, End, listen_on
 from egressguard.guest.relay.names import StandIns, answer, read_range
 from egressguard.guest.relay.redirect import RESOLVER
@@ -123,17 +124,12 @@ class Tunnel(Link):
         expire()
 
 
-class _GuardRequest(Link):
+class _GuardRequest(ProxyLink):
     """The guard answers for its own name only to a proxy request, whose target is a whole URL."""
 
-    def connected(self) -> None:
-        self.loop.watch(self.client, READ, self._rewrite)
-
-    def _rewrite(self, _client: End, _events: int) -> None:
-        if (data := self.receive(PIECE)) is not None:
-            first = data.replace(b" /", f" http://{GUARD_HOST}/".encode(), 1)
-            self.server.owed = first.replace(b"\r\n", f"\r\n{self._relay.login()}".encode(), 1)
-            self.copy()
+    def serve(self, head: bytes, rest: bytes) -> None:
+        head = head.replace(b" /", f" http://{GUARD_HOST}/".encode(), 1)
+        self.send_to_guard(self.with_login(head) + b"\r\n\r\n" + rest)
 
 
 def _original_destination(client: socket.socket) -> tuple[str, int]:
@@ -161,9 +157,9 @@ def capture(
         own = address.startswith("127.") or address == "::1"
         host = stand_ins.host(address)
         if own and wanted == port:
-            sort_client(relay, client)
+            SandboxLink(relay, client)
         elif (host, wanted) == (GUARD_HOST, 80):
-            _GuardRequest(relay, client).dial()
+            _GuardRequest(relay, client)
         elif host and not own:
             Tunnel(relay, client, host, wanted).dial()
         else:
@@ -207,6 +203,6 @@ def serve_sandbox(relay: Relay, port: int, stand_ins: str, forwarded: Sequence[i
     if stand_ins:
         capture(relay, port, StandIns(read_range(stand_ins)), [RESOLVER], nftables)
     else:
-        relay.serve(listen_on("127.0.0.1", port), partial(sort_client, relay))
+        relay.serve(listen_on("127.0.0.1", port), partial(SandboxLink, relay))
     for each in forwarded:
         forward(relay, each)

@@ -38,14 +38,15 @@ class Relay(Loop):
             self.family, self.address, self.name = socket.AF_UNIX, guard, guard
         # Gives a header line with the sandbox's token, or nothing.
         self.login: Callable[[], str] = lambda: ""
-        self.link_type = Link
+        # Whether a client that speaks to the proxy itself gets that token too, in place of its own.
+        self.replaces_logins = False
         self.passes_half_close = not isinstance(guard, int)
         # When each half-closed link last carried bytes, with the longest silent first.
         self.half_closed: dict[Link, float] = {}
 
     def pass_on(self, client: socket.socket) -> None:
-        """For a client that speaks to the proxy itself."""
-        self.link_type(self, client).dial()
+        """Passes on all of a client's bytes unread."""
+        Link(self, client).dial()
 
     def note_half_closed(self, link: Link) -> None:
         if self._expire not in self.later:

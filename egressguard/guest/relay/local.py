@@ -13,9 +13,9 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from ipaddress import IPv6Address, ip_address
 
-from egressguard.guest.relay.links import PIECE, Link, Relay
-from egressguard.guest.relay.loop import READ, End
-from egressguard.guest.relay.text import MOST_HEAD, joined
+from egressguard.guest.relay.first_request import ProxyLink
+from egressguard.guest.relay.loop import End
+from egressguard.guest.relay.text import joined
 
 _LOOPBACK = ("127.0.0.1", "::1")
 _CONNECT_SECONDS = 2
@@ -70,52 +70,26 @@ def own_addresses(host: str) -> list[str]:
     return _own_names().get(host) or (list(_LOOPBACK) if host.endswith(".localhost") else [])
 
 
-def sort_client(relay: Relay, client: socket.socket) -> None:
-    """Serves a client that speaks to the proxy. Its first request decides where the connection goes."""
+class SandboxLink(ProxyLink):
+    """Dials the loopback too, so it must be used only inside a sandbox."""
 
-    def look(end: End, _events: int) -> None:
-        relay.watch(end, 0, look)
-        first = b""
-        with suppress(OSError):
-            first = client.recv(1024, socket.MSG_PEEK)
-        if request := _REQUEST.match(first):
+    def serve(self, head: bytes, rest: bytes) -> None:
+        if request := _REQUEST.match(head):
             host, port = request["host"].decode().strip("[]"), int(request["port"] or 80)
             if port < 65536 and own_addresses(host):
-                _LocalLink(relay, client, host, port).start()
+                self._connect(host, port, head, rest)
                 return
-        relay.pass_on(client)
+        super().serve(head, rest)
 
-    relay.watch(End(client), READ, look)
-
-
-class _LocalLink(Link):
-    def __init__(self, relay: Relay, client: socket.socket, host: str, port: int) -> None:
-        super().__init__(relay, client)
-        self._host, self._port = host, port
-        self._held = b""
-
-    def start(self) -> None:
-        self.loop.watch(self.client, READ, self._read_head)
-
-    def _read_head(self, _client: End, _events: int) -> None:
-        if (data := self.receive(PIECE)) is None:
-            return
-        self._held += data
-        head, blank, rest = self._held.partition(b"\r\n\r\n")
-        if blank:
-            self._connect(head, rest)
-        elif not data or len(head) > MOST_HEAD:
-            self.reset()
-
-    def _connect(self, head: bytes, rest: bytes) -> None:
-        for address in own_addresses(self._host):
+    def _connect(self, host: str, port: int, head: bytes, rest: bytes) -> None:
+        for address in own_addresses(host):
             # Loopback answers at once.
             with suppress(OSError):
-                server = socket.create_connection((address, self._port), _CONNECT_SECONDS)
+                server = socket.create_connection((address, port), _CONNECT_SECONDS)
                 server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 break
         else:
-            self.refuse(_nothing_listens(joined(self._host, self._port)))
+            self.refuse(_nothing_listens(joined(host, port)))
             return
         self.server = End(server)
         if head.startswith(b"CONNECT "):

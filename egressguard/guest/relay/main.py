@@ -12,11 +12,13 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from ipaddress import IPv4Network, ip_address
 
 from egressguard.guest.relay.capture import FALLBACK_NOTICE, capture
+from egressguard.guest.relay.first_request import ProxyLink
 from egressguard.guest.relay.links import PIECE, Relay
-from egressguard.guest.relay.login import LoginLink, TokenFile
+from egressguard.guest.relay.login import TokenFile
 from egressguard.guest.relay.loop import listen_on
 from egressguard.guest.relay.names import DEFAULT_RANGE, StandIns, name_servers, read_range
 from egressguard.guest.relay.proxy import (
@@ -161,7 +163,7 @@ def _serve(listen: tuple[str, int], options: argparse.Namespace) -> None:
         _require_closed_network(canary)
     relay = Relay((options.guard or options.socket) if options.vsock is None else options.vsock)
     if options.token_file is not None:
-        relay.login, relay.link_type = TokenFile(options.token_file).login, LoginLink
+        relay.login, relay.replaces_logins = TokenFile(options.token_file).login, True
     for path, port in options.publish:
         try:
             publish(relay, listen_at(path), port)
@@ -170,7 +172,7 @@ def _serve(listen: tuple[str, int], options: argparse.Namespace) -> None:
     if options.capture:
         _start_capture(relay, listen[1], options)
     else:
-        relay.serve(listen_on(*listen), relay.pass_on)
+        relay.serve(listen_on(*listen), partial(ProxyLink, relay) if options.token_file else relay.pass_on)
     first = os.getpid()
     if options.command:
         _become(options.command)

@@ -29,7 +29,8 @@ def search_read_only(plan: Plan) -> ReadOnlyFolders:
     roots = [path for path, writable in view.asked.items() if not writable and path != view.project]
     roots += [path for path, placement in view.placed.items() if placement.overlay]
     hidden = [path for path, kind in plan.covers.items() if kind is Kind.HIDDEN]
-    sockets, closed = [], [str(root) for root in roots if _is_closed(str(root), root.is_dir())]
+    sockets: list[Path] = []
+    closed = [str(root) for root in roots if _is_closed(str(root), root.is_dir())]
     for count, entry in enumerate(walk(roots, [*view.asked, *hidden])):
         if count == MOST_ENTRIES:
             return ReadOnlyFolders(tuple(sockets), f"over {MOST_ENTRIES:,} files are shared")
