@@ -64,6 +64,12 @@ def _launch(options: Options, make_page: PageFactory, may_ask: bool, cleanup: Ex
                 f"{rule.place}: the entry {rule.label} has no effect, because a profile or --preset "
                 "restricts that host. Remove it, or give it `override: true` to lift those rules."
             )
+    for rule in policy.held_back:
+        if rule.is_in_force(time.time()):
+            say(
+                f"{rule.place}: the entry {rule.label} lists more than a profile or --preset allows, so only "
+                "what both allow will pass. To lift those rules, give it `override: true`."
+            )
     own = OwnFiles(options, work, policy)
     own.refuse_loose(view)
     options = with_logins(with_home(options, view, own), cleanup)

@@ -8,10 +8,12 @@ from dataclasses import replace
 from egressguard.core.policy.index import HostIndex
 from egressguard.core.policy.paths import PathSet
 from egressguard.core.policy.patterns import Pattern
+from egressguard.core.policy.problems import Problem
 from egressguard.core.policy.rules import Credential, Origin, Rule
 from egressguard.policy_file.document import Node, Pairs
 from egressguard.policy_file.entries import read_allow
 from egressguard.policy_file.fields import Reader
+from egressguard.policy_file.narrowing import lists_more, paths_in_both, within_limits
 
 # preset:NAME
 PRESET = "preset:"
@@ -25,9 +27,10 @@ _KEY = re.compile(
 
 def with_flags(
     rules: list[Rule], flags: Sequence[str], reader: Reader, preset: Callable[[str], list[Rule]]
-) -> tuple[list[Rule], set[Pattern]]:
-    """The file's entries together with those of the flags, and the hosts that the flags' presets restrict.
+) -> tuple[list[Rule], set[Pattern], list[Rule]]:
+    """The file's entries together with those of the flags.
 
+    Also the hosts that the flags' presets restrict, and the entries that list more than those presets allow.
     `preset` returns a preset's entries, or raises BadValue.
     """
     hosts: list[Rule] = []
@@ -43,7 +46,7 @@ def with_flags(
                 gateways += [key] if written["url"] else []
         else:
             hosts += filter(None, [read_allow(reader, Node(number, text), Origin.FLAG)])
-    rules = list(_with_request_rules(rules, from_presets))
+    rules, held_back = _with_request_rules(rules, from_presets, reader)
     from_presets = list(_not_replaced(from_presets, rules))
     strict = {rule.pattern for rule in from_presets if rule.restricted}
     # A key restricts its host too. With it, a plain entry for another port would take the key there.
@@ -61,12 +64,13 @@ def with_flags(
         wanted.setdefault(key.pattern, {}).update(
             (str(each.header).lower(), each) for each in key.credentials
         )
-    return [
+    rules = [
         replace(rule, credentials=tuple(wanted[rule.pattern].values()))
         if rule.pattern in wanted and not rule.raw_tcp and (rule.starts or rule.pattern not in taken)
         else rule
         for rule in rules
-    ], strict
+    ]
+    return rules, strict, held_back
 
 
 def _key_entry(line: int, written: re.Match[str]) -> Node:
@@ -90,7 +94,7 @@ def _narrowed(rules: list[Rule], keys: list[Rule]) -> list[Rule]:
     if all(key.paths for key in keys):
         paths = PathSet([path for key in keys for path in key.paths or ()])
     narrowed = [
-        replace(rule, pattern=host, ports=ports, paths=_in_both(rule.paths, paths))
+        replace(rule, pattern=host, ports=ports, paths=paths_in_both(rule.paths, paths))
         # A wildcard's entry does not apply to a host that a narrower entry restricts.
         for rule in (own if any(each.restricted for each in covering) else covering)
         if ports <= rule.ports and not rule.raw_tcp
@@ -100,34 +104,36 @@ def _narrowed(rules: list[Rule], keys: list[Rule]) -> list[Rule]:
     return [rule for rule in rules if rule.pattern != host] + narrowed
 
 
-def _in_both(one: PathSet | None, other: PathSet | None) -> PathSet | None:
-    """None stands for every path. A pattern that the other side covers only in part is left out."""
-    if one is None or other is None:
-        return one or other
-    return PathSet(dict.fromkeys([*filter(other.covers, one), *filter(one.covers, other)]))
-
-
-def _with_request_rules(own: list[Rule], from_presets: list[Rule]) -> Iterator[Rule]:
-    """An entry that only adds a limit, a credential or addresses keeps the profile's rules for requests."""
+def _with_request_rules(
+    own: list[Rule], from_presets: list[Rule], reader: Reader
+) -> tuple[list[Rule], list[Rule]]:
+    """The file's entries, held to the profile's rules for requests, and those that lost something by it."""
     lifted = {rule.pattern for rule in own if rule.origin is Origin.PRESET}
     limits: dict[Pattern, list[Rule]] = {}
     for rule in from_presets:
         if rule.limits_requests and rule.pattern not in lifted:
             limits.setdefault(rule.pattern, []).append(rule)
+    rivals = [rule for rule in own if rule.pattern in limits and rule.protocols]
+    rules: list[Rule] = []
+    held_back: list[Rule] = []
     for rule in own:
-        if rule.pattern not in limits or rule.limits_requests or rule.override or not _has_own_terms(rule):
-            yield rule
+        # An entry for a protocol allows only the operations that it names.
+        if rule.pattern not in limits or rule.protocols or rule.override or not _has_own_terms(rule):
+            rules.append(rule)
             continue
-        for limit in limits[rule.pattern]:
-            yield replace(
-                rule,
-                methods=limit.methods,
-                paths=limit.paths,
-                protocols=limit.protocols,
-                model_api=limit.model_api,
-                websocket=limit.websocket,
-                raw_tcp=False,
+        beside = [each for each in rivals if each.pattern == rule.pattern]
+        parts = list(within_limits(rule, limits[rule.pattern], beside))
+        rules += parts
+        held_back += [rule] if lists_more(rule, parts) else []
+    # With no entry left, the profile's would come back and allow what the file meant to forbid.
+    left = {rule.pattern for rule in rules if rule.pattern in limits and _has_own_terms(rule)}
+    for rule in held_back:
+        if rule.pattern not in left:
+            message = f"{rule.label} allows no request that {limits[rule.pattern][0].place.file} allows too"
+            reader.findings.add(
+                Problem(rule.place, message, "Say `override: true` to lift that preset's rules")
             )
+    return rules, held_back
 
 
 def _not_replaced(from_presets: list[Rule], own: list[Rule]) -> Iterator[Rule]:

@@ -108,8 +108,8 @@ def _check_within(rule: Rule, limits: Sequence[Rule], findings: Findings) -> Non
     if rule.protocols:
         # Only a protocol's rule can allow the paths that it covers, so it is compared with its own kind.
         findings.count_comparisons(len(limits), rule.place)
-        subjects = set(map(_subject, rule.protocols))
-        limits = [each for each in limits if subjects.intersection(map(_subject, each.protocols))] or limits
+        subjects = set(map(subject_of, rule.protocols))
+        limits = [each for each in limits if subjects.intersection(map(subject_of, each.protocols))] or limits
     for limit in limits:
         findings.count_comparisons(work, rule.place)
         if _grants_no_more(rule, limit):
@@ -146,8 +146,8 @@ def _check_under(group: Group, wider: list[Group], findings: Findings) -> tuple[
     limits = [rule for rule in wider[0].rules if rule.restricted]
     users = any(rule.origin > Origin.PRESET for each in wider for rule in each.rules if rule.restricted)
     # The wider entries are not consulted for this host, so their rules for operations must be repeated.
-    repeated = {_subject(each) for rule in group.rules for each in rule.operation_rules}
-    lost = [rule for rule in limits if not repeated.issuperset(map(_subject, rule.operation_rules))]
+    repeated = {subject_of(each) for rule in group.rules for each in rule.operation_rules}
+    lost = [rule for rule in limits if not repeated.issuperset(map(subject_of, rule.operation_rules))]
     kept = []
     for rule in group.rules:
         if rule.origin == Origin.PRESET and not rule.restricted and users:
@@ -160,7 +160,7 @@ def _check_under(group: Group, wider: list[Group], findings: Findings) -> tuple[
     return tuple(kept)
 
 
-def _subject(rule: OperationRule) -> tuple[str, object]:
+def subject_of(rule: OperationRule) -> tuple[str, object]:
     return rule.key, rule.fields().get("path")
 
 

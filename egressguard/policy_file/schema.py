@@ -85,6 +85,7 @@ class _PolicyReader(Reader):
         # presets restrict.
         self._top_groups: Groups | None = None
         self._strict_hosts: set[Pattern] = set()
+        self._held_back: list[Rule] = []
         self._entries = 0
         self._tests_run = 0
         self._failed_tests: list[Problem] = []
@@ -143,6 +144,7 @@ class _PolicyReader(Reader):
             searches_requests=secrets is not None,
             logins=tuple(logins),
             without_effect=tuple(without_effect(written, self._strict_hosts)),
+            held_back=tuple(self._held_back),
         )
 
     def _add_profiles(self, base: _Section) -> list[Login]:
@@ -189,7 +191,7 @@ class _PolicyReader(Reader):
         return self._read_presets[name]
 
     def _top_scope(self, section: _Section, public: tuple[Network, ...], logins: list[Login]) -> Scope:
-        allow, self._strict_hosts = with_flags(
+        allow, self._strict_hosts, self._held_back = with_flags(
             self._with_presets(section),
             self._flags.allow,
             Reader("--allow", self.findings),

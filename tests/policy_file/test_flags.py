@@ -63,7 +63,8 @@ def test_what_allow_writes_never_replaces_a_profiles_rules(section, entry):
 
 
 @pytest.mark.parametrize(
-    ("keys", "before"), [("override: true", [MESSAGE, UPLOAD, SEARCH]), ("paths: [/v1/files]", [UPLOAD])]
+    ("keys", "before"),
+    [("override: true", [MESSAGE, UPLOAD, SEARCH]), ("paths: [/v1/files], override: true", [UPLOAD])],
 )
 def test_a_profiles_rules_come_back_when_the_entry_that_replaced_them_expires(keys, before):
     text = f"allow: [{{host: api.anthropic.com, expires: 2020-01-01, {keys}}}]"
@@ -93,3 +94,70 @@ def test_an_entry_that_names_no_requests_adds_its_terms_to_a_profiles_rules(keys
     rule = dry_run(scope, read_question(MESSAGE).request, BEFORE)[1].rule
     assert (rule.addresses, rule.upload_limit) == (own.addresses, own.upload_limit)
     assert rule.credentials == own.credentials or not own.credentials
+
+
+@pytest.mark.parametrize(
+    ("keys", "passed", "is_reported"),
+    [
+        ("methods: [POST], paths: [/v1/messages]", [MESSAGE], False),
+        ("methods: [GET, POST], paths: [/v1/messages/**]", [MESSAGE], False),
+        ("methods: [GET]", [], False),
+        ("methods: [GET, POST]", [MESSAGE], True),
+        ("paths: [/v1/*]", [MESSAGE], True),
+        ("methods: [POST], paths: [/v1/messages*, /v1/files]", [MESSAGE], True),
+        ("model_api: {hosted_tools: [web_search]}", [MESSAGE, SEARCH], False),
+        ("paths: [/v1/**], override: true", [MESSAGE, UPLOAD, SEARCH], False),
+    ],
+)
+def test_methods_and_paths_only_narrow_a_profiles_rules(keys, passed, is_reported):
+    text = f"allow: [{{host: api.anthropic.com, {keys}}}]"
+    assert passing(text, AFTER) == passed
+    assert bool(policy_from(text.encode(), "policy.yaml", Flags(STRICT)).held_back) == is_reported
+
+
+def test_an_entry_that_shares_no_request_with_a_profile_is_an_error():
+    with pytest.raises(PolicyError, match=r"policy.yaml:1: .*override: true"):
+        entries("allow: [{host: api.anthropic.com, methods: [DELETE]}]", *STRICT)
+
+
+def test_a_request_must_pass_both_the_entry_and_the_profile():
+    paths = (
+        "/",
+        "/acme/app",
+        "/other/app",
+        "/v1/models/m",
+        "/v1beta/models/m:go",
+        "/v1beta/files",
+        "/graphql",
+    )
+    paths += ("/acme/app/info/lfs/objects/batch", "/v1/responses", "/v1/files")
+    requests = [f"{method} HOST{path}" for method in ("GET", "POST", "PUT") for path in paths]
+    requests += ["HOST/acme/app fetch", "HOST/other/app fetch", "HOST/acme/app push refs/heads/main"]
+    requests += ["HOST/graphql mutation wipe", "HOST/v1beta/models/m:go hosted_tool googleSearch"]
+
+    def passed(host, text, *flags):
+        scope = policy_from(text.encode(), "policy.yaml", Flags(flags)).scope()
+        questions = {each: read_question(each.replace("HOST", host)).request for each in requests}
+        return {each for each, request in questions.items() if dry_run(scope, request, AFTER)[1].passes}
+
+    for preset, host in (
+        ("github-strict", "github.com"),
+        ("github-strict", "api.github.com"),
+        ("github-readonly", "github.com"),
+        ("gemini-strict", "generativelanguage.googleapis.com"),
+        ("openai-strict", "api.openai.com"),
+    ):
+        for keys in (
+            "methods: [POST, PUT]",
+            "paths: [/acme/**, /v1beta/**, /v1/*, /graphql]",
+            "paths: [/**]",
+        ):
+            text, flag = f"allow: [{{host: {host}, {keys}}}]", f"preset:{preset}"
+            assert passed(host, text, flag) == passed(host, text) & passed(host, "allow: []", flag), text
+
+
+def test_a_profiles_git_rule_is_not_added_to_the_files_own():
+    text = "allow: [{host: github.com, git: {repos: [acme/app]}}, {host: github.com, methods: [GET, POST]}]"
+    scope = policy_from(text.encode(), "policy.yaml", Flags(("preset:github-strict",))).scope()
+    fetches = (read_question(f"github.com/{each}/app fetch").request for each in ("acme", "other"))
+    assert [dry_run(scope, each, AFTER)[1].passes for each in fetches] == [True, False]

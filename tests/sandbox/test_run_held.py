@@ -37,7 +37,11 @@ def test_the_exit_hint_offers_allow_only_where_it_would_work(jail, lab):
 
 
 def test_an_entry_that_a_profile_leaves_without_effect_is_named_once(jail, tmp_path):
-    write(policy := tmp_path / "rules/policy.yaml", "allow:\n  - a.test\n  - api.anthropic.com\n")
+    entries = (
+        "allow:\n  - a.test\n  - api.anthropic.com\n  - {host: downloads.claude.ai, methods: [GET, PUT]}"
+    )
+    write(policy := tmp_path / "rules/policy.yaml", entries)
     jail.run("true", f"--policy={policy}", "--preset=anthropic-strict")
     assert jail.messages.count("has no effect") == 1
     assert "policy.yaml:3" in jail.messages and "override: true" in jail.messages
+    assert jail.messages.count("policy.yaml:4: the entry downloads.claude.ai lists more than") == 1

@@ -187,6 +187,8 @@ class Policy:
     logins: tuple[Login, ...] = ()
     # The file's plain entries for hosts that a profile restricts.
     without_effect: tuple[Rule, ...] = ()
+    # Its entries that list methods or paths which a profile refuses.
+    held_back: tuple[Rule, ...] = ()
 
     @property
     def mode(self) -> Mode:
