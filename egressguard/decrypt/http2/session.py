@@ -23,7 +23,8 @@ from egressguard.core.wire.attempt import Attempt, RecordedRefusal, Refusal, Unu
 from egressguard.core.wire.messages import UNKNOWN_SIZE, RequestHead, ResponseHead
 from egressguard.decrypt.decryption import HTTP2
 from egressguard.decrypt.http2 import heads as http2
-from egressguard.decrypt.http2.connection import Http2Connection, Http2Stream, StreamReset
+from egressguard.decrypt.http2.connection import Http2Connection
+from egressguard.decrypt.http2.stream import Http2Stream, StreamReset
 from egressguard.decrypt.resources import Resources
 from egressguard.decrypt.tls import TlsStream
 
