@@ -20,7 +20,7 @@ COMPILED = {
     "core/wire": """attempt chunked client_hello forwarding hello_retry http1 messages opening refusals
         requests""",
     "decrypt": "decrypter exchange resources bodies filtering inspection tls",
-    "decrypt/http2": "connection frames heads session stream",
+    "decrypt/http2": "connection encoder frames heads session stream",
     "limits": "budgets connections counts",
     "log": "chain concern file floods metrics record recorder why writer",
     "mitm": "bodies",

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import pytest
 from h2.errors import ErrorCodes
+from h2.settings import SettingCodes
 from hyperframe.frame import GoAwayFrame
 
 from tests.lab import http2, network, programs, wire
@@ -185,7 +186,7 @@ def test_an_unverified_origin_gets_no_stream_and_no_secret(guard, lab):
 
 
 def test_the_credential_stays_out_of_the_header_table(origin, client):
-    """There, a client could test guesses at it. The mark is a tuple's subclass, which mypyc can drop."""
+    """There, a client could test guesses at it."""
     tables = []
 
     def look(peer, number):
@@ -195,7 +196,13 @@ def test_the_credential_stays_out_of_the_header_table(origin, client):
     origin.routes["/pub/a"] = look
     assert client.fetch(TARGET, "/pub/a", more=[("x-other", "1")]).outcome == (204, None)
     assert origin.requests[0].headers["x-api-key"] == "s3cr3t"
-    assert b"x-other" in tables[0] and b"x-api-key" not in tables[0]
+    assert tables == [{}]
+
+
+def test_a_client_may_shrink_its_header_table_more_than_once(client):
+    for _ in range(2):
+        client.h2.update_settings({SettingCodes.HEADER_TABLE_SIZE: 0})
+    assert client.fetch(TARGET, "/pub/a").body == HELLO
 
 
 def test_curl_gets_the_version_that_it_asks_for(guard, origin):

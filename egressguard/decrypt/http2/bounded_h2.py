@@ -7,17 +7,19 @@ from collections.abc import Iterable
 from typing import Any, cast
 
 from h2 import events
+from h2.config import H2Configuration
 from h2.connection import AllowedStreamIDs, H2Connection, _decode_headers
 from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError, StreamClosedError, TooManyStreamsError
-from h2.settings import SettingCodes
 from h2.stream import H2Stream, StreamClosedBy, StreamState
+from hpack import Encoder
 from hyperframe.frame import Frame, GoAwayFrame, HeadersFrame, RstStreamFrame, SettingsFrame
+
+from egressguard.decrypt.http2.encoder import LiteralEncoder
 
 type Outcome = tuple[list[Frame], list[events.Event]]
 
 _KNOWN_SETTINGS = range(1, 7)
-_HEADER_TABLE_SIZE = 4096
 
 
 class _Stream(H2Stream):
@@ -52,6 +54,18 @@ class BoundedH2Connection(H2Connection):
     # h2 remembers 65,536 closed streams by default, which is megabytes for each connection.
     MAX_CLOSED_STREAMS = 1024
 
+    def __init__(self, *, client_side: bool) -> None:
+        # Heads are checked by decrypt/http2/heads.py.
+        configuration = H2Configuration(
+            client_side=client_side,
+            validate_inbound_headers=False,
+            validate_outbound_headers=False,
+            normalize_inbound_headers=False,
+            normalize_outbound_headers=False,
+        )
+        super().__init__(configuration)
+        self.encoder = cast(Encoder, LiteralEncoder())
+
     def _begin_new_stream(self, stream_id: int, allowed_ids: AllowedStreamIDs) -> H2Stream:
         stream = super()._begin_new_stream(stream_id, allowed_ids)
         stream.__class__ = _Stream
@@ -73,10 +87,8 @@ class BoundedH2Connection(H2Connection):
             return cast(_Stream, stream).abort(ErrorCodes.REFUSED_STREAM)
 
     def _receive_settings_frame(self, frame: SettingsFrame) -> Outcome:
-        """h2 would store every unknown setting, and let the peer choose how large our header table grows."""
+        """h2 would store every unknown setting."""
         frame.settings = {code: value for code, value in frame.settings.items() if code in _KNOWN_SETTINGS}
-        if frame.settings.get(SettingCodes.HEADER_TABLE_SIZE, 0) > _HEADER_TABLE_SIZE:
-            frame.settings[SettingCodes.HEADER_TABLE_SIZE] = _HEADER_TABLE_SIZE
         return super()._receive_settings_frame(frame)
 
     def _receive_goaway_frame(self, frame: GoAwayFrame) -> Outcome:

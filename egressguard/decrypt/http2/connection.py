@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 
 from h2 import events
-from h2.config import H2Configuration
 from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes, Settings
@@ -38,15 +37,7 @@ class Http2Connection:
         self.closed: Exception | None = None
         self._went_away = False
         self._flush_due: asyncio.Handle | None = None
-        # Heads are checked by decrypt/http2/heads.py.
-        configuration = H2Configuration(
-            client_side=to_origin,
-            validate_inbound_headers=False,
-            validate_outbound_headers=False,
-            normalize_inbound_headers=False,
-            normalize_outbound_headers=False,
-        )
-        self.h2 = BoundedH2Connection(configuration)
+        self.h2 = BoundedH2Connection(client_side=to_origin)
         settings = {
             SettingCodes.MAX_CONCURRENT_STREAMS: MOST_STREAMS,
             SettingCodes.MAX_HEADER_LIST_SIZE: head_size,

@@ -5,8 +5,6 @@ h2 can check these itself, but then one bad block ends the whole connection. Her
 
 import re
 
-from hpack import NeverIndexedHeaderTuple
-
 from egressguard.core.wire.attempt import invalid
 from egressguard.core.wire.messages import (
     Headers,
@@ -62,13 +60,11 @@ def lower_case(headers: Headers) -> Headers:
 def write_head(head: RequestHead | ResponseHead) -> Headers:
     if isinstance(head, ResponseHead):
         return [(b":status", b"%d" % head.status), *lower_case(head.headers)]
-    # In HPACK's table, a client could test guesses at a secret by how well its own headers compress.
-    secret = head.secret_target
     return [
         (b":method", head.method.encode()),
         (b":scheme", b"https"),
         (b":authority", head.fields[b"host"][0]),
-        NeverIndexedHeaderTuple(b":path", secret) if secret else (b":path", head.target),
+        (b":path", head.secret_target or head.target),
         *(each for each in lower_case(head.headers) if each[0] != b"host"),
-        *(NeverIndexedHeaderTuple(name.lower(), value) for name, value in head.secret_headers),
+        *((name.lower(), value) for name, value in head.secret_headers),
     ]
