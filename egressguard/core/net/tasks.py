@@ -1,4 +1,4 @@
-"""Starting a task, stopping one with an error of our choice, and letting go of what an error holds."""
+"""Starting and waking a task, stopping one with an error of our choice, and freeing what an error holds."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -20,6 +20,28 @@ def drop_tracebacks(error: BaseException | None) -> None:
     while error:
         error.__traceback__ = None
         error = error.__context__
+
+
+class Signal:
+    """Wakes the tasks that are waiting. Unlike the slower `asyncio.Event`, it does not stay set."""
+
+    __slots__ = ("_waiters",)
+
+    def __init__(self) -> None:
+        self._waiters: list[asyncio.Future[None]] = []
+
+    async def wait(self) -> None:
+        waiter: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waiters.append(waiter)
+        try:
+            await waiter
+        finally:
+            self._waiters.remove(waiter)
+
+    def notify(self) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
 
 
 class Interrupter:

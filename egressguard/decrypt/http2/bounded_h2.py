@@ -10,7 +10,7 @@ from h2 import events
 from h2.config import H2Configuration
 from h2.connection import AllowedStreamIDs, H2Connection, _decode_headers
 from h2.errors import ErrorCodes
-from h2.exceptions import ProtocolError, StreamClosedError, TooManyStreamsError
+from h2.exceptions import ProtocolError, StreamClosedError, StreamIDTooLowError, TooManyStreamsError
 from h2.stream import H2Stream, StreamClosedBy, StreamState
 from hpack import Encoder
 from hyperframe.frame import Frame, GoAwayFrame, HeadersFrame, RstStreamFrame, SettingsFrame
@@ -49,6 +49,9 @@ class _Stream(H2Stream):
     def _initialize_content_length(self, headers: Iterable[Any]) -> None:
         """The guard checks a body's length itself, so that it can answer with the reason."""
 
+    def _build_hdr_validation_flags(self, events: Any) -> Any:
+        """h2 would work these out for each head, though its checks of heads are off."""
+
 
 class BoundedH2Connection(H2Connection):
     # h2 remembers 65,536 closed streams by default, which is megabytes for each connection.
@@ -71,9 +74,18 @@ class BoundedH2Connection(H2Connection):
         stream.__class__ = _Stream
         return stream
 
-    def _stream_is_closed_by_reset(self, stream_id: int) -> bool:
-        """h2 answers a late frame with a reset if this is true, and otherwise ends the connection."""
-        return True
+    def _receive_frame(self, frame: Frame) -> list[events.Event]:
+        """h2 would end the connection at some late frames, and turns each frame into hex for its log."""
+        outcome: Outcome
+        try:
+            outcome = self._frame_dispatch_table[type(frame)](frame)
+        except StreamClosedError as error:
+            outcome = [RstStreamFrame(error.stream_id, error.error_code)], error._events
+        except StreamIDTooLowError as error:
+            outcome = [RstStreamFrame(error.stream_id, ErrorCodes.STREAM_CLOSED)], []
+        frames, received = outcome
+        self._prepare_for_sending(frames)
+        return received
 
     def _receive_headers_frame(self, frame: HeadersFrame) -> Outcome:
         # Priorities are not used, so a wrong one need not be an error.

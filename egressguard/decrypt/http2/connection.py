@@ -6,6 +6,7 @@ Its own window is never the limit, so only the windows of the streams hold a pee
 import asyncio
 import time
 from collections.abc import Callable
+from typing import Final
 
 from h2 import events
 from h2.errors import ErrorCodes
@@ -15,15 +16,16 @@ from hyperframe.frame import GoAwayFrame
 
 from egressguard.core.net.pacing import pacer_of
 from egressguard.core.net.quota import Share
+from egressguard.core.net.tasks import Signal
 from egressguard.core.wire.attempt import invalid
 from egressguard.decrypt.http2.bounded_h2 import BoundedH2Connection
 from egressguard.decrypt.http2.frames import Flood, FrameReader
 from egressguard.decrypt.http2.stream import MOST_STREAMS, Http2Stream, StreamReset
 from egressguard.decrypt.tls import TlsStream
 
-_CONNECTION_WINDOW = 2**30
+_CONNECTION_WINDOW: Final = 2**30
 # Past this, a peer that makes us write without reading the answers is no longer read either.
-_MOST_UNSENT = 256 * 1024
+_MOST_UNSENT: Final = 256 * 1024
 
 
 class Http2Connection:
@@ -49,7 +51,7 @@ class Http2Connection:
         self.h2.initiate_connection()
         self.h2.increment_flow_control_window(_CONNECTION_WINDOW)
         self.flush()
-        self._room_for_streams = asyncio.Event()
+        self._room_for_streams = Signal()
         self.frames = FrameReader(2 * head_size, time.monotonic, from_client=not to_origin)
 
     async def run(self, on_request: Callable[[Http2Stream], None], on_goaway: Callable[[], None]) -> None:
@@ -90,9 +92,9 @@ class Http2Connection:
             if stream := self.streams.get(getattr(event, "stream_id", 0)):
                 stream.handle(event)
             elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
-                self._room_for_streams.set()
+                self._room_for_streams.notify()
                 for stream in self.streams.values():
-                    stream.changed.set()
+                    stream.changed.notify()
             elif isinstance(event, events.ConnectionTerminated) and self.to_origin:
                 self.close(StreamReset(ErrorCodes.REFUSED_STREAM), event.last_stream_id or 0)
                 on_goaway()
@@ -102,7 +104,6 @@ class Http2Connection:
     async def open(self, stream: Http2Stream) -> None:
         """Give a stream its number, once the origin has room. Its head must be sent with no wait between."""
         while not self.closed and len(self.streams) >= self.h2.remote_settings.max_concurrent_streams:
-            self._room_for_streams.clear()
             await self._room_for_streams.wait()
         if self.closed:
             raise self.closed
@@ -111,7 +112,7 @@ class Http2Connection:
 
     def forget(self, stream: Http2Stream) -> None:
         self.streams.pop(stream.id, None)
-        self._room_for_streams.set()
+        self._room_for_streams.notify()
 
     def flush_soon(self) -> None:
         """The small frames of all streams in one turn of the loop then share a TLS record and a packet."""
@@ -136,7 +137,7 @@ class Http2Connection:
     def close(self, error: Exception, after: int = 0) -> None:
         """Fail the streams with numbers above `after`, and any that are still to come."""
         self.closed = self.closed or error
-        self._room_for_streams.set()
+        self._room_for_streams.notify()
         for stream in list(self.streams.values()):
             if stream.id > after:
                 stream.fail(error)

@@ -4,18 +4,19 @@ h2 would buffer a frame of any declared size before it refused it, and handles a
 """
 
 from collections.abc import Callable, Iterator
+from typing import Final
 
 from egressguard.core.wire.attempt import invalid, too_large
 
-_PREFACE_SIZE = 24
-_HEADER_SIZE = 9
-_LARGEST_FRAME = 16 * 1024
+_PREFACE_SIZE: Final = 24
+_HEADER_SIZE: Final = 9
+_LARGEST_FRAME: Final = 16 * 1024
 _DATA, _HEADERS, _PRIORITY, _RESET, _WINDOW_UPDATE, _CONTINUATION = 0, 1, 2, 3, 8, 9
-_END_STREAM = 1
+_END_STREAM: Final = 1
 # Control frames (resets, pings, settings, window updates, empty data): so many at once, and each second.
 _BURST, _EACH_SECOND = 1000, 200
 # A reset counts several times, because it wastes a request at the origin too.
-_RESET_COST = 4
+_RESET_COST: Final = 4
 
 
 class Flood(Exception):

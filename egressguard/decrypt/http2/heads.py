@@ -4,9 +4,11 @@ h2 can check these itself, but then one bad block ends the whole connection. Her
 """
 
 import re
+from typing import Final
 
 from egressguard.core.wire.attempt import invalid
 from egressguard.core.wire.messages import (
+    LOWER_CASE,
     Headers,
     RequestHead,
     ResponseHead,
@@ -15,15 +17,17 @@ from egressguard.core.wire.messages import (
     cleaned_headers,
 )
 
-_REQUEST_PSEUDO = frozenset({b":method", b":scheme", b":authority", b":path"})
+_REQUEST_PSEUDO: Final = frozenset({b":method", b":scheme", b":authority", b":path"})
 # An origin that passes the request on as HTTP/1 could be made to read these as framing (RFC 9113, 8.2.2).
-_HTTP1_ONLY = frozenset({b"connection", b"keep-alive", b"proxy-connection", b"transfer-encoding", b"upgrade"})
-_STATUS = re.compile(rb"[1-9][0-9]{2}")
+_HTTP1_ONLY: Final = frozenset(
+    {b"connection", b"keep-alive", b"proxy-connection", b"transfer-encoding", b"upgrade"}
+)
+_STATUS: Final = re.compile(rb"[1-9][0-9]{2}")
 
 
 def read_request_fields(fields: Headers) -> Headers:
     """A request's ordinary headers, or its trailers. Raises Refusal."""
-    if any(name != name.lower() or name in _HTTP1_ONLY for name, _ in fields):
+    if any(name != name.translate(LOWER_CASE) or name in _HTTP1_ONLY for name, _ in fields):
         raise invalid("a header is not allowed in HTTP/2")
     return checked_headers(fields)
 
@@ -54,7 +58,8 @@ def read_response_head(fields: Headers) -> ResponseHead:
 
 
 def lower_case(headers: Headers) -> Headers:
-    return [(name.lower(), value) for name, value in headers if name.lower() not in _HTTP1_ONLY]
+    lowered = [(name.translate(LOWER_CASE), value) for name, value in headers]
+    return [header for header in lowered if header[0] not in _HTTP1_ONLY]
 
 
 def write_head(head: RequestHead | ResponseHead) -> Headers:

@@ -115,12 +115,10 @@ class Http2Session:
 
     async def _serve(self, stream: Http2Stream) -> None:
         attempt = self._blank.nested(decrypted=True)
-        # An exception that is raised again and again would keep every request in its traceback.
-        attempt.http_version, attempt.stream, attempt.deferred_refusal = (
-            "2",
-            stream.id,
-            copy(self._blank.deferred_refusal),
-        )
+        attempt.http_version, attempt.stream = "2", stream.id
+        if self._blank.deferred_refusal:
+            # An exception that is raised again and again would keep every request in its traceback.
+            attempt.deferred_refusal = copy(self._blank.deferred_refusal)
         client, head, code = _ClientStream(stream), None, int(ErrorCodes.INTERNAL_ERROR)
         counted = self._share.take(1)
         interrupter = Interrupter()

@@ -8,13 +8,14 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 from h2 import events
 from h2.errors import ErrorCodes
 from h2.exceptions import StreamClosedError
 
 from egressguard.core.net.stream import LARGE_READ, Disconnected
+from egressguard.core.net.tasks import Signal
 from egressguard.core.proxy.channel import Body
 from egressguard.core.wire.attempt import Refusal, invalid, too_large
 from egressguard.core.wire.messages import UNKNOWN_SIZE, Headers, RequestHead, ResponseHead, cleaned_headers
@@ -24,14 +25,14 @@ from egressguard.decrypt.http2 import heads as http2
 if TYPE_CHECKING:
     from egressguard.decrypt.http2.connection import Http2Connection
 
-MOST_STREAMS = 100
-_FIRST_WINDOW = 65535
-_LARGEST_WINDOW = 4 * 1024 * 1024
-_SMALL_PIECE = 4096
+MOST_STREAMS: Final = 100
+_FIRST_WINDOW: Final = 65535
+_LARGEST_WINDOW: Final = 4 * 1024 * 1024
+_SMALL_PIECE: Final = 4096
 # What HTTP/2 adds for each header, when it counts the size of a head.
-_HEADER_OVERHEAD = 32
+_HEADER_OVERHEAD: Final = 32
 # What a client may send in answer to one frame of ours: two window updates, a ping and a reset.
-_ANSWERS_TO_A_FRAME = 4
+_ANSWERS_TO_A_FRAME: Final = 4
 
 
 class StreamReset(Disconnected):
@@ -50,7 +51,7 @@ class Http2Stream(Body):
         self.heads: list[tuple[Headers, bool]] = []
         self.error: Exception | None = None
         self.on_error: Callable[[Exception], object] | None = None
-        self.changed = asyncio.Event()
+        self.changed = Signal()
         self.connection = connection
         # One buffer would be copied whole as it grew and shrank, which doubles what a full window takes.
         self._received: deque[bytes] = deque()
@@ -79,7 +80,7 @@ class Http2Stream(Body):
                 self._fail_for(invalid("it breaks the HTTP/2 protocol"))
         elif (fields := getattr(event, "headers", None)) is not None:
             self._keep_fields([(name, value) for name, value in fields], event)
-        self.changed.set()
+        self.changed.notify()
 
     def _keep_fields(self, fields: Headers, event: events.Event) -> None:
         if (
@@ -118,7 +119,7 @@ class Http2Stream(Body):
     def fail(self, error: Exception) -> None:
         if not self.error:
             self.error = error
-            self.changed.set()
+            self.changed.notify()
             if self.on_error:
                 self.on_error(error)
 
@@ -126,12 +127,17 @@ class Http2Stream(Body):
         """Wait for the next event on this stream. Raises once the stream has failed."""
         if self.error:
             raise self.error
-        self.changed.clear()
         await self.changed.wait()
 
     @property
     def ready(self) -> bool:
         return bool(self._received)
+
+    @property
+    def exhausted(self) -> bool:
+        """The whole body has been read and has the right length, and no trailers follow."""
+        nothing_left = self.peer_ended and not self._received and not self._raw_trailers
+        return nothing_left and self.size in (self._body_size, UNKNOWN_SIZE)
 
     async def turns_out_empty(self, seconds: float) -> bool:
         """Whether the peer ends the stream within that time, with neither data nor trailers."""
@@ -186,7 +192,10 @@ class Http2Stream(Body):
         if body.size == 0:
             return
         while data := await body.read():
-            await self._send_data(data)
+            # A body that is passed straight on can end with its last piece, which saves a frame.
+            await self._send_data(data, end=isinstance(body, Http2Stream) and body.exhausted)
+            if self.finished:
+                return
         self.send_fields(http2.lower_case(body.trailers), end=True)
 
     def send_fields(self, fields: Headers, *, end: bool) -> None:
@@ -200,18 +209,19 @@ class Http2Stream(Body):
         self.finished = end
         self.connection.flush_soon()
 
-    async def _send_data(self, data: bytes) -> None:
+    async def _send_data(self, data: bytes, *, end: bool) -> None:
         h2, at = self.connection.h2, 0
         while at < len(data):
             await self.connection.stream.drain()
             if self.error:
                 raise self.error
-            while (
-                size := min(len(data) - at, h2.local_flow_control_window(self.id), h2.max_outbound_frame_size)
-            ) > 0:
-                h2.send_data(self.id, data[at : at + size])
+            while at < len(data) and (room := h2.local_flow_control_window(self.id)) > 0:
+                size = min(len(data) - at, room, h2.max_outbound_frame_size)
+                piece, at = data[at : at + size], at + size
+                last = end and at == len(data)
+                h2.send_data(self.id, piece, end_stream=last)
                 self.connection.frames.earn(_ANSWERS_TO_A_FRAME)
-                at += size
+                self.finished = last
             # Large pieces go at once, so that `drain` holds back the next one.
             if len(data) < _SMALL_PIECE:
                 self.connection.flush_soon()
