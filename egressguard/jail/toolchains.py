@@ -1,6 +1,7 @@
 """Showing the programs on PATH, with what they need to run and without the credentials kept beside them."""
 
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Iterable
@@ -130,16 +131,34 @@ def advise_mount(view: View, command: str) -> list[str]:
         return []
     view.keep_links(link)
     program = real(link)
-    folder = program.parent.parent if program.parent.name in _PROGRAM_FOLDERS else program.parent
-    if is_too_wide(folder) or folder.name == ".local":
-        folder = program
+    folder = _folder_of(program)
     is_installation = real(link.parent).is_relative_to(folder) or os.path.exists(folder / "pyvenv.cfg")
-    if view.visible(program) and (is_installation or all(map(view.visible, entries(folder)))):
-        return []
-    return [
-        f"{command} is in {folder}, which the jail does not see{' whole' * view.visible(program)}. "
+    if not view.visible(program) or not (is_installation or all(map(view.visible, entries(folder)))):
+        return [_mount_advice(command, folder, view.visible(program))]
+    # Its own link is not followed. That of a virtual environment leads to a Python without its packages.
+    interpreter = _interpreter_of(program)
+    if interpreter and not view.changeable(interpreter) and not view.visible(real(interpreter.parent)):
+        return [_mount_advice(f"the interpreter of {command}", _folder_of(interpreter), False)]
+    return []
+
+
+def _folder_of(program: Path) -> Path:
+    folder = program.parent.parent if program.parent.name in _PROGRAM_FOLDERS else program.parent
+    return program if is_too_wide(folder) or folder.name == ".local" else folder
+
+
+def _interpreter_of(program: Path) -> Path | None:
+    with suppress(OSError), program.open("rb") as file:
+        if (found := re.match(rb"#![ \t]*(/[^\s\0]+)", file.read(256))) and shutil.which(found[1]):
+            return Path(os.fsdecode(found[1]))
+    return None
+
+
+def _mount_advice(what: str, folder: Path, is_partly_shown: bool) -> str:
+    return (
+        f"{what} is in {folder}, which the jail does not see{' whole' * is_partly_shown}. "
         f"To show it, add: --mount {shlex.quote(f'{folder}:ro')}"
-    ]
+    )
 
 
 def show_installation(view: View, programs: Path) -> None:

@@ -107,3 +107,19 @@ def test_the_advised_mount_makes_a_command_work_and_opens_no_more(lab, tmp_path,
         jail.launch(*advice, "--", command)
         assert (jail.process.communicate()[0], jail.process.returncode) == ("hello", 0), jail.messages
         assert "--mount" not in jail.messages
+
+
+def test_the_advised_mount_shows_a_scripts_interpreter(lab, tmp_path):
+    """As `pip install --user` leaves it, with a Python that is not on PATH."""
+    with Jail(tmp_path, "user") as jail:
+        environment = jail.home / "environments/work"
+        link(environment / "bin/python", "/bin/sh")
+        write(environment / "lib/greeting", "hello")
+        text = f"#!{environment}/bin/python -e\ncat {environment}/lib/greeting"
+        write(jail.home / ".local/bin/tool", text).chmod(0o755)
+        jail.environment["PATH"] = f"{jail.home}/.local/bin:/usr/bin:/bin"
+        assert jail.launch("--", "tool").finish() == 127
+        advice = shlex.split(re.search(r"add: (--mount .*)", jail.messages)[1])
+        assert advice == ["--mount", f"{environment}:ro"]
+        assert jail.launch(*advice, "--", "tool").process.communicate()[0] == "hello"
+        assert "--mount" not in jail.messages
