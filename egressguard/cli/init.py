@@ -77,7 +77,7 @@ def command(
         project = Project(Path.cwd(), Path.home(), os.environ)
         draft = convert(source) if source else starter(ask_tools(project), min_age)
         draft.presets = list(dict.fromkeys(name for names in chosen for name in names))
-        data = draft.text().encode()
+        data = draft.text(is_default=path == default_policy()).encode()
         policy = policy_from(data, str(path))
         path.parent.mkdir(parents=True, exist_ok=True)
         saving.create(path, data)

@@ -160,7 +160,8 @@ def command(
         chosen = {"run": runs, "sandbox": sandboxes, "client": clients}
         flags = (f"--{flag}={name}" for flag, names in chosen.items() for name in names)
         limit = _ROWS_ON_A_TERMINAL if sys.stdout.isatty() else None
-        _echo(listing.summary_lines(summary, everything, limit, command_line("learn", *flags, log=log_path)))
+        learn = command_line("learn", *flags, policy=summary.policy_file, log=log_path)
+        _echo(listing.summary_lines(summary, everything, limit, learn))
 
 
 def _echo(lines: Iterable[str]) -> None:

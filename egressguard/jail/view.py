@@ -199,7 +199,8 @@ class Layout:
             if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid():
                 raise JailError(
                     f"{folder} cannot be searched for what must be protected, and the jail could open it. "
-                    f"Share it with --mount PATH:ro, or run: chmod u+rx {shlex.quote(str(folder))}"
+                    f"Share it with --mount {shlex.quote(f'{folder}:ro')}, "
+                    f"or run: chmod u+rx {shlex.quote(str(folder))}"
                 )
 
     def _access(self, path: Path) -> Access:

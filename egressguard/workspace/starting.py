@@ -170,9 +170,14 @@ def _refuse_too_large(workspace: Workspace, listing: Listing) -> None:
         weights[path.partition("/")[0]] += 1 if count > MOST_FILES else each
     raise WorkspaceError(
         f"{workspace.project} is too large to copy: it has {count:,} files and {size / 1000**3:.1f} GB, and "
-        f"{why}. Leave some out with --hide (the largest part is {weights.most_common(1)[0][0]}), or work in "
-        "place with --no-overlay."
+        f"{why}. Leave out the largest part with {_hiding(workspace, weights.most_common(1)[0][0])}, or work "
+        "in place with --no-overlay."
     )
+
+
+def _hiding(workspace: Workspace, path: str) -> str:
+    """By its whole path, since the run may start in a folder below the project's top."""
+    return shlex.join(["--hide", str(workspace.project / path)])
 
 
 def _fill(workspace: Workspace, listing: Listing, request: Request, say: Say) -> None:
@@ -190,7 +195,8 @@ def _fill(workspace: Workspace, listing: Listing, request: Request, say: Say) ->
         except FileNotFoundError:
             continue
         except PermissionError:
-            raise WorkspaceError(f"{project / path} cannot be read. Leave it out with --hide.") from None
+            fix = f"Leave it out with: {_hiding(workspace, path)}"
+            raise WorkspaceError(f"{project / path} cannot be read. {fix}") from None
         if time.monotonic() > due:
             say(f"copying the project: {len(copied):,} of {len(listing.files):,} files.")
             due = time.monotonic() + _SECONDS_BETWEEN_REPORTS

@@ -1,7 +1,7 @@
 """Each command that we print as advice is run as it was printed. It must work, and open no more than it says.
 
-The hints about `--mount`, held requests, answers, sign-ins and an apply that waits are tested beside those
-features.
+More are in test_hints_elsewhere.py. Those about `--mount`, held requests, sign-ins and an apply that waits
+are tested beside those features.
 """
 
 import ast

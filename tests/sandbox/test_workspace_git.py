@@ -250,7 +250,7 @@ def test_without_a_name_only_this_folder_counts(dev, monkeypatch):
 def test_a_project_that_is_too_large_is_refused_before_it_is_copied(dev, monkeypatch):
     with write(dev.work / "data/huge").open("r+") as file:
         file.truncate(starting.MOST_BYTES + 1)
-    with pytest.raises(WorkspaceError, match=r"--hide \(the largest part is data\).*--no-overlay"):
+    with pytest.raises(WorkspaceError, match=r"--hide \S+/data, .*--no-overlay"):
         dev.does("true")
     assert contents(dev.workspace.copy) == {}
     monkeypatch.setattr(starting, "_SECONDS_BETWEEN_REPORTS", -1)

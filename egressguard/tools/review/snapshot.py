@@ -138,6 +138,8 @@ def saved_snapshot(summary: Summary, reader: LogReader) -> Snapshot:
             *wanted.sandboxes,
         ]
         notes.insert(0, f"Only part of the log is here: {safe(', '.join(filter(None, chosen)))}.")
+    if summary.has_several_policies:
+        notes.append("The log has several policies. Commands name the last, unless `--run` picks one.")
     end = period[1].timestamp() if period else time.time()
     policy = None
     if load := summary.last_good_load or summary.last_load:

@@ -1,11 +1,13 @@
 """What a decision log adds up to. Records can be added at any time."""
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
 from operator import attrgetter
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -89,6 +91,7 @@ class Summary:
         self.timeline = Timeline()
         self.last_load: LoadRecord | None = None
         self.last_good_load: LoadRecord | None = None
+        self.has_several_policies = False
         self._open: Connections[DecisionRecord] = Connections()
 
     @property
@@ -154,12 +157,21 @@ class Summary:
                     row.bytes_down += record.bytes_down
                     if record.time > row.last:
                         row.last = record.time
-            elif type(record) is LoadRecord:
+            # Runs share a log, and each may have another policy.
+            elif type(record) is LoadRecord and (not self.wanted.runs or record.run in self.wanted.runs):
                 self._add_load(record)
         connections.keep_small()
         self.timeline.keep_small()
 
+    @property
+    def policy_file(self) -> Path | None:
+        """The policy of all these records, if they have only one and it is on this machine."""
+        file = self.last_load and not self.has_several_policies and self.last_load.file
+        return Path(file) if file and file.isprintable() and os.path.isfile(file) else None
+
     def _add_load(self, record: LoadRecord) -> None:
+        if self.last_load and self.last_load.file != record.file:
+            self.has_several_policies = True
         if record.result in ("loaded", "failed"):
             self.last_load = record
         # `unchanged` repeats a load, whose own record may have been in a file that was deleted.

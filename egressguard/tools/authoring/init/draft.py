@@ -54,11 +54,14 @@ class Draft:
     def remark(self, kind: str, source: object, message: str) -> None:
         self.remarks.append(Remark(kind, str(source), message))
 
-    def text(self) -> str:
+    def text(self, *, is_default: bool = True) -> str:
+        # Not its path, which would be wrong once the file is moved or committed.
+        flag = "" if is_default else " --policy THIS_FILE"
         lines = [
             *_comment(self.title),
             "# Whatever is not allowed here is refused. A running guard picks up each save.",
-            "# Try it with `egressguard check URL`. Add to it with `egressguard allow HOST --for 1h`.",
+            f"# Try it with `egressguard check{flag} URL`.",
+            f"# Add to it with `egressguard allow{flag} HOST --for 1h`.",
             "version: 1",
             f"mode: {self.top.mode or 'enforce'}  # `report` logs unlisted public hosts and lets them by",
             "",
