@@ -125,7 +125,8 @@ def _refuse_unseen_gateway(key: ApiKey) -> None:
     )
     # Agents look for a project's settings in the folders above too.
     here = Path().absolute()
-    paths = (folder / os.path.expanduser(each) for each in key.url_files for folder in (here, *here.parents))
+    named = [os.path.expanduser(os.path.expandvars(each)) for each in key.url_files]
+    paths = (folder / each for each in named for folder in (here, *here.parents))
     for path in dict.fromkeys(paths):
         text = ""
         with suppress(OSError, UnicodeError):

@@ -12,7 +12,7 @@ credentials:
     header: x-api-key
     from_env: ANTHROPIC_API_KEY
     url_env: [ANTHROPIC_API_BASE, ANTHROPIC_BASE_URL]
-    url_files: &settings [.env, .aider.conf.yml, ~/.env, ~/.aider.conf.yml]
+    url_files: &settings [.env, .aider.conf.yml, ~/.env, ~/.aider.conf.yml, $AIDER_ENV_FILE]
   - host: api.openai.com
     from_env: OPENAI_API_KEY
     url_env: [OPENAI_BASE_URL, AIDER_OPENAI_API_BASE, OPENAI_API_BASE]

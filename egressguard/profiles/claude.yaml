@@ -12,7 +12,12 @@ credentials:
     header: x-api-key
     from_env: ANTHROPIC_API_KEY
     url_env: ANTHROPIC_BASE_URL
-    url_files: [~/.claude/settings.json, .claude/settings.json, .claude/settings.local.json]
+    url_files:
+      - ~/.claude/settings.json
+      - $CLAUDE_CONFIG_DIR/settings.json
+      - .claude/settings.json
+      - .claude/settings.local.json
+      - /etc/claude-code/managed-settings.json
   - {<<: *key, header: Authorization, from_env: ANTHROPIC_AUTH_TOKEN}
 logins:
   claude:

@@ -13,7 +13,7 @@ credentials:
     from_env: OPENAI_API_KEY
     url_env: OPENAI_BASE_URL
     url_args: [-c, 'model_providers.openai-https.base_url="{url}"']
-    url_files: ~/.codex/config.toml
+    url_files: [~/.codex/config.toml, $CODEX_HOME/config.toml]
     url_keys: model_provider
     files:
       .codex/auth.json: '{"OPENAI_API_KEY": "egressguard-placeholder"}'

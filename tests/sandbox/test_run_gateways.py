@@ -74,6 +74,20 @@ def test_a_gateway_in_settings_that_the_jail_lacks_stops_the_run(jail, agent, fi
     assert f"{jail.home / file} sets" in jail.messages
 
 
+@pytest.mark.parametrize(
+    ("agent", "variable", "value", "file"),
+    [
+        ("claude", "CLAUDE_CONFIG_DIR", "work", "work/settings.json"),
+        ("codex", "CODEX_HOME", "work", "work/config.toml"),
+        ("aider", "AIDER_ENV_FILE", "work.env", "work.env"),
+    ],
+)
+def test_such_settings_are_found_where_a_variable_has_moved_them(jail, agent, variable, value, file):
+    settings = write(jail.home / file, f'ANTHROPIC_BASE_URL = "{GATEWAY}"\nopenai_base_url = "{GATEWAY}"')
+    jail.environment |= {"ANTHROPIC_API_KEY": KEY, "OPENAI_API_KEY": KEY, variable: str(jail.home / value)}
+    assert jail.run("true", f"--profile={agent}") == 2 and f"{settings} sets" in jail.messages
+
+
 def test_such_settings_are_found_from_a_folder_below(jail):
     settings = write(jail.work / ".env", f"OPENAI_API_BASE={GATEWAY}")
     jail.work = write(jail.work / "src/main.py").parent
