@@ -18,12 +18,12 @@ from egressguard.cli.run import exit_on_errors, given_flags
 from egressguard.config.settings import read_state
 from egressguard.core.policy.text import printable, quoted
 from egressguard.decrypt.logins.store import LoginStore, SignIn
-from egressguard.jail.flags import read_options
-from egressguard.jail.home import lasting_home
+from egressguard.jail.flags import FLAGS, read_options
+from egressguard.jail.home import lasting_home, record_of
 from egressguard.jail.launch import launch
 from egressguard.jail.logins import keep_for_every_home, profile_owner
 from egressguard.jail.options import Options
-from egressguard.jail.profiles import SignInStep
+from egressguard.jail.profiles import Given, Profile, SignInStep, known_profiles
 from egressguard.tools.review.factory import make_page
 from egressguard.workspace import files
 
@@ -47,24 +47,36 @@ def command(
         raise click.UsageError(
             "Give a PROFILE, --list with or without --json, or --remove and what to remove."
         )
-    store = LoginStore(read_state(values["state"][-1] if values["state"] else ""))
+    on_the_line, from_variables = given_flags(context, values)
     try:
-        if name is None:
-            _list(store, as_json)
-        elif remove:
-            _remove(store, name)
-        else:
-            on_the_line, from_variables = given_flags(context, values)
-            with exit_on_errors():
+        with exit_on_errors():
+            if name is None:
+                _list(_store([*from_variables, *on_the_line]), as_json)
+            elif remove:
+                _remove(_store([*from_variables, *_flags_of_profile(name), *on_the_line]), name)
+            else:
                 # The command is a placeholder until the profile has been read.
                 _sign_in(name, read_options([name], [("profile", name), *on_the_line], from_variables))
     except OSError as error:
         fail(f"{error.filename}: {error.strerror}.")
 
 
+def _store(flags: list[Given]) -> LoginStore:
+    return LoginStore(read_state(dict(flags).get("state") or ""))
+
+
+def _flags_of_profile(name: str) -> list[Given]:
+    """Empty for an ID, and for a profile that is gone. Raises BadValue or PolicyError."""
+    profile = Profile()
+    if any(path.stem == name for path in known_profiles()):
+        profile.add(name, FLAGS)
+    return profile.flags
+
+
 def _sign_in(name: str, options: Options) -> None:
-    if not (step := options.sign_in):
+    if not options.sign_ins:
         fail(f"{options.profiles[0]} has no `sign_in`, so there is nothing to sign in to.")
+    step = options.sign_ins[0]
     # No name that --home accepts has an @.
     home = lasting_home(options.state, f"login@{os.urandom(8).hex()}")
     try:
@@ -73,8 +85,8 @@ def _sign_in(name: str, options: Options) -> None:
         content = files.read(home / step.file)
     finally:
         files.remove_tree(home)
-        files.remove(home.with_name(f".{home.name}.json"))
-    if not keep_for_every_home(LoginStore(options.state).of(profile_owner(name)), content):
+        files.remove(record_of(home))
+    if not keep_for_every_home(LoginStore(options.state).of(profile_owner(name)), step.file, content):
         cause = f"`{shlex.join(step.command)}` left no stand-in in ~/{step.file}"
         fail(f"you are not signed in: {cause}.", status or FAILED_CHECK)
     click.echo(f"egressguard: you are signed in, in every project that uses the profile {name}.", err=True)

@@ -187,7 +187,7 @@ def read_options(command: Sequence[str], given: Sequence[Given], defaults: Itera
     values = {flag.replace("-", "_"): _read(flag, each) for flag, each in texts.items()}
     if not (command := command or profile.command):
         raise BadValue("there is no command to run", "Give one after --, or as a profile's `command`")
-    values |= {"sign_in": profile.sign_in, "profile_rules": profile.rules, "unasked": profile.unasked}
+    values |= {"sign_ins": profile.sign_ins, "profile_rules": profile.rules, "unasked": profile.unasked}
     if profile.command and os.path.basename(command[0]) == os.path.basename(profile.command[0]):
         values |= {"agent": [command[0], *profile.command[1:]], "resume": profile.resume}
     options = Options(command, profile.paths, profile.files, profile.share, profile.instructions, **values)

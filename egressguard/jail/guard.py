@@ -28,7 +28,8 @@ from egressguard.serve.page import PageFactory
 _SOCKET_NAME = "proxy.sock"
 _BACKLOG = 4096
 _START_SECONDS = 120
-_STOP_SECONDS = 5
+# Longer than the guard waits for the answer to a login's refresh.
+_STOP_SECONDS = 35
 
 
 def listener_for(policy: Policy, client: str | None) -> str:

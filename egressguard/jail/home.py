@@ -69,10 +69,7 @@ def lasting_home(state: Path, name: str) -> Path:
 
 def furnish(home: Path, wanted: Mapping[str, bytes]) -> None:
     """Keeps our files in a lasting home up to date, but for those that the jail has changed or replaced."""
-    record = home.with_name(f".{home.name}.json")
-    written: dict[str, str] = {}
-    with suppress(OSError, ValueError):
-        written = json.loads(record.read_bytes())["written"]
+    written = _written(home)
     for name in {*written, *wanted}:
         # The jail may have left a link on the way, which `files` refuses to follow.
         with suppress(OSError):
@@ -87,7 +84,23 @@ def furnish(home: Path, wanted: Mapping[str, bytes]) -> None:
                 files.set_mode(home / name, file_mode(wanted[name]))
                 written[name] = _digest(wanted[name])
     with suppress(OSError):
-        files.write(record, json.dumps({"version": 1, "written": written}).encode())
+        files.write(record_of(home), json.dumps({"version": 1, "written": written}).encode())
+
+
+def was_given_another(home: Path, name: str, content: bytes) -> bool:
+    """Whether `furnish` last wrote something else under that name."""
+    return _written(home).get(name) not in (None, _digest(content))
+
+
+def record_of(home: Path) -> Path:
+    return home.with_name(f".{home.name}.json")
+
+
+def _written(home: Path) -> dict[str, str]:
+    written: dict[str, str] = {}
+    with suppress(OSError, ValueError):
+        written = json.loads(record_of(home).read_bytes())["written"]
+    return written
 
 
 def _digest(content: bytes) -> str:

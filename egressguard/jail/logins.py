@@ -9,8 +9,9 @@ from pathlib import Path
 from egressguard.config.places import command_line
 from egressguard.decrypt.logins.store import STAND_IN, LoginStore, SignIns, UnreadableSignIn
 from egressguard.jail import JailError
-from egressguard.jail.home import lasting_home
+from egressguard.jail.home import lasting_home, was_given_another
 from egressguard.jail.options import Options
+from egressguard.jail.streams import say
 from egressguard.workspace import files
 
 # In the folder of a profile's sign-ins.
@@ -22,6 +23,7 @@ class _Copy:
     """The file in which the agent kept its stand-ins when `egressguard login` signed it in."""
 
     sign_in: str
+    file: str
     content: str
 
 
@@ -40,21 +42,20 @@ def with_logins(options: Options, cleanup: ExitStack) -> Options:
         cleanup.callback(shutil.rmtree, store.of(own).folder, ignore_errors=True)
     profiles = list(dict.fromkeys(profile_owner(path.stem) for path in options.profiles))
     options = replace(options, login_owners=(own, *profiles))
-    sign_in = options.sign_in
-    # Where the profile itself writes the file, the user has chosen an API key.
-    if not sign_in or sign_in.file in options.files:
-        return options
-    if not (copy := _first_live_copy(store, options)):
-        return options
-    if options.home:
-        _set_aside_if_outdated(lasting_home(options.state, options.home) / sign_in.file, store.of(own), copy)
-    return replace(options, files={**sign_in.files, **options.files, sign_in.file: os.fsencode(copy.content)})
+    wanted = dict(options.files)
+    for step in options.sign_ins:
+        # Where the profile itself writes the file, the user has chosen an API key.
+        if step.file not in wanted and (copy := _first_live_copy(store, options, step.file)):
+            if options.home:
+                _set_aside_if_outdated(lasting_home(options.state, options.home), store.of(own), copy)
+            wanted = {**step.files, **wanted, step.file: os.fsencode(copy.content)}
+    return replace(options, files=wanted)
 
 
-def _first_live_copy(store: LoginStore, options: Options) -> _Copy | None:
+def _first_live_copy(store: LoginStore, options: Options, file: str) -> _Copy | None:
     for path in options.profiles:
         try:
-            if copy := _live_copy(store.of(profile_owner(path.stem))):
+            if (copy := _live_copy(store.of(profile_owner(path.stem)))) and copy.file == file:
                 return copy
         except UnreadableSignIn as error:
             login = command_line("login", path.stem, policy=options.policy, state=options.state)
@@ -67,25 +68,31 @@ def _live_copy(sign_ins: SignIns) -> _Copy | None:
     return copy if copy and sign_ins.find(copy.sign_in) else None
 
 
-def _set_aside_if_outdated(path: Path, own: SignIns, copy: _Copy) -> None:
+def _set_aside_if_outdated(home: Path, own: SignIns, copy: _Copy) -> None:
     """A home keeps a file that its agent has changed. That must not keep it on a sign-in that has ended."""
+    path = home / copy.file
     with suppress(OSError):
         content = files.read(path)
-        held = _sign_ins_named(content)
-        if held and held.isdisjoint({copy.sign_in, *(each.id for each in own)}):
+        if held := _sign_ins_named(content):
+            outdated = held.isdisjoint({copy.sign_in, *(each.id for each in own)})
+        else:
+            # Claude Code takes the stand-ins out of the file when the provider has ended their sign-in.
+            outdated = bool(content) and was_given_another(home, copy.file, os.fsencode(copy.content))
+        if outdated:
             # It may hold other things too, such as the sign-ins of MCP servers.
             files.write(path.with_name(f"{path.name}.old"), content)
             files.remove(path)
+            say(f"the jail now has your newer sign-in. Its earlier file is ~/{copy.file}.old there.")
 
 
 def _sign_ins_named(content: bytes) -> set[str]:
     return {stand_in[1] for stand_in in STAND_IN.finditer(os.fsdecode(content))}
 
 
-def keep_for_every_home(sign_ins: SignIns, content: bytes) -> bool:
+def keep_for_every_home(sign_ins: SignIns, file: str, content: bytes) -> bool:
     """False if the file holds no stand-in for one of these sign-ins. Raises OSError."""
     named = _sign_ins_named(content)
     with sign_ins.locked():
         if made := [each for each in sign_ins if each.id in named]:
-            sign_ins.write(_COPY, asdict(_Copy(made[0].id, os.fsdecode(content))))
+            sign_ins.write(_COPY, asdict(_Copy(made[0].id, file, os.fsdecode(content))))
     return bool(made)

@@ -51,7 +51,7 @@ class Options:
     # The profiles' keys of these names.
     share: Sequence[str] = ()
     instructions: Sequence[str] = ()
-    sign_in: SignInStep | None = None
+    sign_ins: Sequence[SignInStep] = ()
     resume: Sequence[str] = ()
     # The profile's `command`, if this run is of that program.
     agent: Sequence[str] = ()

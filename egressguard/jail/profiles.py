@@ -82,7 +82,8 @@ class Profile:
     paths: list[Path] = field(default_factory=list)
     # Its `logins` and `deny`, as documents for the guard.
     rules: list[str] = field(default_factory=list)
-    sign_in: SignInStep | None = None
+    # The last that was read comes first.
+    sign_ins: list[SignInStep] = field(default_factory=list)
     keys: list[ApiKey] = field(default_factory=list)
 
     def add(self, name: str, flags: Mapping[str, Flag]) -> None:
@@ -101,8 +102,8 @@ class Profile:
             self.resume = _command(reader, resume)
         self.unasked += map(str, reader.values(fields.pop("unasked", None), read_host))
         self.rules += _rules(reader, fields.pop("logins", None), fields.pop("deny", None))
-        if sign_in := fields.pop("sign_in", None):
-            self.sign_in = _sign_in(reader, sign_in)
+        if (sign_in := fields.pop("sign_in", None)) and (step := _sign_in(reader, sign_in)):
+            self.sign_ins.insert(0, step)
         self.flags += (("preset", each) for each in reader.values(fields.pop("presets", None), read_preset))
         self.share += reader.values(fields.pop("share", None), _in_home)
         if instructions := fields.pop("instructions", None):

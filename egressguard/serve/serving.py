@@ -14,6 +14,9 @@ from egressguard.serve.terminal import Terminal, take_over_terminal
 
 logger = logging.getLogger(__name__)
 
+# The wait for a refresh that is still under way after `drain_timeout`.
+_REFRESH_SECONDS = 25
+
 
 def serve(launch: Launch) -> None:
     """Raises PolicyError or StartError before anything is served."""
@@ -48,11 +51,16 @@ async def _run_alone(launch: Launch, terminal: Terminal, cleanup: ExitStack) -> 
     await signals.get()
     for listener in listeners:
         listener.close()
-    guard.draining = guard.traffic.draining = True
+    logins = guard.traffic.resources.logins
+    guard.draining = guard.traffic.draining = logins.stopping = True
     seconds = guard.settings.limits.drain_timeout
     deadline = loop.time() + seconds
     say_waiting(seconds, len(guard.gate.transfers))
     while guard.traffic.connections.taken and signals.empty() and loop.time() < deadline:
+        await asyncio.sleep(0.02)
+    if logins.refreshes:
+        logger.warning("waiting for a login's new tokens, without which its sign-in would be lost")
+    while logins.refreshes and signals.empty() and loop.time() < deadline + _REFRESH_SECONDS:
         await asyncio.sleep(0.02)
     if page:
         page.close()

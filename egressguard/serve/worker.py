@@ -218,7 +218,7 @@ class Worker:
                 session.wind_down(time.monotonic() >= half_time)
 
     def _drain(self, seconds: float) -> None:
-        self._traffic.draining = True
+        self._traffic.draining = self._traffic.resources.logins.stopping = True
         self._end_within(seconds)
 
     def _end_within(self, seconds: float) -> None:

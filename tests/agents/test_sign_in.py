@@ -70,6 +70,12 @@ def test_one_sign_in_serves_every_project_and_none_of_them_can_end_it(lab, tmp_p
     assert DONE in user.run(turn)
     assert user.server.events == ["sign-in", "refresh", "sign-in"]
 
+    # When the provider ends a sign-in, Claude Code empties its file.
+    user.server.sessions[0].ended = True
+    assert DONE not in user.run(f"{turn} || true")
+    user.egressguard("login", agent, typed=f"{CODE}\n")
+    assert DONE in user.run(turn)
+
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("agent", COMMANDS)

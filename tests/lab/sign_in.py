@@ -40,6 +40,8 @@ class SignInServer:
         self.plan = plan
         self.events = []
         self.sessions = []
+        # The fields of each request for tokens.
+        self.asked = []
         # Called when a refresh has arrived, before it is looked at.
         self.before_refresh = lambda: None
         self._origin = origin
@@ -95,7 +97,7 @@ class SignInServer:
         return next(live, None)
 
     def _token(self, handler):
-        fields = _fields(handler)
+        self.asked.append(fields := _fields(handler))
         if fields.get("grant_type") == "refresh_token":
             self.before_refresh()
         with self._lock:

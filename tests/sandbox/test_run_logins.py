@@ -2,17 +2,19 @@
 
 import json
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.lab import wire
+from tests.lab import http2, wire
 from tests.lab.programs import need
 from tests.lab.sign_in import CODE, REAL, SignInServer
 from tests.sandbox.jail_lab import Jail, write
 
-FORM = f"grant_type=authorization_code&code={CODE.partition('#')[0]}"
+FORM = f"client_id=tool&grant_type=authorization_code&code={CODE.partition('#')[0]}"
+REFRESH = "grant_type=refresh_token&refresh_token=$(grep -o 'egressguard-[0-9a-f]*-refresh_token' ~/tokens)"
 SIGN_IN = f"curl -sSfd '{FORM}' -o ~/tokens https://auth.test/oauth/token"
 PROFILE = f"""
 project-home: tool
@@ -28,6 +30,24 @@ deny:
 sign_in:
   command: [sh, -c, "test -z \\"$(ls -A)\\" && {SIGN_IN}"]
   file: tokens
+"""
+ASK_IN_HTTP2 = """
+import os, socket, ssl, sys, h2.connection, h2.events
+context = ssl.create_default_context()
+context.set_alpn_protocols(["h2"])
+sock = context.wrap_socket(socket.create_connection(("h2.test", 9443)), server_hostname="h2.test")
+peer = h2.connection.H2Connection()
+peer.initiate_connection()
+head = {":method": "POST", ":scheme": "https", ":authority": "h2.test:9443", ":path": "/oauth/token"}
+peer.send_headers(1, [*head.items(), ("content-type", "application/x-www-form-urlencoded")])
+peer.send_data(1, sys.argv[1].encode(), end_stream=True)
+sock.sendall(peer.data_to_send())
+while data := sock.recv(65536):
+    for event in peer.receive_data(data):
+        if isinstance(event, h2.events.DataReceived):
+            os.write(1, event.data)
+        elif isinstance(event, h2.events.StreamEnded):
+            sys.exit()
 """
 
 
@@ -98,9 +118,8 @@ def test_two_jails_that_refresh_at_the_same_moment_both_keep_working(user):
     user.server.expire()
     both_sent = threading.Event()
     user.server.before_refresh = both_sent.wait
-    form = "grant_type=refresh_token&refresh_token=$(grep -o 'egressguard-[0-9a-f]*-refresh_token' ~/tokens)"
     # The other jail's refresh may end a token that is in use. A real client then tries again too.
-    script = f'curl -sSfd "{form}" -o /dev/null https://auth.test/oauth/token'
+    script = f'curl -sSfd "{REFRESH}" -o /dev/null https://auth.test/oauth/token'
     script += f"; {whoami()} -f --retry 5 --retry-all-errors"
     with ThreadPoolExecutor() as pool:
         said = [pool.submit(user.run, script, project) for project in ("project", "second")]
@@ -117,10 +136,86 @@ def test_a_project_can_end_its_own_sign_in_and_not_the_one_that_all_share(user):
     revoke = "curl -sS https://auth.test/oauth/revoke"
     in_body = f"{revoke} -d token=$(grep -o 'egressguard-[0-9a-f]*-refresh_token' ~/tokens)"
     in_header = whoami(path="/oauth/revoke").replace("api.test", "auth.test")
-    said = user.run(f"{in_body}; {in_header}; {whoami()}; {SIGN_IN}; {in_body}")
+    respelled = in_header.replace("/oauth/revoke", "/oauth/revoke/")
+    said = user.run(f"{in_body}; {in_header}; {respelled}; {whoami()}; {SIGN_IN}; {in_body}")
     assert [each.ended for each in user.server.sessions] == [False, True]
     (shared,) = user.stored()
-    assert said.count(f"`egressguard login --remove {shared['id']}`") == 2 and '{"session": 0}' in said
+    assert said.count(f"`egressguard login --remove {shared['id']}`") == 3 and '{"session": 0}' in said
+
+
+def test_a_project_has_no_say_in_the_refresh_of_the_sign_in_that_all_share(user, lab):
+    user.egressguard("login", "tool")
+    # These would narrow the tokens, bind them to the project's key, or make the answer unreadable.
+    headers = "-H 'DPoP: proof' -H 'Accept: application/xml' -H 'X-HTTP-Method-Override: DELETE' -A tool"
+    fields = f"{REFRESH}&client_id=other&client_secret=known&scope=nothing&resource=elsewhere&action=revoke"
+    refresh = f'curl -sSfd "{fields}" {headers} -o /dev/null https://auth.test/oauth/token'
+    user.run(f"{refresh}; {SIGN_IN}; {refresh}")
+    _, shared, _, own = user.server.asked
+    assert shared.pop("refresh_token").startswith(REAL)
+    assert shared == {"grant_type": "refresh_token", "client_id": "tool", "client_secret": "known"}
+    sent = {name.lower() for name in lab.origin.requests[1].headers}
+    assert sent == {"host", "user-agent", "content-type", "content-length", "accept-encoding"}
+    assert (own["scope"], lab.origin.requests[3].headers["DPoP"]) == ("nothing", "proof")
+
+
+def test_the_sign_in_that_all_share_is_not_refreshed_over_http2(user, lab):
+    """There, the project could lose the rotated token by leaving before the answer."""
+
+    def issue(peer, number):
+        peer.h2.send_headers(number, [(":status", "200")])
+        peer.h2.send_data(number, json.dumps({"refresh_token": REAL}).encode(), end_stream=True)
+
+    origin = http2.Origin(lab, "h2.test", 9443)
+    origin.routes["/oauth/token"] = issue
+    # It offers nothing but HTTP/2, which curl cannot be made to do.
+    ask = f"{sys.executable} ~/ask.py"
+    profile = PROFILE.replace(SIGN_IN, f"{ask} '{FORM}' > ~/tokens").replace("auth.test", "h2.test:9443")
+    write(user.profile, f"{profile}files: {json.dumps({'ask.py': ASK_IN_HTTP2})}")
+    done = user.egressguard("login", "tool")
+    assert done.returncode == 0, done.stderr
+    assert "only in HTTP/1" in user.run(f'{ask} "{REFRESH}"')
+    assert len(origin.requests) == 1
+
+
+def test_a_new_sign_in_reaches_a_project_whose_agent_has_emptied_its_file(user):
+    """Claude Code does that when a refresh is refused."""
+    user.egressguard("login", "tool")
+    user.run("echo signed-out > ~/tokens")
+    assert user.run("cat ~/tokens") == "signed-out\n"
+    user.egressguard("login", "tool")
+    assert user.run(f"{whoami()}; cat ~/tokens.old") == '{"session": 1}signed-out\n'
+
+
+def test_a_file_that_a_project_wrote_before_any_shared_sign_in_stays(user):
+    user.run("echo pasted-key > ~/tokens")
+    user.egressguard("login", "tool")
+    assert user.run("cat ~/tokens") == "pasted-key\n"
+
+
+def test_each_of_two_profiles_gets_its_own_sign_in(user):
+    second = PROFILE.replace("~/tokens", "~/more").replace("file: tokens", "file: more")
+    write(user.profile.with_name("second.yaml"), second)
+    for name in ("tool", "second"):
+        user.egressguard("login", name)
+    script = f"{whoami()}; {whoami('~/more')}"
+    done = user.egressguard("run", "--profile=tool", "--profile=second", "--", "sh", "-c", script)
+    assert done.stdout == '{"session": 0}{"session": 1}'
+
+
+def test_the_advice_about_ending_a_sign_in_works_as_printed(user):
+    state = f"--state={user.jail.home / 'my state'}"
+    user.egressguard("login", state, "tool")
+    revoke = whoami(path="/oauth/revoke").replace("api.test", "auth.test")
+    said = user.egressguard("run", state, "--profile=tool", "--", "sh", "-c", revoke).stdout
+    assert user.jail.outside(said.split("`")[1]).startswith("Removed")
+    assert user.egressguard("login", state, "--list", "--json").stdout == "[]\n"
+
+
+def test_a_sign_in_is_removed_from_the_state_folder_that_its_profile_names(user):
+    write(user.profile, f"{PROFILE}state: ~/elsewhere")
+    user.egressguard("login", "tool")
+    (file,) = user.jail.home.glob("elsewhere/logins/*/*.json")
+    assert (user.egressguard("login", "--remove", "tool").returncode, file.exists()) == (0, False)
 
 
 def test_the_advice_about_a_damaged_sign_in_works_as_printed(user):

@@ -7,18 +7,20 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
+from egressguard.config.places import command_line
 from egressguard.core.grant import Grant
 from egressguard.core.policy.logins import Login, Url
 from egressguard.core.policy.paths import LoosePath, PathSet, read_path_pattern
 from egressguard.core.policy.reasons import Reason
 from egressguard.core.policy.request import ECHOING_METHODS, PATH_OVERRIDES, Request
+from egressguard.core.policy.text import printable
 from egressguard.core.proxy.channel import Body
 from egressguard.core.wire.attempt import Refusal, invalid
 from egressguard.core.wire.messages import RequestHead, ResponseHead, folded
 from egressguard.core.wire.refusals import costly_response, lasting
 from egressguard.decrypt.bodies import whole_body
 from egressguard.decrypt.codings import BadCoding, Decoder, decoder_for_all
-from egressguard.decrypt.logins import tokens
+from egressguard.decrypt.logins import shared, tokens
 from egressguard.decrypt.logins.store import ACCESS, MOST_SIGN_INS, REFRESH, SignIn, SignIns, UnreadableSignIn
 from egressguard.decrypt.operations.reader import Unreadable
 from egressguard.decrypt.resources import Resources
@@ -59,16 +61,14 @@ class LoginExchange:
         self._revoked: SignIn | None = None
         # The real tokens that the response must not show.
         self.secrets: set[bytes] = set()
-
-    @property
-    def is_refresh(self) -> bool:
-        """Whether the answer may hold the only copy of a stored sign-in's next tokens."""
-        return bool(self._renewed and self._renewed.tokens)
+        # Whether an answer is awaited that may hold the only copy of a stored sign-in's next tokens.
+        self.is_refresh = False
 
     async def outgoing(self, head: RequestHead, body: Body, read_body: ReadBody) -> Body:
         """Changes `head`, and returns the body to send."""
         login = next((each for each in self._logins if self._is_for(each.token_url)), None)
         revoking = [each for each in self._logins if self._is_for(each.revoke_url)]
+        self._signs_out = not login and any(self._could_be_for(each.revoke_url) for each in self._logins)
         with _storing():
             if login or revoking:
                 # A part of an answer could hold a part of a token, which would not be recognised.
@@ -94,15 +94,19 @@ class LoginExchange:
         rerouted = request.header_names & PATH_OVERRIDES
         return self._may_send and not rerouted and url == (request.host, request.port, request.path)
 
-    def _could_be_for(self, url: Url) -> bool:
-        # Rails and others also answer at the path with a suffix such as .json.
-        request, paths = self._request, PathSet(map(read_path_pattern, (url.path, f"{url.path}.*")))
-        if url.host != request.host:
+    def _could_be_for(self, url: Url | None) -> bool:
+        request = self._request
+        if not url or url.host != request.host:
             return False
+        # Rails and others also answer at the path with a suffix such as .json.
+        paths = PathSet(map(read_path_pattern, (url.path, f"{url.path}.*")))
         return bool(request.header_names & PATH_OVERRIDES) or LoosePath(request.path or "").might_match(paths)
 
     def _of(self, owner: str) -> SignIns:
         return self._resources.logins.of(owner)
+
+    def _login_command(self, *arguments: str) -> str:
+        return printable(command_line("login", *arguments, state=self._resources.logins.state))
 
     def _find(self, logins: Sequence[Login], sign_in_id: str) -> SignIn | None:
         """None for a stand-in of another caller or login. It then goes out as it is, and is worthless."""
@@ -110,7 +114,11 @@ class LoginExchange:
             sign_in = self._of(owner).find(sign_in_id)
             if sign_in and any(sign_in.token_url == str(each.token_url) for each in logins):
                 if self._signs_out and owner != self._owners[0]:
-                    raise _shared(sign_in)
+                    # Otherwise one jail could sign out all projects, as `codex login` tries to.
+                    command = self._login_command("--remove", sign_in.short_id)
+                    advice = lasting(f"To end it, run `{command}` outside the jail.")
+                    detail = "this sign-in serves every project"
+                    raise Refusal(Reason.OPERATION_NOT_ALLOWED, detail, advice=advice)
                 self.secrets |= tokens.secrets_of(sign_in)
                 return sign_in
         return None
@@ -119,8 +127,16 @@ class LoginExchange:
         """It is read again under the lock, since whoever held that may have rotated its tokens."""
         if not (sign_in := self._find(logins, sign_in_id)):
             return None
-        self._lock = await _lock(self._of(sign_in.owner))
+        self._lock = await self._wait_for_lock(self._of(sign_in.owner))
         return self._find(logins, sign_in_id)
+
+    async def _wait_for_lock(self, sign_ins: SignIns) -> int:
+        # A thread that waited for the lock could not be ended when its request is.
+        while not self._resources.logins.stopping:
+            with suppress(BlockingIOError):
+                return sign_ins.lock(wait=False)
+            await asyncio.sleep(_LOCK_RETRY_SECONDS)
+        raise Refusal(Reason.INTERNAL_ERROR, "the guard is stopping", advice="Try again.")
 
     def _authorize(self, head: RequestHead) -> None:
         logins = [each for each in self._logins if (self._request.host, self._request.port) in each.hosts]
@@ -144,20 +160,28 @@ class LoginExchange:
                 raise invalid("it has a stand-in for a refresh token, and is not a plain refresh")
             sign_in = await self._find_and_lock([login], stand_in[1])
             if sign_in and REFRESH in sign_in.tokens:
-                self._renewed = sign_in
-                return _with_tokens(head, request, {REFRESH: sign_in.tokens[REFRESH]})
+                return self._refresh(sign_in, head, request)
         self.close()
         own = self._of(self._owners[0])
-        self._lock = await _lock(own)
+        self._lock = await self._wait_for_lock(own)
         if not own.has_room():
-            advice = lasting("Ask your operator to remove some, with `egressguard login --remove`.")
+            command = self._login_command("--list")
+            advice = lasting(f"Ask your operator to run `{command}`, and to pass some IDs to --remove.")
             detail = f"this caller has {MOST_SIGN_INS} sign-ins already"
             raise Refusal(Reason.OPERATION_NOT_ALLOWED, detail, advice=advice)
-        self._renewed = SignIn(self._owners[0], login.name, str(login.token_url))
+        terms = shared.terms_of(request)
+        self._renewed = SignIn(self._owners[0], login.name, str(login.token_url), terms=terms)
         return whole_body(head, data)
 
+    def _refresh(self, sign_in: SignIn, head: RequestHead, request: tokens.Document) -> Body:
+        if sign_in.owner != self._owners[0]:
+            request = shared.narrowed_refresh(head, request, sign_in)
+        self._of(sign_in.owner).reserve()
+        self._renewed, self.is_refresh = sign_in, True
+        self._resources.logins.refreshes += 1
+        return _with_tokens(head, request, {REFRESH: sign_in.tokens[REFRESH]})
+
     async def _revoke(self, logins: Sequence[Login], head: RequestHead, data: bytes) -> Body:
-        self._signs_out = True
         request = _read_request(head, data)
         stand_ins = tokens.stand_in_fields(request, _REVOKED_FIELDS)
         ids = {stand_in[1] for stand_in in stand_ins.values()}
@@ -215,17 +239,12 @@ class LoginExchange:
             work.close()
 
     def close(self) -> None:
+        if self.is_refresh:
+            self.is_refresh = False
+            self._resources.logins.refreshes -= 1
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
-
-
-async def _lock(sign_ins: SignIns) -> int:
-    # A thread that waited for the lock could not be ended when its request is.
-    while True:
-        with suppress(BlockingIOError):
-            return sign_ins.lock(wait=False)
-        await asyncio.sleep(_LOCK_RETRY_SECONDS)
 
 
 def _decoded(codings: Sequence[str], data: bytes) -> bytes:
@@ -251,12 +270,6 @@ def _with_tokens(head: RequestHead, request: tokens.Document, values: dict[str, 
     others = [each for each in head.headers if folded(each[0]) != b"content-type"]
     head.set_headers([*others, (b"Content-Type", tokens.JSON if request.is_json else tokens.FORM)])
     return whole_body(head, request.written_with(values))
-
-
-def _shared(sign_in: SignIn) -> Refusal:
-    """Otherwise one jail could sign out all projects, as `codex login` would before it signs in."""
-    advice = lasting(f"To end it, run `egressguard login --remove {sign_in.short_id}` outside the jail.")
-    return Refusal(Reason.OPERATION_NOT_ALLOWED, "this sign-in serves every project", advice=advice)
 
 
 @contextmanager

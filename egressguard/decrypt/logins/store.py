@@ -23,6 +23,10 @@ ACCESS, REFRESH, IDENTITY = "access_token", "refresh_token", "id_token"
 STAND_IN = re.compile(rf"egressguard-([0-9a-f]{{32}})-({ACCESS}|{REFRESH}|{IDENTITY})")
 # Each one's tokens are masked in every response, so a sandbox must not be able to pile them up.
 MOST_SIGN_INS = 100
+# A file is written under this name and then renamed.
+_UNFINISHED = "unfinished"
+# Enough for three tokens of the greatest length, and the three before them.
+_RESERVED_BYTES = 128 * 1024
 
 
 class UnreadableSignIn(Exception):
@@ -43,6 +47,8 @@ class SignIn:
     previous: dict[str, str] = field(default_factory=dict, repr=False)
     # When the access token expires, if the server said so.
     expires: float | None = None
+    # The fields of the sign-in's request that name its client and audience.
+    terms: dict[str, str] = field(default_factory=dict)
 
     @property
     def short_id(self) -> str:
@@ -98,12 +104,24 @@ class SignIns:
 
     def write(self, name: str, fields: dict[str, Any]) -> None:
         """Call it under the lock. It waits for the disk, since a rotated token exists nowhere else."""
-        fresh = self.folder / "unfinished"
-        with open(fresh, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            json.dump({"version": VERSION, **fields}, file)
-            file.flush()
+        self._write_unfinished(json.dumps({"version": VERSION, **fields}).encode())
+        (self.folder / _UNFINISHED).replace(self.folder / name)
+        handle = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
+
+    def reserve(self) -> None:
+        """Takes the space for the next `write`, so that a full disk shows before a token is spent."""
+        self._write_unfinished(bytes(_RESERVED_BYTES))
+
+    def _write_unfinished(self, data: bytes) -> None:
+        # Truncating the file first would give the reserved space away.
+        with open(os.open(self.folder / _UNFINISHED, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.write(data)
+            file.truncate()
             os.fsync(file.fileno())
-        fresh.replace(self.folder / name)
 
     def remove(self, sign_in: SignIn) -> None:
         (self.folder / f"{sign_in.id}.json").unlink(missing_ok=True)
@@ -141,8 +159,12 @@ class LoginStore:
     """`run_owners` are set under `run`: the jail's home, and then the profiles whose sign-ins it may use."""
 
     def __init__(self, state: Path, run_owners: Sequence[str] = ()) -> None:
+        self.state = state
         self.folder = state / "logins"
         self._run_owners = run_owners
+        # A guard that is stopping begins no refresh, and waits for those that are under way.
+        self.stopping = False
+        self.refreshes = 0
 
     def owners_for(self, caller: Identity) -> Sequence[str]:
         """Those whose sign-ins the caller may use. A new sign-in belongs to the first."""
