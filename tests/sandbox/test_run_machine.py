@@ -67,6 +67,12 @@ def test_other_clients_and_spellings_stay_inside_too(jail):
     assert not jail.records(port=jail.port)
 
 
+def test_httpx_reaches_the_address_that_pythons_own_server_prints(jail):
+    """In a request to a proxy, it leaves out the brackets of an IPv6 address."""
+    for host in ("[::]", "[::1]"):
+        assert jail.python(f"import httpx; print(httpx.get('http://{host}:{jail.port}/').text)") == "inside /"
+
+
 def test_the_next_request_still_goes_to_its_own_host(jail, lab):
     both = jail.output(f"curl -sS --noproxy '' http://0.0.0.0:{jail.port}/ http://api.test/")
     assert both == f"inside /{HELLO.decode().strip()}"

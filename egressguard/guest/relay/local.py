@@ -21,7 +21,8 @@ _LOOPBACK = ("127.0.0.1", "::1")
 _CONNECT_SECONDS = 2
 _REQUEST = re.compile(
     rb"(?:CONNECT |(?P<method>[A-Z-]+ )(?i:http|ws)://(?:[^/?@ ]*@)?)"
-    rb"(?P<host>[\w.-]{1,254}|\[[0-9A-Fa-f:.]+\])(?::(?P<port>[0-9]{1,5}))?(?=[/? ])/?"
+    # httpx leaves out the brackets of [::], which is the address that many servers print.
+    rb"(?P<host>[\w.-]{1,254}|\[[0-9A-Fa-f:.]+\]|::)(?::(?P<port>[0-9]{1,5}))?(?=[/? ])/?"
 )
 _FOR_THE_PROXY = re.compile(rb"(?i)\r\nproxy-(?:authorization|connection):[^\r\n]*")
 _CONNECTION = re.compile(rb"(?i)\r\nconnection:[^\r\n]*")
