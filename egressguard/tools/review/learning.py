@@ -29,7 +29,7 @@ _MOST_SIBLINGS = 20
 _TOO_MANY = "Too many distinct names to propose one by one. They may carry data."
 _MAY_SERVE_FILES = (
     "The registry at {} gave no file itself. If this host serves its downloads, list it under `files` there, "
-    "since an entry of its own would let any release through. If not, use `egressguard allow`."
+    "since an entry of its own would let any release through. If not, write that entry."
 )
 _FLOOD = "The sandbox flooded the log, so these were counted without their names, ports or paths."
 
@@ -161,7 +161,7 @@ class Learner:
         if message := obstacle(row.record, verdict, self._judge):
             return message
         if isinstance(verdict.rule, Rule) and verdict.reason is Reason.HOST_NOT_ALLOWED:
-            return f"The entry {verdict.rule.label} has expired. To renew it, use `egressguard allow --for`."
+            return f"The entry {verdict.rule.label} has expired. To renew it, change its `expires`."
         return None
 
     def _candidates(self, led_inside: set[str | None], cautions: list[Caution]) -> list[Row]:
