@@ -12,7 +12,9 @@ from pathlib import Path
 from egressguard.jail import JailError
 
 _RESERVE = 2 * 10**9
-_SECONDS_BETWEEN_LOOKS = 1
+# A disk is looked at again by the time that it could be full, if it took this many bytes a second.
+_FASTEST = 4 * 10**9
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 
 
 def _free(handle: int) -> int:
@@ -25,7 +27,8 @@ class DiskWatch:
 
     def __init__(self, places: Iterable[Path], cleanup: ExitStack) -> None:
         self._disks: dict[int, tuple[Path, int, int]] = {}
-        self._due = 0.0
+        # When `check` next has work to do, by `time.monotonic`.
+        self.due = 0.0
         for place in places:
             with suppress(OSError):
                 if (device := place.stat().st_dev) not in self._disks:
@@ -37,9 +40,9 @@ class DiskWatch:
 
     def check(self) -> None:
         """Raises JailError if a disk is nearly full."""
-        if time.monotonic() < self._due:
+        if time.monotonic() < self.due:
             return
-        self._due = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        pause = _LONGEST_PAUSE
         for place, handle, reserve in self._disks.values():
             with suppress(OSError):
                 if (free := _free(handle)) < reserve:
@@ -47,3 +50,5 @@ class DiskWatch:
                         f"the command was stopped, because the disk that holds {place} is nearly full: "
                         f"{free // 10**6} MB are left. Free some space before you run it again."
                     )
+                pause = min(pause, (free - reserve) / _FASTEST)
+        self.due = time.monotonic() + max(pause, _SHORTEST_PAUSE)

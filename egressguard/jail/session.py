@@ -26,8 +26,6 @@ from egressguard.jail.verifying import Outcome
 
 TIMED_OUT = 124
 _TICK_SECONDS = 0.2
-# With no terminal and no guard of its own, a run has only its disk and its deadline to watch.
-_IDLE_TICK_SECONDS = 1.0
 _SECONDS_TO_EXIT = 3
 _PASSED_ON = (
     *(signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP),
@@ -135,9 +133,11 @@ class Session:
         deadline = time.monotonic() + (self._options.timeout or math.inf)
         if terminal:
             readers[terminal.master] = terminal.show_output
-        tick = _TICK_SECONDS if terminal or messages else _IDLE_TICK_SECONDS
         while not self._over:
-            reading, writing, patience = dict(readers), [], tick
+            reading, writing, patience = dict(readers), [], _TICK_SECONDS
+            if not (terminal or messages):
+                # With no terminal and no guard of its own, a run has only its disks and deadline to watch.
+                patience = max(patience, min(self._disks.due, deadline) - time.monotonic())
             if terminal:
                 terminal.take_keyboard()
                 if terminal.paused:

@@ -138,3 +138,7 @@ def test_what_only_the_guard_can_decide_is_refused(flags):
 def test_a_flag_that_could_not_be_honoured_is_refused(given):
     with pytest.raises(BadValue):
         read_options(["true"], given)
+
+
+def test_an_idle_run_still_ends_at_its_timeout(jail, guard):
+    assert jail.run("sleep 600", guard.flag, *jail.signed, "--timeout=1s") == 124, jail.messages
