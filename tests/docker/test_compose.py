@@ -46,6 +46,8 @@ def test_the_agent_gets_each_variable_as_it_is_written(stack):
     lines = (ROOT / "docker" / "agent.env").read_text().splitlines()
     received = stack.inside("agent", "env").stdout.splitlines()
     assert {line for line in lines if not line.startswith("#")} <= set(received)
+    # It would win over git's core.sshCommand, and capture carries ssh without it.
+    assert not any(line.startswith("GIT_SSH_COMMAND=") for line in received)
 
 
 def test_the_password_in_docker_s_own_proxies_setting_stays_out_of_the_agent(stack):

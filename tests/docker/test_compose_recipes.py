@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.docker, pytest.mark.timeout(900)]
 
 
 def documented(first_words):
-    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "compose.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```(?:yaml|ini)\n(.*?)```", (ROOT / "docs" / "compose.md").read_text(), re.DOTALL)
     return next(block for block in blocks if block.startswith(first_words))
 
 
@@ -35,7 +35,9 @@ def project(engine, whole_stack):
     own["services"]["unlisted"] = own["services"]["db"]
     (stack.project / "compose.yaml").write_text(yaml.safe_dump(own))
     (stack.folder / "policy" / "policy.yaml").write_text(documented("allow:"))
-    stack.environment |= {"AGENT_WORKSPACE": str(stack.project / "source"), "AGENT_PORT": "5173"}
+    variables = documented("AGENT_IMAGE").replace("/srv/project", str(stack.project))
+    (stack.project / ".env").write_text(variables.replace("/srv/egressguard/docker", str(stack.folder)))
+    stack.environment["AGENT_PORT"] = "5173"
     stack.options = ["--profile=publish"]
     try:
         stack.up()
@@ -59,6 +61,13 @@ def test_a_server_on_the_agent_s_loopback_is_published(project):
     docker("exec", "--detach", project.container("agent"), *server)
     fetch = ("curl", "--silent", "--noproxy", "*", "http://publish:3000/")
     wire.wait_for(lambda: ".git/" in project.inside("guard", *fetch).stdout, 60, "the agent's server")
+
+
+def test_the_policy_that_the_review_page_names_is_found_from_the_projects_folder(project, egressguard):
+    shown = project.inside("guard", "printenv", "EGRESSGUARD_POLICY_SHOWN_AS").stdout.strip()
+    allowed = egressguard("allow", "copied.lab.test", "--for=1h", f"--policy={shown}", cwd=project.project)
+    assert allowed.returncode == 0, allowed.stderr
+    assert "copied.lab.test" in project.inside("guard", "cat", "/etc/egressguard/policy.yaml").stdout
 
 
 def test_the_agent_writes_its_workspace_but_not_git_s_folder(project):
