@@ -137,6 +137,14 @@ def test_cargo(user):
     user.assert_fetched_only("lab_demo")
 
 
+def test_a_range_resolves_to_an_older_release_or_names_the_one_that_is_hidden(user):
+    uv = ("pip", "install", "--dry-run", "--target=site")
+    assert "Would install lab-demo-1.1.0" in user.pip("--dry-run", "lab-demo==1.*").stdout
+    assert "lab-demo==1.1.0" in user.uv(*uv, "lab-demo==1.*").stderr
+    user.assert_refused(user.pip("lab-demo==1.2.*"), "yanked versions: 1.2.0")
+    user.assert_refused(user.uv(*uv, "lab-demo==1.2.*"))
+
+
 def test_each_client_is_told_why_if_no_release_is_old_enough(start_guard, clients_of, lab):
     guard = start_guard(releases.policy("as_of: 2019-01-01"))
     user, why = User(guard, clients_of(guard), Mirror(lab)), "after as_of"

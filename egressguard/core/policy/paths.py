@@ -33,6 +33,8 @@ _IIS_ESCAPE = re.compile(r"%[uU][0-9a-fA-F]{4}")
 _DOT_SEGMENT = re.compile(r"/[ +]*\.[. +]*(?:/|$)")
 _PLAIN = re.compile(r"(?:/[A-Za-z0-9_~@,:=+.-]++(?<![+.]))*+/?")
 _ESCAPED_SLASH = re.compile(r"%2[fF]")
+_GIT_SUFFIX = re.compile(r"(?<!/)\.git(?![^/])")
+_BEFORE_GIT_SERVICE = re.compile(r"(?<!\.git)(?=/(?:info/refs$|git-(?:upload|receive)-pack$|info/lfs/))")
 
 type _Rewrites = tuple[Callable[[str], str], ...]
 
@@ -223,7 +225,7 @@ class LoosePath:
     """A request's path, for rules that must catch every spelling.
 
     Beyond the usual readings, some servers ignore letter case, a final slash, spaces round a segment, or dots
-    that end one.
+    that end one. A git host serves a repository both with and without its `.git`.
     """
 
     def __init__(self, path: str) -> None:
@@ -231,6 +233,10 @@ class LoosePath:
         found = readings(path, self._steps, (*_REWRITES, _unquote_segments)) or set()
         found |= {"/".join(segment.strip().rstrip(". ") for segment in each.split("/")) for each in found}
         forms = set(map(_fold, found))
+        forms |= {_GIT_SUFFIX.sub("", form) for form in forms if ".git" in form}
+        forms |= {
+            _BEFORE_GIT_SERVICE.sub(".git", form, 1) for form in forms if "/info/" in form or "/git-" in form
+        }
         self._readings = [(form.split("/")[1:], set(_words(form))) for form in sorted(forms)]
 
     def might_match(self, paths: PathSet) -> bool:

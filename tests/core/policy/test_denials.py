@@ -49,6 +49,16 @@ def test_other_paths_pass(load, path):
     assert reason(load(POLICY), path) is None
 
 
+@pytest.mark.parametrize("denied", ["/acme/secret/**", "/acme/secret.git/**"])
+@pytest.mark.parametrize(
+    "service", ["info/refs", "git-upload-pack", "git-receive-pack", "info/lfs/objects/batch"]
+)
+def test_a_denied_repository_is_denied_with_and_without_its_suffix(load, denied, service):
+    policy = load(f"allow: [code.test]\ndeny: [{{host: code.test, paths: ['{denied}']}}]")
+    names = ("secret", "secret.git", "secret%2EGIT", "secrets.git", "secret.github")
+    assert [name for name in names if not reason(policy, f"/acme/{name}/{service}")] == list(names[3:])
+
+
 def test_methods_ports_and_subdomains(load):
     policy = load(POLICY)
     refused = [each for each in ("GET", "HEAD", "put", "POST") if reason(policy, "/keys", each)]
