@@ -14,9 +14,9 @@ from egressguard.config.places import default_state
 from egressguard.core.policy.text import printable, quoted
 from egressguard.jail import JailError
 from egressguard.jail.leftovers import clear_abandoned_containers
+from egressguard.jail.paths import holds_home
 from egressguard.jail.seccomp import compile_filter
 from egressguard.jail.streams import say
-from egressguard.jail.view import holds_home
 from egressguard.workspace import BadName, Conflict, WorkspaceError, showing
 from egressguard.workspace.applying import Outcome, apply
 from egressguard.workspace.branches import deliver

@@ -5,6 +5,7 @@ Read it in this order. These decide what the jail can reach:
 1. `launch` checks what was asked (`flags`, `options`) and forks the `guard` with its `guard_settings`.
    `profiles` are saved flags, whose `api_keys` and `sharing` add to the options. `running` does the rest.
 2. `view` says what is visible, with `toolchains`, `own_code`, `etc`, `home` and `trust` adding to it.
+   It becomes a frozen `layout`, which says what the jail can do with a path.
    `workspaces` adds the private copy of the project: go on with `egressguard.workspace`.
 3. `plan` lists the `covers`: what is read-only or hidden within the view, such as the guard's `own_files`.
    `survey` finds their hard links, and git's folders. `environment` chooses the variables.
@@ -20,7 +21,7 @@ Under --guard, a `shared_guard` takes the place of the `guard`. `verifying` read
 `terminal` joins the jail's terminal to the user's, through `terminal_output` and `terminal_keys`, and
 shows the `screen` on which the user answers. `attention`, `refusals` and `record` only report.
 `conclusion` says what work waits after the run, or applies it.
-`kernel` and `streams` are plumbing.
+`kernel`, `paths` and `streams` are plumbing.
 
 Outside the jail are `run` and its children: the guard, bubblewrap and the network helper. Each dies with
 `run`.

@@ -18,9 +18,9 @@ from egressguard.core.policy.problems import BadValue
 from egressguard.core.policy.request import Request
 from egressguard.jail.guard import listener_for
 from egressguard.jail.options import Options
+from egressguard.jail.paths import real
 from egressguard.jail.profiles import ApiKey
 from egressguard.jail.run_policy import load_run_policy, with_client
-from egressguard.jail.view import real
 from egressguard.policy_file.dry_run import dry_run, read_question
 from egressguard.policy_file.encoding import decode_text
 from egressguard.policy_file.flags import CREDENTIAL

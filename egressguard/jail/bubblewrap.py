@@ -14,9 +14,10 @@ from pathlib import Path
 from egressguard import jail
 from egressguard.jail import JailError, kernel, own_code, seccomp
 from egressguard.jail.home import file_mode
+from egressguard.jail.layout import Layout
 from egressguard.jail.network import Network
 from egressguard.jail.operations import staging_arguments
-from egressguard.jail.view import Layout, homes
+from egressguard.jail.paths import homes
 
 # Each flag here and below is in bubblewrap 0.5.
 _ISOLATION = (

@@ -7,7 +7,8 @@ from enum import IntEnum
 from pathlib import Path
 
 from egressguard.jail import JailError
-from egressguard.jail.view import Layout, real
+from egressguard.jail.layout import Layout
+from egressguard.jail.paths import real
 from egressguard.workspace.files import way_to
 
 

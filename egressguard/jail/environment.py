@@ -13,8 +13,8 @@ from egressguard.jail import PROGRAM, PROXY, TRUST
 from egressguard.jail.mirrors import mirror_variables
 from egressguard.jail.options import Options
 from egressguard.jail.own_files import credentials
+from egressguard.jail.paths import homes
 from egressguard.jail.plan import Plan
-from egressguard.jail.view import homes
 
 _HARMLESS = re.compile(r"TERM|COLORTERM|NO_COLOR|TZ|GIT_(?:AUTHOR|COMMITTER)_(?:NAME|EMAIL)")
 # An image has its own users, shells and locales.

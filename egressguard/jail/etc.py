@@ -11,7 +11,8 @@ from pathlib import Path
 
 from egressguard.guest.relay.local import own_entries
 from egressguard.guest.relay.redirect import RESOLVER
-from egressguard.jail.view import View, homes, real
+from egressguard.jail.paths import homes, real
+from egressguard.jail.view import View
 
 _SSH_CONFIG = Path("/etc/ssh/ssh_config")
 

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from egressguard.jail.view import View, homes, real
+from egressguard.jail.paths import homes, real
+from egressguard.jail.view import View
 from egressguard.workspace import files
 
 # Who commits, and habits. Nothing that names a program, a key or a password.

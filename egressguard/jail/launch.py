@@ -15,11 +15,12 @@ from egressguard.jail.leftovers import clear_abandoned_containers
 from egressguard.jail.logins import with_logins
 from egressguard.jail.options import Options, store_file
 from egressguard.jail.own_files import OwnFiles
+from egressguard.jail.paths import holds_home, real
 from egressguard.jail.run_policy import load_run_policy
 from egressguard.jail.seccomp import compile_filter
 from egressguard.jail.sharing import with_home
 from egressguard.jail.streams import check_streams, say
-from egressguard.jail.view import View, holds_home, real
+from egressguard.jail.view import View
 from egressguard.jail.workspaces import choose_workspace, close_workspace
 from egressguard.serve.page import PageFactory
 from egressguard.workspace import WorkspaceError

@@ -16,11 +16,11 @@ from egressguard.jail.home import furnish
 from egressguard.jail.mounting import carry_out
 from egressguard.jail.operations import list_operations
 from egressguard.jail.options import Options
+from egressguard.jail.paths import homes, real
 from egressguard.jail.plan import Plan
 from egressguard.jail.streams import say
 from egressguard.jail.terminal import terminal_streams
 from egressguard.jail.trust import Trust
-from egressguard.jail.view import homes, real
 
 
 def _end_child(pid: int) -> None:

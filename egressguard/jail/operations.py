@@ -12,10 +12,11 @@ from pathlib import Path
 from msgspec import Struct
 
 from egressguard.jail.covers import Covers, Kind, in_order
+from egressguard.jail.layout import Layout, bind_flag
 from egressguard.jail.memory import folder_sizes
 from egressguard.jail.own_files import rotated_beside
+from egressguard.jail.paths import holds_devices, real
 from egressguard.jail.plan import Plan
-from egressguard.jail.view import Layout, bind_flag, holds_devices, real
 from egressguard.log.texts import folder_beside
 
 STAGING = "/run/egressguard-staging"

@@ -13,8 +13,10 @@ from egressguard.core.policy.model import Policy
 from egressguard.core.policy.rules import Credential
 from egressguard.decrypt.secrets.reading import secret_file
 from egressguard.jail import JailError
+from egressguard.jail.layout import Layout
 from egressguard.jail.options import Options, store_file
-from egressguard.jail.view import Layout, View, entries, real
+from egressguard.jail.paths import entries, real
+from egressguard.jail.view import View
 from egressguard.log.texts import folder_beside
 from egressguard.workspace.files import way_to
 

@@ -15,13 +15,15 @@ from egressguard.jail import JailError, own_code
 from egressguard.jail.covers import Covers, Kind
 from egressguard.jail.etc import own_etc
 from egressguard.jail.home import git_settings, lasting_home
+from egressguard.jail.layout import Layout, Placement
 from egressguard.jail.mirrors import mirror_files
 from egressguard.jail.options import Options
 from egressguard.jail.own_files import OwnFiles, rotated_beside
+from egressguard.jail.paths import entries, homes, real
 from egressguard.jail.pnpm import with_pnpm_store
 from egressguard.jail.survey import hide_private_settings, search_shared_folders
 from egressguard.jail.toolchains import advise_mount, show_toolchains
-from egressguard.jail.view import Layout, Placement, View, entries, homes, real
+from egressguard.jail.view import View
 
 _make_private_folder = partial(Path.mkdir, mode=0o700)
 _make_log = partial(Path.touch, mode=0o640)

@@ -12,7 +12,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from egressguard.jail.view import View, homes, real
+from egressguard.jail.paths import homes, real
+from egressguard.jail.view import View
 from egressguard.workspace import files
 
 _RC, _YAML = ".config/pnpm/rc", ".config/pnpm/config.yaml"

@@ -10,8 +10,9 @@ from egressguard.jail import JailError
 from egressguard.jail.home import project_home_name
 from egressguard.jail.options import Options
 from egressguard.jail.own_files import OwnFiles
+from egressguard.jail.paths import entries, homes, real
 from egressguard.jail.streams import say
-from egressguard.jail.view import View, entries, homes, real
+from egressguard.jail.view import View
 from egressguard.workspace import files
 
 NOTE = b"""# You are in an egressguard jail

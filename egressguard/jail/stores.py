@@ -12,9 +12,10 @@ from pathlib import Path
 
 from egressguard.config import trust
 from egressguard.jail import TRUST
+from egressguard.jail.layout import Layout
 from egressguard.jail.operations import AddFiles, Bind, Operation
+from egressguard.jail.paths import real
 from egressguard.jail.subject_hash import subject_hash
-from egressguard.jail.view import Layout, real
 
 # In the jail's trust folder. A mount keeps showing a file that was replaced, so these are written in place.
 _FOLDER = "stores"

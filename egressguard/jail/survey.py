@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from egressguard.jail.covers import Covers, Kind
-from egressguard.jail.view import Layout, real
+from egressguard.jail.layout import Layout
+from egressguard.jail.paths import real
 
 MOST_ENTRIES = 500_000
 _SETTINGS_FOLDERS = (Path("/etc"), Path("/usr/local/etc"))

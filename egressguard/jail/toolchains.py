@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from egressguard.jail.view import View, entries, holds_home, homes, is_too_wide, real
+from egressguard.jail.paths import entries, holds_home, homes, is_too_wide, real
+from egressguard.jail.view import View
 from egressguard.workspace.files import way_to
 
 _PROGRAM_FOLDERS = ("bin", "sbin", "shims", "condabin")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from egressguard.config import trust
 from egressguard.jail import nss, stores
+from egressguard.jail.layout import Layout
 from egressguard.jail.operations import Operation
-from egressguard.jail.view import Layout
 
 # Abandoned folders are removed, so no name that a person chooses must match.
 _PREFIX, _DIGITS = "jail-trust-", 16

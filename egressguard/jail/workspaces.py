@@ -6,10 +6,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from egressguard.jail import JailError, own_code
+from egressguard.jail.layout import Placement
 from egressguard.jail.options import Options
 from egressguard.jail.own_files import OwnFiles
+from egressguard.jail.paths import holds_home, real
 from egressguard.jail.streams import say
-from egressguard.jail.view import Placement, View, holds_home, real
+from egressguard.jail.view import View
 from egressguard.workspace import HISTORY_INSIDE, Conflict, files
 from egressguard.workspace.discarding import prune
 from egressguard.workspace.folders import Workspace, Workspaces

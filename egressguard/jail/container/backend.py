@@ -29,12 +29,13 @@ from egressguard.jail.container.mounts import (
 from egressguard.jail.container.read_only import search_read_only
 from egressguard.jail.container.relay import RelayContainer, python
 from egressguard.jail.home import furnish
+from egressguard.jail.layout import Placement
 from egressguard.jail.options import Options
+from egressguard.jail.paths import homes, real
 from egressguard.jail.plan import Plan
 from egressguard.jail.streams import say
 from egressguard.jail.terminal import terminal_streams
 from egressguard.jail.trust import Trust
-from egressguard.jail.view import Placement, homes, real
 
 _MOST_PROCESSES = 4096
 # What a package manager needs. With Docker's usual MKNOD, root could leave a device in the workspace.

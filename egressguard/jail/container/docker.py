@@ -12,7 +12,7 @@ from itertools import filterfalse
 from pathlib import Path
 
 from egressguard.jail import JailError
-from egressguard.jail.view import Layout
+from egressguard.jail.layout import Layout
 
 # An image's own health check would start a process every few seconds.
 CONFINED = ("--cap-drop=ALL", "--security-opt=no-new-privileges", "--no-healthcheck")

@@ -10,9 +10,9 @@ from egressguard.guest.verify.mounts import visible_mounts
 from egressguard.jail import JailError
 from egressguard.jail.container.image import Image
 from egressguard.jail.covers import Kind
+from egressguard.jail.layout import Access, Layout, Placement
 from egressguard.jail.operations import HideSocket, list_covers
 from egressguard.jail.plan import Plan
-from egressguard.jail.view import Access, Layout, Placement
 from egressguard.workspace import files
 
 # By the path in the container.
