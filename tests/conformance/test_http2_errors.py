@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 from h2.errors import ErrorCodes
+from h2.settings import SettingCodes
 from hyperframe.frame import ContinuationFrame, DataFrame, HeadersFrame, PriorityFrame, WindowUpdateFrame
 
 from tests.lab import http2, wire
@@ -201,3 +202,40 @@ def test_a_response_with_a_harmless_fault_passes(origin, client, answer):
     origin.routes["/a"] = lambda peer, number: send_unchecked(peer, number, answer)
     received = client.fetch(TARGET, "/a")
     assert (received.body, received.ended) == (b"ab", True)
+
+
+def answer_at_once(head, trailers=None):
+    """In one TLS record, so the guard knows of the end before it passes on the body."""
+
+    def answer(peer, number):
+        peer.h2.send_headers(number, head)
+        peer.h2.send_data(number, b"ab", end_stream=not trailers)
+        if trailers:
+            peer.h2.send_headers(number, trailers, end_stream=True)
+
+    return answer
+
+
+def test_a_short_body_that_arrives_with_its_end_never_passes_as_whole(origin, client):
+    origin.routes["/a"] = answer_at_once(OK + length("3"))
+    received = client.fetch(TARGET, "/a")
+    assert received.reset == ErrorCodes.INTERNAL_ERROR or received.outcome == (502, None)
+
+
+def test_trailers_that_arrive_with_the_body_are_kept(origin, client):
+    origin.routes["/a"] = answer_at_once(OK, [("grpc-status", "0")])
+    received = client.fetch(TARGET, "/a")
+    assert (received.body, received.trailers) == (b"ab", {"grpc-status": "0"})
+
+
+def test_a_body_that_arrives_with_its_end_is_whole_through_a_small_window(origin, client):
+    origin.routes["/a"] = answer_at_once(OK + length("2"))
+    client.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 1})
+    number = client.request(TARGET, "/a")
+    client.stalled.add(number)
+    while not client.streams[number].body:
+        client.step()
+    assert not client.streams[number].ended
+    client.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 65535})
+    client.flush()
+    assert client.finished(number).body == b"ab"
