@@ -3,10 +3,12 @@
 import json
 import re
 import shlex
+import socket
+import zipfile
 
 import pytest
 
-from tests.lab import wire
+from tests.lab import network, wire
 from tests.sandbox.jail_lab import write
 from tests.sandbox.test_hints import CURL, hint, reachable
 from tests.sandbox.workspace_lab import Developer
@@ -106,3 +108,31 @@ def test_a_restricted_entry_is_loosened_as_advised_and_only_for_a_while(dev):
     flag = re.search(r"add (--\w+)", dev.outside(f"! {allow} 2>&1"))[1]
     dev.outside(f"{allow} {flag}; egressguard check {dev.with_policy} 'PUT http://new.test/'")
     assert "expires" in dev.policy.read_text() and "methods: [GET]" in dev.policy.read_text()
+
+
+def test_the_advice_about_the_guards_keys_and_its_evidence(dev):
+    dev.save(dev.policy, "allow: [{host: new.test, methods: [GET]}]\n")
+    dev.does("curl -s http://other.test/", *dev.flags)
+    (dev.home / "my state/ca-key.pem").chmod(0o644)
+    assert dev.run("true", *dev.flags) != 0
+    path, chmod = re.search(r"(/.*ca-key.pem).* Run (chmod \d+) on it", dev.messages).groups()
+    dev.outside(f"{chmod} {shlex.quote(path)}")
+    dev.does("true", *dev.flags)
+
+    dev.outside(f"egressguard evidence --out '../my archive' {dev.with_log} {dev.with_state}")
+    with zipfile.ZipFile(dev.home / "my archive") as archive:
+        command = re.search(r"egressguard evidence --verify [^<]*", archive.read("report.html").decode())[0]
+    dev.outside(f"cd '../my state'; {command.replace('ARCHIVE', '../my?archive')}")
+
+
+def test_a_client_and_a_port_are_chosen_as_advised(dev):
+    clients = "{one: {from: ['listener:a'], allow: ['new.test:80']}, two: {from: ['listener:b']}}"
+    dev.save(dev.policy, f"allow: []\nclients: {clients}\n")
+    assert dev.run("true", *dev.flags) != 0
+    flags = (*dev.flags, *re.search(r"with (--client): (\w+)", dev.messages).groups())
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert dev.run("true", *flags, f"--publish={port}") == 125
+        advice = re.search(r"with (--publish [A-Z:]+)", dev.messages)[1]
+        advice = advice.replace("OUTSIDE:PORT", f"{network.free_port()}:{port}")
+        assert reachable(dev, *flags, *advice.split()) == ["new.test:80"]
