@@ -8,7 +8,7 @@ import signal
 import socket
 import struct
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from egressguard.guest.relay.capture import serve_sandbox
@@ -68,7 +68,8 @@ def main(port: int, stand_ins: str, forwarded: list[int], published: list[int]) 
     # Process 1 gets no signal that it has no handler for, and inherits the sandbox's orphans.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    nftables = not stand_ins or redirect(port, [RESOLVER])
+    with ExitStack() as sockets:
+        nftables = not stand_ins or redirect(port, [RESOLVER], sockets)
     owner = os.stat(CONTROL)
     _give_up_root(owner.st_uid, owner.st_gid)
 

@@ -7,7 +7,7 @@ must be outside: whoever holds a socket of the host's network can disconnect it 
 import os
 import socket
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Network
 from pathlib import Path
@@ -83,9 +83,11 @@ class Network:
                 with suppress(OSError):
                     Path("/proc/sys/net/ipv4/ip_unprivileged_port_start").write_text("0")
                     Path("/proc/sys/net/ipv4/ping_group_range").write_text(f"{os.getgid()} {os.getgid()}")
-            nftables = not self.stand_ins or redirect(PROXY[1], [RESOLVER])
-            os.write(report, _NFTABLES if nftables else _NO_NFTABLES)
-            os.close(report)
+            # `run` gets its answer first, so that it does not wait for these sockets to close.
+            with ExitStack() as sockets:
+                nftables = not self.stand_ins or redirect(PROXY[1], [RESOLVER], sockets)
+                os.write(report, _NFTABLES if nftables else _NO_NFTABLES)
+                os.close(report)
             if listeners:
                 loop = Loop()
                 for listener, port in listeners:

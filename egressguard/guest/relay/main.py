@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from ipaddress import IPv4Network, ip_address
 
@@ -98,7 +98,8 @@ def _start_capture(relay: Relay, port: int, options: argparse.Namespace) -> None
     except OSError as error:
         raise ValueError(f"cannot use {escaped(options.capture_state)}: {explain(error)}") from None
     try:
-        nftables = redirect(port, servers)
+        with ExitStack() as sockets:
+            nftables = redirect(port, servers, sockets)
     except OSError as error:
         raise ValueError(
             f"cannot capture ({explain(error)}). It needs loopback up, and root or the capability NET_ADMIN."

@@ -25,7 +25,7 @@ import os
 import socket
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from ipaddress import ip_address
 from typing import NamedTuple
 
@@ -70,22 +70,22 @@ def _nested(kind: int, *parts: bytes) -> bytes:
     return _attribute(kind | _NESTED, b"".join(parts))
 
 
-def _send(protocol: int, messages: Sequence[tuple[int, int, bytes]]) -> None:
+def _send(protocol: int, messages: Sequence[tuple[int, int, bytes]], sockets: ExitStack) -> None:
     """Each message is a type, flags and a body. Raises the first error that the kernel reports."""
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as kernel:
-        kernel.settimeout(10)
-        kernel.send(
-            b"".join(
-                struct.pack("IHHII", 16 + len(body), kind, flags | _REQUEST, number, 0) + body
-                for number, (kind, flags, body) in enumerate(messages)
-            )
+    kernel = sockets.enter_context(socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol))
+    kernel.settimeout(10)
+    kernel.send(
+        b"".join(
+            struct.pack("IHHII", 16 + len(body), kind, flags | _REQUEST, number, 0) + body
+            for number, (kind, flags, body) in enumerate(messages)
         )
-        for _ in range(sum(bool(flags & _ACK) for _, flags, _ in messages)):
-            if code := -struct.unpack_from("i", kernel.recv(1 << 16), 16)[0]:
-                raise OSError(code, os.strerror(code))
+    )
+    for _ in range(sum(bool(flags & _ACK) for _, flags, _ in messages)):
+        if code := -struct.unpack_from("i", kernel.recv(1 << 16), 16)[0]:
+            raise OSError(code, os.strerror(code))
 
 
-def _route_to_loopback(family: _Family) -> None:
+def _route_to_loopback(family: _Family, sockets: ExitStack) -> None:
     address = struct.pack("BBBBI", family.number, family.extra_prefix, 0, _HOST_SCOPE, _LOOPBACK_INDEX)
     address += _attribute(2, ip_address(family.extra).packed)
     route = struct.pack("8BI", family.number, 0, 0, 0, _MAIN_TABLE, _STATIC, _HOST_SCOPE, _LOCAL_ROUTE, 0)
@@ -94,7 +94,7 @@ def _route_to_loopback(family: _Family) -> None:
     for kind, body in ((_NEW_ADDRESS, address), (_NEW_ROUTE, route)):
         # An earlier relay may have added it.
         with suppress(FileExistsError):
-            _send(_NETLINK_ROUTE, [(kind, _ACK | _CREATE | _EXCLUSIVE, body)])
+            _send(_NETLINK_ROUTE, [(kind, _ACK | _CREATE | _EXCLUSIVE, body)], sockets)
 
 
 def _expression(name: bytes, *attributes: bytes) -> bytes:
@@ -152,26 +152,30 @@ def _table(family: _Family, port: int, name_servers: Sequence[str]) -> Iterator[
             yield _NEW_RULE, table + _attribute(2, name) + _nested(4, rule)
 
 
-def _add_rules(family: _Family, port: int, name_servers: Sequence[str]) -> None:
+def _add_rules(family: _Family, port: int, name_servers: Sequence[str], sockets: ExitStack) -> None:
     batch, header = struct.pack("!BBH", 0, 0, _NFTABLES), struct.pack("!BBH", family.number, 0, 0)
     changes = [
         (_NFTABLES << 8 | kind, _ACK | (0 if kind == _DELETE_TABLE else _CREATE | _APPEND), header + body)
         for kind, body in _table(family, port, name_servers)
     ]
-    _send(_NETLINK_NETFILTER, [(_BATCH_BEGIN, 0, batch), *changes, (_BATCH_END, 0, batch)])
+    _send(_NETLINK_NETFILTER, [(_BATCH_BEGIN, 0, batch), *changes, (_BATCH_END, 0, batch)], sockets)
 
 
-def redirect(port: int, name_servers: Sequence[str]) -> bool:
-    """Returns False if the kernel lacks nftables: then only the route is there. Raises OSError."""
-    _route_to_loopback(_IPV4)
+def redirect(port: int, name_servers: Sequence[str], sockets: ExitStack) -> bool:
+    """Returns False if the kernel lacks nftables: then only the route is there. Raises OSError.
+
+    The rules are in force when it returns. It leaves its `sockets` open, because closing one waits several
+    milliseconds for the kernel to tidy up, and the caller may have better things to do first.
+    """
+    _route_to_loopback(_IPV4, sockets)
     try:
-        _add_rules(_IPV4, port, name_servers)
+        _add_rules(_IPV4, port, name_servers, sockets)
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.EOPNOTSUPP, errno.EPROTONOSUPPORT, errno.EINVAL):
             return False
         raise
     # Where IPv6 is off, a connection to such an address fails at once, for want of a route.
     with suppress(OSError):
-        _add_rules(_IPV6, port, ())
-        _route_to_loopback(_IPV6)
+        _add_rules(_IPV6, port, (), sockets)
+        _route_to_loopback(_IPV6, sockets)
     return True
