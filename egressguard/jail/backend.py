@@ -16,7 +16,7 @@ class Backend(Protocol):
     def build(self, guard_socket: Path, trust: Trust, cleanup: ExitStack) -> list[int]:
         """Does all that needs no serving guard. Returns the two ends of the command's terminal, if any.
 
-        Afterwards `guard_socket` loses its name.
+        It has `trust` write its files. Afterwards `guard_socket` loses its name.
         """
 
     def protect(self) -> None:

@@ -45,6 +45,7 @@ class Namespaces:
         assert self._jail.stderr
         self._errors = self._jail.stderr
         cleanup.callback(self.kill)
+        trust.write()
         # These are needed only at the end. Loading them now costs nothing, since we wait for bubblewrap.
         with without_collection():
             import_module("egressguard.jail.conclusion")

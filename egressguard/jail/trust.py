@@ -41,24 +41,24 @@ class Trust:
             self._lock = os.open(self.folder, os.O_RDONLY)
             with suppress(OSError):
                 fcntl.flock(self._lock, fcntl.LOCK_SH)
-        self._ca = b""
-        self._write()
+        self._ca = self._read_ca()
 
     def _read_ca(self) -> bytes:
         with suppress(FileNotFoundError):
             return (trust.public_folder(self._state) / trust.CA_FILE).read_bytes()
         return b""
 
-    def _write(self) -> None:
-        self._ca = self._read_ca()
+    def write(self) -> None:
+        """Fills the folder. A sandbox can be built round it while it is still empty."""
         trust.write_folder(self._state, self.folder, self._ca, self._extra)
         stores.write_bundles(self.folder)
 
     def catch_up(self) -> None:
         """The guard makes its CA only when a policy first needs one, which may be at a reload."""
         with suppress(OSError):
-            if not self._ca and self._read_ca():
-                self._write()
+            if not self._ca and (ca := self._read_ca()):
+                self._ca = ca
+                self.write()
 
     def _added(self) -> list[bytes]:
         return trust.certificates_in(self._ca + b"\n" + self._extra)

@@ -69,6 +69,7 @@ class Container:
         options, docker = self._options, self._docker
         assert options.image
         self._trust = trust
+        trust.write()
         docker.need(options.relay_image, options.image)
         folder = self._folder = RunFolder.create(docker, options.state)
         cleanup.callback(folder.clear)
