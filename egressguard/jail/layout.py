@@ -10,7 +10,7 @@ from enum import Enum, auto
 from pathlib import Path
 
 from egressguard.jail import JailError
-from egressguard.jail.paths import SCRATCH, holds_devices, homes, is_within, parents, real
+from egressguard.jail.paths import SCRATCH, holds_devices, homes, is_within, real, upwards
 from egressguard.workspace.files import way_to
 
 
@@ -74,8 +74,7 @@ class Layout:
 
     def in_workspace(self, path: Path) -> bool:
         """Whether the jail has a private copy at that path, whose changes the user may apply later."""
-        nearest = next((each for each in (path, *parents(path)) if each in self.mounts), None)
-        return self.project is not None and nearest == self.project
+        return self.project is not None and self._nearest_mount(path) == self.project
 
     def shows_real(self, path: Path) -> bool:
         return len(self.places(path)) > self.in_workspace(path)
@@ -113,9 +112,12 @@ class Layout:
                     f"or run: chmod u+rx {shlex.quote(str(folder))}"
                 )
 
-    def _access(self, path: Path) -> Access:
+    def _nearest_mount(self, path: Path) -> Path | None:
         """`path` lies under its real parent, as all paths do from here on."""
-        return self.mounts.get(path) or next(filter(None, map(self.mounts.get, parents(path))), Access.FRESH)
+        return next(filter(self.mounts.__contains__, upwards(path)), None)
+
+    def _access(self, path: Path) -> Access:
+        return self.mounts[nearest] if (nearest := self._nearest_mount(path)) else Access.FRESH
 
     def visible(self, path: Path) -> bool:
         return bool(self.places(path))

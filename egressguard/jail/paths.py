@@ -6,22 +6,24 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
+from egressguard.workspace.files import path_named
+
 SCRATCH = ("/tmp", "/var/tmp", "/run", "/sys")
 
 
 def real(path: Path) -> Path:
-    return Path(os.path.realpath(path))
+    return path_named(os.path.realpath(path))
 
 
 @lru_cache(maxsize=1024)
-def parents(path: Path) -> tuple[Path, ...]:
-    """A plan asks about the same few folders hundreds of times, and paths are slow to make."""
-    return () if (parent := path.parent) == path else (parent, *parents(parent))
+def upwards(path: Path) -> tuple[Path, ...]:
+    """The path and then each folder above it. A plan asks about the same few hundreds of times."""
+    return (path,) if (parent := path.parent) == path else (path, *upwards(path_named(str(parent))))
 
 
 def is_within(path: Path, folder: Path) -> bool:
-    """As `is_relative_to`, for absolute paths, without making the parents again."""
-    return path == folder or folder in parents(path)
+    """As `is_relative_to`, for absolute paths, but many times quicker."""
+    return f"{path}/".startswith(str(folder).rstrip("/") + "/")
 
 
 def entries(folder: Path) -> list[Path]:
@@ -44,7 +46,7 @@ def holds_home(path: Path) -> bool:
 
 def is_too_wide(path: Path) -> bool:
     """Whether it holds a whole home or scratch folder."""
-    return holds_home(path) or any(is_within(Path(name), path) for name in SCRATCH)
+    return holds_home(path) or any(is_within(path_named(name), path) for name in SCRATCH)
 
 
 def holds_devices(path: Path) -> bool:

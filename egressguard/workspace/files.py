@@ -216,27 +216,27 @@ def is_within(name: str, places: Container[str]) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _below(folder: Path, name: str) -> Path:
+def path_named(name: str) -> Path:
     """A jail's plan passes the same few folders hundreds of times, and a new path is slow to make and use."""
-    return folder / name
+    return Path(name)
 
 
 def way_to(path: Path) -> list[Path]:
     """Every folder, link and file that the kernel passes to reach `path`, each under its real parent."""
-    steps, here, ahead, links = [], Path("/"), list(reversed(path.parts[1:])), 0
+    steps, here, ahead, links = [], "", list(reversed(path.parts[1:])), 0
     while ahead:
         name = ahead.pop()
         if name == "..":
-            here = here.parent
+            here = here.rpartition("/")[0]
             continue
-        steps.append(_below(here, name))
-        if not os.path.islink(steps[-1]):
-            here = steps[-1]
+        steps.append(path_named(step := f"{here}/{name}"))
+        if not os.path.islink(step):
+            here = step
             continue
         if (links := links + 1) > _MOST_LINKS:
             break
         target = steps[-1].readlink()
         if target.is_absolute():
-            here = Path("/")
+            here = ""
         ahead += reversed(target.parts[target.is_absolute() :])
     return steps
