@@ -16,7 +16,8 @@ from egressguard.guest.relay.links import Relay
 from egressguard.guest.relay.loop import READ, End
 from egressguard.guest.relay.proxy import DEFAULT_SOCKET
 from egressguard.guest.relay.publish import publish
-from egressguard.guest.relay.redirect import RESOLVER, redirect
+from egressguard.guest.relay.redirect import redirect
+from egressguard.guest.relay.text import RESOLVER
 
 CONTROL = "/run/egressguard/control.sock"
 

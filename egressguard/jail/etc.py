@@ -10,7 +10,7 @@ from glob import glob
 from pathlib import Path
 
 from egressguard.guest.relay.local import own_entries
-from egressguard.guest.relay.redirect import RESOLVER
+from egressguard.guest.relay.text import RESOLVER
 from egressguard.jail.paths import homes, real
 from egressguard.jail.view import View
 

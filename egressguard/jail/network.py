@@ -17,8 +17,8 @@ from egressguard.core.policy.hosts import read_port
 from egressguard.core.policy.problems import BadValue
 from egressguard.guest.relay.loop import Loop, listen_on
 from egressguard.guest.relay.publish import publish
-from egressguard.guest.relay.redirect import RESOLVER, redirect
-from egressguard.guest.relay.text import explain
+from egressguard.guest.relay.redirect import redirect
+from egressguard.guest.relay.text import RESOLVER, explain
 from egressguard.jail import PROXY, JailError, kernel
 
 _NFTABLES, _NO_NFTABLES = b"1", b"0"

@@ -14,8 +14,7 @@ from egressguard.guest.relay.links import PATIENCE, PIECE, Link, Relay, reset_on
 from egressguard.guest.relay.local import SandboxLink
 from egressguard.guest.relay.loop import READ, End, listen_on
 from egressguard.guest.relay.names import StandIns, answer, read_range
-from egressguard.guest.relay.redirect import RESOLVER
-from egressguard.guest.relay.text import GUARD_HOST, MOST_HEAD, joined
+from egressguard.guest.relay.text import GUARD_HOST, MOST_HEAD, RESOLVER, joined
 
 # Without nftables, these are captured by listening on them.
 FALLBACK_PORTS = (22, 80, 443)

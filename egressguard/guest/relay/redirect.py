@@ -29,7 +29,7 @@ from contextlib import ExitStack, suppress
 from ipaddress import ip_address
 from typing import NamedTuple
 
-RESOLVER = "127.0.0.53"
+from egressguard.guest.relay.text import RESOLVER
 
 # From linux/netlink.h, rtnetlink.h and netfilter/nf_tables.h. Attributes are numbered as there.
 _REQUEST, _ACK, _EXCLUSIVE, _CREATE, _APPEND = 0x1, 0x4, 0x200, 0x400, 0x800

@@ -3,6 +3,8 @@
 # The guard answers for this name itself.
 GUARD_HOST = "egressguard.internal"
 MOST_HEAD = 64 * 1024
+# Where a sandbox with capture looks names up.
+RESOLVER = "127.0.0.53"
 
 
 def escaped(text: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 import egressguard.guest
 from egressguard.guest.relay.capture import FALLBACK_NOTICE
 from egressguard.guest.relay.links import Relay
-from egressguard.guest.relay.redirect import RESOLVER
+from egressguard.guest.relay.text import RESOLVER
 from egressguard.guest.sidecar import CONTROL
 from egressguard.jail import PROXY, SOCKET, JailError
 from egressguard.jail.container import CODE
