@@ -114,13 +114,10 @@ class Work:
             try:
                 self._take_snapshot(users_files)
                 break
-            except PermissionError as error:
-                if not workspace.in_use():
-                    raise
-                raise WorkspaceError(
-                    f"the run keeps {error.filename} closed to you. Try again when it has ended."
-                ) from None
-            except (GitError, FileNotFoundError):
+            except (GitError, FileNotFoundError, PermissionError) as error:
+                if workspace.in_use() and "Permission denied" in str(error):
+                    # An image's user owns the workspace until then.
+                    raise WorkspaceError(f"try again when the run has ended: {error}") from None
                 # A run that is still going may remove a file just as it is read.
                 if not attempts_left or not workspace.in_use():
                     raise

@@ -132,8 +132,9 @@ def test_runs_that_share_a_home_do_not_take_it_from_each_other(runs, image):
 
 def test_the_work_of_a_killed_run_can_be_applied_at_once(runs, image):
     runs.open(image("USER agent"))
-    runs.output("mkdir -m 700 closed; echo work > closed/new")
-    assert "closed to you. Try again when it has ended" in runs.changes().stderr
+    for script in ("umask 077; echo > private", "mkdir -m 700 closed; echo work > closed/new"):
+        runs.output(script)
+        assert "try again when the run has ended" in runs.changes().stderr
     runs.process.kill()
     runs.process.wait()
     applied = runs.changes("--apply")
