@@ -126,9 +126,9 @@ def _with_request_rules(
         rules += parts
         held_back += [rule] if lists_more(rule, parts) else []
     # With no entry left, the profile's would come back and allow what the file meant to forbid.
-    left = {rule.pattern for rule in rules if rule.pattern in limits and _has_own_terms(rule)}
+    left = {(rule.pattern, rule.expires) for rule in rules if rule.pattern in limits and _has_own_terms(rule)}
     for rule in held_back:
-        if rule.pattern not in left:
+        if left.isdisjoint({(rule.pattern, None), (rule.pattern, rule.expires)}):
             message = f"{rule.label} allows no request that {limits[rule.pattern][0].place.file} allows too"
             reader.findings.add(
                 Problem(rule.place, message, "Say `override: true` to lift that preset's rules")

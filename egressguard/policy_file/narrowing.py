@@ -13,7 +13,9 @@ from egressguard.policy_file.overlaps import subject_of
 
 def within_limits(rule: Rule, limits: list[Rule], beside: list[Rule]) -> Iterator[Rule]:
     """What `rule` has in common with each of the profile's `limits`. `beside` are the file's for the host."""
-    own = {subject_of(each) for other in beside if not other.override for each in other.protocols}
+    # When an override expires, the profile's rule must still be there.
+    lasting = (other for other in beside if not other.override or other.expires is None)
+    own = {subject_of(each) for other in lasting for each in other.protocols}
     for limit in limits:
         # Rules for a protocol add up, so the profile's would widen the file's own.
         protocols = tuple(each for each in limit.protocols if subject_of(each) not in own)

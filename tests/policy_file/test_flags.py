@@ -115,9 +115,12 @@ def test_methods_and_paths_only_narrow_a_profiles_rules(keys, passed, is_reporte
     assert bool(policy_from(text.encode(), "policy.yaml", Flags(STRICT)).held_back) == is_reported
 
 
-def test_an_entry_that_shares_no_request_with_a_profile_is_an_error():
+@pytest.mark.parametrize(
+    "beside", ["", "{host: api.anthropic.com, methods: [PUT], override: true, expires: 2020-01-01}"]
+)
+def test_an_entry_that_shares_no_request_with_a_profile_is_an_error(beside):
     with pytest.raises(PolicyError, match=r"policy.yaml:1: .*override: true"):
-        entries("allow: [{host: api.anthropic.com, methods: [DELETE]}]", *STRICT)
+        entries(f"allow: [{{host: api.anthropic.com, methods: [DELETE]}}, {beside}]", *STRICT)
 
 
 def test_a_request_must_pass_both_the_entry_and_the_profile():
@@ -156,8 +159,13 @@ def test_a_request_must_pass_both_the_entry_and_the_profile():
             assert passed(host, text, flag) == passed(host, text) & passed(host, "allow: []", flag), text
 
 
-def test_a_profiles_git_rule_is_not_added_to_the_files_own():
-    text = "allow: [{host: github.com, git: {repos: [acme/app]}}, {host: github.com, methods: [GET, POST]}]"
+@pytest.mark.parametrize(
+    ("keys", "others_pass"),
+    [("", False), ("override: true", False), ("override: true, expires: 2020-01-01", True)],
+)
+def test_a_profiles_git_rule_is_not_added_to_the_files_own(keys, others_pass):
+    own = f"{{host: github.com, git: {{repos: [acme/app]}}, {keys}}}"
+    text = f"allow: [{own}, {{host: github.com, methods: [GET, POST]}}]"
     scope = policy_from(text.encode(), "policy.yaml", Flags(("preset:github-strict",))).scope()
     fetches = (read_question(f"github.com/{each}/app fetch").request for each in ("acme", "other"))
-    assert [dry_run(scope, each, AFTER)[1].passes for each in fetches] == [True, False]
+    assert [dry_run(scope, each, AFTER)[1].passes for each in fetches] == [True, others_pass]
