@@ -33,7 +33,8 @@ _IIS_ESCAPE = re.compile(r"%[uU][0-9a-fA-F]{4}")
 _DOT_SEGMENT = re.compile(r"/[ +]*\.[. +]*(?:/|$)")
 _PLAIN = re.compile(r"(?:/[A-Za-z0-9_~@,:=+.-]++(?<![+.]))*+/?")
 _ESCAPED_SLASH = re.compile(r"%2[fF]")
-_GIT_SUFFIX = re.compile(r"(?<!/)\.git(?![^/])")
+# Not after a *, or a pattern for every repository would match every path.
+_GIT_SUFFIX = re.compile(r"(?<![/*])\.git(?![^/])")
 _BEFORE_GIT_SERVICE = re.compile(r"(?<!\.git)(?=/(?:info/refs$|git-(?:upload|receive)-pack$|info/lfs/))")
 
 type _Rewrites = tuple[Callable[[str], str], ...]
@@ -173,7 +174,7 @@ class PathSet:
         """The same patterns, in the form that a `LoosePath` is compared with."""
         if self._folded is None:
             self._folded = PathSet(
-                PathPattern(each.text, tuple(_spelling(_fold(form)) for form in _forms(each.text)))
+                PathPattern(each.text, tuple(map(_spelling, _folded_forms(_forms(each.text)))))
                 for each in self._patterns
             )
         return self._folded
@@ -232,8 +233,7 @@ class LoosePath:
         self._steps = _Steps()
         found = readings(path, self._steps, (*_REWRITES, _unquote_segments)) or set()
         found |= {"/".join(segment.strip().rstrip(". ") for segment in each.split("/")) for each in found}
-        forms = set(map(_fold, found))
-        forms |= {_GIT_SUFFIX.sub("", form) for form in forms if ".git" in form}
+        forms = set(_folded_forms(found))
         forms |= {
             _BEFORE_GIT_SERVICE.sub(".git", form, 1) for form in forms if "/info/" in form or "/git-" in form
         }
@@ -247,6 +247,12 @@ class LoosePath:
             return not self._readings or any(_matches(folded, *each, steps) for each in self._readings)
         except _TooManySteps:
             return True
+
+
+def _folded_forms(paths: Iterable[str]) -> list[str]:
+    """Each with and without a repository's `.git`."""
+    forms = set(map(_fold, paths))
+    return sorted(forms | {_GIT_SUFFIX.sub("", form) for form in forms if ".git" in form})
 
 
 def _fold(path: str) -> str:

@@ -51,12 +51,19 @@ def test_other_paths_pass(load, path):
 
 @pytest.mark.parametrize("denied", ["/acme/secret/**", "/acme/secret.git/**"])
 @pytest.mark.parametrize(
-    "service", ["info/refs", "git-upload-pack", "git-receive-pack", "info/lfs/objects/batch"]
+    "service",
+    ["info/refs", "git-receive-pack", "info/lfs/objects/batch", "objects/info/packs", "archive/a.zip"],
 )
 def test_a_denied_repository_is_denied_with_and_without_its_suffix(load, denied, service):
     policy = load(f"allow: [code.test]\ndeny: [{{host: code.test, paths: ['{denied}']}}]")
     names = ("secret", "secret.git", "secret%2EGIT", "secrets.git", "secret.github")
     assert [name for name in names if not reason(policy, f"/acme/{name}/{service}")] == list(names[3:])
+
+
+def test_a_denial_of_every_repository_leaves_the_web_pages(load):
+    policy = load("allow: [code.test]\ndeny: [{host: code.test, paths: ['/*/*.git/**']}]")
+    paths = ("/acme/app.git/HEAD", "/acme/app/git-upload-pack", "/acme/app/issues")
+    assert [path for path in paths if not reason(policy, path)] == ["/acme/app/issues"]
 
 
 def test_methods_ports_and_subdomains(load):
