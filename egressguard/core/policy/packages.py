@@ -140,6 +140,8 @@ class PackageRule:
             return False
         if other.as_of is not None and (self.as_of is None or self.as_of > other.as_of):
             return False
+        if other.downloads and not (self.downloads and all(map(other.downloads.covers, self.downloads))):
+            return False
         return not any(map(other.needs_date, self.exceptions)) and set(self.deny) >= set(other.deny)
 
     def fields(self) -> dict[str, object]:

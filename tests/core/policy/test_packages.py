@@ -192,6 +192,14 @@ def test_no_second_entry_for_a_registry_widens_its_downloads():
     assert not passes(text, "r.test/private/a/-/a-1.0.0.tgz")
 
 
+def test_an_entry_under_a_wildcard_keeps_within_its_downloads():
+    wide = "{host: '*.test', packages: {kind: pypi, downloads: [/pub/**]}}"
+    assert passes(f"allow: [{wide}, {entry('kind: pypi, downloads: [/pub/a/**]')}]", "r.test/pub/a/a-1.zip")
+    for keys in ("kind: pypi", "kind: pypi, downloads: [/**]"):
+        with pytest.raises(PolicyError, match="would loosen"):
+            load(f"allow: [{wide}, {entry(keys)}]")
+
+
 def test_a_download_gets_the_credential_of_the_registry_that_keeps_files_there():
     keys = "kind: pypi, path: /%s/simple, downloads: [/files/%s/**]"
     entries = [entry(keys % (each, each), f"credential: {{from_env: {each}}}") for each in "AB"]
