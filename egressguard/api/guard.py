@@ -29,12 +29,12 @@ from egressguard.config.settings import declared, read_settings, read_workers
 from egressguard.config.trust import BUNDLE_FILE, public_folder
 from egressguard.config.variables import client_variables
 from egressguard.serve.encoding import encode
-from egressguard.serve.events import Failed, ListenAt, Ready, StartRequest, read_outcome
+from egressguard.serve.events import REFRESH_SECONDS, Failed, ListenAt, Ready, StartRequest, read_outcome
 
 logger = logging.getLogger("egressguard")
 
 # How much longer than the limit `drain_timeout` the child gets to stop before it is killed.
-_STOP_SECONDS = 10
+_STOP_SECONDS = REFRESH_SECONDS + 10
 # Of the messages of a child that ended before it served.
 _MOST_LINES_SHOWN = 100
 

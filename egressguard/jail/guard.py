@@ -22,14 +22,21 @@ from egressguard.core.policy.text import quoted
 from egressguard.jail import kernel
 from egressguard.jail.refusals import Refusals
 from egressguard.log.record import verify_record
-from egressguard.serve.events import Failed, GivenSettings, ListenOn, Ready, StartRequest, read_outcome
+from egressguard.serve.events import (
+    REFRESH_SECONDS,
+    Failed,
+    GivenSettings,
+    ListenOn,
+    Ready,
+    StartRequest,
+    read_outcome,
+)
 from egressguard.serve.page import PageFactory
 
 _SOCKET_NAME = "proxy.sock"
 _BACKLOG = 4096
 _START_SECONDS = 120
-# Longer than the guard waits for the answer to a login's refresh.
-_STOP_SECONDS = 35
+_STOP_SECONDS = REFRESH_SECONDS + 10
 
 
 def listener_for(policy: Policy, client: str | None) -> str:

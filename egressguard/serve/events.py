@@ -11,6 +11,9 @@ from egressguard.serve.encoding import Message, decode
 # By the names in config/settings.py, as `read_settings` takes them.
 type GivenSettings = dict[str, bool | str | list[str]]
 
+# A guard waits this long for a login's refresh after `drain_timeout`, so its parent must not kill it sooner.
+REFRESH_SECONDS = 25
+
 
 class ListenAt(Message, frozen=True):
     # As --listen takes it.

@@ -7,15 +7,13 @@ from contextlib import ExitStack, closing
 
 import uvloop
 
+from egressguard.serve.events import REFRESH_SECONDS
 from egressguard.serve.guard import Guard
 from egressguard.serve.launch import Launch, announce, open_page, say_waiting
 from egressguard.serve.listener import Listener
 from egressguard.serve.terminal import Terminal, take_over_terminal
 
 logger = logging.getLogger(__name__)
-
-# The wait for a refresh that is still under way after `drain_timeout`.
-_REFRESH_SECONDS = 25
 
 
 def serve(launch: Launch) -> None:
@@ -60,7 +58,7 @@ async def _run_alone(launch: Launch, terminal: Terminal, cleanup: ExitStack) -> 
         await asyncio.sleep(0.02)
     if logins.refreshes:
         logger.warning("waiting for a login's new tokens, without which its sign-in would be lost")
-    while logins.refreshes and signals.empty() and loop.time() < deadline + _REFRESH_SECONDS:
+    while logins.refreshes and signals.empty() and loop.time() < deadline + REFRESH_SECONDS:
         await asyncio.sleep(0.02)
     if page:
         page.close()
