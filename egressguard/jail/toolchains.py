@@ -136,6 +136,8 @@ def advise_mount(view: View, command: str) -> list[str]:
     is_installation = real(link.parent).is_relative_to(folder) or os.path.exists(folder / "pyvenv.cfg")
     if not view.visible(program) or not (is_installation or all(map(view.visible, entries(folder)))):
         return [_mount_advice(command, folder, view.visible(program))]
+    if is_installation and _is_launcher(view, program, folder):
+        return [_mount_advice(command, folder, True)]
     # Its own link is not followed. That of a virtual environment leads to a Python without its packages.
     interpreter = _interpreter_of(program)
     if interpreter and not view.changeable(interpreter) and not view.visible(real(interpreter.parent)):
@@ -146,6 +148,16 @@ def advise_mount(view: View, command: str) -> list[str]:
 def _folder_of(program: Path) -> Path:
     folder = program.parent.parent if program.parent.name in _PROGRAM_FOLDERS else program.parent
     return program if is_too_wide(folder) or folder.name == ".local" else folder
+
+
+def _is_launcher(view: View, program: Path, folder: Path) -> bool:
+    """Whether it stands for a program of its name in a hidden part of its folder, such as envs/ENV/bin."""
+    # An installation whose layout we know is shown with all that it needs.
+    if any(os.path.exists(folder / marker) for marker in _MARKED_PARTS):
+        return False
+    hidden = (part for part in entries(folder) if not view.visible(real(part)))
+    inner = (each / program.name for part in hidden for item in entries(part) for each in entries(item))
+    return any(os.path.isfile(each) and not view.visible(real(each)) for each in inner)
 
 
 def _interpreter_of(program: Path) -> Path | None:

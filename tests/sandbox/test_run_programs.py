@@ -123,3 +123,26 @@ def test_the_advised_mount_shows_a_scripts_interpreter(lab, tmp_path):
         assert advice == ["--mount", f"{environment}:ro"]
         assert jail.launch(*advice, "--", "tool").process.communicate()[0] == "hello"
         assert "--mount" not in jail.messages
+
+
+@pytest.mark.parametrize(
+    ("folder", "inner"), [(".pixi", "envs/one/bin"), (".local/share/gem/ruby/3.1.0", "gems/tool-1/exe")]
+)
+def test_the_advised_mount_shows_what_a_launcher_starts(lab, tmp_path, folder, inner):
+    with Jail(tmp_path, "user") as jail:
+        folder, key = jail.home / folder, write(jail.home / ".local/share/gem/credentials")
+        script(folder / "bin/tool", script(folder / inner / "tool", f"test ! -e {key} && printf hello"))
+        jail.environment["PATH"] = f"{folder}/bin:/usr/bin:/bin"
+        assert jail.launch("--", "tool").finish() == 127
+        advice = shlex.split(re.search(r"add: (--mount .*)", jail.messages)[1])
+        assert advice == ["--mount", f"{folder}:ro"]
+        assert jail.launch(*advice, "--", "tool").process.communicate()[0] == "hello"
+        assert "--mount" not in jail.messages
+
+
+def test_a_program_of_conda_is_no_launcher_for_its_namesake_in_another_environment(lab, tmp_path):
+    with Jail(tmp_path, "user") as jail:
+        for name in ("bin/tool", "envs/one/bin/tool", "conda-meta/history"):
+            script(jail.home / "conda" / name, "true")
+        jail.environment["PATH"] = f"{jail.home}/conda/bin:/usr/bin:/bin"
+        assert jail.launch("--", "tool").finish() == 0 and "--mount" not in jail.messages
