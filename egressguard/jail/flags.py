@@ -190,7 +190,8 @@ def read_options(command: Sequence[str], given: Sequence[Given], defaults: Itera
     values |= {"sign_ins": profile.sign_ins, "profile_rules": profile.rules, "unasked": profile.unasked}
     if profile.command and os.path.basename(command[0]) == os.path.basename(profile.command[0]):
         values |= {"agent": [command[0], *profile.command[1:]], "resume": profile.resume}
-    options = Options(command, profile.paths, profile.files, profile.share, profile.instructions, **values)
+    values |= {"share": profile.share, "share_from": profile.share_from, "instructions": profile.instructions}
+    options = Options(command, profile.paths, profile.files, **values)
     return with_api_keys(options, profile.keys, (profile.command or command)[0])
 
 

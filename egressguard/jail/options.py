@@ -50,6 +50,7 @@ class Options:
     files: Mapping[str, bytes] = field(default_factory=dict)
     # The profiles' keys of these names.
     share: Sequence[str] = ()
+    share_from: Mapping[str, str] = field(default_factory=dict)
     instructions: Sequence[str] = ()
     sign_ins: Sequence[SignInStep] = ()
     resume: Sequence[str] = ()

@@ -21,7 +21,7 @@ from egressguard.policy_file.logins import read_logins
 
 BUILT_IN = Path(__file__).parent.parent / "profiles"
 _OWN_KEYS = (
-    *("version", "command", "resume", "files", "share", "instructions"),
+    *("version", "command", "resume", "files", "share", "share_from", "instructions"),
     *("presets", "credentials", "deny", "logins", "sign_in", "unasked"),
 )
 # A relative path counts from the profile, so that the working directory has no say in these.
@@ -72,6 +72,8 @@ class Profile:
     # For the jail's home folder.
     files: dict[str, bytes] = field(default_factory=dict)
     share: list[str] = field(default_factory=list)
+    # Folders of the home, each with the variable by which the user can keep it elsewhere.
+    share_from: dict[str, str] = field(default_factory=dict)
     # The files in which the agent looks for instructions. It reads the first that exists.
     instructions: list[str] = field(default_factory=list)
     command: list[str] = field(default_factory=list)
@@ -106,6 +108,8 @@ class Profile:
             self.sign_ins.insert(0, step)
         self.flags += (("preset", each) for each in reader.values(fields.pop("presets", None), read_preset))
         self.share += reader.values(fields.pop("share", None), _in_home)
+        if share_from := fields.pop("share_from", None):
+            self.share_from |= _by_name_in_home(reader, share_from, "`share_from`", _word)
         if instructions := fields.pop("instructions", None):
             self.instructions = reader.values(instructions, _in_home)
         for node in reader.items(fields.pop("credentials", None)):
@@ -218,10 +222,17 @@ def _credential(reader: Reader, node: Node) -> Iterator[ApiKey]:
 
 
 def _files(reader: Reader, node: Node) -> Iterator[tuple[str, bytes]]:
-    for written, content in reader.mapping(node, "`files`", None).items():
-        name = reader.value(Node(content.line, written), _in_home)
-        if name and (text := reader.value(content, str)) is not None:
-            yield name, f"{text}\n".encode()
+    for name, text in _by_name_in_home(reader, node, "`files`", str):
+        yield name, f"{text}\n".encode()
+
+
+def _by_name_in_home(
+    reader: Reader, node: Node, what: str, read: Callable[[str], str]
+) -> Iterator[tuple[str, str]]:
+    for written, value in reader.mapping(node, what, None).items():
+        name = reader.value(Node(value.line, written), _in_home)
+        if name and (text := reader.value(value, read)) is not None:
+            yield name, text
 
 
 def _given(reader: Reader, key: str, node: Node, flags: Mapping[str, Flag]) -> Iterator[Given]:

@@ -1,7 +1,7 @@
 """What a profile brings into the jail's home folder: copies of the user's files, and a note to the agent."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
@@ -37,7 +37,7 @@ def with_home(options: Options, view: View, own: OwnFiles) -> Options:
     home = options.home
     if options.project_home and not home:
         home = project_home_name(options.project_home, view.project or view.work)
-    wanted = _copies(options.share, view, own) | dict(options.files)
+    wanted = _copies(options, view, own) | dict(options.files)
     if not home and len(wanted) > _MOST_FILES_IN_MEMORY:
         raise JailError(f"the profile shares {len(wanted):,} files, which needs a `project-home` or `home`.")
     if options.instructions:
@@ -46,21 +46,30 @@ def with_home(options: Options, view: View, own: OwnFiles) -> Options:
     return replace(options, home=home, files=wanted)
 
 
-def _copies(names: Sequence[str], view: View, own: OwnFiles) -> dict[str, bytes]:
+def _copies(options: Options, view: View, own: OwnFiles) -> dict[str, bytes]:
     copies: dict[str, bytes] = {}
-    if not names:
+    if not options.share:
         return copies
-    home, private, size = homes()[0], set(own.kept_from_workspace()), 0
-    for name in names:
-        for path in _files_at(home / name, view, private, ()):
+    private, size = set(own.kept_from_workspace()), 0
+    for name in options.share:
+        source = _source_of(name, options.share_from)
+        for path in _files_at(source, view, private, ()):
             try:
-                content = copies[str(path.relative_to(home))] = files.read(real(path))
+                content = copies[str(name / path.relative_to(source))] = files.read(real(path))
             except OSError as error:
                 say(f"{path} is not shared: {error.strerror}.")
                 continue
             if (size := size + len(content)) > _MOST_BYTES:
                 raise JailError(f"the profile's `share` comes to over 256 MiB at {path}. Share less.")
     return copies
+
+
+def _source_of(name: str, variables: Mapping[str, str]) -> Path:
+    """The jail does not get these variables, so its copy still goes under `name`."""
+    for folder, variable in variables.items():
+        if Path(name).is_relative_to(folder) and (moved := os.environ.get(variable)):
+            return Path(moved).absolute() / Path(name).relative_to(folder)
+    return homes()[0] / name
 
 
 def _files_at(path: Path, view: View, private: set[Path], above: tuple[Path, ...]) -> Iterator[Path]:

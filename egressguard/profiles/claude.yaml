@@ -4,6 +4,7 @@ command: claude
 resume: --continue
 project-home: claude
 share: [.claude/CLAUDE.md, .claude/rules, .claude/skills, .claude/commands, .claude/agents, .claude/output-styles]
+share_from: {.claude: CLAUDE_CONFIG_DIR}
 instructions: .claude/CLAUDE.md
 presets: [anthropic-strict]
 credentials:

@@ -4,6 +4,7 @@ command: codex
 resume: resume --last
 project-home: codex
 share: [.codex/AGENTS.override.md, .codex/AGENTS.md, .codex/prompts, .codex/skills, .agents/skills]
+share_from: {.codex: CODEX_HOME}
 instructions: [.codex/AGENTS.override.md, .codex/AGENTS.md]
 presets: [openai-strict]
 # It looks for announcements there at each start, and has no setting to stop that.

@@ -49,6 +49,28 @@ def test_an_agent_starts_with_no_policy_and_has_a_home_for_each_project(jail):
     assert (jail.home / ".claude/CLAUDE.md").read_text() == "Be thorough."
 
 
+@pytest.mark.parametrize(
+    ("agent", "variable", "file"),
+    [("claude", "CLAUDE_CONFIG_DIR", "CLAUDE.md"), ("codex", "CODEX_HOME", "AGENTS.md")],
+)
+def test_instructions_come_from_the_folder_that_the_agents_variable_names(jail, agent, variable, file):
+    write(jail.home / f".{agent}" / file, "Unused.")
+    for name, text in ((file, "Be brief."), ("auth.json", "classified"), (".credentials.json", "classified")):
+        write(jail.home / "moved" / name, text)
+    jail.environment[variable] = str(jail.home / "moved")
+    script = f"head -1 ~/.{agent}/{file}; echo ${{{variable}-unset}}; ! grep -rl classified ~/"
+    assert output(jail, agent, script) == "Be brief.\nunset\n"
+
+
+def test_a_variable_that_names_a_folder_of_the_project_shares_nothing(jail):
+    (write(jail.work / "settings/other").parent / "CLAUDE.md").symlink_to(
+        write(jail.home / "key", "classified")
+    )
+    jail.environment["CLAUDE_CONFIG_DIR"] = "settings"
+    done = start(jail, "claude", "cat ~/.claude/CLAUDE.md")
+    assert done.stdout.startswith("# You are in") and "CLAUDE.md is not shared" in done.stderr
+
+
 def test_only_the_first_request_to_an_unasked_host_is_refused_without_a_question(jail):
     fetch = "curl -s -o /dev/null -w '%{http_code} ' http://raw.githubusercontent.com/"
     flags = ("--profile=codex", "--ask-command=true")
