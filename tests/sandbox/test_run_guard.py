@@ -140,5 +140,6 @@ def test_a_flag_that_could_not_be_honoured_is_refused(given):
         read_options(["true"], given)
 
 
-def test_an_idle_run_still_ends_at_its_timeout(jail, guard):
+def test_an_idle_run_still_ends_at_its_timeout(jail, guard, issuer):
+    guard.set_policy(POLICY.format(key=issuer.file))
     assert jail.run("sleep 600", guard.flag, *jail.signed, "--timeout=1s") == 124, jail.messages
