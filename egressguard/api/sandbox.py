@@ -141,6 +141,8 @@ class Sandbox:
         """Returns when the command exits. At the timeout, it is killed with all that it started."""
         if isinstance(command, str | bytes) or not command:
             raise TypeError('the command must be a list of words, such as ["sh", "-c", "make test"]')
+        if not isinstance(max_output, int):
+            raise TypeError(f"max_output must be a number of bytes, not {max_output!r}")
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         first = scripts.first_line(None if cwd is None else os.fsdecode(cwd), env or {})
         words = list(map(os.fsdecode, command))

@@ -200,7 +200,8 @@ class SandboxProcess:
                 while not (await self._kill_marked(mark, user) and status.heard.is_set()):
                     with suppress(TimeoutError):
                         await asyncio.wait_for(status.heard.wait(), 1)
-        except TimeoutError:
+        except OSError:
+            # That is the timeout, or a lack of descriptors for the script's pipes.
             self.end("the sandbox was ended, because a command in it could not be.")
         except Error:
             # The sandbox has ended meanwhile, and the command with it.
@@ -222,10 +223,14 @@ class SandboxProcess:
             file = cleanup.enter_context(tempfile.TemporaryFile())
             marshal.dump((list(map(os.fsencode, command)), user), file)
             file.seek(0)
-            stdout, stderr = Output(most, self._outputs), Output(most, self._outputs)
-            pipes = Input(input), stdout, stderr, Output(1, self._outputs)
-            for pipe in pipes:
+
+            def lent[T: (Input, Output)](pipe: T) -> T:
+                """Its end is closed even if the next pipe cannot be made. Ours then closes by itself."""
                 cleanup.callback(os.close, pipe.theirs)
+                return pipe
+
+            stdout, stderr = lent(Output(most, self._outputs)), lent(Output(most, self._outputs))
+            pipes = lent(Input(input)), stdout, stderr, lent(Output(1, self._outputs))
             # If this fails, the status pipe is left with no writer, which tells that the sandbox has ended.
             with suppress(ConnectionError):
                 socket.send_fds(self._commands, [b"r"], [file.fileno(), *(pipe.theirs for pipe in pipes)])

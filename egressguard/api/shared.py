@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from datetime import timedelta
+from datetime import date, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +67,12 @@ def without_settings() -> dict[str, str]:
 
 
 def policy_bytes(policy: Mapping[str, Any]) -> bytes:
-    return json.dumps(dict(policy), indent=1, ensure_ascii=False, default=os.fspath).encode()
+    return json.dumps(dict(policy), indent=1, ensure_ascii=False, default=_as_text).encode()
+
+
+def _as_text(value: date | StrPath) -> str:
+    """A reader of YAML makes a date of `expires`."""
+    return value.isoformat() if isinstance(value, date) else os.fspath(value)
 
 
 def policy_file(policy: PolicySource | None, folder: Path) -> Path:

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
-from datetime import timedelta
+from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -174,6 +174,15 @@ def test_check_says_what_the_command_says(tmp_path):
     ]:
         with pytest.raises(egressguard.Error):
             egressguard.check(policy, url, **more)
+
+
+@pytest.mark.parametrize(
+    ("expires", "decision"),
+    [(date(2999, 1, 1), "allow"), (datetime(2999, 1, 1, tzinfo=UTC), "allow"), (date(2020, 1, 1), "deny")],
+)
+def test_a_policy_may_hold_the_dates_that_a_reader_of_yaml_makes(expires, decision):
+    policy = {"allow": [{"host": "a.test", "expires": expires}]}
+    assert egressguard.check(policy, "https://a.test").decision == decision
 
 
 def test_a_token_needs_a_key(tmp_path):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
+from glob import glob
 
 import pytest
 
@@ -137,6 +138,44 @@ def test_a_timeout_or_a_cancellation_ends_all_that_the_command_started_and_nothi
         done = box.exec(["sh", "-c", script], timeout=seconds)
         assert (done.returncode, done.timed_out, sleepers(box)) == (124, True, {"901"})
     assert not box.exec(["sh", "-c", "exit 124"], timeout=60).timed_out
+
+
+def test_a_bad_bound_on_output_starts_nothing(box):
+    with pytest.raises(TypeError, match="max_output"):
+        box.exec(["touch", "started"], max_output=None)
+    sh(box, "[ ! -e started ]")
+
+
+def run_out_of_pipes(monkeypatch, after):
+    """Returns the pipes that were made."""
+    made, pipe = [], os.pipe
+
+    def limited():
+        if len(made) == after:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        ends = pipe()
+        made.append(os.readlink(f"/proc/self/fd/{ends[0]}"))
+        return ends
+
+    monkeypatch.setattr(os, "pipe", limited)
+    return made
+
+
+def test_a_command_that_lacks_a_descriptor_leaves_none_open(box, monkeypatch):
+    made = run_out_of_pipes(monkeypatch, after=3)
+    with pytest.raises(OSError, match="Too many open files"):
+        box.exec(["true"])
+    wire.wait_for(
+        lambda: not any(os.path.realpath(each).endswith(tuple(made)) for each in glob("/proc/self/fd/*")),
+        what="the pipes to be closed",
+    )
+
+
+def test_a_command_that_cannot_be_killed_for_lack_of_descriptors_ends_the_sandbox(monkeypatch):
+    with egressguard.Sandbox() as box:
+        run_out_of_pipes(monkeypatch, after=4)
+        with pytest.raises(egressguard.Error, match="a command in it could not be"):
+            box.exec(["sleep", "60"], timeout=0)
 
 
 def test_a_link_leads_to_no_file_of_the_host(box, tmp_path):
