@@ -46,7 +46,7 @@ sandbox_option = click.option(
     "sandboxes",
     metavar="NAME",
     multiple=True,
-    help="Only this sandbox. Repeatable.",
+    help="Only the sandbox that a token or a run names. Repeatable.",
 )
 client_option = click.option(
     "--client", "clients", metavar="NAME", multiple=True, help="Only this client. Repeatable."

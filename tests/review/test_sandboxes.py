@@ -65,6 +65,13 @@ def test_the_filter_keeps_one_sandboxs_decisions_and_uploads(review, sandbox, co
     assert [each["bytes_up"] for each in report["uploads"]] == [uploaded]
 
 
+@pytest.mark.parametrize("command", ["log", "learn"])
+def test_the_filter_takes_a_runs_name_where_no_token_names_the_sandbox(review, command):
+    records = [refusal("own.test", run="app"), refusal("other.test", run="web")]
+    shown = review(command, "--sandbox", "app", records=[*records, asks("job-1", "token.test", run="app")])
+    assert "own.test" in shown and "other.test" not in shown and "token.test" not in shown
+
+
 def test_learn_withholds_a_host_of_may_grant_and_warns_that_an_entry_is_for_every_sandbox(review):
     text = review("learn")
     assert yaml.safe_load(text) == {"clients": {"evals": {"allow": ["cdn.test"]}}}

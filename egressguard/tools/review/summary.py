@@ -44,7 +44,7 @@ class Filter:
             self.runs and record.run not in self.runs
         ):
             return False
-        if self.sandboxes and record.sandbox not in self.sandboxes:
+        if self.sandboxes and (record.sandbox or record.run) not in self.sandboxes:
             return False
         return not self.hosts or any(f".{record.host}".endswith(f".{wanted}") for wanted in self.hosts)
 
