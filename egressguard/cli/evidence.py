@@ -62,6 +62,7 @@ def command(
     log = manifest.log
     lines = [
         heading,
+        *([f"It leaves out the records before {moment(manifest.since)} UTC."] if manifest.since else []),
         f"{log.status.upper()}: {VERDICTS[log.status]}",
         *(f"  {each}" for each in log.findings),
     ]
@@ -108,7 +109,7 @@ def _check(archive: Path, keys: list[str]) -> Manifest:
                 fail(safe(f"FAILED: {archive} was changed, or this key did not sign it."), FAILED_CHECK)
             fields = msgspec.json.decode(ZipFile(file).read(MANIFEST))
     except OSError as error:
-        fail(safe(f"cannot read {archive}: {error.strerror or error}."))
+        fail(safe(f"cannot read {archive}: {error.strerror or 'it is not a regular file'}."))
     if fields["v"] != FORMAT_VERSION:
         fail("the signature is good, but a later release made this archive. Upgrade egressguard to read it.")
     return msgspec.convert(fields, Manifest)

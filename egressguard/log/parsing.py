@@ -104,6 +104,10 @@ class LoadRecord(Struct, tag_field="event", tag="policy", gc=False):
     clients: dict[str, ClientFacts] | None = None
     clients_sha256: Text | None = None
     report_clients: Count = 0
+    writer: Text | None = None
+    # Only in the record that begins a new file.
+    version: Text | None = None
+    settings: dict[str, Any] | None = None
 
     @property
     def reporting(self) -> list[str]:
@@ -118,7 +122,7 @@ LogRecord = DecisionRecord | CloseRecord | ResponseRecord | LoadRecord
 
 _EVENTS = ("decision", "close", "response", "policy")
 # An unknown event would send the lines around it down the slow path, so the usual events have types.
-_OTHER_EVENTS = ("start", "seal", "stop", "log", "run", "verify", "question", "approval")
+_OTHER_EVENTS = ("start", "seal", "stop", "log", "run", "verify", "restrict", "question", "approval")
 _OTHERS = [msgspec.defstruct(event, [], bases=(_Other,), tag=event) for event in _OTHER_EVENTS]
 _DECODER: msgspec.json.Decoder[Any] = msgspec.json.Decoder(reduce(or_, _OTHERS, LogRecord))
 _BAD = (ValueError, msgspec.DecodeError, RecursionError)

@@ -31,6 +31,7 @@ class Writer:
     digest: str = ""
     # How many records follow the writer's last signed one. Anyone could have changed or added them.
     unsealed: int = 0
+    first_unsealed: Place | None = None
     stopped: bool = False
     run: str | None = None
 
@@ -114,6 +115,7 @@ class Verifier:
             self.fail(writer.place, f"this record was changed, or its successor at {show(place)} was")
         writer.place, writer.seq, writer.digest = place, seq, own
         writer.unsealed = 0 if signed else writer.unsealed + 1
+        writer.first_unsealed = None if signed else writer.first_unsealed or place
         if signed:
             writer.stopped, writer.run = signed.get("event") == "stop", signed.get("run")
             self._take_signed(place, signed)

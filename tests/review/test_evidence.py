@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 from datetime import UTC, datetime
+from functools import partial
 from zipfile import ZipFile
 
 import pytest
@@ -20,7 +21,7 @@ from egressguard.tools.evidence.archive import MANIFEST, is_signed_by, signed_zi
 from tests.lab.fleet import Issuer
 from tests.lab.programs import need
 from tests.review import scene
-from tests.review.logs import HOSTILE, SAMPLE, allowed, hostile_records, invoke, is_plain, refusal
+from tests.review.logs import HOSTILE, SAMPLE, allowed, close, hostile_records, invoke, is_plain, refusal
 
 
 class Files:
@@ -281,12 +282,85 @@ def test_a_flood_of_hosts_is_not_shown_as_a_few(empty, open_report):
 
 
 @pytest.mark.parametrize("since", [(), ("--since", "2998-01-01")])
-def test_a_change_of_keys_is_no_gap(files, guard, since):
+def test_a_change_of_keys_is_no_gap(files, guard, since, monkeypatch):
+    monkeypatch.setattr(records, "timestamp", lambda: "2999-01-01T00:00:00.000Z")
     [loaded] = guard.records("policy")
     facts = {name: loaded[name] for name in ("policy", "mode")} | {"clients": {"evals": {"mode": "enforce"}}}
     files.write([event_record("policy", result="keys_changed", **facts)])
     files.assert_stated("intact", "", *since)
     assert files.read(f"policies/{loaded['file_sha256']}.yaml")
+
+
+def hour(number):
+    return f"2020-01-01T{number:02}:00:00.000Z"
+
+
+@pytest.mark.parametrize("since", [(), ("--since", hour(4))])
+def test_one_guards_policy_and_settings_do_not_end_anothers(empty, open_report, monkeypatch, since):
+    def at(number):
+        monkeypatch.setattr(records, "timestamp", lambda: hour(number))
+
+    def load(writer, policy, result="loaded", **client):
+        clients = {"default": {"mode": "enforce"} | client}
+        writer.state({"event": "policy", "result": result, "policy": policy, "clients": clients})
+
+    wide, worker, narrow = (
+        DecisionLog(empty.log, 2**40, None, empty.state, settings={"allow": [host], "store": "/\udcff"})
+        for host in ("wide.test", "wide.test", "narrow.test")
+    )
+    at(1), load(wide, "wide")
+    at(2), load(narrow, "first")
+    at(3), load(narrow, "second")
+    at(5), load(narrow, "second", "unchanged")
+    at(6), load(worker, "wide", "keys_changed", keys=["new"])
+    at(7), worker.close(), wide.close()
+    rows = [row.split("\t") for row in open_report(empty, *since).locator("#policies tr").all_inner_texts()]
+    terms = [
+        (*(cell.removeprefix("2020-01-01 ")[:2] for cell in a[:2]), a[2], b[1].split()[1])
+        for a, b in zip(rows[1::2], rows[2::2], strict=True)
+    ]
+    assert terms == [
+        ("01", "06", "wide", "wide.test"),
+        *([] if since else [("02", "03", "first", "narrow.test")]),
+        ("03", "no", "second", "narrow.test"),
+        ("06", "07", "wide keys changed", "wide.test"),
+    ]
+
+
+def test_a_time_with_no_guard_is_not_shown_as_covered(empty, open_report, monkeypatch):
+    for number in (1, 1, 5):
+        monkeypatch.setattr(records, "timestamp", partial(hour, number))
+        empty.write([event_record("policy", result="loaded", policy="same")])
+    times = open_report(empty).locator("#policies td.time").all_inner_texts()
+    assert [each[11:13] for each in times] == ["01", "01", "05", "05"]
+
+
+def test_what_began_before_the_period_is_shown(empty, open_report, monkeypatch):
+    monkeypatch.setattr(records, "timestamp", lambda: hour(1))
+    empty.write([event_record("restrict", allow=["earlier-run.test"])], "app")
+    writer = empty.writer("app")
+    writer.write(allowed("tunnel.test", time=hour(1)))
+    writer.write(event_record("restrict", allow=["tunnel.test"]))
+    writer.write(close("0", 900) | {"time": hour(3), "client": "default", "host": "tunnel.test"})
+    page = open_report(empty, "--since", hour(2))
+    assert overview(page)[0][3] == "1"
+    expect(page.locator("article")).to_contain_text("connections from before this period: tunnel.test")
+    expect(page.locator("article")).to_contain_text("Restricted to tunnel.test at 2020-01-01 01:00:00")
+    expect(page.locator("article")).not_to_contain_text("earlier-run.test")
+    assert "leaves out the records before 2020-01-01 02:00:00" in empty.verify().stdout
+
+
+def test_a_fresh_line_does_not_make_old_unsigned_records_pass_for_a_running_guards(empty):
+    writer = empty.writer()
+    writer.write(allowed("a.test", time=hour(1)))
+    writer.write(allowed("a.test", time="2999-01-01T00:00:00.000Z"))
+    empty.assert_stated("incomplete", "never signed 2 records")
+
+
+def test_a_logs_name_need_not_be_utf_8(empty):
+    empty.log = empty.log.with_name("caf\udce9.jsonl")
+    empty.write([refusal("a.test")])
+    empty.assert_stated("intact", "")
 
 
 def test_hostile_text_stays_text(empty, open_report):

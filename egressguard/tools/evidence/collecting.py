@@ -1,5 +1,6 @@
-"""What a log says of each sandbox, and of the policies and settings that were in force."""
+"""What a log says of each sandbox."""
 
+import json
 from collections import Counter, defaultdict
 from contextlib import suppress
 from datetime import datetime
@@ -11,6 +12,7 @@ from egressguard.core.policy.hosts import WHY_HOST
 from egressguard.log.chain import PADDING, RECORD_START
 from egressguard.log.concern import concern, from_verify
 from egressguard.log.parsing import CloseRecord, DecisionRecord, LoadRecord, LogRecord, Parser, Time
+from egressguard.tools.evidence.in_force import InForce
 from egressguard.tools.review.table import Table
 
 # The rows of one table of one sandbox. Past this, the rarest hosts are counted together.
@@ -22,6 +24,7 @@ class Event(msgspec.Struct):
 
     time: Time
     event: str
+    writer: str | None = None
     run: str | None = None
     client: str | None = None
     sandbox: str | None = None
@@ -30,17 +33,18 @@ class Event(msgspec.Struct):
     result: str | None = None
     failed: tuple[str, ...] = ()
     warned: tuple[str, ...] = ()
+    allow: tuple[str, ...] = ()
     action: str | None = None
     lost: int = 0
 
 
 def read_line(parser: Parser, line: bytes) -> list[LogRecord | Event]:
     records: list[LogRecord | Event] = [*parser.parse(line)]
-    # A `policy` record is read twice, because one that begins a new file has the settings too.
-    if not records or isinstance(records[-1], LoadRecord):
-        with suppress(ValueError, msgspec.DecodeError, RecursionError):
+    if not records:
+        with suppress(ValueError, RecursionError):
             last = RECORD_START + line.rpartition(RECORD_START)[2].rstrip(PADDING)
-            records.append(msgspec.json.decode(last, type=Event))
+            # msgspec's own reader would drop a record that names a file whose name is not UTF-8.
+            records.append(msgspec.convert(json.loads(last), Event))
     return records
 
 
@@ -65,6 +69,9 @@ class Activity:
         # How many requests it made after it had passed `verify`, and how many without that.
         self.verified = self.unverified = 0
         self.bytes_up = 0
+        # The hosts of connections that ended in the period, but were allowed before it.
+        self.carried_over: set[str] = set()
+        self._judged: set[str | None] = set()
         # The hashes of the policies that judged it, in order.
         self.policies: dict[str, None] = {}
 
@@ -87,56 +94,57 @@ class Activity:
         )
         approved = record.rule == "approval"
         table.add((record.host, record.port, record.decision, record.reason, approved), record)
+        if table is self.passed and not table.overflowed:
+            self._judged.add(record.host)
+
+    def add_close(self, record: CloseRecord) -> None:
+        self.bytes_up += record.bytes_up
+        if record.host and record.host not in self._judged and not self.passed.overflowed:
+            self.carried_over.add(record.host)
 
 
 class Collector:
     def __init__(self) -> None:
         self.sandboxes: defaultdict[Name, Activity] = defaultdict(Activity)
         self.verifications: defaultdict[Name, list[Event]] = defaultdict(list)
+        self.restrictions: defaultdict[str | None, list[Event]] = defaultdict(list)
+        self.in_force = InForce()
         self.lost = 0
         self.first: datetime | None = None
         self.last: datetime | None = None
-        self._loads: list[LoadRecord] = []
-        self._starts: list[Event] = []
-        # The digest of each policy's latest text.
-        self._texts: dict[str | None, str] = {}
         self._runs: set[str | None] = set()
-        self._earlier_loads: dict[str | None, LoadRecord] = {}
-        self._earlier_starts: dict[str | None, Event] = {}
 
-    def add_earlier(self, record: LogRecord | Event) -> None:
-        """Takes a record from before the period, which may say what was still in force during it."""
-        if isinstance(record, LoadRecord) and record.result != "failed":
-            self._note_text(record)
-            self._earlier_loads[record.policy] = record
-        elif isinstance(record, Event) and record.settings:
-            self._earlier_starts[record.run] = record
+    def add_lasting(self, record: LogRecord | Event) -> None:
+        """Takes what stays in force. The record may be from before the period."""
+        if isinstance(record, LoadRecord):
+            self.in_force.add(record)
+        elif isinstance(record, Event):
+            if record.event == "start":
+                self.in_force.start(record.writer, record.version, record.settings)
+            elif record.event == "stop":
+                self.in_force.stop(record.writer, record.time)
+                if not self.first:
+                    # That run ended before the period, and a later one may take its name.
+                    self.restrictions.pop(record.run, None)
+            elif record.event == "restrict":
+                self.restrictions[record.run].append(record)
 
     def add(self, record: LogRecord | Event) -> None:
         self.first = min(self.first or record.time, record.time)
         self.last = max(self.last or record.time, record.time)
         self._runs.add(record.run)
+        self.add_lasting(record)
         if isinstance(record, DecisionRecord):
             self.sandboxes[_name_of(record)].add(record)
         elif isinstance(record, CloseRecord):
             if record.client:
-                self.sandboxes[_name_of(record)].bytes_up += record.bytes_up
-        elif isinstance(record, LoadRecord):
-            if record.result != "failed":
-                self._note_text(record)
-                self._loads.append(record)
+                self.sandboxes[_name_of(record)].add_close(record)
         elif isinstance(record, Event):
             self._add_event(record)
 
-    def _note_text(self, load: LoadRecord) -> None:
-        if load.file_sha256:
-            self._texts[load.policy] = load.file_sha256
-
     def _add_event(self, record: Event) -> None:
         self.lost += record.lost
-        if record.settings:
-            self._starts.append(record)
-        elif record.event == "verify":
+        if record.event == "verify":
             self.verifications[_name_of(record)].append(record)
             if record.sandbox:
                 self.sandboxes.setdefault(_name_of(record), Activity())
@@ -155,32 +163,6 @@ class Collector:
     def deciding_policies(self) -> set[str]:
         return {policy for activity in self.sandboxes.values() for policy in activity.policies}
 
-    def loads(self) -> list[LoadRecord]:
-        """Each change of the policy or its keys, beginning with what was in force before the period."""
-        earlier = sorted(self._earlier_loads.values(), key=lambda load: load.time)
-        deciding = self.deciding_policies
-        lasting = [load for load in earlier if load.policy in deciding or load is earlier[-1]]
-        changes: list[LoadRecord] = []
-        for load in (*lasting, *self._loads):
-            # The record of a change of keys names only the policy.
-            load.file_sha256 = load.file_sha256 or self._texts.get(load.policy)
-            if not changes or _content(load) != _content(changes[-1]):
-                changes.append(load)
-        return changes
-
-    def starts(self) -> list[Event]:
-        """Each change of the release or the settings, beginning with those from before the period."""
-        lasting = [start for run, start in self._earlier_starts.items() if run in self._runs]
-        changes: list[Event] = []
-        for start in (*lasting, *self._starts):
-            if not changes or (start.version, start.settings) != (changes[-1].version, changes[-1].settings):
-                changes.append(start)
-        return changes
-
 
 def _name_of(record: DecisionRecord | CloseRecord | Event) -> Name:
     return Name(record.run, record.client, record.sandbox)
-
-
-def _content(load: LoadRecord) -> tuple[object, ...]:
-    return load.policy, load.file_sha256, load.clients, load.clients_sha256

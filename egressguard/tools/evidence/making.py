@@ -19,9 +19,10 @@ from egressguard.log.texts import read_text
 from egressguard.log.verification import Place, Verifier
 from egressguard.tools.evidence.archive import FORMAT_VERSION, MANIFEST, Manifest, member, signed_zip
 from egressguard.tools.evidence.collecting import Collector, Event, read_line
+from egressguard.tools.evidence.in_force import Term
 from egressguard.tools.evidence.integrity import judge
 from egressguard.tools.evidence.report import render_report
-from egressguard.tools.review.display import counted, moment
+from egressguard.tools.review.display import counted, moment, safe
 
 # A guard that runs has signed any record that is older than this.
 _SEALED_WITHIN = timedelta(minutes=1)
@@ -56,7 +57,7 @@ class _Reading:
                 self._before = {name: writer.seq for name, writer in self.verifier.writers.items()}
             self.verifier.add((file, number), line)
             for record in records:
-                (self.collector.add_earlier if self._before is None else self.collector.add)(record)
+                (self.collector.add_lasting if self._before is None else self.collector.add)(record)
             if line and self._before is not None:
                 yield file, line
         self.verifier.finish(reader.damaged)
@@ -77,10 +78,12 @@ class _Reading:
             yield f"The guard could not write {counted(lost, 'record')}, and refused new requests meanwhile."
         if verifier.other_lines:
             yield f"The log has {counted(verifier.other_lines, 'line')} cut short or holding no record."
+        # The oldest counts, or one fresh line would make a rewritten log pass for a running guard's.
         abandoned = sum(
             writer.unsealed
             for name, writer in verifier.writers.items()
-            if before is not None and writer.seq != before.get(name) and writer.place not in self._recent
+            if before is not None and writer.seq != before.get(name)
+            if writer.first_unsealed not in self._recent
         )
         if abandoned:
             yield f"A guard never signed {counted(abandoned, 'record')}: it was killed, or its log was cut."
@@ -102,7 +105,9 @@ def make_archive(
     reading = _Reading([own_key, *other_keys], since)
     with signed_zip(file, key) as archive:
         _pack_log(archive, reading.lines_of_period(reader))
-        kept, missing = _pack_texts(archive, reading.collector, texts)
+        deciding = reading.collector.deciding_policies
+        terms = reading.collector.in_force.terms(since, deciding)
+        kept, missing = _pack_texts(archive, terms, deciding, texts)
         manifest = Manifest(
             v=FORMAT_VERSION,
             version=__version__,
@@ -112,7 +117,7 @@ def make_archive(
             sandboxes=len(reading.collector.sandboxes),
             log=judge(reading.verifier, [*reading.gaps(), *missing]),
         )
-        archive.writestr(member("report.html"), render_report(manifest, reading.collector, kept))
+        archive.writestr(member("report.html"), render_report(manifest, reading.collector, terms, kept))
         archive.writestr(member(PUBLIC_FILE), public_pem(own_key))
         archive.writestr(member(MANIFEST), msgspec.json.format(msgspec.json.encode(manifest)))
     return manifest
@@ -122,18 +127,18 @@ def _pack_log(archive: ZipFile, lines: Iterable[tuple[str, bytes]]) -> None:
     for file, own_lines in groupby(lines, key=lambda each: each[0]):
         name = Path("decisions.jsonl" if file == str(STANDARD_INPUT) else file)
         unpacked = name.stem if name.suffix in PACKED else name
-        with archive.open(member(f"log/{unpacked}"), "w", force_zip64=True) as packed:
+        with archive.open(member(f"log/{safe(unpacked)}"), "w", force_zip64=True) as packed:
             for _, line in own_lines:
                 packed.write(line + b"\n")
 
 
 def _pack_texts(
-    archive: ZipFile, collector: Collector, folders: Sequence[Path]
+    archive: ZipFile, terms: Sequence[Term], deciding: set[str], folders: Sequence[Path]
 ) -> tuple[dict[str, str], list[str]]:
     """Returns the packed texts' names by their digests, and a sentence for each text that is missing."""
     kept: dict[str, str] = {}
     missing: dict[str, None] = {}
-    loads = collector.loads()
+    loads = [term.load for term in terms]
     for load in loads:
         wanted = [(load.file_sha256 or "", "yaml", "text")]
         wanted += [(load.clients_sha256, "json", "list of clients")] if load.clients_sha256 else []
@@ -146,6 +151,6 @@ def _pack_texts(
             else:
                 kept[digest] = f"policies/{digest}.{suffix}"
                 archive.writestr(member(kept[digest]), text)
-    for policy in sorted(collector.deciding_policies - {load.policy for load in loads}):
+    for policy in sorted(deciding - {load.policy for load in loads}):
         missing[f"The log has no record of loading the policy {policy[:12]}."] = None
     return kept, list(missing)

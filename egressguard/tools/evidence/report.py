@@ -11,6 +11,7 @@ from egressguard.log.parsing import LoadRecord, stamp
 from egressguard.policy_file.modes import mode_text
 from egressguard.tools.evidence.archive import Manifest
 from egressguard.tools.evidence.collecting import Activity, Collector, Event, Name
+from egressguard.tools.evidence.in_force import Term
 from egressguard.tools.evidence.integrity import VERDICTS
 from egressguard.tools.review.display import moment, safe, shortened, size, target
 from egressguard.tools.review.table import Table
@@ -21,6 +22,7 @@ class _Sandbox:
     name: Name
     activity: Activity
     verifications: list[Event]
+    restrictions: list[Event]
 
     @property
     def title(self) -> str:
@@ -41,7 +43,8 @@ class _Sandbox:
 
     @property
     def hosts(self) -> int:
-        return len({row.host for row in self.activity.passed if row.record.decision != "error"})
+        passed = {row.host for row in self.activity.passed if row.record.decision != "error"}
+        return len(passed | self.activity.carried_over)
 
     @property
     def urgency(self) -> tuple[int, ...]:
@@ -49,10 +52,12 @@ class _Sandbox:
         return self.verify == "failed", self.attempts, decisions["would_deny"], decisions["deny"]
 
 
-def render_report(manifest: Manifest, collector: Collector, texts: dict[str, str]) -> bytes:
+def render_report(
+    manifest: Manifest, collector: Collector, terms: list[Term], texts: dict[str, str]
+) -> bytes:
     """`texts` has the name in the archive of each text, by its digest."""
     sandboxes = [
-        _Sandbox(name, activity, collector.verifications_of(name))
+        _Sandbox(name, activity, collector.verifications_of(name), collector.restrictions[name.run])
         for name, activity in collector.sandboxes.items()
     ]
     sandboxes.sort(key=lambda each: each.title)
@@ -78,8 +83,7 @@ def render_report(manifest: Manifest, collector: Collector, texts: dict[str, str
         first=collector.first,
         last=collector.last,
         sandboxes=sandboxes,
-        loads=collector.loads(),
-        starts=collector.starts(),
+        terms=terms,
         texts=texts,
     ).encode()
 
