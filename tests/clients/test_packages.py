@@ -145,13 +145,18 @@ def test_a_range_resolves_to_an_older_release_or_names_the_one_that_is_hidden(us
     user.assert_refused(user.uv(*uv, "lab-demo==1.2.*"))
 
 
-def test_each_client_is_told_why_if_no_release_is_old_enough(start_guard, clients_of, lab):
-    guard = start_guard(releases.policy("as_of: 2019-01-01"))
-    user, why = User(guard, clients_of(guard), Mirror(lab)), "after as_of"
-    user.assert_refused(user.pip("lab-demo"), why)
-    user.assert_refused(user.uv("pip", "install", "--target=site", "lab-demo"), why)
-    user.assert_refused(user.npm("install", "@lab/demo@latest"), why)
-    user.assert_refused(user.cargo("install", "lab_demo", "--registry=lab"), why)
+def test_a_package_with_only_young_releases_is_hidden_wherever_its_files_lie(start_guard, clients_of, lab):
+    """A name that imitates another has no old release. Here the index alone stands in its way."""
+    entries = [
+        f"{{host: mirror.test, packages: {{kind: {kind}, path: {path}, as_of: 2019-01-01}}}}"
+        for kind, path in (("pypi", "/py/simple"), ("npm", "/npm"), ("cargo", "/cargo"))
+    ]
+    guard = start_guard(f"allow: [files.test, {', '.join(entries)}]", env={"SSL_CERT_FILE": lab.pki.file})
+    user = User(guard, clients_of(guard), Mirror(lab))
+    user.assert_refused(user.pip("lab-demo"), "yanked versions: 1.0.0, 1.1.0, 1.2.0")
+    user.assert_refused(user.uv("pip", "install", "--target=site", "lab-demo"), "after as_of")
+    user.assert_refused(user.npm("install", "@lab/demo@latest"), "after as_of")
+    user.assert_refused(user.cargo("install", "lab_demo", "--registry=lab"), "could not find `lab_demo`")
     assert not any(user.mirror.asked_for(version) for version in releases.RELEASED)
 
 

@@ -142,14 +142,10 @@ def npm_index(data):
 
 def cargo_index(data):
     written, dates = _rewritten("cargo", data)
-    entries = map(json.loads, written.split(b"\n")[:-1])
-    offered = [each["vers"] for each in entries if each.get("yanked") is not True]
-    _assert_only_old_ones_offered(map(ECOSYSTEMS["cargo"].plain_version, offered), dates)
-
-
-def _assert_only_old_ones_offered(offered, dates):
-    """Unless there is no old one."""
-    assert all(_is_old(dates.get(each)) for each in offered) or not any(map(_is_old, dates.values()))
+    for entry in map(json.loads, written.split(b"\n")[:-1]):
+        assert entry.get("yanked") is True or _is_old(
+            dates.get(ECOSYSTEMS["cargo"].plain_version(entry["vers"]))
+        )
 
 
 class _Links(HTMLParser):
@@ -170,5 +166,5 @@ def python_index(data):
             is_json = result[0].startswith(b"{")
             for file in _whole(result[0]).get("files", ()) if is_json else _Links(result[0]).files:
                 name = unquote(str(file.get("url")).partition("#")[0].partition("?")[0].rpartition("/")[2])
-                if (release := PYTHON.read_file(name)) and not file.get("yanked"):
-                    _assert_only_old_ones_offered([release.file], result[1])
+                if release := PYTHON.read_file(name):
+                    assert file.get("yanked") or _is_old(result[1].get(release.file))

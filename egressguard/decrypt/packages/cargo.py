@@ -1,8 +1,7 @@
 """Cargo's sparse index: a line of JSON for each release.
 
 A release that may not be fetched is marked as yanked. Cargo then picks another, unless a lock file names this
-one. In that case it asks for the download, and shows the refusal. If no release passes then none is marked,
-because cargo would say that the crate does not exist.
+one. In that case it asks for the download, and shows the refusal.
 """
 
 import json
@@ -22,9 +21,8 @@ class CargoIndex(Index):
             self._note(release, fields.get("pubtime"))
 
     def written(self, objection: Objection) -> Iterator[bytes]:
-        some_pass = not all(objection(release, self._date_of(release)) for release, _, _ in self._entries())
         for release, fields, line in self._entries():
-            refused = some_pass and objection(release, self._date_of(release))
+            refused = objection(release, self._date_of(release))
             yield (json.dumps(fields | {"yanked": True}).encode() if refused else line) + b"\n"
 
     def _entries(self) -> Iterator[tuple[Package, dict[str, Any], bytes]]:

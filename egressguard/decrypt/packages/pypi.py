@@ -4,9 +4,6 @@ A release that may not be fetched is marked as yanked. pip and uv then pick anot
 pinned. In that case they ask for the download, and show the refusal. A file that was added to a release that
 passes is taken out, since a client that has pinned the release might prefer that file. So is a file
 whose URL does not name its release, since nothing could judge its download.
-
-If no release passes then none is marked. pip never shows why it passed over a yanked release, and it does
-show the refusal of a download.
 """
 
 import json
@@ -63,7 +60,6 @@ class PythonIndex(Index):
         changes = {
             name: None if PYTHON.plain_version(self._files[name].version) in passing else why
             for name, why in with_checkpoints(refused.items())
-            if passing
         }
         return self._as_html(changes) if self.media_type else self._as_json(changes)
 
