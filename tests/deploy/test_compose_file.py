@@ -13,7 +13,9 @@ SERVICES = yaml.safe_load((FOLDER / "compose.yaml").read_text())["services"]
 
 def test_the_agent_s_variables_are_the_table_of_env():
     lines = (FOLDER / SERVICES["agent"]["env_file"]).read_text().splitlines()
-    table = client_variables(DEFAULT_PROXY, SANDBOX_FOLDER, "/run/egressguard/bin/relay --stdio")
+    table = client_variables(DEFAULT_PROXY, SANDBOX_FOLDER)
+    # Capture carries Java's connections, so it needs only the store.
+    table["JAVA_TOOL_OPTIONS"] = table["JAVA_TOOL_OPTIONS"].split()[-1]
     assert [line for line in lines if not line.startswith("#")] == [f"{k}={v}" for k, v in table.items()]
 
 

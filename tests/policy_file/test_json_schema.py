@@ -65,7 +65,7 @@ FREE_TEXT = {
     "expires",
 }
 FREE_TEXT |= {"methods", "paths", "repos", "mutations", "tools", "hosted_tools", "header", "strip"}
-FREE_TEXT |= {"files", "hosts", "subjects", "revoked", "from_command", "ask"}
+FREE_TEXT |= {"files", "downloads", "hosts", "subjects", "revoked", "from_command", "ask"}
 
 
 def errors(document):
